@@ -1,0 +1,32 @@
+"""Pure scheduling decisions: no clock, no files, no network. docs/scheduling.md is the manual.
+
+    plan(snapshot, now, explain=None) -> Plan          what to start, what to preempt, why the rest wait
+    check_fit(request, nodes) -> Misfit | None         whether the inventory could ever run a request
+    preview(snapshot, job, now) -> Preview             what would happen to one more job
+    forecast(snapshot, now) -> dict[JobId, Eta]        when and where every job starts and ends
+    History(runs).estimate(work, now) -> Estimate | None
+    History(runs).remaining(work, elapsed_s, now, speed=, simulated=, progress=) -> Estimate | None
+    accrue_usage(usage, elapsed_s, cards=0, half_life_s=) -> float
+"""
+
+from .cards import CPU_SPEED, canonical_type, default_usable_mb, nominal_mb, table_speed, type_matches
+from .estimates.commands import command_head
+from .estimates.memory import MemorySuggestion, grow_after_oom, suggest_memory
+from .estimates.progress import parse_tqdm
+from .estimates.records import Outcome, Progress, Run, Work
+from .estimates.speeds import MeasuredSpeed, refine_speeds
+from .model import (
+    Allocation,
+    Card,
+    CardUse,
+    Estimate,
+    Job,
+    JobId,
+    Node,
+    Quota,
+    Request,
+    Running,
+    Settings,
+    Snapshot,
+)
+from .results import Candidate, Eta, Explanation, Misfit, Plan, Preemption, Preview, Start, Wait

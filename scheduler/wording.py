@@ -1,0 +1,53 @@
+"""Sizes, counts and requests as they are written in explanations."""
+
+from collections.abc import Sequence
+
+from .model import Request
+
+
+def size(mb: float) -> str:
+    """Never rounded up, so that asking for a size we quote always works."""
+    whole_mb = max(int(mb), 0)
+    return f"{whole_mb / 1024:g} GiB" if whole_mb and whole_mb % 512 == 0 else f"{whole_mb:,} MiB"
+
+
+def reading(mb: float) -> str:
+    """A live figure, coarse enough that its jitter seldom changes the sentence."""
+    step = 1024 if mb >= 4096 else 256
+    return f"about {size(round(mb / step) * step)}" if mb >= 128 else "almost none"
+
+
+def count(number: float, noun: str) -> str:
+    return f"{round(number, 2):,g} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    if len(names) > most:
+        return f"{', '.join(names[: most - 1])} and {len(names) - most + 1} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def labels(request: Request) -> str:
+    return ", ".join(f"{key}={value}" for key, value in sorted(request.labels.items()))
+
+
+def cards_wanted(request: Request) -> str:
+    noun = f"{' or '.join(request.gpu_types)} card".strip()
+    if request.gpu_fraction is not None and request.gpu_fraction < 1:
+        return f"{request.gpu_fraction:.0%} of {count(request.gpus, noun)}"
+    if request.vram_mb is None:
+        return count(request.gpus, f"whole {noun}")
+    if request.exclusive:
+        return f"{count(request.gpus, f'whole {noun}')} of at least {size(request.vram_mb)}"
+    return f"{size(request.vram_mb)} on {'each of ' * (request.gpus > 1)}{count(request.gpus, noun)}"
+
+
+def wanted(request: Request) -> str:
+    """ "2 whole cards, 8 CPUs and 16 GiB of RAM on each of 3 nodes"."""
+    parts = [cards_wanted(request)] if request.gpus else []
+    parts.append(count(request.cpus, "CPU"))
+    if request.ram_mb:
+        parts.append(f"{size(request.ram_mb)} of RAM")
+    if request.nodes > 1:
+        return f"{listed(parts)} on each of {request.nodes} nodes"
+    return listed(parts) + (f" on {request.node}" if request.node else "")
