@@ -1,20 +1,23 @@
 """Pure scheduling decisions: no clock, no files, no network. docs/scheduling.md is the manual.
 
-    plan(snapshot, now, explain=None) -> Plan          what to start, what to preempt, why the rest wait
-    check_fit(request, nodes) -> Misfit | None         whether the inventory could ever run a request
-    preview(snapshot, job, now) -> Preview             what would happen to one more job
-    forecast(snapshot, now) -> dict[JobId, Eta]        when and where every job starts and ends
-    History(runs).estimate(work, now) -> Estimate | None
-    History(runs).remaining(work, elapsed_s, now, speed=, simulated=, progress=) -> Estimate | None
-    accrue_usage(usage, elapsed_s, cards=0, half_life_s=) -> float
+plan(snapshot, now, explain=None) -> Plan          what to start, what to preempt, why the rest wait
+check_fit(request, nodes) -> Misfit | None         whether the inventory could ever run a request
+preview(snapshot, job, now) -> Preview             what would happen to one more job
+forecast(snapshot, now) -> dict[JobId, Eta]        when and where every job starts and ends
+History(runs).estimate(work, now) -> Estimate | None
+History(runs).remaining(work, elapsed_s, now, speed=, simulated=, progress=) -> Estimate | None
+accrue_usage(usage, elapsed_s, cards=0, half_life_s=) -> float
 """
 
 from .cards import CPU_SPEED, canonical_type, default_usable_mb, nominal_mb, table_speed, type_matches
 from .estimates.commands import command_head
+from .estimates.history import History
 from .estimates.memory import MemorySuggestion, grow_after_oom, suggest_memory
 from .estimates.progress import parse_tqdm
 from .estimates.records import Outcome, Progress, Run, Work
 from .estimates.speeds import MeasuredSpeed, refine_speeds
+from .feasibility import check_fit, largest_ram_mb, largest_vram_mb
+from .forecasting import forecast, preview
 from .model import (
     Allocation,
     Card,
@@ -29,4 +32,58 @@ from .model import (
     Settings,
     Snapshot,
 )
+from .ordering import accrue_usage, cards_held
+from .planner import plan
+from .policies import POLICIES
 from .results import Candidate, Eta, Explanation, Misfit, Plan, Preemption, Preview, Start, Wait
+
+__all__ = [
+    "CPU_SPEED",
+    "POLICIES",
+    "Allocation",
+    "Candidate",
+    "Card",
+    "CardUse",
+    "Estimate",
+    "Eta",
+    "Explanation",
+    "History",
+    "Job",
+    "JobId",
+    "MeasuredSpeed",
+    "MemorySuggestion",
+    "Misfit",
+    "Node",
+    "Outcome",
+    "Plan",
+    "Preemption",
+    "Preview",
+    "Progress",
+    "Quota",
+    "Request",
+    "Run",
+    "Running",
+    "Settings",
+    "Snapshot",
+    "Start",
+    "Wait",
+    "Work",
+    "accrue_usage",
+    "canonical_type",
+    "cards_held",
+    "check_fit",
+    "command_head",
+    "default_usable_mb",
+    "forecast",
+    "grow_after_oom",
+    "largest_ram_mb",
+    "largest_vram_mb",
+    "nominal_mb",
+    "parse_tqdm",
+    "plan",
+    "preview",
+    "refine_speeds",
+    "suggest_memory",
+    "table_speed",
+    "type_matches",
+]

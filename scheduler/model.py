@@ -69,7 +69,9 @@ class Request:
     """Instead of `vram_mb`: this share of each card's usable memory, as traces give it."""
 
     def __hash__(self) -> int:
-        return hash((self.nodes, self.gpus, self.vram_mb, self.gpu_fraction, self.cpus, self.ram_mb, self.node))
+        return hash(
+            (self.nodes, self.gpus, self.vram_mb, self.gpu_fraction, self.cpus, self.ram_mb, self.node)
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,7 +51,9 @@ def suggest_memory(runs: Iterable[Run], work: Work, *, simulated: bool = False) 
     return MemorySuggestion(vram_mb, ram_mb, basis)
 
 
-def grow_after_oom(asked_mb: int | None, peak_mb: int | None = None, most_mb: int | None = None) -> int | None:
+def grow_after_oom(
+    asked_mb: int | None, peak_mb: int | None = None, most_mb: int | None = None
+) -> int | None:
     """The size for a retry after running out of memory: half as much again, up to `most_mb`.
 
     Pass `largest_vram_mb` or `largest_ram_mb` as `most_mb`. None means that there is no more to ask for.

@@ -43,7 +43,9 @@ def refine_speeds(runs: Iterable[Run], priors: Mapping[str, float] | None = None
         target[at] -= centred @ np.array([np.median(times) for times in group.values()])
     speeds = np.exp(np.linalg.solve(normal, target))
     return {
-        card_type: MeasuredSpeed(float(f"{speed:.3g}"), sum(len(group.get(card_type, ())) for group in groups))
+        card_type: MeasuredSpeed(
+            float(f"{speed:.3g}"), sum(len(group.get(card_type, ())) for group in groups)
+        )
         for card_type, speed in zip(types, speeds, strict=True)
     }
 

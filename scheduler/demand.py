@@ -1,0 +1,180 @@
+"""A request translated for one fleet, and the one test of whether it fits."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from .cards import is_mig, nominal_mb, type_matches
+from .fleet import CPU, RAM, SLOTS, CardKind, Flags, Fleet, Floats, Ints, millis
+from .model import Allocation, CardUse, Request
+
+Columns = Ints | slice
+EVERY_NODE = slice(None)
+
+
+class Ask(NamedTuple):
+    """Everything about a job that decides where it may run. Jobs with equal asks share all work."""
+
+    request: Request
+    user: str | None = None
+    """None where the user makes no difference: an admin, or a fleet that is open to everyone."""
+    avoid: frozenset[str] = frozenset()
+    most_part: float = 1.0
+    """The largest part of each card that the project's quota still allows."""
+
+
+class Fit(NamedTuple):
+    nodes: Flags
+    cards: Flags
+
+
+def card_terms(request: Request, kind: CardKind) -> tuple[float, bool]:
+    """The MiB that a share of such a card takes (infinite if it can't have one); whether it may go whole."""
+    # A process sees one MIG slice at most, so slices are of no use to a job that wants several cards.
+    if (
+        not kind.type
+        or not type_matches(kind.type, request.gpu_types)
+        or (request.gpus > 1 and is_mig(kind.type))
+    ):
+        return np.inf, False
+    vram_mb = request.vram_mb
+    if request.gpu_fraction is not None and request.gpu_fraction < 1:
+        vram_mb = round(request.gpu_fraction * kind.usable_mb)
+    if vram_mb is None:
+        return np.inf, True
+    if kind.total_mb is None:
+        return np.inf, False
+    share_mb = max(vram_mb, 1) if vram_mb <= kind.usable_mb and not request.exclusive else np.inf
+    if kind.unified:
+        return share_mb, request.exclusive and vram_mb <= kind.usable_mb
+    return share_mb, vram_mb <= nominal_mb(kind.total_mb)
+
+
+def part_of_card(share_mb: float, kind: CardKind) -> float:
+    return min(1.0, share_mb / max(kind.usable_mb, 1))
+
+
+class Demand:
+    """An ask against a fleet's cards and nodes."""
+
+    def __init__(self, fleet: Fleet, ask: Ask) -> None:
+        self.fleet, self.ask, self.request = fleet, ask, ask.request
+        self.gpus, self.cpu = ask.request.gpus, millis(ask.request.cpus)
+        terms = [card_terms(ask.request, kind) for kind in fleet.kinds]
+        if ask.most_part < 1:
+            terms = [
+                (share_mb if part_of_card(share_mb, kind) <= ask.most_part else np.inf, False)
+                for (share_mb, _), kind in zip(terms, fleet.kinds, strict=True)
+            ]
+        self._share_mb = np.array([share_mb for share_mb, _ in terms])
+        self._may_go_whole = np.array([whole for _, whole in terms])
+        self._shares = bool(self._share_mb.min() < np.inf)
+
+    @cached_property
+    def share_mb(self) -> Floats:
+        return self._share_mb[self.fleet.kind]
+
+    @cached_property
+    def may_go_whole(self) -> Flags:
+        return self._may_go_whole[self.fleet.kind]
+
+    @cached_property
+    def suitable(self) -> Flags:
+        """The cards that would do if they were empty."""
+        return np.asarray(self.may_go_whole | (self.share_mb < np.inf))
+
+    @cached_property
+    def slowest(self) -> Floats:
+        """The speed of each node's slowest suitable card."""
+        return np.asarray(np.where(self.suitable, self.fleet.speed, self.fleet.top_speed).min(axis=0))
+
+    @cached_property
+    def wanted(self) -> Flags:
+        """The nodes that the request's own pin and labels allow."""
+        wanted = self.fleet.labelled(self.request.labels)
+        return wanted if self.request.node is None else wanted & self.fleet.named([self.request.node])
+
+    @cached_property
+    def eligible(self) -> Flags:
+        """The nodes that may take it now, room aside."""
+        eligible = self.wanted & self.fleet.up & self.fleet.open_to(self.ask.user)
+        return eligible & ~self.fleet.named(self.ask.avoid) if self.ask.avoid else eligible
+
+    def fitting_cards(self, room: Floats, at: Columns = EVERY_NODE) -> Flags:
+        fleet = self.fleet
+        cards = (room[fleet.vacancy] >= 0) & self.may_go_whole[:, at]
+        if self._shares:
+            cards |= room[fleet.free] >= self.share_mb[:, at]
+        return cards
+
+    def fit(self, room: Floats, at: Columns = EVERY_NODE, among: Flags | None = None) -> Fit:
+        """Which columns of `room`, standing for the nodes `at`, hold one node's part of the request."""
+        fleet, ram_mb = self.fleet, self.request.ram_mb
+        nodes = (self.eligible if among is None else among)[at] & (room[CPU] >= self.cpu) & (room[SLOTS] >= 1)
+        nodes &= room[RAM] >= ram_mb
+        if not self.gpus:
+            return Fit(nodes, np.zeros((fleet.width, len(nodes)), dtype=bool))
+        cards = self.fitting_cards(room, at)
+        if fleet.has_unified:
+            drawn_mb = self.gpus * np.minimum(self.share_mb[:, at], fleet.usable[:, at])
+            cards &= ~fleet.unified[:, at] | (room[RAM] >= ram_mb + drawn_mb)
+        return Fit(nodes & (cards.sum(axis=0) >= self.gpus), cards)
+
+    def fits(self, room: Floats, among: Flags | None = None) -> bool:
+        """Whether all of the request, on all its nodes, fits."""
+        return bool(np.count_nonzero(self.fit(room, among=among).nodes) >= self.request.nodes)
+
+    def charge(self, room: Floats, at: Ints, picked: Flags) -> Floats:
+        """What it takes from each column of `room` if it gets the `picked` cards there."""
+        fleet = self.fleet
+        share_mb, usable_mb = self.share_mb[:, at], fleet.usable[:, at]
+        charge = np.empty_like(room)
+        charge[CPU], charge[RAM], charge[SLOTS] = self.cpu, self.request.ram_mb, 1
+        # A whole card is charged one MiB more than it has, which leaves room for no share at all.
+        charge[fleet.free] = np.where(room[fleet.free] >= share_mb, share_mb, usable_mb + 1) * picked
+        charge[fleet.vacancy] = picked
+        if fleet.has_unified:
+            charge[RAM] += (np.minimum(charge[fleet.free], usable_mb) * fleet.unified[:, at]).sum(axis=0)
+        return charge
+
+    def allocation(self, column: int, charge: Floats) -> Allocation:
+        fleet = self.fleet
+        taken = zip(
+            fleet.cards[column], charge[fleet.free].tolist(), fleet.usable[:, column].tolist(), strict=False
+        )
+        cards = tuple(
+            CardUse(card.index, int(min(mb, usable)), mb > usable) for card, mb, usable in taken if mb
+        )
+        return Allocation(fleet.nodes[column].name, cards, self.request.cpus, self.request.ram_mb)
+
+
+class Misses:
+    """Asks that did not fit a room that only shrinks. Any ask that is no smaller fails without a try."""
+
+    def __init__(self) -> None:
+        self._smallest: dict[object, list[tuple[float, float, int, int]]] = {}
+
+    def covers(self, ask: Ask) -> bool:
+        vram, cpus, ram_mb, nodes = _sizes(ask.request)
+        for other in self._smallest.get(_family(ask), ()):
+            if other[0] <= vram and other[1] <= cpus and other[2] <= ram_mb and other[3] <= nodes:
+                return True
+        return False
+
+    def add(self, ask: Ask) -> None:
+        sizes = _sizes(ask.request)
+        known = self._smallest.setdefault(_family(ask), [])
+        known[:] = [other for other in known if any(a < b for a, b in zip(other, sizes, strict=True))]
+        known.append(sizes)
+
+
+def _sizes(request: Request) -> tuple[float, float, int, int]:
+    return request.gpu_fraction or request.vram_mb or 0, request.cpus, request.ram_mb, request.nodes
+
+
+def _family(ask: Ask) -> object:
+    request, user, avoid, most_part = ask
+    form = (request.vram_mb is None, request.gpu_fraction is None, request.exclusive, request.gpus)
+    labels = frozenset(request.labels.items()) if request.labels else None
+    return form, request.gpu_types, labels, request.node, user, avoid, most_part

@@ -1,0 +1,195 @@
+"""Why each node did not take a request, with the numbers."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from .. import wording
+from ..cards import is_mig, nominal_mb, type_matches
+from ..demand import Demand
+from ..fleet import CPU, RAM, SLOTS, Floats
+from ..model import Card
+from ..reservations import Holds
+from ..results import Candidate
+from ..wording import count, reading, size
+
+
+class Cause(IntEnum):
+    """From the nearest miss to the farthest. A node gets the farthest that applies."""
+
+    FITS = 0
+    RESERVED = 1
+    RAM = 2
+    CPUS = 3
+    CARDS = 4
+    SLOTS = 5
+    AVOIDED = 6
+    CLOSED = 7
+    DOWN = 8
+    UNSUITABLE = 9
+    UNWANTED = 10
+
+
+_IN_BULK = {
+    Cause.FITS: "with room",
+    Cause.RESERVED: "reserved for another job",
+    Cause.RAM: "short of RAM",
+    Cause.CPUS: "short of CPUs",
+    Cause.CARDS: "short of free cards",
+    Cause.SLOTS: "at the job limit",
+    Cause.AVOIDED: "avoided for now",
+    Cause.CLOSED: "not open to this user",
+    Cause.DOWN: "out of service",
+    Cause.UNSUITABLE: "without suitable cards",
+    Cause.UNWANTED: "ruled out by its labels or pin",
+}
+
+
+class Rejections:
+    """One request against every node. `allowed` is the room less what is reserved for others."""
+
+    def __init__(self, demand: Demand, holds: Holds, allowed: Floats) -> None:
+        self._demand, self._holds = demand, holds
+        self._fleet = fleet = demand.fleet
+        self._room = room = holds.ledger.room
+        self._cards = demand.fitting_cards(room)
+        self._card_count = self._cards.sum(axis=0)
+        self.causes = np.zeros(len(fleet.nodes), dtype=np.intp)
+        for cause, applies in (
+            (Cause.RESERVED, ~demand.fit(allowed).nodes),
+            (Cause.RAM, ~demand.fit(room).nodes),
+            (Cause.CPUS, room[CPU] < demand.cpu),
+            (Cause.CARDS, self._card_count < demand.gpus),
+            (Cause.SLOTS, room[SLOTS] < 1),
+            (Cause.AVOIDED, ~demand.eligible),
+            (Cause.CLOSED, ~fleet.open_to(demand.ask.user)),
+            (Cause.DOWN, ~fleet.up),
+            (Cause.UNSUITABLE, demand.suitable.sum(axis=0) < demand.gpus),
+            (Cause.UNWANTED, ~demand.wanted),
+        ):
+            self.causes[applies] = cause.value
+
+    def nearest(self, most: int, *, fitting: bool) -> list[int]:
+        """Nodes from the nearest miss on, with or without those where one node's part fits."""
+        order = np.lexsort((-self._card_count, self.causes))
+        skipped = 0 if fitting else int(np.count_nonzero(self.causes == 0))
+        return [int(column) for column in order[skipped : skipped + most]]
+
+    def in_bulk(self, without: list[int]) -> str:
+        """ "990 short of free cards, 4 out of service"."""
+        counts = np.bincount(np.delete(self.causes, without)).tolist()
+        return ", ".join(f"{nodes:,} {_IN_BULK[Cause(cause)]}" for cause, nodes in enumerate(counts) if nodes)
+
+    def candidate(self, column: int) -> Candidate:
+        cause = Cause(self.causes[column])
+        at = self._closest_card(column) if cause in (Cause.CARDS, Cause.UNSUITABLE) else None
+        gpu = None if at is None else self._fleet.cards[column][at].index
+        return Candidate(
+            self._fleet.nodes[column].name, gpu, cause is Cause.FITS, None, self._reason(column, cause, at)
+        )
+
+    def other_cards(self, column: int, besides: int | None) -> list[Candidate]:
+        """The node's cards that the request does not fit on."""
+        if self.causes[column] not in (Cause.FITS, Cause.CARDS):
+            return []
+        name = self._fleet.nodes[column].name
+        return [
+            Candidate(name, card.index, False, None, self._card_reason(column, at))
+            for at, card in enumerate(self._fleet.cards[column])
+            if not self._cards[at, column] and card.index != besides
+        ]
+
+    def _reason(self, column: int, cause: Cause, at: int | None) -> str:
+        node, request = self._fleet.nodes[column], self._demand.request
+        match cause:
+            case Cause.FITS:
+                return f"has room for one of its {request.nodes} nodes" if request.nodes > 1 else "has room"
+            case Cause.RESERVED:
+                return f"its free room is reserved for job {self._holds.holder[column]}"
+            case Cause.RAM:
+                return self._ram_reason(column)
+            case Cause.CPUS:
+                return f"{count(max(self._room[CPU, column], 0) / 1000, 'CPU')} free, {request.cpus:g} needed"
+            case Cause.SLOTS:
+                return f"at its limit of {count(node.slots or 0, 'job')} at once"
+            case Cause.AVOIDED:
+                return "avoided for now, after trouble with this job there"
+            case Cause.CLOSED:
+                whose = " and those of " + wording.listed(sorted(node.open_to)) if node.open_to else ""
+                return (
+                    f"takes only admins' jobs{whose}, because its worker runs jobs as its own user; "
+                    "an admin can mark the node as trusting everyone"
+                )
+            case Cause.DOWN:
+                return f"the node is {node.unavailable}"
+            case Cause.UNWANTED:
+                pinned = request.node not in (None, node.name)
+                return (
+                    f"the job is pinned to {request.node}" if pinned else f"lacks {wording.labels(request)}"
+                )
+        return self._cards_reason(column, at)
+
+    def _ram_reason(self, column: int) -> str:
+        fleet, demand = self._fleet, self._demand
+        free_mb, needed_mb = self._room[RAM, column], float(demand.request.ram_mb)
+        is_live = self._holds.ledger.empty[RAM, column] < fleet.capacity[RAM, column] or free_mb % 64
+        free = reading(free_mb) if is_live else size(free_mb)
+        shared = fleet.unified[:, column] & self._cards[:, column]
+        if demand.gpus and shared.any():
+            needed_mb += (
+                demand.gpus * np.minimum(demand.share_mb[:, column], fleet.usable[:, column])[shared].min()
+            )
+            return f"{free} of unified memory free, {size(needed_mb)} needed for RAM and VRAM together"
+        return f"{free} of RAM free, {size(needed_mb)} needed" if needed_mb else "its RAM is used up"
+
+    def _cards_reason(self, column: int, at: int | None) -> str:
+        gpus, cards = self._demand.gpus, self._fleet.cards[column]
+        if at is None or len(cards) < gpus:
+            return f"has {count(len(cards), 'card')}, {gpus} needed" if cards else "has no cards"
+        reason = self._card_reason(column, at)
+        return (
+            f"room on {self._card_count[column]} of the {gpus} cards needed; {reason}" if gpus > 1 else reason
+        )
+
+    def _closest_card(self, column: int) -> int | None:
+        """Of the cards that fail, the one with the most room. Coarse, so that live readings seldom swap it."""
+        failing = [
+            at for at, fits in enumerate(self._cards[: len(self._fleet.cards[column]), column]) if not fits
+        ]
+        suitable, free_mb = self._demand.suitable[:, column], self._room[self._fleet.free, column]
+        return max(failing, key=lambda at: (suitable[at], free_mb[at] // 1024), default=None)
+
+    def _card_reason(self, column: int, at: int) -> str:
+        fleet, demand = self._fleet, self._demand
+        card = fleet.cards[column][at]
+        subject = f"card {card.index} ({fleet.kinds[fleet.kind[at, column]].type})"
+        if not demand.suitable[at, column]:
+            return f"{subject} {self._unsuitable(card, fleet.usable[at, column])}"
+        if card.unavailable:
+            return f"{subject} is {card.unavailable}"
+        ledger = self._holds.ledger
+        foreign = ledger.empty[fleet.vacancy, column][at]
+        jobs = int(foreign - self._room[fleet.vacancy, column][at])
+        free_mb = self._room[fleet.free, column][at]
+        holder = f"{card.holder or 'another process'} holds {reading(card.foreign_mb)}" if foreign else ""
+        if demand.share_mb[at, column] == np.inf or (jobs and free_mb < 0 and not foreign):
+            users = [f"{count(jobs, 'job')} running" if jobs else "", holder]
+            return f"{subject} is in use: {' and '.join(filter(None, users))}"
+        is_live = card.foreign_mb or ledger.overdrawn[column]
+        free = reading(free_mb) if is_live else size(free_mb)
+        return f"{subject} has {free} free, {size(demand.share_mb[at, column])} needed" + (
+            holder and f"; {holder}"
+        )
+
+    def _unsuitable(self, card: Card, usable_mb: float) -> str:
+        request = self._demand.request
+        if not type_matches(card.type, request.gpu_types):
+            return f"is not {' or '.join(request.gpu_types)}"
+        if request.gpus > 1 and is_mig(card.type):
+            return "is a MIG slice, which can't be used together with other cards"
+        if card.total_mb is None:
+            return "has unknown memory, so it takes only requests for whole cards"
+        most_mb = usable_mb if card.unified else nominal_mb(card.total_mb)
+        if request.vram_mb and request.vram_mb > most_mb:
+            return f"can give {size(most_mb)} at most, {size(request.vram_mb)} needed"
+        return "would take the project over its quota"

@@ -1,0 +1,97 @@
+"""Why a job was put where it was."""
+
+import numpy as np
+
+from ..cycle import Started
+from ..placement import Choice
+from ..reservations import Holds
+from ..results import Candidate, Explanation
+from ..wording import count, listed, size
+from .rejections import Rejections
+
+_WINS_BY = {
+    "balanced": "leaves the most room that other jobs can use",
+    "speed": "has the highest speed score",
+    "best-fit": "is the tightest fit",
+    "first-fit": "comes first by name",
+}
+
+
+def explain_start(started: Started, holds: Holds) -> Explanation:
+    choice = started.choice
+    fleet = choice.demand.fleet
+    most = fleet.settings.max_candidates
+    rejections = Rejections(choice.demand, holds, started.room)
+    rejected = rejections.nearest(most, fitting=False)
+    best, spare = _ranked(choice)
+    # On a large fleet, runners-up and the rejected share the list.
+    best = best[: max(len(choice.won), most - min(len(rejected), most // 3))]
+    rejected = rejected[: max(most - len(best), 0)]
+    shown = [int(choice.options.at[option]) for option in best] + rejected
+    left = max(most - len(shown), 0)
+    options = sorted(best + spare[:left], key=lambda o: (o not in choice.won, -choice.factors["score"][o], o))
+    candidates = [_scored(choice, option) for option in options] + [rejections.candidate(c) for c in rejected]
+    if choice.demand.gpus == 1:
+        for column in shown[: len(best)]:
+            if len(candidates) < most:
+                candidates += rejections.other_cards(column, None)[: most - len(candidates)]
+    others = rejections.in_bulk(shown)
+    nodes = tuple(part.node for part in started.run.allocations)
+    return Explanation(
+        _summary(started, holds), nodes, tuple(candidates), others and f"Other nodes: {others}."
+    )
+
+
+def _ranked(choice: Choice) -> tuple[list[int], list[int]]:
+    """The best option of each node, winners first; and the options on other cards of those nodes."""
+    most = len(choice.won) + 8 * choice.demand.fleet.settings.max_candidates
+    order = np.argsort(-choice.factors["score"], kind="stable")[:most].tolist()
+    at = choice.options.at.tolist()
+    best = {at[option]: option for option in choice.won.tolist()}
+    spare = [option for option in order if best.setdefault(at[option], option) != option]
+    return list(best.values()), spare
+
+
+def _scored(choice: Choice, option: int) -> Candidate:
+    fleet, options = choice.demand.fleet, choice.options
+    column = int(options.at[option])
+    factors = {name: round(float(values[option]), 4) + 0.0 for name, values in choice.factors.items()}
+    score = factors.pop("score")
+    picked = [at for at, taken in enumerate(options.picked[:, option].tolist()) if taken]
+    reason = "chosen" if option in choice.won else "fits"
+    if picked:
+        kind = fleet.kinds[fleet.kind[picked[0], column]]
+        free_mb = options.room[fleet.free, option][picked].min()
+        reason += f": {kind.type} with {size(free_mb)} free" if kind.total_mb else f": {kind.type}"
+    gpu = fleet.cards[column][picked[0]].index if picked else None
+    return Candidate(fleet.nodes[column].name, gpu, True, score, reason, factors)
+
+
+def _summary(started: Started, holds: Holds) -> str:
+    choice, parts = started.choice, started.run.allocations
+    request, cards = choice.demand.request, parts[0].cards
+    where = listed([part.node for part in parts])
+    if len(parts) > 1:
+        where += f", with {count(request.gpus, 'card')} each" if cards else ""
+    elif cards:
+        fleet, column = choice.demand.fleet, int(choice.columns[0])
+        kinds = fleet.kind[choice.options.picked[:, choice.won[0]], column].tolist()
+        types = listed(sorted({fleet.kinds[kind].type for kind in kinds}))
+        where += f", card{'s' * (len(cards) > 1)} {listed([str(use.index) for use in cards], 8)} ({types})"
+    summary = f"Placed on {where}: it {_advantage(choice)}."
+    if request.vram_mb and not request.exclusive and any(use.whole for part in parts for use in part.cards):
+        summary += (
+            f" It takes the whole card, because {size(request.vram_mb)} is more than a share can be there."
+        )
+    if holders := [holds.holder[column] for column in choice.columns.tolist() if column in holds.holder]:
+        summary += f" It goes ahead of job {holders[0]}, whose reservation it should not delay."
+    return summary
+
+
+def _advantage(choice: Choice) -> str:
+    policy, speed = choice.demand.fleet.settings.policy, choice.options.speed
+    if np.count_nonzero(choice.fit.nodes) == len(choice.won) == len(speed):
+        return "is the only place with room"
+    if policy == "balanced" and speed[choice.won].min() == speed.max() > speed.min():
+        return "has the fastest suitable card with room"
+    return _WINS_BY[policy]

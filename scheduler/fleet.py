@@ -1,0 +1,145 @@
+"""The inventory as arrays, so that one request is tried on every node at once.
+
+A *room* is a matrix with one column per node and these rows: free CPU thousandths, free RAM, free job
+slots, the free MiB of each card, and minus the number of holders of each card. What a job takes (its
+*charge*) is a column of the same shape, so any what-if is a sum. Every entry is a whole number, which
+keeps those sums exact in any order.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .cards import canonical_type, default_usable_mb, table_speed
+from .model import Card, Labels, Node, Settings
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+Flags = NDArray[np.bool_]
+
+CPU, RAM, SLOTS, FIRST_CARD = 0, 1, 2, 3
+UNLIMITED = 2.0**34
+
+
+class CardKind(NamedTuple):
+    """Cards of one kind are interchangeable."""
+
+    type: str
+    total_mb: int | None
+    usable_mb: int
+    unified: bool
+    speed: float
+
+
+def millis(cpus: float) -> int:
+    return round(cpus * 1000)
+
+
+class Fleet:
+    """Nodes in name order. Card arrays are indexed [position on the node, node]; kind 0 is "no card"."""
+
+    def __init__(self, nodes: Iterable[Node], settings: Settings) -> None:
+        self.settings = settings
+        self.nodes = sorted(nodes, key=lambda node: node.name)
+        self.column = {node.name: at for at, node in enumerate(self.nodes)}
+        if len(self.column) < len(self.nodes):
+            raise ValueError("two nodes have the same name")
+        self.cards = [sorted(node.cards, key=lambda card: card.index) for node in self.nodes]
+        self.width = max(1, max(map(len, self.cards), default=0))
+        self.free = slice(FIRST_CARD, FIRST_CARD + self.width)
+        self.vacancy = slice(FIRST_CARD + self.width, FIRST_CARD + 2 * self.width)
+        self.kinds, self.kind = self._sort_into_kinds()
+        self.usable = np.array([kind.usable_mb for kind in self.kinds], dtype=float)[self.kind]
+        self.speed = np.array([kind.speed for kind in self.kinds])[self.kind]
+        self.unified = np.array([kind.unified for kind in self.kinds])[self.kind]
+        self.has_unified = bool(self.unified.any())
+        self.card_count = int(np.count_nonzero(self.kind))
+        self.top_speed = max(kind.speed for kind in self.kinds)
+        self.up = np.array([not node.unavailable for node in self.nodes], dtype=bool)
+        self.restricted = any(node.open_to is not None for node in self.nodes)
+        self.capacity = self._capacity()
+        self._labelled: dict[frozenset[tuple[str, str]], Flags] = {}
+        self._open: dict[str | None, Flags] = {}
+
+    def position(self, column: int, index: int) -> int | None:
+        """Where the card with this index sits on its node; None if it has gone from the inventory."""
+        cards = self.cards[column]
+        if 0 <= index < len(cards) and cards[index].index == index:
+            return index
+        return next((at for at, card in enumerate(cards) if card.index == index), None)
+
+    def labelled(self, labels: Labels) -> Flags:
+        wanted = frozenset(labels.items())
+        if wanted not in self._labelled:
+            self._labelled[wanted] = np.array([wanted <= n.labels.items() for n in self.nodes], dtype=bool)
+        return self._labelled[wanted]
+
+    def open_to(self, user: str | None) -> Flags:
+        """The nodes that take this user's jobs; None stands for an admin."""
+        if user not in self._open:
+            takes = [user is None or node.open_to is None or user in node.open_to for node in self.nodes]
+            self._open[user] = np.array(takes, dtype=bool)
+        return self._open[user]
+
+    def named(self, names: Iterable[str]) -> Flags:
+        flags = np.zeros(len(self.nodes), dtype=bool)
+        flags[[self.column[name] for name in names if name in self.column]] = True
+        return flags
+
+    def room_without_us(self) -> Floats:
+        """The cards' room if all our jobs ended: capacity, less foreign use and cards out of service."""
+        room = self.capacity.copy()
+        free, vacancy = room[self.free], room[self.vacancy]
+        for column, cards in enumerate(self.cards):
+            for at, card in enumerate(cards):
+                if card.unavailable:
+                    free[at, column] = vacancy[at, column] = -1
+                elif card.foreign_mb > 0:
+                    free[at, column], vacancy[at, column] = self._beside_foreign(card, free[at, column])
+        return room
+
+    def _beside_foreign(self, card: Card, usable_mb: float) -> tuple[float, int]:
+        if card.unified and card.total_mb:
+            # The share that is held back exists for the system's own use, so that use comes out of it first.
+            free_mb = min(usable_mb, card.total_mb - card.foreign_mb)
+            return free_mb, -(free_mb < usable_mb)
+        desktop_mb = min(self.settings.desktop_mb, (card.total_mb or UNLIMITED) / 4)
+        return usable_mb - card.foreign_mb, -(card.foreign_mb > desktop_mb)
+
+    def _sort_into_kinds(self) -> tuple[list[CardKind], Ints]:
+        kinds = [CardKind("", None, 0, False, 0.0)]
+        known: dict[object, int] = {}
+        numbers: list[int] = []
+        for cards in self.cards:
+            for card in cards:
+                key = (card.type, card.total_mb, card.usable_mb, card.unified, card.speed)
+                number = known.get(key)
+                if number is None:
+                    number = known[key] = len(kinds)
+                    kinds.append(_kind_of(card))
+                numbers.append(number)
+            numbers += [0] * (self.width - len(cards))
+        return kinds, np.array(numbers, dtype=np.intp).reshape(len(self.nodes), self.width).T.copy()
+
+    def _capacity(self) -> Floats:
+        room = np.zeros((FIRST_CARD + 2 * self.width, len(self.nodes)))
+        room[CPU] = [UNLIMITED if node.cpus is None else millis(node.cpus) for node in self.nodes]
+        room[RAM] = [_ram_pool_mb(node) if node.ram_mb is None else node.ram_mb for node in self.nodes]
+        room[SLOTS] = [UNLIMITED if node.slots is None else node.slots for node in self.nodes]
+        room[self.free] = self.usable
+        room[self.vacancy] = np.where(self.kind > 0, 0, -1)
+        return room
+
+
+def _kind_of(card: Card) -> CardKind:
+    usable_mb = default_usable_mb(card.total_mb, card.unified) if card.usable_mb is None else card.usable_mb
+    usable_mb = min(usable_mb or 0, card.total_mb or 0)
+    speed = card.speed if card.speed and card.speed > 0 else table_speed(card.type)
+    return CardKind(canonical_type(card.type), card.total_mb, usable_mb, card.unified, speed)
+
+
+def _ram_pool_mb(node: Node) -> float:
+    """A declared node may give no RAM, but a unified card's memory is the node's RAM."""
+    return max((card.total_mb for card in node.cards if card.unified and card.total_mb), default=UNLIMITED)

@@ -1,0 +1,103 @@
+"""When and where jobs will run: the real planner, played forward on estimated run times."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from statistics import NormalDist
+
+import numpy as np
+
+from .cycle import Cluster
+from .feasibility import check_fit
+from .model import Job, JobId, Running, Snapshot
+from .ordering import queue_order
+from .planner import plan
+from .playing import Play, Turn, left_s
+from .results import Eta, Preview
+
+_MOST_PLAYED = 1000
+
+
+def forecast(
+    snapshot: Snapshot,
+    now: float,
+    *,
+    plays: int = 8,
+    work: int = 400_000,
+    only: Collection[JobId] | None = None,
+) -> dict[JobId, Eta]:
+    """An `Eta` for every running and queued job (or just for `only`, which can end the play early).
+
+    One play with every job at its p50 gives the p50s and the places, so they form a timeline without
+    overlaps. `plays` more, with run times drawn from the estimates, give the p90s. `work` bounds each
+    play, in queue entries looked at (about a second per million); jobs that it does not reach are
+    extrapolated. Later submissions are not foreseen. The draws are seeded, so equal inputs give equal results.
+    """
+    cluster = Cluster(snapshot, now)
+    ready = queue_order((job for job in snapshot.queued if not job.held), cluster.usage, cluster.fleet, now)
+    held = sorted((job for job in snapshot.queued if job.held), key=lambda job: job.id)
+    jobs = [run.job for run in cluster.ledger.runs.values()] + ready + held
+    wanted = {job.id for job in jobs} if only is None else set(only)
+    cluster.queue = {
+        job.id: job for job in ready[:_MOST_PLAYED] + [job for job in held if job.after][:_MOST_PLAYED]
+    }
+    results = [
+        Play(cluster, now, dict(zip((job.id for job in jobs), luck, strict=True))).run(wanted, ready, work)
+        for luck in _draws(len(jobs), plays)
+    ]
+    return {
+        job.id: _eta(job, cluster.ledger.runs.get(job.id), results, now) for job in jobs if job.id in wanted
+    }
+
+
+def preview(snapshot: Snapshot, job: Job, now: float, *, plays: int = 3, work: int = 40_000) -> Preview:
+    """What would happen if `job` joined the queue. Give it an unused id, and `submitted_s=now`."""
+    settings = replace(snapshot.settings, max_starts=len(snapshot.queued) + 1)
+    snapshot = replace(snapshot, queued=(*snapshot.queued, job), settings=settings)
+    planned = plan(snapshot, now, explain=[job.id])
+    starts = [start.explanation for start in planned.starts if start.job_id == job.id]
+    misfit = None if starts else check_fit(job.request, snapshot.nodes)
+    eta = (
+        Eta(job.id, basis=misfit.message)
+        if misfit
+        else forecast(snapshot, now, plays=plays, work=work, only=[job.id])[job.id]
+    )
+    return Preview(bool(starts), starts[0] if starts else planned.waits[0].explanation, eta, misfit)
+
+
+def _draws(jobs: int, plays: int) -> Iterator[list[float]]:
+    """Each job's luck in each play: 0 (its p50) in the first, then shuffled steps from -1 to 1 (its p90)."""
+    yield [0.0] * jobs
+    if plays > 0:
+        levels = np.array([NormalDist().inv_cdf(level) for level in np.linspace(0.9, 0.1, plays).tolist()])
+        yield from (
+            np.random.default_rng(0).permuted(np.tile(levels / levels[0], (jobs, 1)), axis=1).T.tolist()
+        )
+
+
+def _eta(job: Job, run: Running | None, results: list[dict[JobId, Turn]], now: float) -> Eta:
+    turn = results[0].get(job.id)
+    if turn is None:
+        return Eta(
+            job.id, basis=job.held or "it waits for hardware, or for jobs whose run time is not known yet"
+        )
+    turns = [result[job.id] for result in results if job.id in result]
+    latest_start_s = max(other.start_s for other in turns)
+    latest_end_s = max(other.end_s for other in turns)
+    estimate = run.remaining if run and run.remaining else job.estimate
+    basis = (
+        estimate.basis if estimate else "its time limit" if job.time_limit_s else "no run has finished yet"
+    )
+    if turn.resumed:
+        basis = f"it is to be preempted and to resume; run time: {basis}"
+    elif run:
+        latest_start_s, latest_end_s = now, now + left_s(run, now, 1, turn.speed)
+    else:
+        unlucky_s = left_s(Running(job, (), turn.start_s), turn.start_s, 1, turn.speed)
+        latest_end_s = max(latest_end_s, turn.start_s + unlucky_s)
+        if turn.start_s > now:
+            method = "a rough count of the work ahead" if not turn.allocations else "the queue played forward"
+            basis = f"start: {method}; run time: {basis}"
+    times = (turn.start_s, latest_start_s, turn.end_s, latest_end_s)
+    start, late_start, end, late_end = (max(t - now, 0.0) if t < math.inf else None for t in times)
+    return Eta(job.id, start, late_start, end, late_end, basis, turn.allocations)

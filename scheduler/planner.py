@@ -1,0 +1,55 @@
+"""A snapshot goes in, and a plan comes out."""
+
+from collections.abc import Collection
+from operator import attrgetter
+
+from .cycle import Cluster, Cycle
+from .explain.starts import explain_start
+from .explain.waits import WaitExplainer
+from .model import JobId, Snapshot
+from .results import Plan, Preemption, Start, Wait
+
+
+def plan(snapshot: Snapshot, now: float, explain: Collection[JobId] | None = None) -> Plan:
+    """Decide what starts now and what is preempted, and say why each other queued job waits.
+
+    `explain` limits `Plan.waits` to those jobs, each in full detail, and changes no decision. On a long
+    queue, pass the new jobs' ids after an event, and None now and then to refresh every reason.
+    """
+    cycle = Cycle(Cluster(snapshot, now), now)
+    starts: list[Start] = []
+    more = False
+    for started in cycle.starts():
+        if len(starts) >= max(snapshot.settings.max_starts, 1):
+            more = True
+            break
+        starts.append(Start(started.run.job.id, started.run.allocations, explain_start(started, cycle.holds)))
+    return Plan(tuple(starts), _preemptions(cycle), _waits(cycle, explain, more), more)
+
+
+def _preemptions(cycle: Cycle) -> tuple[Preemption, ...]:
+    queue, runs = cycle.cluster.queue, cycle.cluster.ledger.runs
+    return tuple(
+        Preemption(
+            victim,
+            job_id,
+            f"Preempted for job {job_id}, whose priority is {queue[job_id].priority} "
+            f"against this job's {runs[victim].job.priority}.",
+        )
+        for job_id, claim in cycle.claims.items()
+        for victim in claim.victims
+    )
+
+
+def _waits(cycle: Cycle, explain: Collection[JobId] | None, cut_short: bool) -> tuple[Wait, ...]:
+    queue = cycle.cluster.queue
+    wanted = queue.keys() if explain is None else queue.keys() & explain
+    if not wanted:
+        return ()
+    explainer = WaitExplainer(cycle, cycle.settings.max_explained if explain is None else len(wanted))
+    reached = cycle.reached - cut_short
+    waits = [
+        explainer.explain(job, reached=at < reached) for at, job in enumerate(cycle.order) if job.id in wanted
+    ]
+    held = sorted((queue[job_id] for job_id in wanted if queue[job_id].held), key=attrgetter("id"))
+    return (*waits, *map(explainer.explain, held))

@@ -1,0 +1,96 @@
+"""How the places where a job fits are scored. Each policy returns its factors, "score" among them."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .cards import CPU_SPEED
+from .demand import Demand
+from .fleet import CPU, SLOTS, Flags, Floats, Ints
+from .fragments import JobMix
+
+_SPEED_FULL = float(os.environ.get("SF", 0.02))
+_SPEED_EMPTY = float(os.environ.get("SE", 4))
+_FULL_AT = float(os.environ.get("FA", 0.5))
+_TIGHTNESS = float(os.environ.get("T", 0.001))
+
+
+class Options(NamedTuple):
+    """Ways to give a job one node's part, one per column."""
+
+    at: Ints
+    picked: Flags
+    room: Floats
+    charge: Floats
+    speed: Floats
+    """Of the slowest picked card."""
+
+
+Factors = dict[str, Floats]
+Policy = Callable[[Demand, Options, Callable[[], JobMix], float], Factors]
+
+
+def balanced(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
+    """The fastest card while the fleet has room; as it fills, the spot that strands the least."""
+    at, after = options.at, options.room - options.charge
+    useful = mix().useful_cards(np.concatenate([options.room, after], axis=1), np.concatenate([at, at]))
+    lost = useful[: len(at)] - useful[len(at) :]
+    slowness = np.log2(options.speed.max() / options.speed)
+    weight = _SPEED_FULL + _SPEED_EMPTY * max(0.0, 1 - fill / _FULL_AT) ** 2
+    left = _cards_left(demand, at, after).sum(axis=0)
+    score = -lost - weight * max(demand.gpus, 1) * slowness - _TIGHTNESS * left
+    return {"score": score, "speed": options.speed, "useful_cards_taken": lost, "cards_left": left}
+
+
+def speed(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
+    """(free / request) x speed / (1 + jobs there), on the picked cards, or on the node's CPUs without any."""
+    fleet, room, picked = demand.fleet, options.room, options.picked
+    if demand.gpus:
+        taken_mb = np.maximum(options.charge[fleet.free], 1)
+        whole = taken_mb > fleet.usable[:, options.at]
+        headroom = (np.where(whole, 1, room[fleet.free] / taken_mb) * picked).sum(axis=0) / demand.gpus
+        jobs = -(room[fleet.vacancy] * picked).sum(axis=0) / demand.gpus
+    else:
+        headroom = np.minimum(room[CPU] / max(demand.cpu, 1), 1024)
+        jobs = fleet.capacity[SLOTS, options.at] - room[SLOTS]
+    score = headroom * options.speed / (1 + jobs)
+    return {"score": score, "speed": options.speed, "free_over_request": headroom, "jobs_there": jobs}
+
+
+def best_fit(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
+    """The node left with the least, cards and CPUs counting alike; on it, the fullest card."""
+    fleet, after = demand.fleet, options.room - options.charge
+    cards = _cards_left(demand, options.at, after)
+    left, cpus_left = cards.sum(axis=0), np.minimum(after[CPU], 1024_000) / 1000
+    most_cpus = min(max(fleet.capacity[CPU].max() / 1000, 1), 1024)
+    score = -left / fleet.width - cpus_left / most_cpus - 0.001 * (cards * options.picked).sum(axis=0)
+    return {"score": score, "cards_left": left, "cpus_left": cpus_left}
+
+
+def first_fit(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
+    """The first node by name; on it, the fullest card."""
+    cards = _cards_left(demand, options.at, options.room - options.charge)
+    place = options.at.astype(float)
+    return {"score": -place - 0.001 * (cards * options.picked).sum(axis=0), "place_by_name": place + 1}
+
+
+def picked_speed(demand: Demand, at: Ints, picked: Flags) -> Floats:
+    if not demand.gpus:
+        return np.full(len(at), CPU_SPEED)
+    return np.asarray(np.where(picked, demand.fleet.speed[:, at], np.inf).min(axis=0))
+
+
+def _cards_left(demand: Demand, at: Ints, room: Floats) -> Floats:
+    fleet = demand.fleet
+    free_part = np.maximum(room[fleet.free], 0) / np.maximum(fleet.usable[:, at], 1)
+    return np.where(room[fleet.vacancy] >= 0, 1.0, free_part)
+
+
+POLICIES: dict[str, Policy] = {
+    "balanced": balanced,
+    "speed": speed,
+    "best-fit": best_fit,
+    "first-fit": first_fit,
+}

@@ -1,0 +1,105 @@
+"""What each project holds, against its quota."""
+
+from collections.abc import Mapping
+
+from .demand import card_terms, part_of_card
+from .fleet import Fleet
+from .model import Job, JobId, Quota, Request, Running
+from .wording import count, size
+
+_SLACK = 1e-9
+Held = tuple[float, float, float, float]
+
+
+class QuotaBook:
+    """Cards, CPUs, RAM and jobs held by the projects that have a quota, during one pass."""
+
+    def __init__(self, fleet: Fleet, quotas: Mapping[str, Quota], runs: Mapping[JobId, Running]) -> None:
+        self._fleet, self.quotas = fleet, quotas
+        self._held = {project: [0.0] * 4 for project in quotas}
+        self._needs: dict[Request, Held] = {}
+        self._refusals: dict[tuple[str, Request], tuple[str, bool]] = {}
+        self._kept_for: dict[str, JobId] = {}
+        if quotas:
+            for run in runs.values():
+                self.add(run)
+
+    def add(self, run: Running) -> None:
+        held = self._held.get(run.job.project)
+        if held is None:
+            return
+        self._refusals.clear()
+        held[3] += 1
+        for part in run.allocations:
+            held[1] += part.cpus
+            held[2] += part.ram_mb
+            for use in part.cards:
+                held[0] += 1 if use.whole else self._part(part.node, use.index, use.reserved_mb)
+
+    def promise(self, job: Job) -> None:
+        """Count a job that room is being kept or made for, so that its quota is there when the room is."""
+        if held := self._held.get(job.project):
+            self._refusals.clear()
+            held[:] = [have + need for have, need in zip(held, self._need(job.request), strict=True)]
+
+    def refusal(self, job: Job, overdue: bool) -> str:
+        """Why the quota stops this job now, or "". The first overdue job it stops gets the next turn."""
+        if job.project in self._kept_for:
+            return f"The quota of project {job.project} is kept for job {self._kept_for[job.project]}, which is overdue."
+        key = (job.project, job.request)
+        if key not in self._refusals:
+            self._refusals[key] = self._check(*key)
+        refusal, passing = self._refusals[key]
+        if passing and overdue:
+            self._kept_for[job.project] = job.id
+        return refusal
+
+    def most_part(self, job: Job) -> float:
+        """The largest part of each of its cards that the job may take."""
+        limit, cards = self.quotas[job.project].gpus, job.request.gpus * job.request.nodes
+        if limit is None or not cards:
+            return 1.0
+        return min(1.0, (limit - self._held[job.project][0]) / cards + _SLACK)
+
+    def _check(self, project: str, request: Request) -> tuple[str, bool]:
+        """The refusal, and whether it will pass once the project's jobs end."""
+        quota = self.quotas[project]
+        limits = (quota.gpus, quota.cpus, quota.ram_mb, quota.jobs)
+        refusal = ""
+        for at, (limit, held, need) in enumerate(
+            zip(limits, self._held[project], self._need(request), strict=True)
+        ):
+            if limit is None or not need or held + need <= limit + _SLACK:
+                continue
+            allowed, needed = _amount(at, limit), _amount(at, need)
+            if need > limit + _SLACK:
+                return (
+                    f"It needs {needed}, but the quota of project {project} is {allowed}; an admin can raise it.",
+                    False,
+                )
+            refusal = (
+                refusal
+                or f"Project {project} has taken {_amount(at, held)} of its quota of {allowed}, and this needs {needed}."
+            )
+        return refusal, bool(refusal)
+
+    def _need(self, request: Request) -> Held:
+        if request not in self._needs:
+            part = min(part_of_card(card_terms(request, kind)[0], kind) for kind in self._fleet.kinds)
+            nodes = request.nodes
+            self._needs[request] = (
+                nodes * request.gpus * part,
+                nodes * request.cpus,
+                nodes * request.ram_mb,
+                1,
+            )
+        return self._needs[request]
+
+    def _part(self, node: str, index: int, reserved_mb: int) -> float:
+        column = self._fleet.column.get(node)
+        at = None if column is None else self._fleet.position(column, index)
+        return 1.0 if at is None else min(1.0, reserved_mb / max(float(self._fleet.usable[at, column]), 1))
+
+
+def _amount(resource: int, amount: float) -> str:
+    return f"{size(amount)} of RAM" if resource == 2 else count(amount, ("card", "CPU", "", "job")[resource])
