@@ -64,3 +64,28 @@ def queue_order(jobs: Iterable[Job], usage: Mapping[str, float], fleet: Fleet, n
             due.append(job.submitted_s + settings.fair_share_s * mine / (mine + half))
         ordered += [tier[at] for at in sorted(range(len(tier)), key=due.__getitem__)]
     return ordered
+
+
+class UsageMeter:
+    """Fair-share usage as jobs start and stop, for playing time forward."""
+
+    def __init__(self, usage: Mapping[str, float], now: float, half_life_s: float) -> None:
+        self._half_life_s = half_life_s
+        self._meters = {user: (used, now, 0.0) for user, used in usage.items()}
+
+    def start(self, job: Job, now: float) -> None:
+        self._change(job.user, cards_held(job.request), now)
+
+    def stop(self, job: Job, now: float) -> None:
+        self._change(job.user, -cards_held(job.request), now)
+
+    def read(self, users: Iterable[str], now: float) -> dict[str, float]:
+        return {user: self._used(user, now) for user in users}
+
+    def _used(self, user: str, now: float) -> float:
+        used, since_s, cards = self._meters.get(user, (0.0, now, 0.0))
+        return accrue_usage(used, now - since_s, cards, self._half_life_s)
+
+    def _change(self, user: str, cards: float, now: float) -> None:
+        held = self._meters[user][2] if user in self._meters else 0.0
+        self._meters[user] = (self._used(user, now), now, max(held + cards, 0.0))

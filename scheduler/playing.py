@@ -3,7 +3,6 @@
 import copy
 import heapq
 import math
-from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from .demand import Ask
 from .fleet import CPU, SLOTS
 from .ledger import scaled
 from .model import Allocation, Estimate, Job, JobId, Running
-from .ordering import accrue_usage, cards_held
+from .ordering import UsageMeter, cards_held
 
 # A pass costs about as much as looking at this many queued jobs, and so does each start.
 _PASS_WORK = 100
@@ -58,11 +57,10 @@ class Play:
     def __init__(self, cluster: Cluster, now: float, luck: dict[JobId, float]) -> None:
         self._cluster = copy.copy(cluster)
         self._cluster.ledger, self._cluster.queue = cluster.ledger.copy(), dict(cluster.queue)
-        self._cluster.usage = dict(cluster.usage)
+        self._meter = UsageMeter(cluster.usage, now, cluster.fleet.settings.half_life_s)
         self._now, self._luck = now, luck
         self._turns: dict[JobId, Turn] = {}
         self._ends: list[tuple[float, JobId]] = []
-        self._cards: dict[str, float] = defaultdict(float)
         self._preempted: dict[JobId, Job] = {}
         self._resumed: set[JobId] = set()
         self._children = [job for job in cluster.queue.values() if job.held]
@@ -76,6 +74,7 @@ class Play:
         left_out = [job for job in ready if job.id not in cluster.queue]
         going = bool(cluster.queue)
         while going and work > 0:
+            cluster.usage = self._meter.read({job.user for job in cluster.queue.values()}, self._now)
             cycle = Cycle(cluster, self._now)
             runs = [started.run for started in cycle.starts()]
             work -= _PASS_WORK * (1 + len(runs)) + len(cycle.order) + len(cluster.ledger.runs) // 4
@@ -96,7 +95,7 @@ class Play:
         speed = self._cluster.ledger.speed_of(job.id) if job.estimate and job.estimate.speed else None
         end_s = self._now + left_s(run, self._now, self._luck[job.id], speed)
         self._turns[job.id] = Turn(run.started_s, end_s, run.allocations, speed, job.id in self._resumed)
-        self._cards[job.user] += cards_held(job.request)
+        self._meter.start(job, self._now)
         if end_s < math.inf:
             heapq.heappush(self._ends, (end_s, job.id))
 
@@ -115,15 +114,10 @@ class Play:
         if not self._ends:
             return False
         cluster, then = self._cluster, self._ends[0][0]
-        half_life_s = cluster.fleet.settings.half_life_s
-        for user in cluster.usage.keys() | self._cards.keys():
-            cluster.usage[user] = accrue_usage(
-                cluster.usage.get(user, 0), then - self._now, self._cards[user], half_life_s
-            )
         self._now = then
         while self._ends and self._ends[0][0] <= then:
             job = cluster.ledger.remove(heapq.heappop(self._ends)[1]).job
-            self._cards[job.user] -= cards_held(job.request)
+            self._meter.stop(job, then)
             if job.id in self._preempted:
                 cluster.queue[job.id] = self._preempted.pop(job.id)
             else:

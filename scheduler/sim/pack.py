@@ -1,0 +1,37 @@
+"""Packing: jobs arrive in order and never leave."""
+
+from collections.abc import Sequence
+
+from ..cycle import Cluster
+from ..model import Allocation, Job, Node, Settings, Snapshot
+from .traces import CARD_PARTS, TraceJob
+
+# The job mix is read again once this share of new requests has joined it.
+_STALE = 0.05
+
+
+def learn(cluster: Cluster, job: Job) -> None:
+    """Add a job to the mix. The live planner reads the mix at every pass, which a long trace can't afford."""
+    cluster.recent.append(job.request)
+    if len(cluster.recent) % min(int(len(cluster.recent) * _STALE) + 1, 100) == 0:
+        cluster.placer.relearn()
+
+
+def pack(nodes: Sequence[Node], jobs: Sequence[TraceJob], policy: str) -> list[tuple[Allocation, ...]]:
+    """Where each job went; nowhere if it was turned away."""
+    cluster = Cluster(Snapshot(tuple(nodes), settings=Settings(policy=policy)), 0)
+    places = []
+    for number, traced in enumerate(jobs):
+        job = Job(number, traced.work.request)
+        learn(cluster, job)
+        choice = cluster.placer.choose(cluster.demand(cluster.ask(job)), cluster.ledger.room)
+        places.append(choice.allocations() if choice else ())
+        if choice:
+            cluster.ledger.room[:, choice.columns] -= choice.charges
+    return places
+
+
+def allocated_share(nodes: Sequence[Node], places: Sequence[tuple[Allocation, ...]]) -> float:
+    """The part of all the fleet's cards that is given out."""
+    parts = sum(use.reserved_mb for place in places for held in place for use in held.cards)
+    return parts / CARD_PARTS / max(sum(len(node.cards) for node in nodes), 1)
