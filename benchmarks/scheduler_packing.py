@@ -1,6 +1,6 @@
 """Card share allocated once requests reach 130% of the fleet, on each openb job list.
 
-    python benchmarks/scheduler_packing.py TRACES [--policy P] [--seeds 1 2 3]
+python benchmarks/scheduler_packing.py TRACES [--policy P] [--seeds 1 2 3]
 """
 
 import argparse
@@ -46,7 +46,9 @@ def main() -> None:
             shares.append(allocated_share(nodes, pack(nodes, arrivals(jobs, capacity, seed), args.policy)))
         wall, cpu = (time.perf_counter() - wall) / len(shares), (time.process_time() - cpu) / len(shares)
         each = ", ".join(f"{share:.2%}" for share in shares)
-        print(f"{path.stem:24} {statistics.mean(shares):.2%} ({each})  {wall:.1f} s wall, {cpu:.1f} s CPU a run")
+        print(
+            f"{path.stem:24} {statistics.mean(shares):.2%} ({each})  {wall:.1f} s wall, {cpu:.1f} s CPU a run"
+        )
 
 
 if __name__ == "__main__":

@@ -6,11 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .cards import is_mig, nominal_mb, type_matches
-from .fleet import CPU, RAM, SLOTS, CardKind, Flags, Fleet, Floats, Ints, millis
+from .fleet import CPU, EVERY_NODE, RAM, SLOTS, CardKind, Columns, Flags, Fleet, Floats, Ints, millis
 from .model import Allocation, CardUse, Request
-
-Columns = Ints | slice
-EVERY_NODE = slice(None)
 
 
 class Ask(NamedTuple):

@@ -18,7 +18,9 @@ from .model import Card, Labels, Node, Settings
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Flags = NDArray[np.bool_]
+Columns = Ints | slice
 
+EVERY_NODE = slice(None)
 CPU, RAM, SLOTS, FIRST_CARD = 0, 1, 2, 3
 UNLIMITED = 2.0**34
 
@@ -52,6 +54,7 @@ class Fleet:
         self.vacancy = slice(FIRST_CARD + self.width, FIRST_CARD + 2 * self.width)
         self.kinds, self.kind = self._sort_into_kinds()
         self.usable = np.array([kind.usable_mb for kind in self.kinds], dtype=float)[self.kind]
+        self._at_least_one_mb = np.maximum(self.usable, 1)
         self.speed = np.array([kind.speed for kind in self.kinds])[self.kind]
         self.unified = np.array([kind.unified for kind in self.kinds])[self.kind]
         self.has_unified = bool(self.unified.any())
@@ -87,6 +90,12 @@ class Fleet:
         flags = np.zeros(len(self.nodes), dtype=bool)
         flags[[self.column[name] for name in names if name in self.column]] = True
         return flags
+
+    def free_parts(self, room: Floats, at: Columns = EVERY_NODE) -> Floats:
+        """How much of each card is free, from 0 to 1."""
+        return np.maximum(
+            room[self.free] / self._at_least_one_mb[:, at], np.where(room[self.vacancy] >= 0, 1.0, 0.0)
+        )
 
     def room_without_us(self) -> Floats:
         """The cards' room if all our jobs ended: capacity, less foreign use and cards out of service."""

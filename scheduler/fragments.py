@@ -4,7 +4,6 @@ The idea is Weng et al.'s fragmentation gradient descent (USENIX ATC 2023): put 
 figure least. Here the job mix is learned from recent requests, and CPUs and RAM limit it by degrees.
 """
 
-import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,10 +14,7 @@ from .demand import card_terms, part_of_card
 from .fleet import CPU, RAM, SLOTS, Fleet, Floats, Ints, millis
 from .model import Request
 
-_MOST_CLASSES = int(os.environ.get("M", 96))
-_A = float(os.environ.get("A", 0.5))
-_P = float(os.environ.get("P", 0))
-_Q = float(os.environ.get("Q", 0))
+_MOST_CLASSES = 64
 
 
 class JobMix:
@@ -46,24 +42,19 @@ class JobMix:
             for row in self._share_mb
         ]
         self._size = np.array(parts).min(axis=1)[self._shape, None] * self._gpus
-        self._weight *= self._size[:, 0] ** _P
-        reach = (self._may_go_whole | (self._share_mb < np.inf)) @ np.bincount(
-            fleet.kind.ravel(), minlength=len(fleet.kinds)
-        )
         self._weight /= self._weight.sum()
-        self._weight *= (fleet.card_count / np.maximum(reach, 1))[self._shape] ** _Q
 
     def useful_cards(self, room: Floats, at: Ints) -> Floats:
         """For each column of `room`, the free cards that a job drawn from the mix could use there."""
         fleet = self.fleet
         kind, free_mb, idle = fleet.kind[:, at], room[fleet.free], room[fleet.vacancy] >= 0
         fitting = (free_mb >= self._share_mb[:, kind]) | (idle & self._may_go_whole[:, kind])
-        free_part = np.where(idle, 1.0, free_mb / np.maximum(fleet.usable[:, at], 1))
-        cards = np.einsum("scn,cn->sn", fitting, free_part)[self._shape]
+        cards = np.einsum("scn,cn->sn", fitting, fleet.free_parts(room, at))[self._shape]
         jobs = np.minimum(np.minimum(room[CPU] / self._cpu, room[RAM] / self._ram_mb), room[SLOTS])
         fits = (fitting.sum(axis=1)[self._shape] >= self._gpus) & (jobs >= 1) & self._labelled[:, at]
+        # Cards that the node's CPUs and RAM could not keep busy with such jobs count half.
         fed = np.minimum(cards, jobs * self._size)
-        return np.asarray(self._weight @ (fits * (_A * fed + (1 - _A) * cards)))
+        return np.asarray(self._weight @ (fits * (fed + cards))) / 2
 
 
 def _card_shape(request: Request) -> Request:

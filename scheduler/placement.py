@@ -80,8 +80,8 @@ class Placer:
         return self._mix
 
     def _fill(self, room: Floats) -> float:
-        idle = np.count_nonzero((room[self.fleet.vacancy] >= 0) & self._in_service)
-        return 1 - int(idle) / max(int(np.count_nonzero(self._in_service)), 1)
+        free = self.fleet.free_parts(room)[self._in_service]
+        return 1 - float(free.sum()) / max(len(free), 1)
 
     def _without_twins(self, room: Floats, at: Ints, keep: int) -> Ints:
         """The first `keep` of each set of nodes with the same cards and the same room: the rest score alike."""

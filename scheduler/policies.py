@@ -1,6 +1,5 @@
 """How the places where a job fits are scored. Each policy returns its factors, "score" among them."""
 
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,10 +10,12 @@ from .demand import Demand
 from .fleet import CPU, SLOTS, Flags, Floats, Ints
 from .fragments import JobMix
 
-_SPEED_FULL = float(os.environ.get("SF", 0.02))
-_SPEED_EMPTY = float(os.environ.get("SE", 4))
-_FULL_AT = float(os.environ.get("FA", 0.5))
-_TIGHTNESS = float(os.environ.get("T", 0.001))
+# The balanced score is in cards. A card half as fast costs `_SLOW_WHEN_EMPTY` on an empty fleet, and that
+# fades out by `_CROWDED`. A far slower card stays costly at any fill, as that term grows with the cube.
+_SLOW_WHEN_EMPTY = 4.0
+_CROWDED = 0.75
+_FAR_SLOWER = 0.02
+_TIGHTNESS = 0.003
 
 
 class Options(NamedTuple):
@@ -38,10 +39,17 @@ def balanced(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: 
     useful = mix().useful_cards(np.concatenate([options.room, after], axis=1), np.concatenate([at, at]))
     lost = useful[: len(at)] - useful[len(at) :]
     slowness = np.log2(options.speed.max() / options.speed)
-    weight = _SPEED_FULL + _SPEED_EMPTY * max(0.0, 1 - fill / _FULL_AT) ** 2
-    left = _cards_left(demand, at, after).sum(axis=0)
-    score = -lost - weight * max(demand.gpus, 1) * slowness - _TIGHTNESS * left
-    return {"score": score, "speed": options.speed, "useful_cards_taken": lost, "cards_left": left}
+    care = _SLOW_WHEN_EMPTY * max(0.0, 1 - fill / _CROWDED) ** 2
+    slow = (care * slowness + _FAR_SLOWER * slowness**3) * demand.gpus
+    left = demand.fleet.free_parts(after, at).sum(axis=0)
+    score = -lost - slow - _TIGHTNESS * left
+    return {
+        "score": score,
+        "speed": options.speed,
+        "slowness": slow,
+        "useful_cards_taken": lost,
+        "cards_left": left,
+    }
 
 
 def speed(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
@@ -62,7 +70,7 @@ def speed(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: flo
 def best_fit(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
     """The node left with the least, cards and CPUs counting alike; on it, the fullest card."""
     fleet, after = demand.fleet, options.room - options.charge
-    cards = _cards_left(demand, options.at, after)
+    cards = fleet.free_parts(after, options.at)
     left, cpus_left = cards.sum(axis=0), np.minimum(after[CPU], 1024_000) / 1000
     most_cpus = min(max(fleet.capacity[CPU].max() / 1000, 1), 1024)
     score = -left / fleet.width - cpus_left / most_cpus - 0.001 * (cards * options.picked).sum(axis=0)
@@ -71,7 +79,7 @@ def best_fit(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: 
 
 def first_fit(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
     """The first node by name; on it, the fullest card."""
-    cards = _cards_left(demand, options.at, options.room - options.charge)
+    cards = demand.fleet.free_parts(options.room - options.charge, options.at)
     place = options.at.astype(float)
     return {"score": -place - 0.001 * (cards * options.picked).sum(axis=0), "place_by_name": place + 1}
 
@@ -80,12 +88,6 @@ def picked_speed(demand: Demand, at: Ints, picked: Flags) -> Floats:
     if not demand.gpus:
         return np.full(len(at), CPU_SPEED)
     return np.asarray(np.where(picked, demand.fleet.speed[:, at], np.inf).min(axis=0))
-
-
-def _cards_left(demand: Demand, at: Ints, room: Floats) -> Floats:
-    fleet = demand.fleet
-    free_part = np.maximum(room[fleet.free], 0) / np.maximum(fleet.usable[:, at], 1)
-    return np.where(room[fleet.vacancy] >= 0, 1.0, free_part)
 
 
 POLICIES: dict[str, Policy] = {

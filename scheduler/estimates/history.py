@@ -1,66 +1,111 @@
 """Run-time estimates from earlier runs, weighted by how alike and how recent they are."""
 
+import math
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
+from ..fleet import Flags, Floats
 from ..model import Estimate, JobId
 from ..wording import count
 from .commands import command_head
+from .progress import remaining_from_progress
 from .records import Progress, Run, Work
+from .survival import Survival
 
-_WINDOW = 200
-_RECENCY = 1 / np.arange(1, _WINDOW + 1)
-_USER_WEIGHT = 0.03
-_FLEET_WEIGHT = 0.003
-_P90_LEVEL = 0.93
+_MOST_ENDED, _MOST_RUNNING, _MOST_OF_FLEET = 200, 100, 100
 
-_START, _SECONDS, _OPEN, _CLIPPED, _SPEED, _SIZE, _SHAPE, _NAME = range(8)
+# A run's weight is 1 / its rank by recency among runs as alike as it is, times these where they apply.
+_OTHER_SHAPE = 0.12
+_OTHER_ARGUMENTS = 0.3
+_OTHER_COMMAND = 0.01
+_OTHER_USER = 0.001
+_NOT_COMPLETED = 0.6
+_FADING = 0.2
+
+# Each widens p90, in logs: for having few runs to go on, and for runs that stopped before their work was done.
+_FEW_RUNS_MARGIN, _FAILURE_MARGIN, _BASE_MARGIN = 0.7, 0.4, -0.08
+# A job that is slightly late is still likely to end soon, so each run also counts a little as a slower one.
+_LATE_FACTOR, _LATE_WEIGHT = 1.2, 0.15
+_CLIPPED_SHARE = 0.05
+_SHORTEST_S = 0.5
+
+_START, _SECONDS, _OPEN, _CLIPPED, _FAILED, _SPEED, _SIZE, _COMMAND, _USER, _SHAPE, _ARGUMENTS = range(11)
+
+
+class _Sample(NamedTuple):
+    """The runs that bear on one job, with their times as they would be for that job."""
+
+    seconds: Floats
+    weights: Floats
+    table: Floats
+    same_command: Flags
+    same_user: Flags
+    speed: float | None
+
+    @property
+    def ended(self) -> Flags:
+        return np.asarray(self.table[_OPEN] + self.table[_CLIPPED] == 0)
+
+    def only(self, kept: Flags) -> "_Sample":
+        seconds, weights, table, same_command, same_user, speed = self
+        return _Sample(
+            seconds[kept], weights[kept], table[:, kept], same_command[kept], same_user[kept], speed
+        )
 
 
 class History:
-    """Add runs in the order they started. Adding an id again replaces that run, such as when it ends."""
+    """Add runs in the order they started. Adding an id again replaces that run, such as when it ends.
+
+    Runs on simulated cards are kept apart, and never inform an estimate for real ones.
+    """
 
     def __init__(self, runs: Iterable[Run] = ()) -> None:
-        self._table = np.zeros((8, 256))
+        self._table = np.zeros((_ARGUMENTS + 1, 256))
         self._row: dict[JobId, int] = {}
         self._pools: dict[object, list[int]] = defaultdict(list)
+        self._pools_of: dict[int, list[list[int]]] = {}
         self._codes: dict[object, int] = {}
         for run in sorted(runs, key=lambda run: run.started_s):
             self.add(run)
 
     def add(self, run: Run) -> None:
-        work = run.work
-        if run.id not in self._row:
-            self._row[run.id] = len(self._row)
-            for key in self._keys(work, run.simulated):
-                self._pools[key].append(self._row[run.id])
-        if len(self._row) > self._table.shape[1]:
+        row = self._row.setdefault(run.id, len(self._row))
+        if row == self._table.shape[1]:
             self._table = np.concatenate([self._table, np.zeros_like(self._table)], axis=1)
-        self._table[:, self._row[run.id]] = (
-            run.started_s,
-            run.duration_s or 0,
-            run.is_running,
-            run.is_clipped,
-            0,
-            0,
-            0,
-            0,
+        traits = _traits(run.work)
+        self._table[:, row] = (
+            *(run.started_s, run.duration_s or 0, run.is_running, run.is_clipped),
+            run.outcome in ("failed", "cancelled"),
+            (run.speed or 0) if run.work.request.gpus and not run.simulated else 0,
+            run.work.size or 0,
+            *(self._codes.setdefault(trait, len(self._codes)) for trait in traits),
         )
-
-    def _keys(self, work, simulated):
-        return [
-            (simulated, "command", work.project, command_head(work.command)),
-            (simulated, "user", work.user),
-            (simulated,),
-        ]
+        for pool in self._pools_of.get(row, ()):
+            pool.remove(row)
+        self._pools_of[row] = [self._pools[run.simulated, run.is_running, key] for key in (*traits[:2], None)]
+        for pool in self._pools_of[row]:
+            insort(pool, row)
 
     def estimate(
         self, work: Work, now: float, *, speed: float | None = None, simulated: bool = False
     ) -> Estimate | None:
-        """The whole run time, or None if nothing has finished yet. `simulated`: it will run on such cards."""
-        return self.remaining(work, 0, now, speed=speed, simulated=simulated)
+        """The whole run time, or None if nothing has finished yet.
+
+        It holds for cards of `speed`; by default, those of the most alike run. Set `simulated` for a job
+        that will run on simulated cards.
+        """
+        sample = self._sample(work, now, speed, simulated)
+        if sample is None:
+            return None
+        curve = Survival(sample.seconds, sample.weights, sample.ended)
+        p50_s, p90_s = _capped(curve.typical(), curve.high() * _margin(sample), work.time_limit_s)
+        clipped = _is_clipped(sample)
+        basis = _basis(work, sample) + "; some were cut short, so it may take longer" * clipped
+        return Estimate(p50_s, p90_s, basis, clipped, sample.speed)
 
     def remaining(
         self,
@@ -72,13 +117,109 @@ class History:
         simulated: bool = False,
         progress: Progress | None = None,
     ) -> Estimate | None:
-        """What is left of a job that has run for `elapsed_s` on cards of this `speed`."""
-        for key in self._keys(work, simulated):
-            rows = self._pools.get(key, [])[-_WINDOW:]
-            seconds = self._table[_SECONDS, rows]
-            seconds = seconds[seconds > elapsed_s] - elapsed_s
-            if len(seconds):
-                return Estimate(
-                    float(np.median(seconds)), float(np.quantile(seconds, 0.9)), count(len(seconds), "run")
-                )
-        return None
+        """What is left of a job that has run for `elapsed_s` on cards of this `speed`.
+
+        Live progress comes first. Without it, only the runs that lasted at least this long count.
+        """
+        left = progress and remaining_from_progress(progress, elapsed_s)
+        left = left or self._remaining_from_runs(work, max(elapsed_s, 0), now, speed, simulated)
+        if left is None:
+            return None
+        limit_s = work.time_limit_s and max(work.time_limit_s - elapsed_s, 1)
+        return Estimate(*_capped(left.p50_s, left.p90_s, limit_s), left.basis, left.clipped)
+
+    def _remaining_from_runs(
+        self, work: Work, elapsed_s: float, now: float, speed: float | None, simulated: bool
+    ) -> Estimate | None:
+        sample = self._sample(work, now, speed, simulated)
+        if sample is None:
+            return None
+        seconds = np.concatenate([sample.seconds, sample.seconds * _LATE_FACTOR])
+        weights = np.concatenate([sample.weights, sample.weights * sample.ended * _LATE_WEIGHT])
+        ended = np.tile(sample.ended, 2)
+        kept = (seconds > elapsed_s) & (weights > 0)
+        longer = sample.only((sample.seconds * _LATE_FACTOR > elapsed_s) & (sample.table[_OPEN] == 0))
+        if not kept.any() or not len(longer.seconds):
+            basis = "it has outrun every earlier run, so a guess from how long it has run"
+            return Estimate(max(elapsed_s, 1), max(4 * elapsed_s, 1), basis)
+        curve = Survival(seconds[kept], weights[kept], ended[kept])
+        p50_s = max(curve.median() - elapsed_s, 0.02 * elapsed_s, _SHORTEST_S)
+        basis = f"{_basis(work, longer)}, counting only those that lasted about this long or longer"
+        return Estimate(p50_s, curve.high() * _margin(longer) - elapsed_s, basis, _is_clipped(longer))
+
+    def _sample(self, work: Work, now: float, speed: float | None, simulated: bool) -> _Sample | None:
+        traits = _traits(work)
+        kind = simulated and bool(self._pools.get((True, False, None)))
+        rows = self._pools.get((kind, False, None), [])[-_MOST_OF_FLEET:]
+        if not rows:
+            return None
+        for key in traits[:2]:
+            rows += self._pools.get((kind, False, key), [])[-_MOST_ENDED:]
+            rows += self._pools.get((kind, True, key), [])[-_MOST_RUNNING:]
+        table = self._table[:, np.array(sorted(set(rows), reverse=True))]
+        same = table[_COMMAND:] == np.array([[self._codes.get(trait, -1)] for trait in traits])
+        seconds = np.where(table[_OPEN], now - table[_START], table[_SECONDS])
+        weights = _weights(table, same, idle_s=np.maximum(now - table[_START] - seconds, 0))
+        if work.size:
+            sized = same[0] & (table[_SIZE] > 0)
+            seconds[sized] *= work.size / table[_SIZE, sized]
+        on_cards = table[_SPEED] > 0
+        if work.request.gpus and not simulated and on_cards.any():
+            speed = speed or float(table[_SPEED, (weights * on_cards).argmax()])
+            seconds[on_cards] *= table[_SPEED, on_cards] / speed
+        else:
+            speed = None
+        return _Sample(np.maximum(seconds, _SHORTEST_S), weights, table, same[0], same[1], speed)
+
+
+def _traits(work: Work) -> tuple[object, object, object, object]:
+    """In the order of the table's last four rows."""
+    request, command = work.request, work.command
+    return (
+        ("command", work.project, command_head(command)),
+        ("user", work.user),
+        ("shape", request.nodes, request.gpus, request.cpus),
+        ("arguments", work.name, command if isinstance(command, str) else tuple(command)),
+    )
+
+
+def _weights(table: Floats, same: Flags, idle_s: Floats) -> Floats:
+    """For runs listed newest first."""
+    command, user, shape, arguments = same
+    twin = command & shape & arguments
+    near = command | user
+    rank = np.where(twin, twin.cumsum(), np.where(command, command.cumsum(), near.cumsum()))
+    likeness = np.where(command, np.where(arguments, 1, _OTHER_ARGUMENTS), _OTHER_COMMAND)
+    own = likeness / np.maximum(rank, 1) * (1 + idle_s / 3600) ** -_FADING
+    # Other people's runs say little one by one, so the newest of them count for hardly more than the rest.
+    others = _OTHER_USER * np.arange(1, len(rank) + 1) ** -0.3
+    weights = np.where(near, own, others) * np.where(shape, 1, _OTHER_SHAPE)
+    return np.asarray(weights * np.where(table[_FAILED], _NOT_COMPLETED, 1))
+
+
+def _margin(sample: _Sample) -> float:
+    shares = sample.weights / sample.weights.sum()
+    scarcity = math.sqrt(shares @ shares)
+    return math.exp(
+        max(
+            _BASE_MARGIN + _FEW_RUNS_MARGIN * scarcity + _FAILURE_MARGIN * (shares @ sample.table[_FAILED]), 0
+        )
+    )
+
+
+def _is_clipped(sample: _Sample) -> bool:
+    return bool(sample.weights @ sample.table[_CLIPPED] >= _CLIPPED_SHARE * sample.weights.sum())
+
+
+def _capped(p50_s: float, p90_s: float, limit_s: float | None) -> tuple[float, float]:
+    return min(p50_s, limit_s or math.inf), min(max(p50_s, p90_s), limit_s or math.inf)
+
+
+def _basis(work: Work, sample: _Sample) -> str:
+    over = sample.table[_OPEN] == 0
+    head = command_head(work.command) or "this job"
+    if runs := int(np.count_nonzero(over & sample.same_command)):
+        return f"{count(runs, 'run')} of {head} in project {work.project}"
+    if runs := int(np.count_nonzero(over & sample.same_user)):
+        return f"{count(runs, 'run')} of other commands by {work.user or 'this user'}"
+    return f"{count(int(np.count_nonzero(over)), 'recent run')} across the fleet"

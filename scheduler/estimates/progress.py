@@ -1,9 +1,13 @@
-"""Progress read from the tqdm bars in a log."""
+"""Live progress: read from the tqdm bars in a log, and turned into time left."""
 
+import math
 import re
 
+from ..model import Estimate
 from .records import Progress
 
+_FIRST_STEPS = 3
+_PATIENCE_S = 60.0
 _TAIL_BYTES = 16384
 _NUMBER = r"(\d{1,15}(?:\.\d{1,6})?)([kMGT]?)"
 _BAR = re.compile(
@@ -17,6 +21,27 @@ _SET_UP = re.compile(
     r"|.*[\d?][kMG]?i?B/s",
 )
 _EPOCH = re.compile(r"[Ee]poch\W{0,2}(\d{1,6}) ?(?:/|of) ?(\d{1,6})")
+
+
+def remaining_from_progress(progress: Progress, elapsed_s: float) -> Estimate | None:
+    """None while the progress says too little, and again once the job is well past the end it implied."""
+    done, total, age_s = progress.done, progress.total, max(progress.age_s, 0)
+    if not (0 < done <= total < math.inf):
+        return None
+    per_s = progress.per_s if progress.per_s and 0 < progress.per_s < math.inf else None
+    # The rate since the start includes loading, which swamps the first steps.
+    if per_s is None and done < min(_FIRST_STEPS, total / 10):
+        return None
+    left_s = (total - done) / (per_s or done / max(elapsed_s - age_s, 1e-3))
+    if age_s > 2 * left_s + _PATIENCE_S:
+        return None
+    p50_s = max(left_s - age_s, age_s - left_s, 1)
+    basis = (
+        f"{progress.source}: {done:,.0f} of {total:,.0f}"
+        if total > 1
+        else f"{progress.source}: {done / total:.0%}"
+    )
+    return Estimate(p50_s, p50_s * (1.15 + 1 / math.sqrt(max(done, 1))) + 0.02 * elapsed_s, basis)
 
 
 def parse_tqdm(log: bytes) -> Progress | None:

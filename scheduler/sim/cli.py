@@ -34,12 +34,20 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="gpufleet sim", description="Run the planner on a trace, with no server.")
+    parser = argparse.ArgumentParser(
+        prog="gpufleet sim", description="Run the planner on a trace, with no server."
+    )
     commands = parser.add_subparsers(required=True, metavar="pack|predict|replay")
     default = Settings().policy
     for name, run, policies, policy, purpose in (
         ("pack", _pack, [*POLICIES], default, "place jobs in file order; none ever leaves"),
-        ("predict", _predict, [*PREDICTORS], "history", "estimate each run time from what was known at submit"),
+        (
+            "predict",
+            _predict,
+            [*PREDICTORS],
+            "history",
+            "estimate each run time from what was known at submit",
+        ),
         ("replay", _replay, [*POLICIES, FIFO], default, "run the whole queue, without preemption"),
     ):
         command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
@@ -48,11 +56,19 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--jobs", type=Path, required=True, metavar="FILE", help="jobs, as CSV or from sacct --parsable2"
         )
-        command.add_argument("--out", type=Path, required=True, metavar="FILE", help="where to write a row per job")
-        command.add_argument("--policy", type=_policy_name, choices=policies, default=policy, help=f"default: {policy}")
+        command.add_argument(
+            "--out", type=Path, required=True, metavar="FILE", help="where to write a row per job"
+        )
+        command.add_argument(
+            "--policy", type=_policy_name, choices=policies, default=policy, help=f"default: {policy}"
+        )
         if name == "replay":
             command.add_argument(
-                "--quotes", type=int, default=500, metavar="N", help="forecast about N waiting jobs (default: 500)"
+                "--quotes",
+                type=int,
+                default=500,
+                metavar="N",
+                help="forecast about N waiting jobs (default: 500)",
             )
         command.set_defaults(run=run)
     return parser
@@ -74,7 +90,11 @@ def _pack(args: argparse.Namespace) -> Summary:
     nodes, jobs = read_nodes(args.nodes), read_jobs(args.jobs, timed=False)
     places = pack(nodes, jobs, args.policy)
     rows = [
-        (job.id, "|".join(held.node for held in place), "|".join(str(u.index) for held in place for u in held.cards))
+        (
+            job.id,
+            "|".join(held.node for held in place),
+            "|".join(str(u.index) for held in place for u in held.cards),
+        )
         for job, place in zip(jobs, places, strict=True)
     ]
     write_rows(args.out, ("id", "node", "gpus"), rows)
@@ -107,7 +127,10 @@ def _predict(args: argparse.Namespace) -> Summary:
 def _replay(args: argparse.Namespace) -> Summary:
     nodes, jobs = read_nodes(args.nodes), read_jobs(args.jobs, timed=True)
     pairs = list(zip(jobs, replay(nodes, jobs, args.policy, max(args.quotes, 0)), strict=True))
-    rows = [(job.id, _seconds(got.start_s), "|".join(got.nodes), _seconds(got.predicted_start_s)) for job, got in pairs]
+    rows = [
+        (job.id, _seconds(got.start_s), "|".join(got.nodes), _seconds(got.predicted_start_s))
+        for job, got in pairs
+    ]
     write_rows(args.out, ("id", "start_s", "nodes", "predicted_start_s"), rows)
     waits = [got.start_s - job.submit_s for job, got in pairs if got.start_s is not None]
     errors = [
@@ -115,7 +138,10 @@ def _replay(args: argparse.Namespace) -> Summary:
         for job, got in pairs
         if got.start_s is not None and got.start_s > job.submit_s and got.predicted_start_s is not None
     ]
-    summary = {"jobs started": f"{len(waits):,} of {len(jobs):,}", "jobs that waited": f"{sum(map(bool, waits)):,}"}
+    summary = {
+        "jobs started": f"{len(waits):,} of {len(jobs):,}",
+        "jobs that waited": f"{sum(map(bool, waits)):,}",
+    }
     if misfits := [f"job {job.id}: {got.misfit}" for job, got in pairs if got.misfit]:
         summary["could never fit"] = f"{len(misfits):,} ({misfits[0]})"
     if endless := sum(job.duration_s is None for job in jobs):
@@ -125,7 +151,9 @@ def _replay(args: argparse.Namespace) -> Summary:
         summary["p90 wait"] = _span(float(np.quantile(waits, 0.9)))
         summary["longest wait"] = _span(max(waits))
     if errors:
-        summary["median error of quoted start"] = f"{_span(float(np.median(errors)))} ({len(errors):,} quoted)"
+        summary["median error of quoted start"] = (
+            f"{_span(float(np.median(errors)))} ({len(errors):,} quoted)"
+        )
     return summary
 
 

@@ -60,11 +60,17 @@ def predict(jobs: Sequence[TraceJob], policy: str = "history") -> list[Estimate 
 
 
 def accuracy(jobs: Sequence[TraceJob], estimates: Sequence[Estimate | None]) -> Accuracy | None:
-    ended = [(job.duration_s, guess) for job, guess in zip(jobs, estimates, strict=True) if job.duration_s is not None]
+    ended = [
+        (job.duration_s, guess)
+        for job, guess in zip(jobs, estimates, strict=True)
+        if job.duration_s is not None
+    ]
     rows = [(seconds, guess.p50_s, guess.p90_s) for seconds, guess in ended if guess]
     if not rows:
         return None
     truth, p50, p90 = np.maximum(rows, 1).T
     over = np.log(truth / p90)
     within = np.count_nonzero((p50 <= 2 * truth) & (truth <= 2 * p50)) / len(ended)
-    return Accuracy(float(within), float(np.mean(over <= 0)), float(np.maximum(0.9 * over, -0.1 * over).mean()))
+    return Accuracy(
+        float(within), float(np.mean(over <= 0)), float(np.maximum(0.9 * over, -0.1 * over).mean())
+    )

@@ -44,7 +44,9 @@ class _Replay:
     def __init__(self, nodes: tuple[Node, ...], jobs: Sequence[TraceJob], policy: str, quotes: int) -> None:
         self._nodes, self._jobs, self._quotes = nodes, jobs, quotes
         self._fifo = policy == FIFO
-        self._settings = Settings(policy="best-fit", reservations=0) if self._fifo else Settings(policy=policy)
+        self._settings = (
+            Settings(policy="best-fit", reservations=0) if self._fifo else Settings(policy=policy)
+        )
         self._arrivals = deque(by_submission(jobs))
         self._now = jobs[self._arrivals[0]].submit_s
         self._cluster = Cluster(Snapshot(nodes, settings=self._settings), self._now)
@@ -78,7 +80,14 @@ class _Replay:
             return
         work = traced.work
         estimate = None if self._fifo else self._history.estimate(work, self._now)
-        job = Job(number, request, work.user, submitted_s=self._now, time_limit_s=work.time_limit_s, estimate=estimate)
+        job = Job(
+            number,
+            request,
+            work.user,
+            submitted_s=self._now,
+            time_limit_s=work.time_limit_s,
+            estimate=estimate,
+        )
         learn(self._cluster, job)
         if self._fifo:
             self._line.append(job)
@@ -146,7 +155,9 @@ class _Replay:
             return
         running = tuple(replace(run, remaining=self._remaining(run)) for run in cluster.ledger.runs.values())
         queued, recent = tuple(cluster.queue.values()), tuple(cluster.recent[-MIX_WINDOW:])
-        snapshot = Snapshot(self._nodes, running, queued, cluster.usage, recent=recent, settings=self._settings)
+        snapshot = Snapshot(
+            self._nodes, running, queued, cluster.usage, recent=recent, settings=self._settings
+        )
         for job_id, eta in forecast(snapshot, self._now, plays=0, work=_QUOTE_WORK, only=sample).items():
             if eta.start_p50_s is not None:
                 self._outcomes[int(job_id)].predicted_start_s = self._now + eta.start_p50_s

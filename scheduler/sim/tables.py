@@ -56,7 +56,9 @@ class Row:
             value = math.nan
         value /= 100 if text.endswith("%") else 1
         if not 0 <= value < _LARGEST or (whole and not value.is_integer()):
-            raise self.problem(f"{column} is {text!r}; write a {'whole ' * whole}number, 0 or more, with no unit")
+            raise self.problem(
+                f"{column} is {text!r}; write a {'whole ' * whole}number, 0 or more, with no unit"
+            )
         return value
 
     def _plain(self, column: str, text: str, whole: bool) -> str:
@@ -146,7 +148,9 @@ def _records(
 ) -> Iterator[tuple[int, list[str]]]:
     # sacct quotes nothing, so a quotation mark in a job's name is only that.
     quoting = csv.QUOTE_NONE if "jobid" in names or "jobidraw" in names else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=False)
+    reader = csv.reader(
+        lines[first:], delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=False
+    )
     try:
         heading = [cell.strip() for cell in next(reader)]
         for record in reader:
@@ -166,5 +170,9 @@ def _records(
 def _decimal_mark(delimiter: str, cells: Iterable[str]) -> str:
     if delimiter == ",":
         return "."
-    marks = {found[1] for cell in cells if (found := re.fullmatch(r"\d+([.,])\d+", cell)) and not _GROUPED.fullmatch(cell)}
+    marks = {
+        found[1]
+        for cell in cells
+        if (found := re.fullmatch(r"\d+([.,])\d+", cell)) and not _GROUPED.fullmatch(cell)
+    }
     return marks.pop() if len(marks) == 1 else ""

@@ -47,7 +47,9 @@ def read_nodes(path: Path) -> list[Node]:
 def read_jobs(path: Path, *, timed: bool) -> list[TraceJob]:
     """A job file or the output of `sacct --parsable2`. With `timed`, jobs need their times."""
     needed = {"id", "gpus", "submit_s", "duration_s"} if timed else {"id", "gpus"}
-    rows = read_rows(path, _JOB_COLUMNS + _JOB_COLUMNS_LATER + _SACCT_COLUMNS, [needed, {"jobid"}, {"jobidraw"}])
+    rows = read_rows(
+        path, _JOB_COLUMNS + _JOB_COLUMNS_LATER + _SACCT_COLUMNS, [needed, {"jobid"}, {"jobidraw"}]
+    )
     if rows and rows[0].text("jobid", "jobidraw"):
         return _sacct_jobs(path, rows)
     _check_unique(path, rows, "id", "jobs")
@@ -115,7 +117,11 @@ def _distinct(names: Iterable[str]) -> tuple[str, ...]:
 def _sacct_jobs(path: Path, rows: list[Row]) -> list[TraceJob]:
     columns = rows[0].cells.keys()
     lengths = {"elapsedraw", "elapsed"} & columns or {"start", "end"} <= columns
-    if "submit" not in columns or not lengths or not {"alloctres", "reqtres", "allocgres", "reqgres"} & columns:
+    if (
+        "submit" not in columns
+        or not lengths
+        or not {"alloctres", "reqtres", "allocgres", "reqgres"} & columns
+    ):
         raise FileProblem(f"{path}: columns are missing; use sacct --parsable2 --format={_SACCT_FORMAT}")
     # A requeued job is listed once for each run; steps such as 12.batch are parts of their job.
     latest = {row.text("jobid", "jobidraw"): row for row in rows}
@@ -142,7 +148,9 @@ def _sacct_job(job_id: str, row: Row, origin_s: float) -> TraceJob:
         ram_mb = _scaled(tres.get("mem", "0"), 1024**2) / 1024**2
     except ValueError:
         raise row.problem(f"can't read the resources {row.text('alloctres', 'reqtres')!r}") from None
-    request = Request(nodes=nodes, gpus=-(-gpus // nodes), cpus=round(cpus / nodes, 3), ram_mb=int(ram_mb / nodes))
+    request = Request(
+        nodes=nodes, gpus=-(-gpus // nodes), cpus=round(cpus / nodes, 3), ram_mb=int(ram_mb / nodes)
+    )
     limit_s = _span_s(row.text("timelimit")) or 60 * (_span_s(row.text("timelimitraw")) or 0)
     work = _work(row, request, limit_s)
     return TraceJob(job_id, _moment_s(row, "submit") - origin_s, work, _elapsed_s(row), _outcome(row))
