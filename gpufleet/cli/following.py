@@ -1,0 +1,114 @@
+"""Following a job to its end: its log, gpufleet's notices, and a progress bar."""
+
+import time
+from typing import BinaryIO
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
+
+from gpufleet import describe, schemas
+from gpufleet.cli.output import plain, remark, remarks
+from gpufleet.client import Client
+from gpufleet.connection import Unreachable
+from gpufleet.states import JobState
+
+POLL_S = 0.25
+OUTAGE_PATIENCE_S = 1800
+
+
+class Follower:
+    def __init__(self, client: Client, job_id: int, log: BinaryIO, attempt: int | None = None, node: str | None = None) -> None:
+        self._client, self._job_id, self._log, self._node = client, job_id, log, node
+        self._pinned = attempt is not None
+        self._attempt = attempt or 0
+        self._offset = self._events_seen = 0
+        self._line_is_open = False
+        self._said_wait = ""
+        self._bar = Progress(
+            SpinnerColumn(),
+            BarColumn(bar_width=24),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=remarks,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not remarks.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=None)
+
+    def follow(self) -> schemas.Job:
+        """Waits out a restart of the server."""
+        down_since = None
+        try:
+            while True:
+                try:
+                    if job := self._step():
+                        return job
+                    down_since = None
+                except Unreachable as error:
+                    if down_since is None:
+                        down_since = time.monotonic()
+                        remark(f"{error} The job is not affected; waiting.")
+                    if time.monotonic() > down_since + OUTAGE_PATIENCE_S:
+                        raise
+                time.sleep(POLL_S)
+        except KeyboardInterrupt:
+            remark(f"Job {self._job_id} goes on. `gpufleet cancel {self._job_id}` stops it.")
+            raise
+        finally:
+            self._hide_bar()
+
+    def _step(self) -> schemas.Job | None:
+        # The state is read first: if it says ended, the log read after it is whole.
+        job = self._client.job(self._job_id)
+        self._say_events(before_log=True)
+        if job.attempts:
+            self._attempt = self._attempt or job.attempts[-1].number
+            self._copy_log()
+            while not self._pinned and self._attempt < job.attempts[-1].number:
+                self._attempt, self._offset = self._attempt + 1, 0
+                self._copy_log()
+        if job.state.ended or (self._pinned and job.attempts[self._attempt - 1 :] and job.attempts[self._attempt - 1].ended_at):
+            self._say_events(before_log=False)
+            return job
+        self._show(job)
+        return None
+
+    def _say_events(self, before_log: bool) -> None:
+        params = {"cursor": self._events_seen or None, "limit": 1000}
+        for event in self._client.items(schemas.Event, f"/jobs/{self._job_id}/events", **params):
+            if before_log and event.kind in (JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED):
+                return
+            self._events_seen = event.id
+            if event.kind not in ("submitted", "started"):
+                remark(f"Job {self._job_id} failed. {event.text}" if event.kind == JobState.FAILED else event.text)
+
+    def _copy_log(self) -> None:
+        while data := self._client.log(self._job_id, self._offset, self._attempt, self._node):
+            self._offset += len(data)
+            if self._log.isatty():
+                self._hide_bar()
+                self._line_is_open = not data.endswith(b"\n")
+            self._log.write(data)
+            self._log.flush()
+
+    def _hide_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def _show(self, job: schemas.Job) -> None:
+        text = f"ends: {describe.finishes(job.eta)}"
+        if job.state == JobState.QUEUED:
+            text = f"queued; starts: {describe.starts(job.eta)}"
+            if job.placement.candidates and not self._said_wait:
+                self._said_wait = job.placement.summary
+                remark(f"{job.placement.summary} {job.placement.suggestion}")
+        done, total = (job.progress.step, job.progress.total_steps) if job.progress else (0, None)
+        self._bar.update(self._task, description=plain(text), completed=done, total=total)
+        # A job that is drawing its own bar keeps the line to itself.
+        if not self._line_is_open:
+            self._bar.start()
+
+
+def exit_status(job: schemas.Job) -> int:
+    return 0 if job.state == JobState.SUCCEEDED else job.exit_code or 1

@@ -1,0 +1,45 @@
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import gpufleet
+from gpufleet.cli import account, doctor, jobs, nodes, programs, submitting
+from gpufleet.errors import UserError
+
+app = typer.Typer(
+    help="One queue for a lab's mixed GPU machines. Start with `gpufleet up`, or `gpufleet login URL`.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for part in (programs, account, submitting, jobs, doctor):
+    app.add_typer(part.app)
+app.add_typer(nodes.app, name="nodes")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(gpufleet.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="gpufleet")
+    except UserError as error:
+        lines = "".join(char if char.isprintable() or char == "\n" else "?" for char in str(error))
+        sys.exit(f"Error: {lines}" if "\n" not in lines else f"Error:\n{lines}")
+    except BrokenPipeError:
+        os._exit(141)
+    except OSError as error:
+        sys.exit(f"Error: {error}")

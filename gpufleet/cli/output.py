@@ -1,0 +1,77 @@
+"""Printing. Users' text is never read as markup, and never reaches the terminal as control codes."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from pydantic import BaseModel
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
+from rich.table import Table
+from rich.text import Text
+
+from gpufleet import describe, schemas
+from gpufleet.transfer import OnProgress
+
+_COLOURS = {
+    **dict.fromkeys(("succeeded", "online", "ok"), "green"),
+    **dict.fromkeys(("failed", "unhealthy", "fail"), "red"),
+    **dict.fromkeys(("cordoned", "draining", "warn"), "yellow"),
+    "running": "blue",
+}
+remarks = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def plain(value: object) -> str:
+    return "".join(char if char.isprintable() else " " for char in str("" if value is None else value))
+
+
+def remark(text: str) -> None:
+    """On standard error, so that standard output holds only what was asked for."""
+    remarks.print(plain(text))
+
+
+def print_json(data: BaseModel | Iterable[BaseModel]) -> None:
+    found = data.model_dump(mode="json") if isinstance(data, BaseModel) else [item.model_dump(mode="json") for item in data]
+    print(json.dumps(found, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False, show_header=any(header), header_style="bold")
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell), _COLOURS.get(str(cell), "")) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def print_placement(placement: schemas.Placement, eta: schemas.Eta | None) -> None:
+    for line in filter(None, [placement.summary, placement.suggestion]):
+        print(plain(line))
+    if eta:
+        print(plain(f"Starts: {describe.starts(eta)}. Ends: {describe.finishes(eta)}. Basis: {eta.basis}"))
+    if placement.candidates:
+        print()
+        print_table(("NODE", "CARD", "FITS", "SCORE", "WHY", "FACTORS"), map(_candidate_row, placement.candidates))
+    if placement.others:
+        print(plain(placement.others))
+
+
+def _candidate_row(one: schemas.Candidate) -> tuple[object, ...]:
+    return (
+        one.node,
+        f"{one.gpu} (simulated)" if one.simulated else one.gpu,
+        "yes" if one.fits else "no",
+        "" if one.score is None else f"{one.score:.3f}",
+        one.reason,
+        ", ".join(f"{name} {value:.3g}" for name, value in one.factors.items()),
+    )
+
+
+@contextmanager
+def transfer_bar(label: str) -> Iterator[OnProgress]:
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(binary_units=True))
+    with Progress(*columns, TransferSpeedColumn(), console=remarks, transient=True, disable=not remarks.is_terminal) as bar:
+        task = bar.add_task(plain(label), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total or None)

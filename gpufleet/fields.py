@@ -1,0 +1,93 @@
+"""Validated field types shared by job specs, inventory files and requests."""
+
+import difflib
+import re
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    WithJsonSchema,
+    model_validator,
+)
+
+from gpufleet import units
+from gpufleet.errors import InvalidField
+
+SLUG_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
+
+
+def _scalar_text(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _storable(text: str) -> str:
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError("holds a NUL or a broken Unicode character; remove it")
+    return text
+
+
+def _one_line(text: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f-\x9f]", text):
+        raise ValueError("holds a line break or a control character; keep it to one line")
+    return text.strip()
+
+
+def _slug(text: str) -> str:
+    if not re.fullmatch(SLUG_PATTERN, text):
+        raise ValueError(
+            f"{text!r:.70} is not a valid name; use up to 63 letters, digits, dots, dashes and "
+            "underscores, starting with a letter or digit"
+        )
+    return text
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+Text = Annotated[str, BeforeValidator(_scalar_text), AfterValidator(_storable)]
+Line = Annotated[
+    str,
+    Field(max_length=200),
+    BeforeValidator(_scalar_text),
+    AfterValidator(_storable),
+    AfterValidator(_one_line),
+]
+Slug = Annotated[Text, AfterValidator(_slug)]
+Count = Annotated[int, BeforeValidator(_not_bool)]
+SIZE_SCHEMA = WithJsonSchema({"type": "string", "examples": ["8GiB"]})
+DURATION_SCHEMA = WithJsonSchema({"type": "string", "examples": ["2h"]})
+SizeMb = Annotated[int, BeforeValidator(units.parse_size), PlainSerializer(units.exact_size), SIZE_SCHEMA]
+Seconds = Annotated[
+    float, BeforeValidator(units.parse_duration), PlainSerializer(units.exact_duration), DURATION_SCHEMA
+]
+
+
+class Strict(BaseModel):
+    """Refuses unknown keys, naming the nearest right one. A key set to null takes its default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def advice_for(cls, key: str) -> str:
+        nearest = difflib.get_close_matches(key.lower(), cls.model_fields, n=1, cutoff=0.55)
+        return f"did you mean {nearest[0]}?" if nearest else f"the keys are {', '.join(cls.model_fields)}"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        unknown = [ascii(key).strip("'")[:60] for key in data if key not in cls.model_fields][:10]
+        if unknown:
+            raise InvalidField(*((key, f"unknown key; {cls.advice_for(key)}") for key in unknown))
+        return {key: value for key, value in data.items() if value is not None}

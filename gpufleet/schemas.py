@@ -1,0 +1,224 @@
+"""What the REST API answers. The server writes these models and the client reads them."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, Field
+
+from gpufleet.states import JobState, NodeState, Reason
+
+T = TypeVar("T")
+
+
+class Page(BaseModel, Generic[T]):
+    items: list[T]
+    next: str | None = Field(description="Pass as cursor for the next page; null on the last.")
+
+
+class Candidate(BaseModel):
+    node: str
+    gpu: int | None
+    fits: bool
+    score: float | None
+    reason: str
+    factors: dict[str, float] = {}
+    simulated: bool = False
+
+
+class Placement(BaseModel):
+    summary: str
+    nodes: list[str] = []
+    candidates: list[Candidate] = []
+    suggestion: str = Field("", description="The smallest change that would start a waiting job now.")
+    others: str = Field("", description="A count of the candidates that are not listed.")
+
+
+class Eta(BaseModel):
+    """Seconds from now; null where unknown."""
+
+    start_p50_s: float | None = None
+    start_p90_s: float | None = None
+    finish_p50_s: float | None = None
+    finish_p90_s: float | None = None
+    basis: str | None = None
+
+
+class Preview(BaseModel):
+    placement: Placement
+    eta: Eta
+    notes: list[str] = []
+
+
+class Progress(BaseModel):
+    step: float
+    total_steps: float
+
+
+class AttemptCard(BaseModel):
+    node: str
+    index: int
+    type: str
+    vram_mb: int | None
+    whole: bool
+    simulated: bool
+
+
+class Attempt(BaseModel):
+    number: int
+    state: JobState
+    reason: Reason | None
+    detail: str
+    exit_code: int | None
+    nodes: list[str]
+    gpus: list[AttemptCard]
+    simulated: bool
+    placed_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    peak_vram_mb: int | None
+    peak_ram_mb: int | None
+
+
+class Job(BaseModel):
+    id: int
+    name: str
+    project: str
+    owner: str
+    kind: str
+    state: JobState
+    reason: Reason | None
+    detail: str
+    exit_code: int | None
+    priority: int
+    cancel_requested: bool
+    submitted_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    progress: Progress | None
+    attempts: list[Attempt]
+    placement: Placement
+    eta: Eta
+    adapter_id: int | None
+    spec: dict[str, Any]
+
+
+class Event(BaseModel):
+    id: int = Field(description="As a cursor, it gives the events after this one.")
+    at: datetime
+    kind: str
+    text: str
+
+
+class Artifact(BaseModel):
+    path: str
+    size_bytes: int
+    sha256: str
+
+
+class Upload(BaseModel):
+    ref: str = Field(description="Give this as a job's code or adapter.dataset.")
+    sha256: str
+    size_bytes: int
+
+
+class GpuProcess(BaseModel):
+    pid: int | None
+    vram_mb: int | None
+    user: str
+    command: str
+    job_id: int | None
+
+
+class Gpu(BaseModel):
+    uuid: str | None
+    index: int
+    type: str
+    memory_type: Literal["discrete", "unified"]
+    vram_total_mb: int | None
+    vram_used_mb: int | None
+    vram_usable_mb: int | None
+    vram_reserved_mb: int
+    vram_foreign_mb: int | None
+    utilization_pct: float | None
+    temperature_c: float | None
+    power_w: float | None
+    speed: float
+    healthy: bool
+    cordoned: bool
+    reason: str
+    simulated: bool
+    attributed: bool
+    processes: list[GpuProcess]
+
+
+class Node(BaseModel):
+    name: str
+    state: NodeState
+    reason: str
+    enrolled: bool
+    address: str
+    labels: dict[str, str]
+    slots: int | None
+    cpus: float | None
+    cpu_pct: float | None
+    ram_total_mb: int | None
+    ram_available_mb: int | None
+    disk_free_mb: int | None
+    enforcement: str | None
+    last_seen_at: datetime | None
+    differences: list[str] = Field(description="Where the hardware found is not what was declared.")
+    gpus: list[Gpu]
+
+
+class ImportResult(BaseModel):
+    applied: bool
+    created: list[str]
+    updated: dict[str, list[str]]
+    unchanged: list[str]
+    notes: list[str]
+
+
+class JoinToken(BaseModel):
+    token: str
+    uses: int
+    expires_at: datetime
+
+
+class Adapter(BaseModel):
+    id: int
+    name: str
+    job_id: int
+    owner: str
+    base_model: str
+    rank: int
+    steps: int | None
+    first_loss: float | None
+    last_loss: float | None
+    size_bytes: int
+    sha256: str
+    created_at: datetime
+
+
+class Identity(BaseModel):
+    username: str
+    admin: bool
+    version: str
+    server_time: datetime
+
+
+class Problem(BaseModel):
+    field: str
+    message: str
+
+
+class Error(BaseModel):
+    detail: str
+    errors: list[Problem] = []
+
+
+class LoginLink(BaseModel):
+    url: str
+
+
+class Metrics(Page[dict[str, Any]]):
+    end: str = Field(description="Pass as cursor later, to get only the points that are new by then.")

@@ -1,0 +1,209 @@
+"""What a job asks for. The CLI, the REST API, the submit form and the trainer all read this one model."""
+
+import re
+import shlex
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
+
+from gpufleet import units
+from gpufleet.errors import InvalidField, InvalidInput
+from gpufleet.fields import SIZE_SCHEMA, Count, Line, Seconds, SizeMb, Slug, Strict, Text
+
+UPLOAD_PREFIX = "upload:"
+# Linux refuses a longer argument or environment entry.
+MAX_ARGUMENT_BYTES = 128 * 1024 - 1
+MAX_ID = 2**63 - 1
+
+_NOT_YET = {
+    "ddp": "run your torchrun script as a command job instead",
+    "secrets": "set the variable in the worker's environment instead",
+    "sweep": "submit one job for each value instead",
+}
+_ASSIGNED_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
+
+def upload_digest(reference: str | None) -> str | None:
+    """The SHA-256 in `upload:<sha256>`, or None for anything else."""
+    if reference and reference.startswith(UPLOAD_PREFIX):
+        return reference.removeprefix(UPLOAD_PREFIX)
+    return None
+
+
+def _is_auto(value: object) -> bool:
+    return str(value).strip().lower() == "auto"
+
+
+def _as_list(value: object) -> object:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+Vram = Annotated[
+    int | Literal["auto"],
+    BeforeValidator(lambda value: "auto" if _is_auto(value) else units.parse_size(value)),
+    PlainSerializer(lambda value: value if value == "auto" else units.exact_size(value)),
+    SIZE_SCHEMA,
+]
+Names = Annotated[list[Line], BeforeValidator(_as_list), Field(max_length=100)]
+
+
+class Resources(Strict):
+    nodes: Count = Field(1, ge=1, le=1024, description="More than 1: all start together or none does.")
+    gpus: Count = Field(0, ge=0, le=1024, description="Per node; whole cards unless vram is given.")
+    vram: Vram | None = Field(None, description="A share of each card, or auto to learn it.")
+    cpus: Annotated[float, Field(gt=0, le=65536, strict=False)] = 1
+    ram: SizeMb | None = None
+    gpu_types: Names = []
+    labels: dict[Line, Line] = Field({}, max_length=100)
+    node: Slug | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _vram_means_a_card(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("vram") is not None and data.get("gpus") is None:
+            return {**data, "gpus": 1}
+        return data
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key in ("vram", "gpu_types"):
+            if getattr(self, key) and not self.gpus:
+                raise InvalidField((key, "is set but the job asks for no card; set gpus to 1 or more"))
+        if self.node and self.nodes > 1:
+            raise InvalidField(("node", "pins the job to one node, but nodes is above 1; use labels"))
+        return self
+
+
+class AdapterSpec(Strict):
+    base_model: Text = Field(min_length=1, max_length=500, description="A Hub name, or a folder on the hosts.")
+    dataset: Text = Field(min_length=1, max_length=4000, description="upload:<sha256>, or a path on the hosts.")
+    steps: Count | None = Field(None, ge=1, le=10**9, description="Overrides epochs.")
+    epochs: float = Field(3, gt=0, le=10**6)
+    batch_size: Count = Field(4, ge=1, le=65536)
+    max_length: Count = Field(512, ge=2, le=2**20)
+    lr: float = Field(2e-4, gt=0)
+    rank: Count = Field(16, ge=1, le=4096)
+    alpha: float | None = Field(None, gt=0, description="Twice the rank if left out.")
+    dropout: float = Field(0, ge=0, lt=1)
+    seed: Count = Field(0, ge=0, lt=2**32)
+    target_modules: Names = Field([], description="All linear layers but the output head if left out.")
+    max_grad_norm: float = Field(1, gt=0)
+
+
+class JobSpec(Strict):
+    name: Line = ""
+    project: Slug = "default"
+    kind: Literal["command", "adapter"] = "command"
+    command: list[Text] | Text | None = Field(None, description="A list runs as it is; a string runs in sh.")
+    code: Text | None = Field(None, description="upload:<sha256> of a tar archive; the working directory.")
+    workdir: Text | None = Field(None, max_length=4000)
+    env: dict[Text, Text] = Field({}, max_length=1000)
+    resources: Resources | None = None
+    priority: Count = Field(50, ge=0, le=100)
+    preemptible: bool = False
+    retries: Count = Field(0, ge=0, le=100)
+    time_limit: Seconds | None = None
+    silence_limit: Seconds | None = Field(None, description="Stop the job after this long without output.")
+    grace: Seconds = Field(30, description="Between SIGTERM and SIGKILL.")
+    ram_wait: Literal["requeue", "warn"] = "requeue"
+    after: list[Annotated[Count, Field(ge=1, le=MAX_ID)]] = Field([], max_length=1000)
+    wait_for_hardware: bool = False
+    adapter: AdapterSpec | None = None
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise InvalidInput.from_pydantic(error.errors()) from None
+
+    @classmethod
+    def advice_for(cls, key: str) -> str:
+        if key in _NOT_YET:
+            return f"this version has no {key}; {_NOT_YET[key]}"
+        for section, model in (("resources", Resources), ("adapter", AdapterSpec)):
+            if key in model.model_fields:
+                return f"it belongs under {section}"
+        return super().advice_for(key)
+
+    @field_validator("grace", mode="before")
+    @classmethod
+    def _bare_grace_is_seconds(cls, value: object) -> object:
+        return f"{value}s" if re.fullmatch(r"[0-9.]+", str(value)) else value
+
+    @field_validator("time_limit", "silence_limit")
+    @classmethod
+    def _limit_is_positive(cls, seconds: float | None) -> float | None:
+        if seconds is not None and seconds < 0.001:
+            raise ValueError("must be above zero; leave it out for no limit")
+        return seconds
+
+    @field_validator("command", mode="wrap")
+    @classmethod
+    def _runnable(cls, value: object, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            command = handler(value)
+        except ValidationError:
+            raise ValueError("must be a string or a list of strings, with no NUL in them") from None
+        words = [command] if isinstance(command, str) else command
+        if not words or not words[0].strip():
+            raise ValueError("is empty; name a program to run")
+        if any(len(word.encode()) > MAX_ARGUMENT_BYTES for word in words):
+            raise ValueError("has an argument over 128 KiB; put the text in a file under code")
+        return command
+
+    @field_validator("env")
+    @classmethod
+    def _settable(cls, env: dict[str, str]) -> dict[str, str]:
+        for name, value in env.items():
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise ValueError(f"{name!r:.60} is no variable name; use letters, digits and underscores")
+            if len(f"{name}={value}".encode()) > MAX_ARGUMENT_BYTES:
+                raise InvalidField((name[:60], "is over 128 KiB; put the text in a file under code"))
+        return env
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kind == "command" and self.adapter:
+            raise InvalidField(("kind", "must be adapter for a job with adapter settings"))
+        if self.kind == "command" and self.command is None:
+            raise InvalidField(("command", "is required; say what to run, such as [python, train.py]"))
+        if self.kind == "adapter":
+            self._check_adapter_job()
+        if self.code is not None and self.workdir is not None:
+            raise InvalidField(("workdir", "can't be used with code; keep one of the two"))
+        if self.workdir is not None and not self.workdir.startswith("/"):
+            raise InvalidField(("workdir", "must be an absolute path on the hosts; use code to send a folder"))
+        return self
+
+    def _check_adapter_job(self) -> None:
+        if self.adapter is None:
+            raise InvalidField(("adapter", "is required for kind adapter; give base_model and dataset"))
+        if self.command is not None:
+            raise InvalidField(("command", "can't be used with kind adapter; remove it"))
+        for key in ("gpus", "nodes"):
+            if self.resources and getattr(self.resources, key) > 1:
+                raise InvalidField((f"resources.{key}", "an adapter trains on one card of one node; set 1"))
+
+    def to_json(self) -> dict[str, Any]:
+        """Only what was set, in a form that `parse` reads back."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+
+    @property
+    def command_line(self) -> str:
+        if self.adapter:
+            return f"LoRA fine-tune of {self.adapter.base_model}"
+        return shlex.join(self.command) if isinstance(self.command, list) else self.command or ""
+
+    @property
+    def ignored_variables(self) -> list[str]:
+        """Names in `env` that the fleet sets itself, so that a job stays on its own cards."""
+        return [name for name in self.env if name in _ASSIGNED_VARIABLES or name.startswith("GPUFLEET_")]

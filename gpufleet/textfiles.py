@@ -1,0 +1,89 @@
+"""Reading text files as people really save them."""
+
+import codecs
+import json
+from typing import Any
+
+import yaml
+
+from gpufleet.errors import UserError
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def encoding_of(head: bytes) -> str:
+    """The Unicode encoding that a file's first bytes show."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if head.startswith(mark):
+            return encoding
+    if head[:1] != b"\0" and head[1:2] == head[3:4] == b"\0":
+        return "utf-16-le"
+    return "utf-16-be" if head[0:1] == head[2:3] == b"\0" else "utf-8-sig"
+
+
+def decode(raw: bytes) -> str:
+    try:
+        text = raw.decode(encoding_of(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves every scalar but null as it was typed.
+
+    YAML 1.1 would read 1e-4 as text, `no` as false, 010 as 8 and 1:30:00 as 5400. The models that
+    take the result know each field's type, so they do the converting.
+    """
+
+    yaml_implicit_resolvers = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        _unique([(key.value, key.start_mark.line + 1) for key, _ in node.value], with_lines=True)
+        return node
+
+
+def _unique(pairs: list[tuple[Any, Any]], with_lines: bool = False) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if str(key) in found:
+            where = f"line {value}: " if with_lines else ""
+            raise UserError(f"{where}the key {key!r:.60} stands twice; keep one")
+        found[str(key)] = value
+    return found
+
+
+def load_document(text: str) -> Any:
+    """The data in a JSON or YAML document."""
+    try:
+        try:
+            return json.loads(text, object_pairs_hook=_unique)
+        except ValueError:
+            return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        advice = "indent with spaces, not tabs" if "'\\t'" in str(error) else "check indentation and quotes"
+        raise UserError(f"line {line} is not valid YAML or JSON ({error.problem}); {advice}") from None
+    except (yaml.YAMLError, ValueError):
+        raise UserError("this is not YAML or JSON text; check that it is the right file") from None
+    except RecursionError:
+        raise UserError("the document is nested too deeply; check that it is the right file") from None
+
+
+def plain_key(key: object) -> str:
+    """`Time Limit`, `time-limit` and `TIME_LIMIT` are all `time_limit`."""
+    return "_".join(str(key).lower().replace("-", " ").split())
+
+
+def with_plain_keys(data: Any) -> Any:
+    return _unique([(plain_key(k), v) for k, v in data.items()]) if isinstance(data, dict) else data

@@ -1,0 +1,183 @@
+"""Messages between a worker and the server.
+
+Unknown fields are ignored and new ones have defaults, so the two sides may differ in version.
+`PROTOCOL` rises only when that is not enough.
+"""
+
+from typing import Annotated, Any, Literal
+from uuid import UUID
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from gpufleet.fields import Slug
+from gpufleet.states import LaunchState, Reason
+
+PROTOCOL = 1
+LAUNCH_TASK = "gpufleet.launch"
+STOP_TASK = "gpufleet.stop"
+MACHINE_HEADER = "X-Gpufleet-Machine"
+POLL_S = 25
+
+
+def _clean(limit: int) -> BeforeValidator:
+    """Odd text from a host, such as a process's name, must never cost it a heartbeat."""
+    return BeforeValidator(lambda text: str(text).encode(errors="replace").decode().replace("\0", " ")[:limit])
+
+
+Short = Annotated[str, _clean(200)]
+Sentence = Annotated[str, _clean(2000)]
+Area = Literal["output", "checkpoint"]
+
+
+def queue_name(node_id: int) -> str:
+    return f"node.{node_id}"
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class Enrolment(Message):
+    protocol: int
+    name: Slug
+    # The worker makes its own credential and stores it first, so a lost reply can be asked for again.
+    credential: str = Field(min_length=32, max_length=200)
+
+
+class Enrolled(Message):
+    name: str
+
+
+class GpuProcess(Message):
+    pid: int | None
+    vram_mb: int | None
+    user: Short = ""
+    command: Short = ""
+    launch: UUID | None = None
+
+
+class CardReading(Message):
+    uuid: Short = Field(description="Empty if the card no longer answers; it is then known by its index.")
+    index: int
+    type: Short = ""
+    unified: bool = False
+    mig_parent: Short = Field("", description="For a MIG slice, the UUID of its card.")
+    simulated: bool = False
+    vram_total_mb: int | None = None
+    vram_used_mb: int | None = None
+    utilization_pct: float | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    problem: Sentence = ""
+    processes: list[GpuProcess] = []
+    attributed: bool = Field(True, description="False if the card's memory can't be traced to processes.")
+
+
+class HostReading(Message):
+    cpus: float
+    cpu_pct: float | None = None
+    ram_total_mb: int | None = None
+    ram_available_mb: int | None = None
+    ram_free_mb: int | None = None
+    disk_free_mb: int | None = None
+    disk_total_mb: int | None = None
+    driver: Short = ""
+    problem: Sentence = ""
+    cards: list[CardReading] | None = Field(description="None while the driver can't list them.")
+
+
+class HostFacts(Message):
+    hostname: Short
+    address: Short
+    version: Short
+    enforcement: Short
+    can_train: bool = True
+    isolates_everyone: bool = False
+    isolated_users: list[Short] = []
+
+
+class Chunk(Message):
+    offset: int = Field(ge=0)
+    data: bytes = b""
+    size: int = Field(ge=0, description="How long the stream is so far.")
+
+
+class Notice(Message):
+    key: Short = Field(description="The same key is stored once, however often it is sent.")
+    text: Sentence
+
+
+class Ending(Message):
+    reason: Reason
+    exit_code: int | None = None
+    detail: Sentence = ""
+    duration_s: float | None = None
+
+
+class LaunchReport(Message):
+    id: UUID
+    state: LaunchState
+    age_s: float | None = Field(None, description="Since its process started; clocks need not agree.")
+    log: Chunk
+    metrics: Chunk
+    notices: list[Notice] = []
+    ending: Ending | None = None
+    stuck: Sentence = ""
+    ram_mb: int | None = None
+    peak_ram_mb: int | None = None
+    peak_vram_mb: int | None = None
+
+
+class Sync(Message):
+    protocol: int
+    facts: HostFacts
+    reading: HostReading
+    launches: list[LaunchReport]
+
+
+class Wanted(Message):
+    id: UUID
+    stop: Reason | None
+    log_offset: int
+    metrics_offset: int
+
+
+class SyncReply(Message):
+    interval_s: float
+    queue: str
+    broker_url: str | None = Field(description="None if the server is its own broker.")
+    launches: list[Wanted] = Field(description="All that the node should have. Any other is stopped.")
+
+
+class Claim(Message):
+    nonce: str = Field(min_length=8, max_length=64)
+
+
+class Readiness(Message):
+    waiting_for: list[str] = Field(description="The nodes of a gang that are not ready to start yet.")
+
+
+class CardShare(Message):
+    uuid: str
+    vram_mb: int | None
+    whole: bool
+    needs_free_mb: int
+
+
+class Order(Message):
+    """What a launch runs."""
+
+    job_id: int
+    attempt: int
+    owner: str
+    spec: dict[str, Any]
+    cpus: float
+    ram_mb: int | None
+    cards: list[CardShare]
+    lease_s: float | None
+    rank: int
+    nodes: int
+    master_address: str
+    master_port: int
+    checkpoint_files: list[str]
