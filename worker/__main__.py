@@ -1,0 +1,74 @@
+"""Started by `gpufleet worker`, which passes its options as JSON in the environment, out of `ps`'s sight."""
+
+import json
+import logging
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gpufleet.errors import UserError
+from gpufleet.files import lock_home
+from worker import containment, systemd
+from worker.accounts import check_accounts
+from worker.agent import Agent, Refused
+from worker.hardware.host import Host
+from worker.hardware.simulated import parse_cards
+from worker.server import Server, enrol
+from worker.settings import Settings
+from worker.site import Site
+from worker.tasks import run_celery
+
+log = logging.getLogger("worker")
+
+
+def start(options: dict[str, Any]) -> None:
+    home = Path(options["home"]).expanduser().resolve()
+    settings = Settings.load(home, options["settings"])
+    pretend = parse_cards(settings.simulate, settings.name) if settings.simulate else None
+    logging.basicConfig(format=f"%(asctime)s {settings.name}: %(message)s", datefmt="%H:%M:%S")
+    log.setLevel(logging.WARNING if options.get("quiet") else logging.INFO)
+    lock_home(home, "worker")
+    for warning in check_accounts(settings, home):
+        log.warning(warning)
+    connection = enrol(home, settings.name, options.get("server"), options.get("token"), options.get("ca_cert"))
+    settings.save(home)
+    if unit := options.get("write_unit"):
+        return systemd.write_unit(home, unit)
+    if options.get("parent_pipe") is not None:
+        threading.Thread(target=_leave_with_parent, args=[options["parent_pipe"]], daemon=True).start()
+    cgroups = containment.find_parents() if settings.cgroups else None
+    agent = Agent(Site(home, settings, Server(connection, home), Host(home, settings.cpus, settings.ram, pretend), cgroups))
+    hello = agent.connect()
+    log.info("Online at %s. Limits are enforced by %s.", connection.url, containment.describe(cgroups))
+    threading.Thread(target=_keep_syncing, args=[agent], name="sync", daemon=True).start()
+    run_celery(agent, hello)
+    return log.info("Stopped. Running jobs go on, and are picked up at the next start.")
+
+
+def _keep_syncing(agent: Agent) -> None:
+    try:
+        agent.run()
+    except Refused as error:
+        _fail(error)
+
+
+def _leave_with_parent(pipe: int) -> None:
+    """A worker that `gpufleet up` started ends with it, however that ends."""
+    os.read(pipe, 1)
+    os._exit(0)
+
+
+def _fail(error: UserError) -> NoReturn:
+    print(f"Error: {error}", file=sys.stderr, flush=True)
+    os._exit(systemd.EXIT_REFUSED if isinstance(error, Refused) else 1)
+
+
+if __name__ == "__main__":
+    try:
+        start(json.loads(os.environ.pop("GPUFLEET_OPTIONS")))
+    except UserError as error:
+        _fail(error)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,81 @@
+"""The command line and the environment that a job starts with."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+import psutil
+
+from gpufleet.spec import JobSpec
+from gpufleet.wire import CardReading, Order
+from worker.accounts import Account
+from worker.settings import inherited_environment
+from worker.supervisor.folder import LaunchFolder
+from worker.supervisor.processes import LAUNCH_VARIABLE
+
+_THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
+_OF_THE_WORKERS_ACCOUNT = ("XDG_", "SSH_", "SUDO_", "DBUS_", "MAIL", "HF_TOKEN")
+
+
+def command_of(spec: JobSpec, folder: LaunchFolder) -> list[str]:
+    if spec.kind == "adapter":
+        # -P keeps a trainer.py in the job's own folder from standing in for ours.
+        return [sys.executable, "-P", "-m", "trainer", str(folder.data / "job.json")]
+    assert spec.command is not None
+    return ["/bin/sh", "-c", spec.command] if isinstance(spec.command, str) else spec.command
+
+
+def environment_of(
+    spec: JobSpec,
+    order: Order,
+    folder: LaunchFolder,
+    cards: list[CardReading],
+    account: Account | None,
+    address: str,
+) -> dict[str, str]:
+    """The worker's environment, then our defaults, then the job's own, then what the job may not change."""
+    env = inherited_environment()
+    if account:
+        env = {name: value for name, value in env.items() if not name.startswith(_OF_THE_WORKERS_ACCOUNT)}
+        env |= {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
+    env["PYTHONUNBUFFERED"] = "1"
+    env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(spec.grace))
+    env |= {f"{library}_NUM_THREADS": str(math.ceil(order.cpus)) for library in _THREAD_VARIABLES}
+    env |= _rendezvous(order, address)
+    env |= {name: value for name, value in spec.env.items() if name not in spec.ignored_variables}
+    return env | {
+        LAUNCH_VARIABLE: folder.path.name,
+        "GPUFLEET_JOB_ID": str(order.job_id),
+        "GPUFLEET_ATTEMPT": str(order.attempt),
+        "GPUFLEET_OUTPUT_DIR": str(folder.output),
+        "GPUFLEET_CHECKPOINT_DIR": str(folder.checkpoint),
+        "GPUFLEET_METRICS_FILE": str(folder.metrics),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": visible_devices(cards),
+        **({"GPUFLEET_SIMULATED": "1"} if any(card.simulated for card in cards) else {}),
+    }
+
+
+def visible_devices(cards: list[CardReading]) -> str:
+    if any(card.simulated for card in cards) and Path("/dev/nvidiactl").exists():
+        return ""  # The index of a pretend card would name one of this host's real ones.
+    return ",".join(card.uuid if card.mig_parent else str(card.index) for card in cards)
+
+
+def _rendezvous(order: Order, address: str) -> dict[str, str]:
+    shared = {
+        "MASTER_ADDR": order.master_address,
+        "MASTER_PORT": str(order.master_port),
+        "NODE_RANK": str(order.rank),
+        "NNODES": str(order.nodes),
+    }
+    env = shared | {f"PET_{name}": value for name, value in shared.items()}
+    env["PET_NPROC_PER_NODE"] = str(max(1, len(order.cards)))
+    if order.nodes > 1:
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == address for entry in addresses):
+                # To NCCL a bare name is a prefix, so eth1 would also match eth10.
+                env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return env

@@ -1,0 +1,1 @@
+"""Readings of cards, memory, processors and disk."""

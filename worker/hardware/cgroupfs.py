@@ -1,0 +1,40 @@
+"""Where this process's control groups are. `root` stands for /, so that tests can give a folder tree."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+
+@dataclass(frozen=True)
+class Group:
+    version: int
+    mount: Path
+    folder: Path
+
+    def with_ancestors(self) -> list[Path]:
+        return [path for path in (self.folder, *self.folder.parents) if path.is_relative_to(self.mount)]
+
+
+def own_group(controller: str, root: Path = Path("/")) -> Group | None:
+    """None if the kernel lists no group for the controller, or the group isn't mounted here."""
+    try:
+        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+        mounts = (root / "proc/self/mountinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return None
+    v1 = [path for _, controllers, path in memberships if controller in controllers.split(",")]
+    v2 = [path for _, controllers, path in memberships if not controllers]
+    if not v1 and not v2:
+        return None
+    own = PurePosixPath((v1 or v2)[0])
+    for line in mounts:
+        where, _, what = (part.split() for part in line.partition(" - "))
+        if v1:
+            matches = what[0] == "cgroup" and controller in what[-1].split(",")
+        else:
+            matches = what[0] == "cgroup2"
+        if matches and own.is_relative_to(where[3]):
+            mount = root / where[4].replace("\\040", " ").lstrip("/")
+            folder = mount / own.relative_to(where[3])
+            if ".." not in own.parts and folder.is_dir():
+                return Group(1 if v1 else 2, mount, folder)
+    return None

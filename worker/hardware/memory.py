@@ -1,0 +1,97 @@
+"""How much host memory a new job could really get."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpufleet.units import MIB
+from worker.hardware.cgroupfs import own_group
+
+# cgroup v1 writes "no limit" as the largest multiple of the page size.
+_NO_LIMIT_FROM = 2**62
+
+
+@dataclass(frozen=True)
+class Memory:
+    total_mb: int | None = None
+    available_mb: int | None = None
+    free_mb: int | None = None
+    problem: str = ""
+
+
+class _Unreadable(Exception):
+    pass
+
+
+def read_memory(root: Path = Path("/")) -> Memory:
+    """Available is the least of MemAvailable and the room under each cgroup limit above this process."""
+    total_mb = None
+    try:
+        info = _meminfo(root / "proc/meminfo", "MemTotal", "MemAvailable", "MemFree")
+        total_mb = info["MemTotal"] // MIB
+        limits = _limits(root)
+        return Memory(
+            total_mb=min([info["MemTotal"], *(limit for limit, _ in limits)]) // MIB,
+            available_mb=min([info["MemAvailable"], *(room for _, room in limits)]) // MIB,
+            free_mb=_free_on_every_node(root, info["MemFree"]) // MIB,
+        )
+    except _Unreadable as error:
+        return Memory(total_mb, problem=f"Its available RAM is unknown: {error}.")
+
+
+def _limits(root: Path) -> list[tuple[int, int]]:
+    """Each limit, with the room left under it."""
+    group = own_group("memory", root)
+    if group is None:
+        return []
+    found = []
+    for folder in group.with_ancestors():
+        file = folder / ("memory.max" if group.version == 2 else "memory.limit_in_bytes")
+        if not file.exists() or _text(file) == "max" or (limit := _number(file)) >= _NO_LIMIT_FROM:
+            continue
+        if group.version == 2:
+            found.append((limit, _room_v2(folder, limit)))
+        else:
+            found.append((limit, max(0, limit - _number(folder / "memory.usage_in_bytes"))))
+    return found
+
+
+def _room_v2(folder: Path, limit: int) -> int:
+    """Clean page cache can be reclaimed, less a little that running programs will want back."""
+    current = _number(folder / "memory.current")
+    lines = re.findall(r"^(\w+) ([0-9]+)$", _text(folder / "memory.stat"), re.MULTILINE)
+    stat = {key: int(value) for key, value in lines}
+    cache = min(stat.get("file", stat.get("inactive_file", 0)), current)
+    clean = max(0, cache - stat.get("file_dirty", 0) - stat.get("file_writeback", 0))
+    return max(0, limit - current + clean - min(clean // 2, limit // 64))
+
+
+def _free_on_every_node(root: Path, free: int) -> int:
+    """Pages spread over NUMA nodes run out when the node with the fewest does."""
+    try:
+        files = (root / "sys/devices/system/node").glob("node*/meminfo")
+        nodes = [info for file in files if (info := _meminfo(file, "MemTotal", "MemFree"))["MemTotal"]]
+    except _Unreadable:
+        return free
+    return min(free, len(nodes) * min(node["MemFree"] for node in nodes)) if nodes else free
+
+
+def _meminfo(file: Path, *keys: str) -> dict[str, int]:
+    info = {key: int(kb) * 1024 for key, kb in re.findall(r"(Mem\w+):\s+([0-9]+) kB", _text(file))}
+    if missing := [key for key in keys if key not in info]:
+        raise _Unreadable(f"{file} has no {missing[0]}")
+    return info
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace").strip()
+    except OSError as error:
+        raise _Unreadable(f"{file} can't be read ({error.strerror})") from None
+
+
+def _number(file: Path) -> int:
+    text = _text(file)
+    if not re.fullmatch("[0-9]+", text):
+        raise _Unreadable(f"{file} holds {text!r:.30}, not a number of bytes")
+    return int(text)

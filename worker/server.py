@@ -1,0 +1,116 @@
+"""The worker's calls to the server."""
+
+import secrets
+import socket
+import time
+from pathlib import Path
+from typing import IO, TypeVar
+from urllib.parse import quote, urlsplit
+from uuid import UUID
+
+import httpx2
+
+from gpufleet import transfer, wire
+from gpufleet.connection import ApiError, Connection, Unreachable, clean_url, send
+from gpufleet.errors import UserError
+from worker.supervisor.processes import boot_id
+
+M = TypeVar("M", bound=wire.Message)
+ENROL_PATIENCE_S = 10
+
+
+def _post(http: httpx2.Client, path: str, message: wire.Message, reply: type[M]) -> M:
+    headers = {"Content-Type": "application/json"}
+    request = http.build_request("POST", path, content=message.model_dump_json(), headers=headers)
+    return reply.model_validate_json(send(http, request).content)
+
+
+def enrol(home: Path, name: str, url: str | None, token: str | None, ca_cert: str | None) -> Connection:
+    """The node's own credential: the stored one, or a new one bought with a join token."""
+    path, offer_path = home / "credential.json", home / "credential.offered.json"
+    stored = Connection.load(path)
+    url = clean_url(url) if url else stored and stored.url
+    ca_cert = str(Path(ca_cert).resolve()) if ca_cert else stored and stored.ca_cert
+    if url and stored:
+        connection = Connection(url, stored.token, ca_cert)
+        if not (token and _is_refused(connection)):
+            if connection != stored:
+                connection.save(path)
+            return connection
+    if not (url and token):
+        raise UserError(
+            "This worker has not enrolled yet. Give --server and --token; "
+            'the dashboard\'s "Add a node" page has the whole command.'
+        )
+    # The credential is on disk before the server hears of it, so a crash in between loses nothing.
+    offered = Connection.load(offer_path)
+    connection = Connection(url, offered.token if offered else "gfn_" + secrets.token_urlsafe(32), ca_cert)
+    connection.save(offer_path)
+    enrolment = wire.Enrolment(protocol=wire.PROTOCOL, name=name, credential=connection.token)
+    _ask_to_join(Connection(url, token, ca_cert), enrolment)
+    offer_path.replace(path)
+    return connection
+
+
+def _is_refused(connection: Connection) -> bool:
+    with connection.open() as http:
+        try:
+            send(http, http.build_request("GET", "/worker/whoami"))
+        except UserError as error:
+            return isinstance(error, ApiError) and error.status == 401
+    return False
+
+
+def _ask_to_join(connection: Connection, enrolment: wire.Enrolment) -> None:
+    deadline = time.monotonic() + ENROL_PATIENCE_S
+    with connection.open() as http:
+        while True:
+            try:
+                _post(http, "/worker/enrol", enrolment, wire.Enrolled)
+                return
+            except Unreachable as error:
+                if time.monotonic() > deadline or "CERTIFICATE" in str(error):
+                    raise
+                time.sleep(0.5)
+
+
+class Server:
+    def __init__(self, connection: Connection, home: Path) -> None:
+        self.url = connection.url
+        self.http = connection.open(timeout_s=wire.POLL_S + 15)
+        # A restarted worker has the same boot and folder. A copy of its home has not.
+        self.http.headers[wire.MACHINE_HEADER] = f"{boot_id()}:{home.stat().st_dev}:{home.stat().st_ino}"
+
+    def sync(self, message: wire.Sync) -> wire.SyncReply:
+        return _post(self.http, "/worker/sync", message, wire.SyncReply)
+
+    def claim(self, launch: UUID, nonce: str) -> wire.Order:
+        return _post(self.http, f"/worker/launches/{launch}/claim", wire.Claim(nonce=nonce), wire.Order)
+
+    def ready(self, launch: UUID) -> list[str]:
+        """Say that this part of a gang could start now. Returns the nodes that can't yet."""
+        return _post(self.http, f"/worker/launches/{launch}/ready", wire.Message(), wire.Readiness).waiting_for
+
+    def messages(self, wait_s: float) -> list[object]:
+        request = self.http.build_request("GET", "/worker/messages", params={"wait": wait_s})
+        messages: list[object] = send(self.http, request).json()
+        return messages
+
+    def fetch_upload(self, launch: UUID, digest: str, target: Path) -> None:
+        transfer.download(self.http, f"/worker/launches/{launch}/uploads/{digest}", target)
+
+    def fetch_checkpoint(self, launch: UUID, path: str, target: Path) -> None:
+        transfer.download(self.http, f"/worker/launches/{launch}/checkpoint/{quote(path)}", target)
+
+    def deliver(self, launch: UUID, area: wire.Area, path: str, file: IO[bytes]) -> None:
+        transfer.upload(self.http, "PUT", f"/worker/launches/{launch}/files/{area}/{quote(path)}", file)
+
+    def local_address(self) -> str:
+        """This host's address on the way to the server. Connecting a UDP socket sends nothing."""
+        try:
+            family, *_, target = socket.getaddrinfo(urlsplit(self.url).hostname, 9, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(target)
+                return str(probe.getsockname()[0])
+        except OSError:
+            return ""

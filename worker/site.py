@@ -1,0 +1,29 @@
+"""What every launch on this host shares."""
+
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from worker.containment import Parents
+from worker.hardware.host import Host
+from worker.server import Server
+from worker.settings import Settings
+
+
+@dataclass(frozen=True)
+class Site:
+    home: Path
+    settings: Settings
+    server: Server
+    host: Host
+    cgroups: Parents | None
+    news: threading.Event = field(default_factory=threading.Event)
+    """Set it to have the next sync sent at once."""
+
+    @property
+    def contact_file(self) -> Path:
+        return self.home / "contact"
+
+    @property
+    def address(self) -> str:
+        return self.settings.address or self.server.local_address()

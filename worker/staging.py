@@ -1,0 +1,72 @@
+"""Putting a job's code, data and checkpoint in its folder."""
+
+import json
+import os
+import shutil
+import tarfile
+from pathlib import Path
+from uuid import UUID
+
+from gpufleet.errors import UserError
+from gpufleet.files import relative_parts
+from gpufleet.spec import JobSpec, upload_digest
+from gpufleet.units import show_bytes
+from gpufleet.wire import Order
+from worker.accounts import Account
+from worker.server import Server
+from worker.supervisor.folder import LaunchFolder
+
+
+def stage(
+    server: Server, launch: UUID, folder: LaunchFolder, order: Order, spec: JobSpec, account: Account | None
+) -> Path:
+    """Returns the job's working directory. Starts afresh, so it may be repeated after a crash."""
+    remove_tree(folder.work)
+    folder.work.mkdir(mode=0o700)
+    for path in (folder.code, folder.data, folder.output, folder.checkpoint):
+        path.mkdir(mode=0o700)
+    folder.metrics.touch(mode=0o600)
+    if digest := upload_digest(spec.code):
+        archive = folder.data / "code.tar"
+        server.fetch_upload(launch, digest, archive)
+        unpack(archive, folder.code)
+        archive.unlink()
+    if spec.adapter:
+        job = spec.to_json()
+        if digest := upload_digest(spec.adapter.dataset):
+            job["adapter"]["dataset"] = str(folder.data / "dataset.jsonl")
+            server.fetch_upload(launch, digest, folder.data / "dataset.jsonl")
+        (folder.data / "job.json").write_text(json.dumps(job))
+    for name in order.checkpoint_files:
+        server.fetch_checkpoint(launch, name, folder.checkpoint.joinpath(*relative_parts(name)))
+    if account:
+        # `work` itself stays the worker's, so a job can't swap its output folder for a link.
+        for path in folder.work.rglob("*"):
+            os.chown(path, account.uid, account.gid, follow_symlinks=False)
+        folder.work.chmod(0o711)
+    if spec.workdir and not os.path.isdir(spec.workdir):
+        raise UserError(f"workdir {spec.workdir} is no folder on this node. Pin a node that has it, or use code.")
+    return Path(spec.workdir or folder.code)
+
+
+def unpack(archive: Path, target: Path) -> None:
+    """The `data` filter refuses devices, and any path or link that leads out of `target`."""
+    try:
+        with tarfile.open(archive) as tar:
+            size = sum(member.size for member in tar)
+            if size > shutil.disk_usage(target).free:
+                raise UserError(f"Its code unpacks to {show_bytes(size)}, more than this node's free disk.")
+            tar.extractall(target, filter="data")
+    except (tarfile.TarError, EOFError) as error:
+        raise UserError(f"Its code could not be unpacked: {error}. Upload a plain tar archive.") from None
+
+
+def remove_tree(path: Path) -> None:
+    """Also removes folders that a job left read-only."""
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        for parent, folders, _ in os.walk(path):
+            for inner in (Path(parent, name) for name in folders):
+                if not inner.is_symlink():
+                    inner.chmod(0o700)
+        shutil.rmtree(path, ignore_errors=True)

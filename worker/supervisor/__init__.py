@@ -1,0 +1,1 @@
+"""One detached process per launch, which outlives the worker. Standard library only."""

@@ -1,0 +1,60 @@
+"""A launch's control groups: one folder under cgroup v2, or one per controller under v1."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from worker.supervisor import processes
+
+_PERIOD_US = 100_000
+
+
+class Cgroup:
+    def __init__(self, version: int, memory: str, cpu: str) -> None:
+        self.version = version
+        self.memory = Path(memory)
+        self.cpu = Path(cpu)
+        self.folders = list(dict.fromkeys([self.memory, self.cpu]))
+
+    def create(self, cpus: float, ram_mb: int | None) -> None:
+        for folder in self.folders:
+            folder.mkdir(exist_ok=True)
+        quota_us = max(1000, round(cpus * _PERIOD_US))
+        if self.version == 2:
+            (self.cpu / "cpu.max").write_text(f"{quota_us} {_PERIOD_US}")
+        else:
+            (self.cpu / "cpu.cfs_period_us").write_text(str(_PERIOD_US))
+            (self.cpu / "cpu.cfs_quota_us").write_text(str(quota_us))
+        if ram_mb is not None:
+            self._limit_memory(str(ram_mb * 1024**2))
+
+    def _limit_memory(self, limit: str) -> None:
+        name, swap = ("memory.max", ("memory.swap.max", "0"))
+        if self.version == 1:
+            name, swap = "memory.limit_in_bytes", ("memory.memsw.limit_in_bytes", limit)
+        (self.memory / name).write_text(limit)
+        # Without this a job past its limit would crawl on in swap. Not every kernel accounts for swap.
+        if (self.memory / swap[0]).exists():
+            (self.memory / swap[0]).write_text(swap[1])
+
+    def join(self) -> None:
+        for folder in self.folders:
+            (folder / "cgroup.procs").write_text(str(os.getpid()))
+
+    def members(self) -> list[processes.Process]:
+        pids: set[str] = set()
+        for listing in (file for folder in self.folders for file in folder.glob("**/cgroup.procs")):
+            with contextlib.suppress(OSError):
+                pids.update(listing.read_text().split())
+        found = (processes.look_up(int(pid)) for pid in pids)
+        return [process for process in found if process and not process.dead]
+
+    def oom_kills(self) -> int:
+        name = "memory.events" if self.version == 2 else "memory.oom_control"
+        return processes.counter(self.memory / name, "oom_kill")
+
+    def remove(self) -> None:
+        for folder in self.folders:
+            for inner, _, _ in os.walk(folder, topdown=False):
+                with contextlib.suppress(OSError):
+                    os.rmdir(inner)

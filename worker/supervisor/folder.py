@@ -1,0 +1,96 @@
+"""A launch's folder: all that the worker and the supervisor know of it, and how they talk.
+
+    nonce.json     proves to the server that this folder, and no other, runs the launch
+    order.json     what the server asked for
+    run.json       what the supervisor is to start
+    started.json   written before the job starts, so that it never starts twice
+    status.json    memory use and notices while it runs
+    stop.json      the worker's request to stop
+    exit.json      written once every process is gone
+    delivered.json the server has its files
+    log            standard output and error
+    work/          the job's own: code, data, output, checkpoint, metrics.jsonl
+"""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+
+def now_s() -> float:
+    """A clock that runs on while the host sleeps, and that nobody can set."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class LaunchFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "log"
+        self.lock = path / "supervisor.lock"
+        self.work = path / "work"
+        self.code = self.work / "code"
+        self.data = self.work / "data"
+        self.output = self.work / "output"
+        self.checkpoint = self.work / "checkpoint"
+        self.metrics = self.work / "metrics.jsonl"
+
+    def has(self, name: str) -> bool:
+        return (self.path / f"{name}.json").exists()
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        try:
+            data: dict[str, Any] = json.loads((self.path / f"{name}.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        return data
+
+    def write(self, name: str, data: dict[str, Any], durable: bool = True) -> None:
+        partial = self.path / f"{name}.partial"
+        with open(partial, "w", opener=private) as file:
+            json.dump(data, file)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        partial.replace(self.path / f"{name}.json")
+        if durable:
+            folder = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def set_aside_space(self) -> None:
+        """Hold a few blocks, so that `write_exit` works on a full disk."""
+        (self.path / "spare").write_bytes(os.urandom(16384))
+
+    def write_exit(self, ending: dict[str, Any]) -> None:
+        (self.path / "spare").unlink(missing_ok=True)
+        while True:
+            try:
+                return self.write("exit", ending)
+            except FileNotFoundError:
+                raise
+            except OSError:
+                time.sleep(1)
+
+
+def private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def record_contact(path: Path, at_s: float) -> None:
+    """Renew every lease on this host. Written in place, which a full disk allows."""
+    descriptor = private(str(path), os.O_WRONLY | os.O_CREAT)
+    try:
+        os.pwrite(descriptor, f"{at_s:020.3f}".encode(), 0)
+    finally:
+        os.close(descriptor)
+
+
+def last_contact_s(path: Path) -> float:
+    try:
+        return float(path.read_bytes())
+    except (OSError, ValueError):
+        return float("-inf")

@@ -1,0 +1,230 @@
+"""Start a job once, keep its output, stop it when told or when a limit is hit, and record its end."""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from worker.supervisor import endings, processes
+from worker.supervisor.cgroups import Cgroup
+from worker.supervisor.folder import LaunchFolder, last_contact_s, now_s
+from worker.supervisor.limits import Meter
+from worker.supervisor.output import Log
+
+TICK_S = 0.25
+STRAY_GRACE_S = 5.0
+STUCK_AFTER_S = 5.0
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_VMSTAT = Path("/proc/vmstat")
+
+
+class Supervisor:
+    def __init__(self, folder: LaunchFolder, run: dict[str, Any]) -> None:
+        self.folder = folder
+        self.run = run
+        self.libc = ctypes.CDLL(None)
+        self.cgroup = Cgroup(**run["cgroup"]) if run["cgroup"] else None
+        self.log = Log(folder.log, run["log_cap_bytes"])
+        self.meter = Meter(run["cpus"], watch_cpu=self.cgroup is None)
+        self.started_s = self.last_output_s = now_s()
+        self.host_kills = processes.counter(_VMSTAT, "oom_kill")
+        self.exit_code: int | None = None
+        self.duration_s: float | None = None
+        self.stopped_for: tuple[str, str] | None = None
+        self.kill_at_s = float("inf")
+        self.asked_to_leave: set[int] = set()
+        self.host_is_stopping = False
+        self.status: dict[str, Any] = {}
+        self.stuck = ""
+
+    def supervise(self) -> dict[str, Any]:
+        # Orphans come to us, not to init, so no way of forking takes a process out of our tree.
+        self.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        wake = self._catch_signals()
+        self.folder.write("started", {**processes.identity(os.getpid()), "at_s": self.started_s})
+        if cause := self._cause_to_stop():
+            return {"reason": cause[0], "detail": cause[1]}
+        pipe, job_end = os.pipe()
+        try:
+            self.main = self._start(job_end)
+        except (OSError, subprocess.SubprocessError) as error:
+            return self._could_not_start(error)
+        # Our copy of `job_end` stays open, so that the pipe never reads as closed.
+        os.set_blocking(pipe, False)
+        while self._reap():
+            self._enforce()
+            self._write_status()
+            ready = select.select([pipe, wake], [], [], TICK_S)[0]
+            if wake in ready:
+                os.read(wake, 4096)
+            self._copy_output(pipe)
+        self._copy_output(pipe)
+        self.log.close()
+        self.stuck = ""
+        self._write_status()
+        return self._ending()
+
+    def _catch_signals(self) -> int:
+        wake, waker = os.pipe()
+        os.set_blocking(waker, False)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        # Handlers, unlike SIG_IGN, are not passed on to the job.
+        for number in (signal.SIGCHLD, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+            signal.signal(number, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "host_is_stopping", True))
+        return wake
+
+    def _start(self, output: int) -> subprocess.Popen[bytes]:
+        def enter() -> None:
+            if self.cgroup:
+                self.cgroup.join()
+            if account := self.run["account"]:
+                os.setgroups(account["groups"])
+                os.setgid(account["gid"])
+                os.setuid(account["uid"])
+            # With no supervisor there is no lease, so the job must not run on.
+            self.libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+        return subprocess.Popen(
+            self.run["argv"],
+            cwd=self.run["cwd"],
+            env=self.run["env"],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=enter,
+        )
+
+    def _could_not_start(self, error: Exception) -> dict[str, Any]:
+        program = self.run["argv"][0]
+        if isinstance(error, FileNotFoundError) and error.filename == program:
+            advice = "Check its spelling, and that it is installed on the node."
+            if " " in program:
+                advice = "Give each argument as its own list item, or the whole command as one string."
+            return {"reason": "setup_failed", "exit_code": 127, "detail": f"{program!r} was not found. {advice}"}
+        return {"reason": "setup_failed", "exit_code": 126, "detail": f"Could not start {program!r}: {error}"}
+
+    def _copy_output(self, pipe: int) -> None:
+        try:
+            self.log.add(os.read(pipe, 1024**2))
+            self.last_output_s = now_s()
+        except BlockingIOError:
+            self.log.flush()
+
+    def _reap(self) -> bool:
+        """Collect ended children. True while any process of the job is left."""
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return bool(self.cgroup and self.cgroup.members())
+            if pid == 0:
+                return True
+            if pid == self.main.pid and self.exit_code is None:
+                code = self.main.returncode = os.waitstatus_to_exitcode(status)
+                self.exit_code = code if code >= 0 else 128 - code
+                self.duration_s = now_s() - self.started_s
+                if self.meter.peak_ram_mb is None:
+                    self.meter.peak_ram_mb = usage.ru_maxrss // 1024
+                if not self.stopped_for:
+                    self.kill_at_s = now_s() + min(self.run["grace_s"], STRAY_GRACE_S)
+
+    def _enforce(self) -> None:
+        self.meter.sample()
+        if self.exit_code is None and (cause := self._over_memory()):
+            self.stopped_for = self.stopped_for or cause
+            self.kill_at_s = min(self.kill_at_s, now_s())
+        elif self.exit_code is None and not self.stopped_for and (cause := self._cause_to_stop()):
+            self._reap()
+            if self.exit_code is None:
+                self.stopped_for = cause
+                self.kill_at_s = now_s() + self.run["grace_s"]
+                # Only the main process: its data loaders must live while it saves a checkpoint.
+                os.kill(self.main.pid, signal.SIGTERM)
+        if self.exit_code is not None or now_s() >= self.kill_at_s:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        left = {*processes.descendants(os.getpid()), *(self.cgroup.members() if self.cgroup else [])}
+        if now_s() < self.kill_at_s:
+            # A shell dies without passing SIGTERM on, so each process that it orphans gets its own.
+            orphans = [p for p in left if p.parent == os.getpid() and p.pid not in self.asked_to_leave]
+            processes.send(orphans, signal.SIGTERM)
+            self.asked_to_leave.update(process.pid for process in orphans)
+            return
+        processes.send(left, signal.SIGKILL)
+        if left and now_s() > self.kill_at_s + STUCK_AFTER_S:
+            pids = ", ".join(map(str, sorted({process.pid for process in left})[:10]))
+            self.stuck = f"process {pids} did not end on SIGKILL"
+
+    def _over_memory(self) -> tuple[str, str] | None:
+        limit_mb = self.run["ram_mb"]
+        killed = self.cgroup and self.cgroup.oom_kills()
+        if limit_mb and (killed or (not self.cgroup and (self.meter.ram_mb or 0) > limit_mb)):
+            return "host_out_of_memory", f"It went over its {limit_mb} MiB of RAM. Raise resources.ram."
+        return None
+
+    def _cause_to_stop(self) -> tuple[str, str] | None:
+        run, now = self.run, now_s()
+        if request := self.folder.read("stop"):
+            return request["reason"], request["detail"]
+        if self.host_is_stopping:
+            return "node_lost", "Its supervisor got SIGTERM, as it does when the host shuts down."
+        if run["lease_s"] and now > last_contact_s(Path(run["contact_file"])) + run["lease_s"]:
+            return "lease_expired", f"The node had no contact with the server for {run['lease_s']:g} s."
+        if run["time_limit_s"] and now > self.started_s + run["time_limit_s"]:
+            return "time_limit", f"It reached its time limit of {run['time_limit_s']:g} s. Raise time_limit."
+        if run["silence_limit_s"] and now > self.last_output_s + run["silence_limit_s"]:
+            return "silence_limit", f"It printed nothing for {run['silence_limit_s']:g} s, its silence_limit."
+        return None
+
+    def _write_status(self) -> None:
+        notices = {}
+        if self.log.cut_at is not None:
+            notices["log_cut"] = (
+                f"The log hit its cap or a full disk. Output after byte {self.log.cut_at:,} is left out, "
+                "except for the last part."
+            )
+        if self.meter.confined_to:
+            notices["cpu_overrun"] = (
+                f"It used more than its {self.run['cpus']:g} CPUs, and is now held to that many cores."
+            )
+        status = {
+            "ram_mb": self.meter.ram_mb,
+            "peak_ram_mb": self.meter.peak_ram_mb,
+            "stuck": self.stuck,
+            "notices": notices,
+        }
+        if status != self.status:
+            with contextlib.suppress(OSError):
+                self.folder.write("status", status, durable=False)
+                self.status = status
+
+    def _ending(self) -> dict[str, Any]:
+        assert self.exit_code is not None
+        host_killed = processes.counter(_VMSTAT, "oom_kill") > self.host_kills
+        if self.cgroup:
+            host_killed = self.cgroup.oom_kills() > 0
+        reason, detail = (
+            self.stopped_for
+            or self._over_memory()
+            or endings.classify(self.exit_code, self.log.recent, host_killed)
+        )
+        return {"reason": reason, "detail": detail, "exit_code": self.exit_code, "duration_s": self.duration_s}
+
+
+def main(path: str) -> None:
+    """The worker passes down the folder's lock, which is held until this process ends."""
+    if os.fork():
+        os._exit(0)
+    folder = LaunchFolder(Path(path))
+    run = folder.read("run")
+    if run and not folder.has("started"):
+        folder.write_exit(Supervisor(folder, run).supervise())
+    os._exit(0)

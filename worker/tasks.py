@@ -1,0 +1,57 @@
+"""The Celery app. A task only names a launch; what to do with it comes from the server."""
+
+import warnings
+from typing import Any
+from uuid import UUID
+
+from celery import Celery, signals
+from celery.exceptions import SecurityWarning
+
+from gpufleet import wire
+from worker import longpoll
+from worker.agent import Agent
+
+
+def run_celery(agent: Agent, hello: wire.SyncReply) -> None:
+    """Consume this node's queue until SIGTERM or Ctrl-C."""
+    app = Celery("gpufleet", fixups=[])
+    app.conf.update(
+        broker_url=hello.broker_url or "gpufleet://server",
+        broker_transport=None if hello.broker_url else f"{longpoll.__name__}:Transport",
+        broker_connection_max_retries=None,
+        broker_connection_retry_on_startup=True,
+        accept_content=["json"],
+        task_default_queue=hello.queue,
+        task_ignore_result=True,
+        worker_enable_remote_control=False,
+        # Tasks return at once, so holding messages back would only delay them.
+        worker_prefetch_multiplier=0,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+    )
+
+    def launch(launch_id: str) -> None:
+        agent.launch(UUID(launch_id))
+
+    def stop(launch_id: str) -> None:
+        agent.site.news.set()
+
+    def keep_our_logging(**_: Any) -> None:
+        """Celery leaves logging alone when this signal has a receiver."""
+
+    app.task(name=wire.LAUNCH_TASK)(launch)
+    app.task(name=wire.STOP_TASK)(stop)
+    signals.setup_logging.connect(keep_our_logging, weak=False)
+    # Celery warns about root because of pickled messages, which this app refuses. --run-as needs root.
+    warnings.filterwarnings("ignore", category=SecurityWarning)
+    if not hello.broker_url:
+        longpoll.listen(agent.site.server, on_reconnect=agent.site.news.set)
+    app.Worker(
+        hostname=f"gpufleet@{agent.site.settings.name}",
+        pool="threads",
+        concurrency=2,
+        quiet=True,
+        redirect_stdouts=False,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    ).start()

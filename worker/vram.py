@@ -1,0 +1,47 @@
+"""Keeping jobs on a shared card inside their shares."""
+
+from gpufleet.states import Reason
+from gpufleet.units import show_size
+from gpufleet.wire import CardReading
+from worker.launch import Launch
+
+# The CUDA context, which a job's own accounting leaves out, takes a few hundred MiB.
+TOLERANCE_MB = 256
+
+
+def watch(card: CardReading, launches: list[Launch]) -> None:
+    """Record peaks. Flag a job over its share, and stop it if a neighbour can no longer get its own."""
+    if card.simulated:
+        return
+    shares = {
+        launch: share
+        for launch in launches
+        if launch.order and not launch.ending
+        for share in launch.order.cards
+        if share.uuid == card.uuid
+    }
+    used_mb = {
+        launch: sum(process.vram_mb or 0 for process in card.processes if process.launch == launch.id)
+        for launch in shares
+    }
+    for launch, mb in used_mb.items():
+        if mb:
+            launch.peak_vram_mb = max(launch.peak_vram_mb or 0, mb)
+    if not card.attributed or card.vram_total_mb is None or card.vram_used_mb is None:
+        return
+    excess_mb = {
+        launch: used_mb[launch] - share.vram_mb
+        for launch, share in shares.items()
+        if share.vram_mb and not share.whole
+    }
+    over = [launch for launch, mb in excess_mb.items() if mb > TOLERANCE_MB]
+    owed_mb = sum(-mb for mb in excess_mb.values() if mb < 0)
+    endangered = owed_mb > card.vram_total_mb - card.vram_used_mb
+    for launch in over:
+        facts = (
+            f"It uses {show_size(used_mb[launch])} on card {card.index}, "
+            f"over its share of {show_size(shares[launch].vram_mb)}"
+        )
+        launch.say(f"vram_overrun_{card.index}", f"{facts}. It is stopped if a neighbour needs the room.")
+        if endangered and launch is max(over, key=excess_mb.__getitem__):
+            launch.stop(Reason.VRAM_OVERRUN, f"{facts}, and a neighbour needs the room. Raise resources.vram.")
