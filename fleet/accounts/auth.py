@@ -1,0 +1,37 @@
+"""Who is asking, and what they may do."""
+
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest
+from ninja.security import HttpBearer
+
+from fleet.accounts import tokens
+from fleet.accounts.models import User
+
+
+class PersonAuth(HttpBearer):
+    """A token; or, for the pages' own requests, the login cookie."""
+
+    def __call__(self, request: HttpRequest) -> Any:
+        if "Authorization" in request.headers:
+            return super().__call__(request)
+        # Another site can make a browser send the cookie, but not this header.
+        ours = request.method == "GET" or request.headers.get("X-Requested-With") == "gpufleet"
+        return request.user if ours and request.user.is_authenticated else None
+
+    def authenticate(self, request: HttpRequest, token: str) -> User | None:
+        if user := tokens.user_of(token):
+            request.user = user
+        return user
+
+
+def person(request: HttpRequest) -> User:
+    assert isinstance(request.user, User)
+    return request.user
+
+
+def admin(request: HttpRequest) -> User:
+    if not person(request).is_superuser:
+        raise PermissionDenied("Only an admin may do this. Ask one, or use an admin's token.")
+    return person(request)

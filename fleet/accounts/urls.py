@@ -1,0 +1,12 @@
+from django.contrib.auth.views import LoginView, LogoutView
+from django.urls import path
+
+from fleet.accounts import views
+
+urlpatterns = [
+    path("login", LoginView.as_view(template_name="accounts/login.html"), name="login"),
+    path("login/<str:secret>", views.login_link, name="login-link"),
+    path("logout", LogoutView.as_view(), name="logout"),
+    path("account", views.account, name="account"),
+    path("account/tokens/<int:token_id>/revoke", views.revoke_token, name="revoke-token"),
+]

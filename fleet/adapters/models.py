@@ -1,0 +1,20 @@
+from django.db import models
+
+from fleet.jobs.models import Artifact, Job
+
+
+class Adapter(models.Model):
+    """A trained adapter in PEFT's format. Its files are the artifacts that lie beside `weights`."""
+
+    job = models.OneToOneField(Job, models.PROTECT, related_name="adapter")
+    weights = models.ForeignKey(Artifact, models.PROTECT, related_name="+")
+    name = models.CharField(max_length=200)
+    base_model = models.CharField(max_length=500)
+    rank = models.PositiveIntegerField()
+    steps = models.PositiveIntegerField(null=True, blank=True)
+    first_loss = models.FloatField(null=True, blank=True, help_text="The mean over the first tenth of the steps.")
+    last_loss = models.FloatField(null=True, blank=True, help_text="The mean over the last tenth.")
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,89 @@
+"""The REST API: its routers, and how errors become answers."""
+
+import errno
+from typing import Any
+
+from django.contrib.auth.decorators import login_not_required
+from django.core.exceptions import PermissionDenied
+from django.db import DatabaseError, connection
+from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
+from django.views.decorators.csrf import csrf_exempt
+from ninja import NinjaAPI
+from ninja.errors import AuthenticationError, HttpError
+
+import gpufleet
+from fleet.accounts import api as accounts
+from fleet.accounts.auth import PersonAuth
+from fleet.adapters import api as adapters
+from fleet.inventory import api as inventory
+from fleet.jobs import api as jobs
+from fleet.jobs import worker_api
+from fleet.web.errors import Refusal
+from gpufleet.errors import InvalidInput, UserError
+
+
+class Api(NinjaAPI):
+    def validation_error_from_error_contexts(self, error_contexts: list[Any]) -> Any:
+        errors = [
+            # A body's errors start with the name of the view's argument, which means nothing to the sender.
+            {**error, "loc": error["loc"][1:] if context.model.__ninja_param_source__ == "body" else error["loc"]}
+            for context in error_contexts
+            for error in context.pydantic_validation_error.errors()
+        ]
+        found = InvalidInput.from_pydantic(errors).problems
+        return InvalidInput(*((where or "body", what) for where, what in found))
+
+
+# Swagger's page is off because it would load from a CDN; openapi.json works in any viewer.
+api = Api(title="gpufleet", version=gpufleet.__version__, urls_namespace="api", auth=PersonAuth(), docs_url=None)
+for router in (accounts.router, inventory.router, jobs.router, adapters.router):
+    api.add_router("", router)
+api.add_router("/worker", worker_api.router)
+
+
+def _answer(status: int, detail: str, problems: tuple[tuple[str, str], ...] = ()) -> JsonResponse:
+    errors = [{"field": field, "message": message} for field, message in problems]
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    return JsonResponse({"detail": detail, "errors": errors}, status=status, headers=headers)
+
+
+def _on_error(request: HttpRequest, error: Any) -> HttpResponse:
+    match error:
+        case Refusal():
+            return _answer(error.status, str(error))
+        case InvalidInput():
+            return _answer(422, str(error), error.problems)
+        case UserError():
+            return _answer(422, str(error))
+        case AuthenticationError():
+            return _answer(401, "Send a valid token as `Authorization: Bearer TOKEN`; make one at /account.")
+        case HttpError() if error.status_code == 400:
+            return _answer(400, f"body: is not valid JSON ({error.__cause__}); send one JSON object")
+        case HttpError():
+            return _answer(error.status_code, str(error))
+        case PermissionDenied():
+            return _answer(403, str(error))
+        case Http404():
+            return _answer(404, str(error))
+        case OSError() if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return _answer(507, "The server's disk is full. Ask an admin to free some space, then try again.")
+    raise error
+
+
+for kind in (UserError, HttpError, PermissionDenied, Http404, OSError):
+    api.add_exception_handler(kind, _on_error)
+
+
+@csrf_exempt
+def no_such_route(request: HttpRequest, route: str) -> HttpResponse:
+    return _answer(404, "No such route. Routes have no trailing slash; /api/v1/openapi.json lists them.")
+
+
+@login_not_required
+def healthz(request: HttpRequest) -> HttpResponse:
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT 1")
+    except DatabaseError:
+        return _answer(503, "The database does not answer.")
+    return JsonResponse({"status": "ok"})

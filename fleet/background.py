@@ -1,0 +1,19 @@
+"""What the server does besides answering requests."""
+
+from fleet import news
+from fleet.inventory import history
+from fleet.jobs import deadlines
+from fleet.jobs.planning import forecasts
+from fleet.jobs.planning.planner import Planner
+from fleet.loops import Loop
+
+
+def start() -> None:
+    for loop in (
+        Loop("planner", Planner().run_once, every_s=2, wake=news.replan),
+        Loop("forecaster", forecasts.refresh, every_s=1, wake=news.reforecast, rest=4),
+        Loop("deadline check", deadlines.Watch().check, every_s=0.5),
+        Loop("history writer", history.flush, every_s=history.FINEST_S / 2),
+        Loop("history roll-up", history.roll_up, every_s=60),
+    ):
+        loop.start()

@@ -1,0 +1,92 @@
+"""The submit form. It only gathers text: `JobSpec` does the checking, as for the CLI and the API."""
+
+import uuid
+from typing import Any
+
+from django import forms
+
+from fleet.inventory.files.entries import parse_labels
+from gpufleet.errors import InvalidInput
+from gpufleet.spec import AdapterSpec, JobSpec, Resources
+
+
+def _text(label: str, example: str = "", help_text: str = "") -> forms.CharField:
+    widget = forms.TextInput({"placeholder": example, "autocomplete": "off", "spellcheck": "false"})
+    return forms.CharField(label=label, required=False, help_text=help_text, widget=widget)
+
+
+def _lines(label: str, example: str, help_text: str) -> forms.CharField:
+    widget = forms.Textarea({"placeholder": example, "rows": 2, "spellcheck": "false"})
+    return forms.CharField(label=label, required=False, help_text=help_text, widget=widget)
+
+
+class SubmitForm(forms.Form):
+    key = forms.CharField(widget=forms.HiddenInput, required=False, max_length=64, initial=lambda: uuid.uuid4().hex)
+    kind = forms.ChoiceField(
+        choices=[("command", "Run a command"), ("adapter", "Fine-tune an adapter")],
+        initial="command",
+        widget=forms.RadioSelect,
+    )
+    name = _text("Name", "optional")
+    project = _text("Project", "default")
+
+    command = _lines("Command", "python train.py --lr 1e-4", "It runs in sh.")
+    workdir = _text("Working directory", "/nfs/me/project", "On the hosts. To send a folder, use gpufleet submit.")
+
+    base_model = _text("Base model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name, or a folder on the hosts.")
+    dataset = _text("Data set", "/nfs/me/train.jsonl", "JSON Lines with text, or question and answer.")
+    steps = _text("Steps", "3 epochs")
+    batch_size = _text("Batch size", "4")
+    max_length = _text("Max length", "512")
+    lr = _text("Learning rate", "2e-4")
+    rank = _text("Rank", "16")
+    target_modules = _text("Target modules", "all linear")
+
+    gpus = _text("GPUs", "0")
+    vram = _text("VRAM per GPU", "whole card", "Such as 8GiB, or auto.")
+    cpus = _text("CPUs", "1")
+    ram = _text("RAM", "no limit")
+    time_limit = _text("Time limit", "none", "Such as 2h.")
+    gpu_types = _text("GPU types", "any", "Such as h100, a100.")
+
+    node = _text("Node", "any")
+    labels = _text("Labels", "room=lab2")
+    nodes = _text("Nodes", "1")
+    priority = _text("Priority", "50", "0 to 100.")
+    retries = _text("Retries", "0")
+    after = _text("After jobs", "12, 13")
+    env = _lines("Environment", "SEED=1", "NAME=value, one a line.")
+    preemptible = forms.BooleanField(required=False, label="Preemptible: an urgent job may stop and requeue it")
+    wait_for_hardware = forms.BooleanField(required=False, label="Queue it even if no node could fit it today")
+
+    def spec(self) -> JobSpec:
+        """Call after `is_valid`. Raises `InvalidInput`."""
+        given: dict[str, Any] = {name: value for name, value in self.cleaned_data.items() if value and name != "key"}
+        if "labels" in given:
+            try:
+                given["labels"] = parse_labels(given["labels"])
+            except ValueError as error:
+                raise InvalidInput(("labels", str(error))) from None
+        if "env" in given:
+            given["env"] = _variables(given["env"])
+        if "after" in given:
+            given["after"] = given["after"].replace(",", " ").split()
+        if "command" in given:
+            given["command"] = given["command"].replace("\r\n", "\n")
+        resources = {name: given.pop(name) for name in Resources.model_fields if name in given}
+        adapter = {name: given.pop(name) for name in AdapterSpec.model_fields if name in given}
+        if given["kind"] == "adapter":
+            given |= {"adapter": adapter, "command": None, "workdir": None}
+        return JobSpec.parse({**given, "resources": resources or None})
+
+    def blame(self, error: InvalidInput) -> None:
+        for where, what in error.problems:
+            field = next((part for part in where.split(".") if part in self.fields), None)
+            self.add_error(field, what[0].upper() + what[1:] if field else f"{where}: {what}")
+
+
+def _variables(text: str) -> dict[str, str]:
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if bad := next((line for line in lines if "=" not in line), None):
+        raise InvalidInput(("env", f"{bad!r:.60} has no =; write NAME=value"))
+    return {name.strip(): value for name, _, value in (line.partition("=") for line in lines)}

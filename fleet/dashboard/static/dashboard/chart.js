@@ -1,0 +1,50 @@
+// A titled line chart that follows its container's width and the page's colours.
+
+const COLOURS = ["#3b76ee", "#e08a12", "#1fa36a", "#c5489c", "#8a63d9", "#16a0b8", "#d9533f", "#82902a"];
+const HEIGHT = 190;
+
+const variable = (name) => () => getComputedStyle(document.body).getPropertyValue(name);
+const short = (value) => (value == null ? "–" : String(Number(value.toPrecision(4))));
+
+export class Chart {
+  constructor(container, { title, labels, xLabel, time = false, fromZero = false }) {
+    this.panel = document.createElement("section");
+    this.panel.className = "panel";
+    const heading = this.panel.appendChild(document.createElement("h3"));
+    this.latest = document.createElement("small");
+    heading.append(title, " ", this.latest);
+    container.append(this.panel);
+    const lines = { stroke: variable("--line"), width: 1 };
+    const axis = { stroke: variable("--muted"), grid: lines, ticks: lines };
+    const options = {
+      width: this.width(),
+      height: HEIGHT,
+      scales: { x: { time }, y: fromZero ? { range: (_, low, high) => [0, high * 1.1 || 1] } : {} },
+      axes: [{ ...axis, size: time ? 44 : 30 }, { ...axis, size: 52, values: (_, ticks) => ticks.map(short) }],
+      series: [
+        { label: xLabel },
+        ...labels.map((label, n) => ({
+          label,
+          stroke: COLOURS[n % COLOURS.length],
+          width: 1.75,
+          spanGaps: !time,
+          value: (_, value) => short(value),
+        })),
+      ],
+    };
+    this.plot = new uPlot(options, [[], ...labels.map(() => [])], this.panel);
+    new ResizeObserver(() => this.plot.setSize({ width: this.width(), height: HEIGHT })).observe(this.panel);
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.plot.redraw());
+  }
+
+  width() {
+    return Math.max(200, this.panel.clientWidth - 24);
+  }
+
+  /** `columns` is the x values, then each series' values. */
+  show(columns) {
+    this.plot.setData(columns);
+    this.panel.dataset.points = columns[0].length;
+    this.latest.textContent = columns.length === 2 ? short(columns[1].findLast((value) => value != null)) : "";
+  }
+}

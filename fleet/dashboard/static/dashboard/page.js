@@ -1,0 +1,42 @@
+// What every page does.
+
+import { goLive, watch } from "./live.js";
+
+document.cookie = `gpufleet_zone=${Intl.DateTimeFormat().resolvedOptions().timeZone}; path=/; max-age=31536000; samesite=lax`;
+
+// htmx fetches a region and morphs it into place, which keeps scroll position, selection and focus.
+for (const region of document.querySelectorAll("[data-topics]")) {
+  watch(region.dataset.topics.split(" "), () => {
+    const finished = new Promise((done) => {
+      region.addEventListener("htmx:finally:request", done, { once: true });
+      setTimeout(done, 15000);
+    });
+    htmx.process(region);
+    htmx.trigger(region, "refresh");
+    return finished;
+  });
+}
+
+// A redirect means that the login has ended, and the login page belongs in no region.
+document.addEventListener("htmx:before:response", (event) => {
+  if (!event.detail.ctx.response.raw.redirected) return;
+  event.preventDefault();
+  location.reload();
+});
+
+document.addEventListener("submit", (event) => {
+  const question = event.target.dataset.confirm;
+  if (question && !confirm(question)) event.preventDefault();
+});
+
+document.addEventListener("click", async ({ target }) => {
+  if (!target.matches("[data-copy]")) return;
+  getSelection().selectAllChildren(target.previousElementSibling);
+  // Browsers offer the clipboard only over HTTPS and on loopback.
+  if (navigator.clipboard) await navigator.clipboard.writeText(target.previousElementSibling.textContent);
+  else document.execCommand("copy");
+  target.textContent = "Copied";
+  setTimeout(() => (target.textContent = "Copy"), 1500);
+});
+
+if (document.getElementById("connection")) goLive();

@@ -1,0 +1,80 @@
+"""Filters for sizes, times and memory bars. Unknown never looks like 0."""
+
+from datetime import datetime
+from typing import Any
+
+from django import template
+from django.utils import timezone
+
+from fleet.inventory.overview import CardView
+from fleet.jobs.planning import terms
+from gpufleet import describe, schemas, units
+
+register = template.Library()
+register.filter("size", units.show_size)
+register.filter("bytes", units.show_bytes)
+register.filter("where", describe.where)
+register.filter("starts", describe.starts)
+register.filter("finishes", describe.finishes)
+
+
+@register.filter
+def duration(seconds: float | None) -> str:
+    return "unknown" if seconds is None else units.show_duration(seconds)
+
+
+@register.filter
+def ago(moment: datetime | None) -> str:
+    return f"{duration((timezone.now() - moment).total_seconds())} ago" if moment else "never"
+
+
+@register.filter
+def ran_for(timed: schemas.Job | schemas.Attempt) -> str:
+    return describe.ran_for(timed, timezone.now())
+
+
+@register.filter
+def measure(value: float | None, unit: str) -> str:
+    return "unknown" if value is None or value == "" else f"{value:.0f}{unit}"
+
+
+@register.filter
+def asked(stored: dict[str, Any]) -> str:
+    request = terms.read_request(stored)
+    cards = f"{request.gpus} GPU{'s' if request.gpus > 1 else ''}"
+    if request.vram_mb:
+        cards += f" {'of at least' if request.exclusive else 'with'} {units.show_size(request.vram_mb)}"
+    parts = [
+        request.nodes > 1 and f"{request.nodes} nodes",
+        request.gpus and cards + (f" ({' or '.join(request.gpu_types)})" if request.gpu_types else ""),
+        f"{request.cpus:g} CPU{'' if request.cpus == 1 else 's'}",
+        request.ram_mb and f"{units.show_size(request.ram_mb)} RAM",
+        *(f"{key}={value}" for key, value in (request.labels.items() - terms.TRAINER_LABEL.items())),
+        request.node and f"on {request.node}",
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
+@register.filter
+def segments(card: CardView) -> list[dict[str, Any]]:
+    """A card's memory from left to right. The parts add up to its total."""
+    total_mb = card.gpu.vram_total_mb
+    if not total_mb:
+        return []
+    foreign_mb = card.foreign_mb or 0
+    whole = any(reservation.whole for reservation in card.reservations)
+    ours_mb = max(0, (card.used_mb or 0) - foreign_mb)
+    wanted = [
+        ("used", "used by our jobs", ours_mb),
+        ("reserved", "reserved but unused", (total_mb - foreign_mb if whole else card.charged_mb) - ours_mb),
+        ("foreign", "used outside gpufleet", foreign_mb),
+        ("free", "free", card.free_mb or 0),
+        ("held", "held back", total_mb),
+    ]
+    found, left_mb = [], total_mb
+    for kind, label, wanted_mb in wanted:
+        size_mb = max(0, min(wanted_mb, left_mb))
+        left_mb -= size_mb
+        if size_mb:
+            found.append({"kind": kind, "label": label, "mb": size_mb, "percent": round(100 * size_mb / total_mb, 2)})
+    return found

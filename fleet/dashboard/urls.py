@@ -1,0 +1,21 @@
+from django.urls import path
+from django.views.generic import RedirectView
+
+from fleet.dashboard.views import accuracy, jobs, nodes, submit, timeline
+
+urlpatterns = [
+    path("", nodes.fleet, name="fleet"),
+    path("nodes", RedirectView.as_view(pattern_name="fleet")),
+    path("add-node", nodes.add_node, name="add-node"),
+    path("nodes/<str:name>", nodes.node, name="node"),
+    path("nodes/<str:name>/history", nodes.node_history, name="node-history"),
+    path("nodes/<str:name>/operate", nodes.operate, name="operate"),
+    path("jobs", jobs.queue, name="jobs"),
+    path("jobs/<int:job_id>", jobs.job, name="job"),
+    path("jobs/<int:job_id>/cancel", jobs.cancel, name="cancel"),
+    path("submit", submit.submit, name="submit"),
+    path("submit/preview", submit.preview, name="preview"),
+    path("adapters", jobs.adapters, name="adapters"),
+    path("timeline", timeline.timeline, name="timeline"),
+    path("accuracy", accuracy.accuracy, name="accuracy"),
+]

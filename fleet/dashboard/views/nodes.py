@@ -1,0 +1,124 @@
+import shlex
+from typing import Any
+
+from django.contrib import messages
+from django.db.models import Count
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST
+from pydantic import ValidationError
+
+from fleet.accounts.auth import admin, person
+from fleet.dashboard.views.live import render_live
+from fleet.inventory import attention, enrolment, history, operations
+from fleet.inventory.api import CardChoice, Cordon, Drain, node_named
+from fleet.inventory.models import Node
+from fleet.inventory.overview import load_fleet
+from fleet.jobs import present
+from fleet.jobs.models import Job
+from fleet.jobs.models.jobs import ACTIVE
+from gpufleet.connection import is_loopback
+from gpufleet.errors import InvalidInput, UserError
+from gpufleet.states import JobState, NodeState
+
+JOBS_SHOWN = 8
+SPANS_S = {"15 min": 900, "3 h": 3 * 3600, "24 h": 86400, "7 d": 7 * 86400, "90 d": 90 * 86400}
+_PLAIN_OPERATIONS = {
+    "revoke": operations.revoke,
+    "declare-dead": operations.declare_dead,
+    "retire": operations.retire,
+    "remove-lost-cards": operations.remove_lost_cards,
+}
+
+
+def fleet(request: HttpRequest) -> HttpResponse:
+    user, views = person(request), load_fleet()
+    serving = [card for view in views if view.state == NodeState.ONLINE for card in view.cards if not card.unavailable]
+    active = present.jobs().filter(state__in=ACTIVE)
+    mine = active.filter(owner=user, state=JobState.QUEUED).order_by("-priority", "pk")[:JOBS_SHOWN]
+    starts = [job for job in (present.show_job(row, user) for row in mine) if job.eta.start_p50_s is not None]
+    context = {
+        "fleet": views,
+        "cards": sum(len(view.cards) for view in views),
+        "simulated": sum(card.gpu.simulated for view in views for card in view.cards),
+        "free_cards": sum(not card.reservations and (card.foreign_mb or 0) <= attention.FOREIGN_FROM_MB for card in serving),
+        "free_mb": sum(card.free_mb or 0 for card in serving),
+        "online": sum(view.node.online for view in views),
+        "counts": dict(Job.objects.filter(state__in=ACTIVE).values_list("state").annotate(Count("pk"))),
+        "my_next": min(starts, key=lambda job: job.eta.start_p50_s or 0, default=None),
+        "i_am_waiting": bool(mine),
+        "concerns": attention.concerns(views),
+        "jobs": [present.show_job(job, user) for job in active.order_by("-state", "-priority", "pk")[:JOBS_SHOWN]],
+    }
+    return render_live(request, "fleet", context)
+
+
+def node(request: HttpRequest, name: str) -> HttpResponse:
+    row = node_named(name)
+    view = load_fleet(Node.objects.filter(pk=row.pk))[0]
+    latest = row.launches.order_by("-attempts__pk").values_list("attempts__job", flat=True)[:15]
+    jobs = present.jobs().filter(pk__in=list(latest)).order_by("-pk")
+    context = {
+        "view": view,
+        "node": row,
+        "concerns": attention.concerns([view]),
+        "jobs": [present.show_job(job, person(request)) for job in jobs],
+        "events": row.events.order_by("-pk")[:15],
+        "spans": SPANS_S,
+        "has_lost_cards": any(card.gpu.missing for card in view.cards),
+    }
+    return render_live(request, "node", context, parts=("live", "past"))
+
+
+def node_history(request: HttpRequest, name: str) -> HttpResponse:
+    """Past samples over `span` seconds, if that is given, and the latest reading."""
+    view = load_fleet(Node.objects.filter(pk=node_named(name).pk))[0]
+    answer: dict[str, Any] = {
+        "cards": [{"uuid": card.gpu.uuid, "index": card.gpu.index, "simulated": card.gpu.simulated} for card in view.cards],
+        "latest": view.reading and view.node.last_seen_at and [view.node.last_seen_at.timestamp(), history.series_of(view.reading)],
+    }
+    if span_s := {str(span_s): span_s for span_s in SPANS_S.values()}.get(request.GET.get("span", "")):
+        answer["period_s"], answer["samples"] = history.read(view.node, span_s)
+    return JsonResponse(answer)
+
+
+@require_POST
+def operate(request: HttpRequest, name: str) -> HttpResponse:
+    user, row, form = admin(request), node_named(name), request.POST
+    card, reason = {"gpu": form.get("gpu") or None}, {"reason": form.get("reason", "")}
+    try:
+        match form.get("action", ""):
+            case "cordon":
+                cordon = Cordon.model_validate(card | reason)
+                operations.cordon(row, user, cordon.reason, cordon.gpu)
+            case "uncordon":
+                operations.uncordon(row, user, CardChoice.model_validate(card).gpu)
+            case "drain":
+                drain = Drain.model_validate(reason | {"deadline": form.get("deadline", "")})
+                operations.drain(row, user, drain.reason, drain.deadline)
+            case action if action in _PLAIN_OPERATIONS:
+                _PLAIN_OPERATIONS[action](row, user)
+    except ValidationError as error:
+        messages.error(request, str(InvalidInput.from_pydantic(error.errors())))
+    except UserError as error:
+        messages.error(request, str(error))
+    return redirect(row)
+
+
+@never_cache
+def add_node(request: HttpRequest) -> HttpResponse:
+    user = admin(request)
+    waiting = Node.objects.filter(credential_digest="", retired_at=None)
+    context: dict[str, Any] = {
+        "page": "add-node",
+        "waiting": waiting,
+        "loopback": is_loopback(request.get_host().rsplit(":", 1)[0].strip("[]")),
+    }
+    if request.method == "POST":
+        url = request.build_absolute_uri("/").rstrip("/")
+        words = ["gpufleet", "worker", "--server", url, "--token", enrolment.issue_join_token(user).token]
+        if chosen := next((node for node in waiting if node.name == request.POST.get("name")), None):
+            words += ["--name", chosen.name]
+        context["command"] = shlex.join(words)
+    return render(request, "dashboard/add_node.html", context)

@@ -1,0 +1,38 @@
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST
+
+from fleet.accounts.auth import person
+from fleet.dashboard.forms import SubmitForm
+from fleet.jobs import submission
+from gpufleet.errors import InvalidInput
+
+# Placement doesn't depend on these, so the preview needn't wait for them.
+_STAND_INS = {"command": "true", "base_model": "model", "dataset": "data"}
+
+
+@never_cache
+def submit(request: HttpRequest) -> HttpResponse:
+    form = SubmitForm(request.POST or None, initial={"kind": request.GET.get("kind", "command")})
+    if form.is_valid():
+        try:
+            spec = form.spec()
+            # A double click is one job. A form that was edited and sent again is another.
+            key = form.cleaned_data["key"] and f"{form.cleaned_data['key']}:{submission.fingerprint(spec)}"
+            return redirect(submission.submit(person(request), spec, key))
+        except InvalidInput as error:
+            form.blame(error)
+    return render(request, "dashboard/submit.html", {"form": form, "page": "submit"}, status=422 if form.errors else 200)
+
+
+@require_POST
+def preview(request: HttpRequest) -> HttpResponse:
+    form = SubmitForm(_STAND_INS | {name: value for name, value in request.POST.items() if str(value).strip()})
+    context: dict[str, object] = {"problems": [f"{name}: {errors[0]}" for name, errors in form.errors.items()]}
+    if form.is_valid():
+        try:
+            context["preview"] = submission.preview(person(request), form.spec())
+        except InvalidInput as error:
+            context["problems"] = str(error).splitlines()
+    return render(request, "dashboard/submit_preview.html", context)

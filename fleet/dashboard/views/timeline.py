@@ -1,0 +1,104 @@
+"""Cards against time: what ran, what runs, and what the forecast puts next."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from django.db.models import Q
+from django.http import HttpRequest, HttpResponse
+
+from fleet.accounts.auth import person
+from fleet.dashboard.views.live import render_live
+from fleet.inventory.overview import load_fleet
+from fleet.jobs.models import Attempt, Job
+from gpufleet.states import JobState
+
+SPANS_S = {"10 min": 600, "1 h": 3600, "6 h": 6 * 3600, "24 h": 86400, "7 d": 7 * 86400}
+PAST_SHARE = 1 / 3
+MAX_JOBS = 1000
+TICKS = 6
+_Place = tuple[str, int | None]
+
+
+@dataclass
+class Bar:
+    job: Job
+    kind: str
+    start_s: float
+    end_s: float | None
+    """None where there is no estimate."""
+    name: str = ""
+    left: float = 0
+    width: float = 0
+    lane: int = 0
+
+
+def timeline(request: HttpRequest) -> HttpResponse:
+    now_s = time.time()
+    span_s = SPANS_S.get(request.GET.get("span", "")) or _span_that_fits(now_s)
+    from_s = now_s - span_s * PAST_SHARE
+    bars: dict[_Place, list[Bar]] = defaultdict(list)
+    for place, bar in (*_placed(from_s, now_s), *_forecast(now_s)):
+        bar.name = bar.job.name_for(person(request))
+        bar.left = max(0, 100 * (bar.start_s - from_s) / span_s)
+        bar.width = min(100, 100 * ((bar.end_s or float("inf")) - from_s) / span_s) - bar.left
+        if bar.left < 100 and bar.width >= 0:
+            bars[place].append(bar)
+    rows = []
+    for view in load_fleet():
+        name = view.node.name
+        cards = [(card.gpu, bars[name, card.gpu.index]) for card in view.cards]
+        for gpu, found in cards + ([(None, bars[name, None])] if bars[name, None] or not cards else []):
+            rows.append({"node": name, "gpu": gpu, "bars": found, "lanes": _assign_lanes(found)})
+    context = {
+        "rows": rows,
+        "spans": SPANS_S,
+        "span_s": span_s,
+        "now_left": 100 * PAST_SHARE,
+        "ticks": [(100 * n / TICKS, datetime.fromtimestamp(from_s + span_s * n / TICKS, UTC)) for n in range(TICKS)],
+        "unknown": Job.objects.filter(state=JobState.QUEUED).filter(Q(forecast__places=[]) | Q(forecast={})).count(),
+    }
+    return render_live(request, "timeline", context)
+
+
+def _span_that_fits(now_s: float) -> int:
+    running = Job.objects.filter(state=JobState.RUNNING).values_list("forecast", "started_at")[:MAX_JOBS]
+    lengths = sorted((f.get("finish_p50") or now_s) - (at.timestamp() if at else now_s) for f, at in running)
+    typical_s = lengths[len(lengths) // 2] if lengths else 0
+    return next((span_s for span_s in SPANS_S.values() if span_s >= 3 * typical_s), max(SPANS_S.values()))
+
+
+def _placed(from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
+    attempts = (
+        Attempt.objects.filter(Q(ended_at=None) | Q(ended_at__gt=datetime.fromtimestamp(from_s, UTC)))
+        .select_related("job__owner")
+        .prefetch_related("launches__node", "launches__reservations__gpu")
+    )
+    for attempt in attempts.order_by("-pk")[:MAX_JOBS]:
+        expected_s = attempt.job.forecast.get("finish_p50")
+        end_s = attempt.ended_at.timestamp() if attempt.ended_at else expected_s and max(expected_s, now_s)
+        for launch in attempt.launches.all():
+            for index in [reservation.gpu.index for reservation in launch.reservations.all()] or [None]:
+                yield (launch.node.name, index), Bar(attempt.job, attempt.state, attempt.placed_at.timestamp(), end_s)
+
+
+def _forecast(now_s: float) -> Iterator[tuple[_Place, Bar]]:
+    queued = Job.objects.filter(state=JobState.QUEUED).select_related("owner")
+    for job in queued.order_by("forecast__start_p50")[:MAX_JOBS]:
+        forecast = job.forecast
+        for node, indices in forecast["places"] if forecast.get("start_p50") else []:
+            for index in indices or [None]:
+                yield (node, index), Bar(job, "forecast", max(now_s, forecast["start_p50"]), forecast["finish_p50"])
+
+
+def _assign_lanes(bars: list[Bar]) -> int:
+    """Jobs that share a card at the same time go one under the other. Returns the number of lanes."""
+    ends: list[float] = []
+    for bar in sorted(bars, key=lambda bar: bar.left):
+        # Forecasts are stored to within 5%, so back-to-back jobs may overlap by a hair.
+        slack = 0.05 * max(0, bar.left - 100 * PAST_SHARE) + 0.2
+        bar.lane = next((lane for lane, end in enumerate(ends) if end <= bar.left + slack), len(ends))
+        ends[bar.lane : bar.lane + 1] = [bar.left + bar.width]
+    return max(1, len(ends))

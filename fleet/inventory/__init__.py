@@ -1,0 +1,1 @@
+"""Nodes and cards: what was declared, what was found, and their state."""

@@ -1,0 +1,49 @@
+"""Finding the job, attempt and launch that a request names."""
+
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest
+
+from fleet.accounts.auth import person
+from fleet.jobs import present
+from fleet.jobs.models import Artifact, Attempt, Job, Launch
+from fleet.web.errors import find
+
+
+def any_job(job_id: int) -> Job:
+    return find(present.jobs(), f"There is no job {job_id}. `gpufleet jobs` lists them.", pk=job_id)
+
+
+def own_job(request: HttpRequest, job_id: int) -> Job:
+    job = any_job(job_id)
+    if not job.is_open_to(person(request)):
+        raise PermissionDenied(f"Job {job_id} belongs to {job.owner}. Ask them, or an admin.")
+    return job
+
+
+def attempt_of(job: Job, number: int | None) -> Attempt | None:
+    """By default the latest, if there is any yet."""
+    if number is None:
+        return job.latest
+    for attempt in job.attempts.all():
+        if attempt.number == number:
+            return attempt
+    raise Http404(f"attempt: job {job.pk} has had {len(job.attempts.all())}, so there is no attempt {number}")
+
+
+def launch_of(job: Job, number: int | None, node: str | None) -> Launch | None:
+    """By default, on the attempt's first node."""
+    attempt = attempt_of(job, number)
+    launches = list(attempt.launches.all()) if attempt else []
+    for launch in launches:
+        if not node or launch.node.name.lower() == node.lower():
+            return launch
+    if launches:
+        raise Http404(f"node: {attempt} ran on {', '.join(launch.node.name for launch in launches)}; name one of those")
+    return None
+
+
+def files_of(job: Job, number: int | None, checkpoint: bool = False) -> QuerySet[Artifact]:
+    attempt = attempt_of(job, number)
+    launches = [launch.pk for launch in attempt.launches.all()] if attempt else []
+    return Artifact.objects.filter(launch__in=launches, area="checkpoint" if checkpoint else "output")

@@ -1,0 +1,49 @@
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+
+from fleet import news
+from fleet.accounts.auth import person
+from fleet.jobs import lifecycle
+from fleet.jobs.models import Artifact, Attempt, Decision, Event, Job, Launch, Project, Reservation, Upload, Usage
+from fleet.web.admin import ReadOnlyAdmin
+
+
+@admin.register(Job)
+class JobAdmin(ReadOnlyAdmin):
+    list_display = ("id", "name", "owner", "project", "state", "reason", "submitted_at")
+    list_filter = ("state", "project", "owner")
+    search_fields = ("name",)
+    actions = ["cancel"]
+
+    @admin.action(description="Cancel")
+    def cancel(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        for job in jobs:
+            lifecycle.cancel(job, person(request))
+
+
+@admin.register(Project)
+class ProjectAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    list_display = ("name", "max_gpus", "max_cpus", "max_ram_mb", "max_jobs")
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        return ("name",) if obj else ()
+
+    def save_model(self, *args: Any) -> None:  # type: ignore[override]
+        super().save_model(*args)
+        news.changed(plan=True)
+
+
+for model, columns in {
+    Attempt: ("job", "number", "state", "reason", "exit_code", "started_at", "ended_at", "simulated"),
+    Launch: ("id", "node", "state", "stop_reason", "reason", "exit_code"),
+    Reservation: ("launch", "gpu", "vram_mb", "whole"),
+    Decision: ("attempt", "__str__"),
+    Event: ("at", "job", "kind", "text"),
+    Artifact: ("path", "area", "launch", "size_bytes"),
+    Upload: ("sha256", "size_bytes", "uploaded_by", "uploaded_at"),
+    Usage: ("user", "card_seconds", "at"),
+}.items():
+    admin.site.register(model, ReadOnlyAdmin, list_display=columns, ordering=["-pk"])

@@ -1,0 +1,48 @@
+"""Sending Celery tasks to a node's own queue. A message that is lost costs one sync interval."""
+
+import logging
+import queue
+import threading
+import time
+from functools import cache
+
+from celery import Celery
+from django.conf import settings
+from django.db import transaction
+
+from fleet.jobs import mailboxes
+from fleet.jobs.models import Launch
+from gpufleet import wire
+
+log = logging.getLogger(__name__)
+STALE_AFTER_S = 60
+
+
+def send(task: str, launch: Launch) -> None:
+    """Sent after the commit, from another thread: a broker that is down must not stall anyone."""
+    message = (task, str(launch.pk), wire.queue_name(launch.node_id), time.monotonic())
+    transaction.on_commit(lambda: _outbox().put(message))
+
+
+@cache
+def _outbox() -> queue.SimpleQueue[tuple[str, str, str, float]]:
+    outbox: queue.SimpleQueue[tuple[str, str, str, float]] = queue.SimpleQueue()
+    threading.Thread(target=_publish, args=[outbox], name="publisher", daemon=True).start()
+    return outbox
+
+
+def _publish(outbox: queue.SimpleQueue[tuple[str, str, str, float]]) -> None:
+    app = Celery("gpufleet", fixups=[], set_as_current=False)
+    app.conf.update(
+        broker_url=settings.REDIS_URL or "gpufleet://server",
+        broker_transport=None if settings.REDIS_URL else f"{mailboxes.__name__}:Transport",
+        broker_transport_options={"socket_timeout": 5, "socket_connect_timeout": 5, "max_retries": 1},
+    )
+    while True:
+        task, launch_id, queue_name, queued_s = outbox.get()
+        if time.monotonic() > queued_s + STALE_AFTER_S:
+            continue
+        try:
+            app.send_task(task, [launch_id], queue=queue_name, ignore_result=True)
+        except Exception as error:
+            log.warning("The broker did not take a message (%s); the next sync makes up for it.", error)

@@ -1,0 +1,51 @@
+"""Booking and releasing what launches hold. Call under the lock."""
+
+from django.db.models import F
+
+from fleet.inventory.models import WHOLE_CARD_PPM, Gpu
+from fleet.inventory.overview import CardView, NodeView
+from fleet.jobs.models import Launch, Reservation
+from gpufleet.states import NodeState
+from scheduler import Allocation, CardUse
+
+
+def cards_of(view: NodeView) -> dict[int, CardView]:
+    """By index. A card that vanished yields its index to the one that the driver now lists there."""
+    return {card.gpu.index: card for card in sorted(view.cards, key=lambda card: not card.gpu.missing)}
+
+
+def still_fits(view: NodeView, allocation: Allocation) -> bool:
+    """The plan was made outside the lock, so its choice is checked against the ledger as it is now."""
+    cards = cards_of(view)
+    ram_mb = allocation.ram_mb + sum(launch.ram_mb for launch in view.launches)
+    return (
+        view.state == NodeState.ONLINE
+        and (view.node.slots is None or len(view.launches) < view.node.slots)
+        and view.reserved_cpus + allocation.cpus <= (view.cpus or 0) + 1e-6
+        and ram_mb <= (view.ram_mb or ram_mb)
+        and all(use.index in cards and _has_room(cards[use.index], use) for use in allocation.cards)
+    )
+
+
+def _has_room(card: CardView, use: CardUse) -> bool:
+    if card.unavailable or any(reservation.whole for reservation in card.reservations):
+        return False
+    return not card.reservations if use.whole else card.reserved_mb + use.reserved_mb <= (card.usable_mb or 0)
+
+
+def book(view: NodeView, launch: Launch, allocation: Allocation) -> None:
+    """The database refuses to book a card past its whole, whatever this code believes."""
+    view.launches.append(launch)
+    for use in allocation.cards:
+        card = cards_of(view)[use.index]
+        # Of the total, which unlike the usable share an admin can't change under a running job.
+        ppm = WHOLE_CARD_PPM if use.whole else use.reserved_mb * WHOLE_CARD_PPM // (card.gpu.vram_total_mb or 1)
+        Gpu.objects.filter(pk=card.gpu.pk).update(booked_ppm=F("booked_ppm") + ppm)
+        card.reservations.append(
+            Reservation.objects.create(launch=launch, gpu=card.gpu, vram_mb=use.reserved_mb, ppm=ppm, whole=use.whole)
+        )
+
+
+def release(launch: Launch) -> None:
+    for reservation in launch.reservations.all():
+        Gpu.objects.filter(pk=reservation.gpu_id).update(booked_ppm=F("booked_ppm") - reservation.ppm, idle_since=None)

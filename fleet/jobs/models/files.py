@@ -1,0 +1,33 @@
+from django.db import models
+
+from fleet.accounts.models import User
+from fleet.jobs.models.launches import Launch
+
+
+class Upload(models.Model):
+    """Code or a data set, stored under its content hash."""
+
+    sha256 = models.CharField(max_length=64, primary_key=True)
+    size_bytes = models.BigIntegerField()
+    examples = models.BigIntegerField(null=True, blank=True, help_text="Once it was checked as a data set.")
+    uploaded_by = models.ForeignKey(User, models.PROTECT)
+    uploaded_at = models.DateTimeField(auto_now_add=True)
+
+    def __str__(self) -> str:
+        return self.sha256
+
+
+class Artifact(models.Model):
+    """A file from a launch's output or checkpoint folder."""
+
+    launch = models.ForeignKey(Launch, models.CASCADE, related_name="artifacts")
+    area = models.CharField(max_length=20, choices=[("output", "output"), ("checkpoint", "checkpoint")])
+    path = models.CharField(max_length=1100)
+    sha256 = models.CharField(max_length=64)
+    size_bytes = models.BigIntegerField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["launch", "area", "path"], name="artifact_once")]
+
+    def __str__(self) -> str:
+        return self.path

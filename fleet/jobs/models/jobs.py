@@ -1,0 +1,172 @@
+from enum import StrEnum
+from functools import cached_property
+
+from django.db import models
+from django.db.models import Q
+from django.urls import reverse
+from django.utils import timezone
+
+from fleet.accounts.models import User
+from gpufleet.spec import JobSpec
+from gpufleet.states import JobState, Reason
+
+ACTIVE = (JobState.QUEUED, JobState.RUNNING)
+
+
+def choices(values: type[StrEnum]) -> list[tuple[str, str]]:
+    return [(value.value, value.value.replace("_", " ")) for value in values]
+
+
+def reason_choices() -> list[tuple[str, str]]:
+    """A callable, so that a new reason needs no migration."""
+    return choices(Reason)
+
+
+class Project(models.Model):
+    """Made when a job first names it. The limits are on what its jobs hold at once; empty means none."""
+
+    name = models.CharField(max_length=63, unique=True)
+    max_gpus = models.PositiveIntegerField("most cards", null=True, blank=True)
+    max_cpus = models.PositiveIntegerField("most CPUs", null=True, blank=True)
+    max_ram_mb = models.PositiveIntegerField("most RAM (MiB)", null=True, blank=True)
+    max_jobs = models.PositiveIntegerField("most jobs", null=True, blank=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Usage(models.Model):
+    """A person's card-seconds from ended attempts, decayed to `at`. It orders the queue."""
+
+    user = models.OneToOneField(User, models.CASCADE, primary_key=True)
+    card_seconds = models.FloatField(default=0)
+    at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return f"usage of {self.user}"
+
+
+class Job(models.Model):
+    name = models.CharField(max_length=200)
+    owner = models.ForeignKey(User, models.PROTECT, related_name="jobs")
+    project = models.ForeignKey(Project, models.PROTECT, related_name="jobs")
+    spec = models.JSONField(help_text="As submitted.")
+    request = models.JSONField(help_text="What its next attempt asks the scheduler for.")
+    priority = models.PositiveSmallIntegerField()
+    parents = models.ManyToManyField("self", symmetrical=False, related_name="children", blank=True)
+    idempotency_key = models.CharField(max_length=200, blank=True)
+
+    state = models.CharField(max_length=20, choices=choices(JobState), default=JobState.QUEUED.value)
+    reason = models.CharField(max_length=40, choices=reason_choices, blank=True)
+    detail = models.TextField(blank=True)
+    exit_code = models.IntegerField(null=True, blank=True)
+    cancel_requested = models.BooleanField(default=False)
+    retries_used = models.PositiveIntegerField(default=0)
+    revived = models.BooleanField(default=False, help_text="It was queued again after a node failed it.")
+    avoid = models.JSONField(default=dict, blank=True, help_text="Node names, each with a Unix time.")
+
+    submitted_at = models.DateTimeField(default=timezone.now)
+    queued_at = models.DateTimeField(default=timezone.now)
+    started_at = models.DateTimeField(null=True, blank=True)
+    ended_at = models.DateTimeField(null=True, blank=True)
+
+    wait = models.JSONField(default=dict, blank=True, help_text="Why it is queued; rewritten in place.")
+    forecast = models.JSONField(default=dict, blank=True, help_text="Its expected times, as Unix times.")
+    quote = models.JSONField(default=dict, blank=True, help_text="Its first forecast with a start in it.")
+
+    class Meta:
+        indexes = [models.Index(fields=["state", "id"]), models.Index(fields=["ended_at"])]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["owner", "idempotency_key"], condition=~Q(idempotency_key=""), name="job_key_once"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.pk} {self.name}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("job", args=[self.pk])
+
+    @cached_property
+    def parsed(self) -> JobSpec:
+        return JobSpec.parse(self.spec)
+
+    @property
+    def active(self) -> bool:
+        return self.state in ACTIVE
+
+    @property
+    def latest(self) -> "Attempt | None":
+        return max(self.attempts.all(), key=lambda attempt: attempt.number, default=None)
+
+    @property
+    def has_retries_left(self) -> bool:
+        return self.retries_used < self.parsed.retries
+
+    def name_for(self, user: User) -> str:
+        """A job with no name of its own goes by its command, which is not for everyone's eyes."""
+        named = self.spec.get("name") or self.spec.get("adapter")
+        return self.name if named or self.is_open_to(user) else f"job of {self.owner}"
+
+    def is_open_to(self, user: User) -> bool:
+        """Everyone sees the queue. A job's settings, log and files are for its owner and the admins."""
+        return user.is_superuser or user.pk == self.owner_id
+
+
+class Attempt(models.Model):
+    job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
+    number = models.PositiveIntegerField()
+    request = models.JSONField()
+    state = models.CharField(max_length=20, choices=choices(JobState), default=JobState.RUNNING.value)
+    reason = models.CharField(max_length=40, choices=reason_choices, blank=True, help_text="The first cause.")
+    detail = models.TextField(blank=True)
+    exit_code = models.IntegerField(null=True, blank=True)
+    master_port = models.PositiveIntegerField()
+
+    placed_at = models.DateTimeField(default=timezone.now)
+    started_at = models.DateTimeField(null=True, blank=True)
+    ended_at = models.DateTimeField(null=True, blank=True, db_index=True)
+    duration_s = models.FloatField(null=True, blank=True)
+    progress = models.JSONField(default=dict, blank=True)
+    peak_vram_mb = models.PositiveIntegerField(null=True, blank=True)
+    peak_ram_mb = models.PositiveIntegerField(null=True, blank=True)
+
+    card_type = models.CharField(max_length=200, blank=True, help_text="Of its slowest card.")
+    speed = models.FloatField(null=True, blank=True)
+    simulated = models.BooleanField(default=False)
+    quoted_p50_s = models.FloatField(null=True, blank=True, help_text="Its run time, as expected at the start.")
+    quoted_p90_s = models.FloatField(null=True, blank=True)
+
+    class Meta:
+        ordering = ["job_id", "number"]
+        constraints = [
+            models.UniqueConstraint(fields=["job", "number"], name="attempt_number_once"),
+            models.UniqueConstraint(fields=["job"], condition=Q(state="running"), name="one_live_attempt"),
+        ]
+
+    def __str__(self) -> str:
+        return f"job {self.job_id}, attempt {self.number}"
+
+
+class Decision(models.Model):
+    """Why an attempt went where it did, as the scheduler said it then."""
+
+    attempt = models.OneToOneField(Attempt, models.CASCADE, primary_key=True, related_name="decision")
+    placement = models.JSONField()
+
+    def __str__(self) -> str:
+        return str(self.placement["summary"])
+
+
+class Event(models.Model):
+    job = models.ForeignKey(Job, models.CASCADE, related_name="events")
+    at = models.DateTimeField(default=timezone.now)
+    kind = models.CharField(max_length=20)
+    text = models.TextField()
+
+    class Meta:
+        ordering = ["pk"]
+
+    def __str__(self) -> str:
+        return self.text

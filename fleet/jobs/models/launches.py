@@ -1,0 +1,87 @@
+import uuid
+
+from django.db import models
+from django.db.models import Q
+
+from fleet.inventory.models import WHOLE_CARD_PPM, Gpu, Node
+from fleet.jobs.models.jobs import Attempt, Job, choices, reason_choices
+from gpufleet.states import LaunchState
+
+LIVE = [state.value for state in LaunchState if state != LaunchState.ENDED]
+
+
+class Launches(models.QuerySet["Launch"]):
+    def live(self) -> "Launches":
+        return self.filter(state__in=LIVE)
+
+
+class Launch(models.Model):
+    """One supervised process tree on one node. It owns its reservations.
+
+    A gang's attempt has a launch on each node, and one launch may serve several attempts.
+    """
+
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4, editable=False)
+    node = models.ForeignKey(Node, models.PROTECT, related_name="launches")
+    attempts = models.ManyToManyField(Attempt, related_name="launches")
+    rank = models.PositiveIntegerField(default=0)
+    cpus = models.FloatField()
+    ram_mb = models.PositiveIntegerField(default=0)
+    lease_s = models.FloatField(null=True, blank=True, help_text="Only a job that may move has one.")
+
+    # Desired
+    stop_reason = models.CharField(max_length=40, choices=reason_choices, blank=True, help_text="Empty: run.")
+    stop_detail = models.TextField(blank=True)
+    abandoned = models.BooleanField(default=False, help_text="Its attempts no longer wait for it.")
+
+    # Observed
+    state = models.CharField(max_length=20, choices=choices(LaunchState), default=LaunchState.PENDING.value)
+    nonce = models.CharField(max_length=64, blank=True, help_text="Of the one worker folder that claimed it.")
+    ready = models.BooleanField(default=False)
+    reason = models.CharField(max_length=40, choices=reason_choices, blank=True)
+    exit_code = models.IntegerField(null=True, blank=True)
+    stuck = models.TextField(blank=True)
+    ram_used_mb = models.PositiveIntegerField(null=True, blank=True)
+    notices = models.JSONField(default=list, blank=True, help_text="The keys of those already recorded.")
+
+    objects = Launches.as_manager()
+
+    class Meta:
+        verbose_name_plural = "launches"
+        ordering = ["rank"]
+        indexes = [models.Index(fields=["state", "node"])]
+
+    def __str__(self) -> str:
+        return f"{str(self.pk)[:8]} on {self.node}"
+
+    @property
+    def attempt(self) -> Attempt:
+        """The attempt that it was started for."""
+        return min(self.attempts.all(), key=lambda attempt: attempt.pk)
+
+    @property
+    def job(self) -> Job:
+        return self.attempt.job
+
+    @property
+    def has_exited(self) -> bool:
+        return self.state in (LaunchState.EXITED, LaunchState.ENDED)
+
+
+class Reservation(models.Model):
+    """A line of the ledger. It counts until its launch's processes are gone."""
+
+    launch = models.ForeignKey(Launch, models.CASCADE, related_name="reservations")
+    gpu = models.ForeignKey(Gpu, models.PROTECT, related_name="reservations")
+    vram_mb = models.PositiveIntegerField()
+    ppm = models.PositiveIntegerField(help_text="Millionths of the card.")
+    whole = models.BooleanField()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["launch", "gpu"], name="reservation_once"),
+            models.CheckConstraint(condition=Q(whole=False) | Q(ppm=WHOLE_CARD_PPM), name="whole_means_all"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.vram_mb} MiB of {self.gpu}"

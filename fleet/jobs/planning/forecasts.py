@@ -1,0 +1,75 @@
+"""Start and finish times for every job, worked out off the request path and stored on its row.
+
+They are stored as Unix times, which stay true as time passes, so a row is rewritten only on real news.
+"""
+
+import time
+from typing import Any
+
+import scheduler
+from fleet import news
+from fleet.inventory.overview import load_fleet
+from fleet.jobs.models import Job
+from fleet.jobs.models.jobs import ACTIVE
+from fleet.jobs.planning import snapshots
+from fleet.locking import exclusive
+from gpufleet import schemas
+from gpufleet.states import JobState
+
+TIMES = ("start_p50", "start_p90", "finish_p50", "finish_p90")
+RE_ESTIMATES = 200
+MAX_WRITES = 300
+_Forecast = dict[str, Any]
+
+
+def refresh() -> None:
+    if not Job.objects.filter(state__in=ACTIVE).exists():
+        return
+    now_s = time.time()
+    snapshot = snapshots.shared().take(load_fleet(), now_s, RE_ESTIMATES)
+    etas = scheduler.forecast(snapshot, now_s)
+    states = {job.id: JobState.QUEUED for job in snapshot.queued} | {r.job.id: JobState.RUNNING for r in snapshot.running}
+    changes = []
+    for pk, old, quoted in Job.objects.filter(state__in=ACTIVE).values_list("pk", "forecast", "quote__at"):
+        if pk in etas and _differs(old, new := _absolute(etas[pk], now_s), now_s):
+            quote = states[pk] == JobState.QUEUED and quoted is None and new["start_p50"] is not None
+            changes.append((pk, {"forecast": new, **({"quote": {**new, "at": now_s}} if quote else {})}, old))
+    # Jobs with no forecast yet come first; the rest take turns, by the age of theirs.
+    changes.sort(key=lambda change: change[2].get("made", 0))
+    if changes:
+        with exclusive():
+            for pk, fields, _ in changes[:MAX_WRITES]:
+                Job.objects.filter(pk=pk, state=states[pk]).update(**fields)
+                news.changed("jobs", f"job.{pk}")
+
+
+def _absolute(eta: scheduler.Eta, now_s: float) -> _Forecast:
+    seconds = {name: getattr(eta, f"{name}_s") for name in TIMES}
+    return {
+        **{name: None if value is None else now_s + value for name, value in seconds.items()},
+        "basis": eta.basis,
+        "places": [[part.node, [use.index for use in part.cards]] for part in eta.allocations],
+        "made": now_s,
+    }
+
+
+def _differs(old: _Forecast, new: _Forecast, now_s: float) -> bool:
+    if not old or (old["basis"], old["places"]) != (new["basis"], new["places"]):
+        return True
+    for name in TIMES:
+        if old[name] is None or new[name] is None:
+            if old[name] != new[name]:
+                return True
+        elif abs(max(old[name], now_s) - new[name]) > max(1, 0.05 * (new[name] - now_s)):
+            return True
+    return False
+
+
+def eta_of(job: Job, now_s: float) -> schemas.Eta:
+    forecast = job.forecast
+    if not job.active:
+        return schemas.Eta()
+    left = {f"{name}_s": round(max(0, forecast[name] - now_s), 1) for name in TIMES if forecast.get(name)}
+    if job.state == JobState.RUNNING:
+        left |= {"start_p50_s": 0, "start_p90_s": 0}
+    return schemas.Eta(**left, basis=forecast.get("basis") or "not worked out yet")

@@ -1,0 +1,113 @@
+"""Rows in the scheduler's terms, and its answers in ours."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import scheduler
+from fleet.inventory.overview import CardView, NodeView
+from fleet.jobs import ledger
+from fleet.jobs.models import Job, Launch
+from gpufleet import schemas
+from gpufleet.states import NodeState
+
+# Adapter jobs ask for this label, which a node has unless its worker lacks the train extra.
+TRAINER_LABEL = {"trainer": "installed"}
+_STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types", "labels", "node")
+
+
+def write_request(request: scheduler.Request) -> dict[str, Any]:
+    return {name: getattr(request, name) for name in _STORED}
+
+
+def read_request(stored: dict[str, Any]) -> scheduler.Request:
+    return scheduler.Request(**{**stored, "gpu_types": tuple(stored["gpu_types"])})
+
+
+def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
+    spec = job.parsed
+    command: str | tuple[str, ...] = tuple(spec.command) if isinstance(spec.command, list) else spec.command or ""
+    size = None
+    if adapter := spec.adapter:
+        command = ("adapter:" + adapter.base_model.strip("/").replace("/", ":"),)
+        size = adapter.steps and adapter.steps * adapter.batch_size
+    return scheduler.Work(
+        user=job.owner.username,
+        project=spec.project,
+        name=spec.name,
+        command=command,
+        request=read_request(request or job.request),
+        time_limit_s=spec.time_limit,
+        size=size,
+    )
+
+
+def job_of(job: Job, work: scheduler.Work) -> scheduler.Job:
+    return scheduler.Job(
+        id=job.pk,
+        request=work.request,
+        user=work.user,
+        project=work.project,
+        admin=job.owner.is_superuser,
+        priority=job.priority,
+        preemptible=job.parsed.preemptible,
+        submitted_s=job.submitted_at.timestamp(),
+        queued_s=job.queued_at.timestamp(),
+        time_limit_s=work.time_limit_s,
+    )
+
+
+def nodes_of(fleet: list[NodeView]) -> tuple[scheduler.Node, ...]:
+    return tuple(
+        scheduler.Node(
+            name=view.node.name,
+            cpus=view.cpus,
+            ram_mb=view.ram_mb,
+            ram_available_mb=view.reading.ram_available_mb if view.reading else None,
+            cards=tuple(_card(card) for card in ledger.cards_of(view).values()),
+            slots=view.node.slots,
+            labels={**(TRAINER_LABEL if view.node.facts.get("can_train", True) else {}), **view.node.labels},
+            unavailable="" if view.state == NodeState.ONLINE else f"{view.state} ({view.reason.rstrip('.')})",
+            open_to=view.open_to,
+        )
+        for view in fleet
+    )
+
+
+def _card(card: CardView) -> scheduler.Card:
+    gpu = card.gpu
+    return scheduler.Card(
+        index=gpu.index,
+        type=gpu.type,
+        total_mb=gpu.vram_total_mb,
+        usable_mb=card.usable_mb,
+        unified=gpu.unified,
+        speed=card.speed,
+        simulated=gpu.simulated,
+        # Others' use of unified memory is in the node's available RAM already.
+        foreign_mb=0 if gpu.unified else card.foreign_mb or 0,
+        holder=card.holder,
+        unavailable=card.unavailable,
+    )
+
+
+def allocation_of(view: NodeView, launch: Launch) -> scheduler.Allocation:
+    uses = tuple(
+        scheduler.CardUse(index, reservation.vram_mb, reservation.whole, card.used_by(reservation))
+        for index, card in ledger.cards_of(view).items()
+        for reservation in card.reservations
+        if reservation.launch_id == launch.pk
+    )
+    return scheduler.Allocation(view.node.name, uses, launch.cpus, launch.ram_mb, launch.ram_used_mb or 0)
+
+
+def simulated_cards(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, int | None]]:
+    return frozenset((node.name, card.index) for node in nodes for card in node.cards if card.simulated)
+
+
+def placement_of(explanation: scheduler.Explanation, simulated: frozenset[tuple[str, int | None]]) -> schemas.Placement:
+    placement = schemas.Placement(**asdict(explanation))
+    for candidate in placement.candidates:
+        candidate.simulated = (candidate.node, candidate.gpu) in simulated
+        candidate.factors = {name: value for name, value in candidate.factors.items() if math.isfinite(value)}
+    return placement

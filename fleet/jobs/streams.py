@@ -1,0 +1,99 @@
+"""A launch's log and metrics file, kept as the bytes that the job wrote."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+from uuid import UUID
+
+from fleet.web.files import stored
+from gpufleet import wire
+from gpufleet.units import MIB
+
+Stream = Literal["log", "metrics"]
+MAX_METRICS_LINE = 64 * 1024
+
+
+def path_of(launch: UUID, stream: Stream) -> Path:
+    return stored(f"launches/{launch.hex[:2]}/{launch}.{stream}")
+
+
+def size_of(launch: UUID, stream: Stream) -> int:
+    try:
+        return path_of(launch, stream).stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def append(launch: UUID, stream: Stream, chunk: wire.Chunk, final: bool) -> bool:
+    """True if the stream grew. A repeated chunk changes nothing, and one that would leave a gap is dropped.
+
+    The file's size is the only record of how much has arrived. The worker keeps its copy until the launch
+    has ended here, so only the `final` write has to reach the disk.
+    """
+    size = size_of(launch, stream)
+    new = chunk.data[size - chunk.offset :] if chunk.offset <= size else b""
+    if not new and not (final and size):
+        return False
+    path = path_of(launch, stream)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.seek(size)
+        file.write(new)
+        file.flush()
+        if final:
+            os.fsync(file.fileno())
+    return bool(new)
+
+
+def read(launch: UUID, stream: Stream, offset: int, length: int) -> Iterator[bytes]:
+    if length <= 0:
+        return
+    with path_of(launch, stream).open("rb") as file:
+        file.seek(offset)
+        while length > 0 and (block := file.read(min(MIB, length))):
+            length -= len(block)
+            yield block
+
+
+def tail(launch: UUID, stream: Stream, length: int) -> bytes:
+    size = size_of(launch, stream)
+    return b"".join(read(launch, stream, max(0, size - length), min(size, length)))
+
+
+def read_metrics(launch: UUID, offset: int, limit: int, complete: bool) -> tuple[list[dict[str, Any]], int, bool]:
+    """Up to `limit` points from `offset`; the offset after them; and whether more are there now."""
+    points: list[dict[str, Any]] = []
+    if offset >= size_of(launch, "metrics"):
+        return points, offset, False
+    with path_of(launch, "metrics").open("rb") as file:
+        file.seek(offset)
+        while line := file.readline(MAX_METRICS_LINE):
+            if not (line.endswith(b"\n") or complete or len(line) == MAX_METRICS_LINE):
+                break
+            if len(points) == limit:
+                return points, offset, True
+            offset += len(line)
+            if (point := parse_point(line)) is not None:
+                points.append(point)
+    return points, offset, False
+
+
+def parse_point(line: bytes) -> dict[str, Any] | None:
+    """None unless the line is a JSON object. NaN and infinity become null, as JSON has neither."""
+    try:
+        point = json.loads(line, parse_constant=lambda _: None, parse_float=_finite)
+    except (ValueError, RecursionError):
+        return None
+    return point if isinstance(point, dict) else None
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
+
+
+def number(point: dict[str, Any], key: str) -> float | None:
+    value = point.get(key)
+    return value if type(value) in (int, float) and abs(value or 0) < 1e18 else None

@@ -1,0 +1,1 @@
+"""`gpufleet up`: the whole control plane in one process, with workers beside it."""

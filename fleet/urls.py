@@ -1,0 +1,17 @@
+from django.contrib import admin
+from django.urls import include, path
+from django.views.generic import RedirectView
+
+from fleet.api import api, healthz, no_such_route
+
+admin.site.site_header = admin.site.site_title = "gpufleet admin"
+
+urlpatterns = [
+    path("healthz", healthz),
+    path("api/v1/", api.urls),
+    path("api/<path:route>", no_such_route),
+    path("admin", RedirectView.as_view(url="/admin/")),
+    path("admin/", admin.site.urls),
+    path("", include("fleet.accounts.urls")),
+    path("", include("fleet.dashboard.urls")),
+]

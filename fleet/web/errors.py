@@ -1,0 +1,43 @@
+from typing import Any, TypeVar
+
+from django.db.models import Model, QuerySet
+from django.http import Http404
+
+from gpufleet.errors import UserError
+
+M = TypeVar("M", bound=Model)
+
+
+class Refusal(UserError):
+    """A well-formed request that can't be met. The API answers with `status`."""
+
+    status = 409
+
+
+class Unauthorized(Refusal):
+    status = 401
+
+
+class Forbidden(Refusal):
+    status = 403
+
+
+class Gone(Refusal):
+    status = 410
+
+
+class LengthRequired(Refusal):
+    status = 411
+
+
+class TooLarge(Refusal):
+    status = 413
+
+
+def find(rows: QuerySet[M], missing: str, **lookup: Any) -> M:
+    """The one row, or a 404 that says `missing`."""
+    storable = not any(isinstance(value, str) and "\0" in value for value in lookup.values())
+    row = rows.filter(**lookup).first() if storable else None
+    if row is None:
+        raise Http404(missing)
+    return row

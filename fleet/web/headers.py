@@ -1,0 +1,35 @@
+"""Middleware that reads or sets one header."""
+
+import zoneinfo
+from collections.abc import Callable
+
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+
+# No inline script runs, so markup that slipped into a page could do nothing. Bars set their width inline.
+_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+
+View = Callable[[HttpRequest], HttpResponse]
+
+
+def content_security_policy(get_response: View) -> View:
+    def middleware(request: HttpRequest) -> HttpResponse:
+        response = get_response(request)
+        response.headers.setdefault("Content-Security-Policy", _POLICY)
+        return response
+
+    return middleware
+
+
+def readers_time_zone(get_response: View) -> View:
+    """The pages' script leaves the browser's zone in a cookie."""
+
+    def middleware(request: HttpRequest) -> HttpResponse:
+        try:
+            zone = zoneinfo.ZoneInfo(request.COOKIES["gpufleet_zone"])
+        except (KeyError, ValueError, OSError):
+            zone = None
+        with timezone.override(zone):
+            return get_response(request)
+
+    return middleware
