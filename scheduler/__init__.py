@@ -32,7 +32,7 @@ from .model import (
     Settings,
     Snapshot,
 )
-from .ordering import accrue_usage, cards_held
+from .usage import accrue_usage, cards_held
 from .planner import plan
 from .policies import POLICIES
 from .results import Candidate, Eta, Explanation, Misfit, Plan, Preemption, Preview, Start, Wait

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from .demand import Ask, Demand, Misses
 from .fleet import Fleet, Floats, Ints
-from .ledger import Ledger, longest_run_s
+from .ledger import Ledger
 from .model import Job, JobId, Quota, Request, Running, Snapshot
-from .ordering import ages_waited, queue_order
+from .ordering import Queue, ages_waited
 from .placement import Choice, Placer
 from .preemption import Claim, Preemptor
 from .quotas import QuotaBook
@@ -28,7 +28,7 @@ class Cluster:
         self.fleet = Fleet(snapshot.nodes, snapshot.settings)
         running = sorted(snapshot.running, key=attrgetter("job.id"))
         self.ledger = Ledger(self.fleet, running, now)
-        self.queue = {job.id: job for job in snapshot.queued}
+        self.queue = Queue(self.fleet, snapshot.queued)
         self.usage = dict(snapshot.usage)
         self.quotas: Mapping[str, Quota] = snapshot.quotas
         self.recent = list(snapshot.recent)
@@ -70,8 +70,8 @@ class Cycle:
     def __init__(self, cluster: Cluster, now: float) -> None:
         self.cluster, self.now = cluster, now
         self.settings = cluster.fleet.settings
-        ready = (job for job in cluster.queue.values() if not job.held)
-        self.order = queue_order(ready, cluster.usage, cluster.fleet, now)
+        self._line = cluster.queue.line(cluster.usage, now)
+        self.order = self._line.jobs
         self.holds = Holds(cluster.ledger, now)
         self.book = QuotaBook(cluster.fleet, cluster.quotas, cluster.ledger.runs)
         self.over_quota: dict[JobId, str] = {}
@@ -82,21 +82,22 @@ class Cycle:
         self._preemptors = 0
         self._full, self._too_large = Misses(), Misses()
         self._longest_s: dict[Ask, float] = {}
-        self._unreservable: set[Ask] = set()
-        self._unclaimable: set[tuple[int, Ask]] = set()
 
     def starts(self) -> Iterator[Started]:
         """Run the pass, yielding each job just before it is entered in the ledger."""
-        for self.reached, job in enumerate(self.order, 1):
-            ask = self._within_quota(job) if job.project in self.book.quotas else self.cluster.ask(job)
-            if ask is None:
+        asks, quotas = self.cluster.queue.asks, self.book.quotas
+        # Most of a long queue repeats an ask that has just failed, and is passed over here.
+        settled: dict[int, tuple[int, float]] = {}
+        for self.reached, (job, number, run_s) in enumerate(zip(*self._line, strict=True), 1):
+            ask = self._within_quota(job) if job.project in quotas else asks[number]
+            known = settled.get(number)
+            if ask is None or (known and job.priority <= known[0] and run_s > known[1]):
                 continue
-            started = self._place(job, ask)
-            if started:
+            if started := self._place(job, ask, run_s):
                 yield started
                 self._enter(started)
-            elif not self._claim(job, ask) and len(self.reserved) < self.settings.reservations:
-                self._reserve(job, ask)
+            elif not self._claim(job, ask) and not self._reserve(job, ask) and ask.most_part == 1:
+                settled[number] = (job.priority, self._longest_s[ask])
 
     def _within_quota(self, job: Job) -> Ask | None:
         if refusal := self.book.refusal(job, ages_waited(job, self.now, self.settings) > 0):
@@ -104,12 +105,12 @@ class Cycle:
             return None
         return self.cluster.ask(job, self.book.most_part(job))
 
-    def _place(self, job: Job, ask: Ask) -> Started | None:
+    def _place(self, job: Job, ask: Ask, run_s: float) -> Started | None:
         # Room only shrinks during a pass, so what an equal ask found earlier bounds what this one can.
         longest_s = self._longest_s.get(ask)
         if longest_s is None:
             longest_s = self._longest_s[ask] = self._look(ask)
-        if longest_s <= 0 or longest_run_s(job, self.cluster.fleet.top_speed) > longest_s:
+        if longest_s <= 0 or run_s > longest_s:
             return None
         demand = self.cluster.demand(ask)
         room = self.holds.room_for(job, demand)
@@ -133,7 +134,7 @@ class Cycle:
         self.holds.note_start(run.job, choice.demand, columns, charges)
         self.cluster.ledger.add(run, columns, charges)
         self.book.add(run)
-        del self.cluster.queue[run.job.id]
+        del self.cluster.queue.jobs[run.job.id]
 
     @cached_property
     def _preemptor(self) -> Preemptor:
@@ -143,26 +144,22 @@ class Cycle:
         preemptor = self._preemptor
         if job.priority <= preemptor.lowest or self._preemptors >= _MOST_PREEMPTORS:
             return False
-        if (job.priority, ask) in self._unclaimable:
-            return False
-        demand = None if preemptor.hopeless(job.priority, ask) else self.cluster.demand(ask)
-        claim = demand and preemptor.claim(job, demand)
-        if not claim:
-            self._unclaimable.add((job.priority, ask))
+        claim = None if preemptor.hopeless(job.priority, ask) else preemptor.claim(job, self.cluster.demand(ask))
+        if claim is None:
             return False
         self.claims[job.id] = claim
         self._preemptors += bool(claim.victims)
         self.book.promise(job)
         return True
 
-    def _reserve(self, job: Job, ask: Ask) -> None:
-        if ask in self._unreservable or self._too_large.covers(ask):
-            return
+    def _reserve(self, job: Job, ask: Ask) -> bool:
+        if len(self.reserved) >= self.settings.reservations or self._too_large.covers(ask):
+            return False
         ages = ages_waited(job, self.now, self.settings)
         columns = self.holds.reserve(job, self.cluster.demand(ask), ages)
         if columns is None:
-            self._unreservable.add(ask)
             self._too_large.add(ask)
         else:
             self.reserved[job.id] = columns
             self.book.promise(job)
+        return columns is not None

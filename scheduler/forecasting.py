@@ -10,7 +10,7 @@ import numpy as np
 from .cycle import Cluster
 from .feasibility import check_fit
 from .model import Job, JobId, Running, Snapshot
-from .ordering import queue_order
+from .ordering import Queue
 from .planner import plan
 from .playing import Play, Turn, left_s
 from .results import Eta, Preview
@@ -34,13 +34,11 @@ def forecast(
     extrapolated. Later submissions are not foreseen. The draws are seeded, so equal inputs give equal results.
     """
     cluster = Cluster(snapshot, now)
-    ready = queue_order((job for job in snapshot.queued if not job.held), cluster.usage, cluster.fleet, now)
+    ready = cluster.queue.line(cluster.usage, now).jobs
     held = sorted((job for job in snapshot.queued if job.held), key=lambda job: job.id)
     jobs = [run.job for run in cluster.ledger.runs.values()] + ready + held
     wanted = {job.id for job in jobs} if only is None else set(only)
-    cluster.queue = {
-        job.id: job for job in ready[:_MOST_PLAYED] + [job for job in held if job.after][:_MOST_PLAYED]
-    }
+    cluster.queue = Queue(cluster.fleet, ready[:_MOST_PLAYED] + [job for job in held if job.after][:_MOST_PLAYED])
     results = [
         Play(cluster, now, dict(zip((job.id for job in jobs), luck, strict=True))).run(wanted, ready, work)
         for luck in _draws(len(jobs), plays)

@@ -166,7 +166,7 @@ class Settings:
     """One of `POLICIES`."""
     preemption: bool = True
     reservations: int = 1
-    fair_share_s: float = 24 * 3600.0
+    fair_share_s: float = 3 * 3600.0
     half_life_s: float = 24 * 3600.0
     ageing_s: float = 24 * 3600.0
     ageing_points: int = 10

@@ -1,91 +1,124 @@
 """The order of the queue: priority with ageing, then fair share between users."""
 
-import math
-import os
+import copy
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
+from typing import NamedTuple
 
-from .fleet import Fleet
-from .ledger import UNKNOWN_RUN_S
-from .model import Job, Request, Settings
+import numpy as np
 
-# Fair share counts a job without cards by its CPUs, this many to a card.
-_CPUS_PER_CARD = 16
-# A user who has had the whole fleet for this long gets half of the largest handicap.
-_HALF_HANDICAP_S = float(os.environ.get("HH", 3600.0))
+from .demand import Ask
+from .fleet import Fleet, Floats, Ints
+from .ledger import UNKNOWN_RUN_S, longest_run_s
+from .model import Job, JobId, Settings
+from .usage import cards_held
 
+# Loads below what the whole fleet does in this time make little difference to the handicap.
+_SMALL_LOAD_S = 60.0
+# Waiting counts half for a user who has lately had this much of the fleet.
+_WELL_SERVED = 0.5
 
-def accrue_usage(
-    usage: float, elapsed_s: float, cards: float = 0, half_life_s: float = Settings().half_life_s
-) -> float:
-    """A user's usage `elapsed_s` later, having held `cards` all the while (see `cards_held`)."""
-    kept = math.pow(0.5, max(elapsed_s, 0) / half_life_s)
-    return usage * kept + cards * half_life_s / math.log(2) * (1 - kept)
+_SUBMITTED, _READY, _PRIORITY, _USER, _WORK, _ASK, _LONGEST = range(7)
 
 
-def cards_held(request: Request, card_mb: float = 24 * 1024) -> float:
-    """What a request weighs in fair share. A share counts as its part of `card_mb`; 16 CPUs as one card."""
-    if not request.gpus:
-        return request.nodes * request.cpus / _CPUS_PER_CARD
-    if request.vram_mb and not request.exclusive and request.vram_mb < card_mb:
-        return request.nodes * request.gpus * request.vram_mb / card_mb
-    return request.nodes * request.gpus * (request.gpu_fraction or 1)
+def ready_s(job: Job) -> float:
+    return job.submitted_s if job.queued_s is None else job.queued_s
 
 
 def ages_waited(job: Job, now: float, settings: Settings) -> int:
     """How many whole ageing periods the job has waited. From the first on, it is *overdue*."""
-    waited_s = now - (job.submitted_s if job.queued_s is None else job.queued_s)
-    return int(waited_s // settings.ageing_s) if waited_s >= settings.ageing_s else 0
+    return int(max(now - ready_s(job), 0) // settings.ageing_s)
 
 
 def aged_priority(job: Job, now: float, settings: Settings) -> int:
     return job.priority + settings.ageing_points * ages_waited(job, now, settings)
 
 
-def queue_order(jobs: Iterable[Job], usage: Mapping[str, float], fleet: Fleet, now: float) -> list[Job]:
-    """Highest aged priority first; among equals, by submission time plus the user's handicap.
+class Line(NamedTuple):
+    """The ready jobs in order, with what lets a pass skip each one cheaply."""
 
-    The handicap grows with the user's past usage and with the work that they have queued up to and
-    including this job. So users take turns, each user's jobs keep their order, short work goes first, and,
-    as the handicap is bounded, a job is overtaken only for so long.
-    """
-    settings = fleet.settings
-    half = max(fleet.card_count, 1) * _HALF_HANDICAP_S
-    tiers: dict[int, list[Job]] = {}
-    for job in sorted(jobs, key=attrgetter("submitted_s", "id")):
-        tiers.setdefault(aged_priority(job, now, settings), []).append(job)
-    load = dict(usage)
-    ordered: list[Job] = []
-    for _, tier in sorted(tiers.items(), reverse=True):
-        due = []
-        for job in tier:
-            run_s = job.estimate.p50_s if job.estimate else job.time_limit_s or UNKNOWN_RUN_S
-            mine = load[job.user] = load.get(job.user, 0.0) + cards_held(job.request) * run_s
-            due.append(job.submitted_s + settings.fair_share_s * mine / (mine + half))
-        ordered += [tier[at] for at in sorted(range(len(tier)), key=due.__getitem__)]
-    return ordered
+    jobs: list[Job]
+    asks: list[int]
+    """Positions in `Queue.asks`."""
+    longest_s: list[float]
+    """`longest_run_s` on the fastest card."""
 
 
-class UsageMeter:
-    """Fair-share usage as jobs start and stop, for playing time forward."""
+class Queue:
+    """The queued jobs. Those that are not held also have a column in a table, for sorting at every pass."""
 
-    def __init__(self, usage: Mapping[str, float], now: float, half_life_s: float) -> None:
-        self._half_life_s = half_life_s
-        self._meters = {user: (used, now, 0.0) for user, used in usage.items()}
+    def __init__(self, fleet: Fleet, jobs: Iterable[Job]) -> None:
+        self._fleet = fleet
+        self.jobs: dict[JobId, Job] = {}
+        self.asks: list[Ask] = []
+        self._ask_numbers: dict[tuple[object, ...], int] = {}
+        self._user_numbers: dict[str, int] = {}
+        self._ready: list[Job] = []
+        self._table: Floats = np.empty((0, _LONGEST + 1))
+        self._added: list[float] = []
+        for job in sorted(jobs, key=attrgetter("id")):
+            self.add(job)
 
-    def start(self, job: Job, now: float) -> None:
-        self._change(job.user, cards_held(job.request), now)
+    def copy(self) -> "Queue":
+        twin = copy.copy(self)
+        twin.jobs, twin._ready, twin._added = self.jobs.copy(), self._ready.copy(), self._added.copy()
+        return twin
 
-    def stop(self, job: Job, now: float) -> None:
-        self._change(job.user, -cards_held(job.request), now)
+    def add(self, job: Job) -> None:
+        """Add a job, or replace a held one."""
+        self.jobs[job.id] = job
+        if job.held:
+            return
+        key = (job.request, job.user if self._fleet.restricted and not job.admin else None, job.avoid)
+        ask = self._ask_numbers.setdefault(key, len(self.asks))
+        if ask == len(self.asks):
+            self.asks.append(Ask(*key))
+        user = self._user_numbers.setdefault(job.user, len(self._user_numbers))
+        run_s = job.estimate.p50_s if job.estimate else job.time_limit_s or UNKNOWN_RUN_S
+        work, longest_s = cards_held(job.request) * run_s, longest_run_s(job, self._fleet.top_speed)
+        self._ready.append(job)
+        self._added += (job.submitted_s, ready_s(job), job.priority, user, work, ask, longest_s)
 
-    def read(self, users: Iterable[str], now: float) -> dict[str, float]:
-        return {user: self._used(user, now) for user in users}
+    def users(self) -> set[str]:
+        return {job.user for job in self.jobs.values()}
 
-    def _used(self, user: str, now: float) -> float:
-        used, since_s, cards = self._meters.get(user, (0.0, now, 0.0))
-        return accrue_usage(used, now - since_s, cards, self._half_life_s)
+    def line(self, usage: Mapping[str, float], now: float) -> Line:
+        """Highest aged priority first; among equals, the longest wait less the user's handicap.
 
-    def _change(self, user: str, cards: float, now: float) -> None:
-        held = self._meters[user][2] if user in self._meters else 0.0
-        self._meters[user] = (self._used(user, now), now, max(held + cards, 0.0))
+        The handicap grows with the user's past usage and with the work that they have queued up to and
+        including this job. So users take turns, each user's jobs keep their order, and short work goes
+        first. Waiting counts for less while a user has much of the fleet, or a week-long sweep would age
+        its way past everyone else.
+        """
+        settings, table = self._fleet.settings, self._tidy().T
+        cards = max(self._fleet.card_count, 1)
+        users = table[_USER].astype(np.intp)
+        past = np.array([usage.get(name, 0.0) for name in self._user_numbers])[users]
+        served = np.minimum(past / (cards * settings.half_life_s / np.log(2)), 1)
+        pace = 1 / (1 + (served / _WELL_SERVED) ** 4)
+        ages = np.maximum(now - table[_READY], 0) * pace // settings.ageing_s
+        rank = -table[_PRIORITY] - settings.ageing_points * ages
+        load = past + _running_totals(table[_WORK], users, np.lexsort((table[_SUBMITTED], rank, users)))
+        handicap_s = settings.fair_share_s * np.log2(1 + load / (cards * _SMALL_LOAD_S))
+        order = np.lexsort((handicap_s.round(3) - (now - table[_SUBMITTED]) * pace, rank))
+        jobs = [self._ready[at] for at in order.tolist()]
+        return Line(jobs, table[_ASK, order].astype(np.intp).tolist(), table[_LONGEST, order].tolist())
+
+    def _tidy(self) -> Floats:
+        """Take in the jobs added, and drop those that have left `jobs`."""
+        if self._added:
+            self._table = np.concatenate([self._table, np.reshape(self._added, (-1, _LONGEST + 1))])
+            self._added = []
+        jobs = self.jobs
+        kept = [at for at, job in enumerate(self._ready) if jobs.get(job.id) is job]
+        if len(kept) < len(self._ready):
+            self._table, self._ready = self._table[kept], [self._ready[at] for at in kept]
+        return self._table
+
+
+def _running_totals(work: Floats, users: Ints, order: Ints) -> Floats:
+    """Each job's work plus that of its user's jobs before it. `order` keeps each user's jobs together."""
+    sums = np.concatenate([[0], work[order].cumsum()])
+    totals = np.empty(len(work))
+    totals[order] = sums[1:] - sums[users[order].searchsorted(users[order])]
+    return totals

@@ -28,7 +28,7 @@ def plan(snapshot: Snapshot, now: float, explain: Collection[JobId] | None = Non
 
 
 def _preemptions(cycle: Cycle) -> tuple[Preemption, ...]:
-    queue, runs = cycle.cluster.queue, cycle.cluster.ledger.runs
+    queue, runs = cycle.cluster.queue.jobs, cycle.cluster.ledger.runs
     return tuple(
         Preemption(
             victim,
@@ -42,7 +42,7 @@ def _preemptions(cycle: Cycle) -> tuple[Preemption, ...]:
 
 
 def _waits(cycle: Cycle, explain: Collection[JobId] | None, cut_short: bool) -> tuple[Wait, ...]:
-    queue = cycle.cluster.queue
+    queue = cycle.cluster.queue.jobs
     wanted = queue.keys() if explain is None else queue.keys() & explain
     if not wanted:
         return ()

@@ -13,7 +13,7 @@ from .demand import Ask
 from .fleet import CPU, SLOTS
 from .ledger import scaled
 from .model import Allocation, Estimate, Job, JobId, Running
-from .ordering import UsageMeter, cards_held
+from .usage import UsageMeter, cards_held
 
 # A pass costs about as much as looking at this many queued jobs, and so does each start.
 _PASS_WORK = 100
@@ -56,14 +56,14 @@ class Play:
 
     def __init__(self, cluster: Cluster, now: float, luck: dict[JobId, float]) -> None:
         self._cluster = copy.copy(cluster)
-        self._cluster.ledger, self._cluster.queue = cluster.ledger.copy(), dict(cluster.queue)
+        self._cluster.ledger, self._cluster.queue = cluster.ledger.copy(), cluster.queue.copy()
         self._meter = UsageMeter(cluster.usage, now, cluster.fleet.settings.half_life_s)
         self._now, self._luck = now, luck
         self._turns: dict[JobId, Turn] = {}
         self._ends: list[tuple[float, JobId]] = []
         self._preempted: dict[JobId, Job] = {}
         self._resumed: set[JobId] = set()
-        self._children = [job for job in cluster.queue.values() if job.held]
+        self._children = [job for job in cluster.queue.jobs.values() if job.held]
         self._done: set[JobId] = set()
         for run in cluster.ledger.runs.values():
             self._begin(run)
@@ -71,19 +71,19 @@ class Play:
     def run(self, wanted: set[JobId], ready: list[Job], work: int) -> dict[JobId, Turn]:
         """Play until the `wanted` jobs have started. `ready` is the whole queue, played or not, in order."""
         cluster = self._cluster
-        left_out = [job for job in ready if job.id not in cluster.queue]
-        going = bool(cluster.queue)
+        left_out = [job for job in ready if job.id not in cluster.queue.jobs]
+        going = bool(cluster.queue.jobs)
         while going and work > 0:
-            cluster.usage = self._meter.read({job.user for job in cluster.queue.values()}, self._now)
+            cluster.usage = self._meter.read(cluster.queue.users(), self._now)
             cycle = Cycle(cluster, self._now)
             runs = [started.run for started in cycle.starts()]
-            work -= _PASS_WORK * (1 + len(runs)) + len(cycle.order) + len(cluster.ledger.runs) // 4
+            work -= _PASS_WORK * (1 + len(runs)) + len(cycle.order) // 4 + len(cluster.ledger.runs) // 16
             for run in runs:
                 self._begin(run)
             for claim in cycle.claims.values():
                 for victim in claim.victims:
                     self._preempt(victim)
-            if wanted <= self._turns.keys() or (left_out and not cluster.queue):
+            if wanted <= self._turns.keys() or (left_out and not cluster.queue.jobs):
                 break
             going = self._advance()
         if not wanted <= self._turns.keys():
@@ -119,12 +119,12 @@ class Play:
             job = cluster.ledger.remove(heapq.heappop(self._ends)[1]).job
             self._meter.stop(job, then)
             if job.id in self._preempted:
-                cluster.queue[job.id] = self._preempted.pop(job.id)
+                cluster.queue.add(self._preempted.pop(job.id))
             else:
                 self._done.add(job.id)
         for child in self._children:
             if self._done.issuperset(child.after):
-                cluster.queue[child.id] = replace(child, held="", queued_s=then)
+                cluster.queue.add(replace(child, held="", queued_s=then))
         self._children = [child for child in self._children if not self._done.issuperset(child.after)]
         return True
 

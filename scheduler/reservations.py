@@ -1,7 +1,5 @@
 """Room kept for blocked jobs, and what may still run there meanwhile (backfill)."""
 
-import os
-
 import numpy as np
 
 from .demand import Demand
@@ -61,8 +59,8 @@ class Holds:
             return None
         parts = ledger.parts_on(among)
         columns, spare, until = self._soonest(demand, among, parts, ledger.expect_ends(parts, self.now))
-        self.keep(job, columns, spare, self.now if ages >= int(os.environ.get("NB", 1)) else until)
-        if ages >= int(os.environ.get("OL", 2)):
+        self.keep(job, columns, spare, self.now if ages >= 1 else until)
+        if ages >= 2:
             # Estimates can be wrong for ever, and move the reservation from node to node. The nodes whose
             # blockers started first can only drain, so keeping those too makes the start certain.
             started = np.array([ledger.runs[ledger.owners[part]].started_s for part in parts.tolist()])

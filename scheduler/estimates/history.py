@@ -23,11 +23,11 @@ _OTHER_SHAPE = 0.12
 _OTHER_ARGUMENTS = 0.3
 _OTHER_COMMAND = 0.01
 _OTHER_USER = 0.001
-_NOT_COMPLETED = 0.6
 _FADING = 0.2
 
-# Each widens p90, in logs: for having few runs to go on, and for runs that stopped before their work was done.
-_FEW_RUNS_MARGIN, _FAILURE_MARGIN, _BASE_MARGIN = 0.7, 0.4, -0.08
+# p90 is widened, in logs, for having few runs to go on, and for the share of runs that did not show their
+# full length: those that failed, and those still going.
+_FEW_RUNS_MARGIN, _FAILED_MARGIN, _RUNNING_MARGIN, _BASE_MARGIN = 0.7, 0.4, 0.3, -0.15
 # A job that is slightly late is still likely to end soon, so each run also counts a little as a slower one.
 _LATE_FACTOR, _LATE_WEIGHT = 1.2, 0.15
 _CLIPPED_SHARE = 0.05
@@ -193,18 +193,13 @@ def _weights(table: Floats, same: Flags, idle_s: Floats) -> Floats:
     own = likeness / np.maximum(rank, 1) * (1 + idle_s / 3600) ** -_FADING
     # Other people's runs say little one by one, so the newest of them count for hardly more than the rest.
     others = _OTHER_USER * np.arange(1, len(rank) + 1) ** -0.3
-    weights = np.where(near, own, others) * np.where(shape, 1, _OTHER_SHAPE)
-    return np.asarray(weights * np.where(table[_FAILED], _NOT_COMPLETED, 1))
+    return np.asarray(np.where(near, own, others) * np.where(shape, 1, _OTHER_SHAPE))
 
 
 def _margin(sample: _Sample) -> float:
     shares = sample.weights / sample.weights.sum()
-    scarcity = math.sqrt(shares @ shares)
-    return math.exp(
-        max(
-            _BASE_MARGIN + _FEW_RUNS_MARGIN * scarcity + _FAILURE_MARGIN * (shares @ sample.table[_FAILED]), 0
-        )
-    )
+    cut_short = _FAILED_MARGIN * sample.table[_FAILED] + _RUNNING_MARGIN * sample.table[_OPEN]
+    return math.exp(max(_BASE_MARGIN + _FEW_RUNS_MARGIN * math.sqrt(shares @ shares) + shares @ cut_short, 0))
 
 
 def _is_clipped(sample: _Sample) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..fleet import Flags, Floats
 
-_P90_LEVELS = np.linspace(0.89, 0.95, 5)
+_P90_LEVELS = np.linspace(0.86, 0.95, 10)
 _MIDDLE_LEVELS = np.array([0.3, 0.5, 0.7])
 _STEPS = np.linspace(0, 1, 16)
 # The share of runs that a guess must gain to be worth moving a factor of e away from the median.
@@ -40,5 +40,5 @@ class Survival:
         return float(guesses[(near - _MOVE_COST * np.abs(np.log(guesses / median))).argmax()])
 
     def high(self) -> float:
-        """The geometric mean of several quantiles around p92: any single one jumps from clump to clump."""
+        """The geometric mean of several quantiles around p90: any single one jumps from clump to clump."""
         return float(np.exp(np.log(self.quantiles(_P90_LEVELS)).sum() / len(_P90_LEVELS)))

@@ -14,7 +14,7 @@ from ..estimates.records import Run
 from ..feasibility import misfit_on
 from ..forecasting import forecast
 from ..model import Estimate, Job, Node, Request, Running, Settings, Snapshot
-from ..ordering import UsageMeter
+from ..usage import UsageMeter
 from .pack import learn
 from .predict import by_submission
 from .traces import TraceJob
@@ -92,14 +92,14 @@ class _Replay:
         if self._fifo:
             self._line.append(job)
         else:
-            self._cluster.queue[number] = job
+            self._cluster.queue.add(job)
 
     def _plan(self) -> None:
         cluster = self._cluster
-        if not cluster.queue:
+        if not cluster.queue.jobs:
             return
         self._review()
-        cluster.usage = self._meter.read({job.user for job in cluster.queue.values()}, self._now)
+        cluster.usage = self._meter.read(cluster.queue.users(), self._now)
         for run in [started.run for started in Cycle(cluster, self._now).starts()]:
             self._start(run)
 
@@ -107,9 +107,8 @@ class _Replay:
         """The planner sees only the head of the line."""
         queue = self._cluster.queue
         self._plan()
-        while self._line and not queue:
-            queue[self._line[0].id] = self._line[0]
-            self._line.popleft()
+        while self._line and not queue.jobs:
+            queue.add(self._line.popleft())
             self._plan()
 
     def _start(self, run: Running) -> None:
@@ -146,7 +145,7 @@ class _Replay:
         for number in arrived:
             if self._outcomes[number].start_s is not None:
                 self._outcomes[number].predicted_start_s = self._now
-            elif number in cluster.queue and self._quotes and not self._fifo:
+            elif number in cluster.queue.jobs and self._quotes and not self._fifo:
                 # Which jobs will wait is not known ahead, so the spacing assumes that half of them do.
                 if self._waited % max(len(self._jobs) // (2 * self._quotes), 1) == 0:
                     sample.append(number)
@@ -154,7 +153,7 @@ class _Replay:
         if not sample:
             return
         running = tuple(replace(run, remaining=self._remaining(run)) for run in cluster.ledger.runs.values())
-        queued, recent = tuple(cluster.queue.values()), tuple(cluster.recent[-MIX_WINDOW:])
+        queued, recent = tuple(cluster.queue.jobs.values()), tuple(cluster.recent[-MIX_WINDOW:])
         snapshot = Snapshot(
             self._nodes, running, queued, cluster.usage, recent=recent, settings=self._settings
         )
