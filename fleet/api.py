@@ -26,7 +26,10 @@ class Api(NinjaAPI):
     def validation_error_from_error_contexts(self, error_contexts: list[Any]) -> Any:
         errors = [
             # A body's errors start with the name of the view's argument, which means nothing to the sender.
-            {**error, "loc": error["loc"][1:] if context.model.__ninja_param_source__ == "body" else error["loc"]}
+            {
+                **error,
+                "loc": error["loc"][1:] if context.model.__ninja_param_source__ == "body" else error["loc"],
+            }
             for context in error_contexts
             for error in context.pydantic_validation_error.errors()
         ]
@@ -35,7 +38,9 @@ class Api(NinjaAPI):
 
 
 # Swagger's page is off because it would load from a CDN; openapi.json works in any viewer.
-api = Api(title="gpufleet", version=gpufleet.__version__, urls_namespace="api", auth=PersonAuth(), docs_url=None)
+api = Api(
+    title="gpufleet", version=gpufleet.__version__, urls_namespace="api", auth=PersonAuth(), docs_url=None
+)
 for router in (accounts.router, inventory.router, jobs.router, adapters.router):
     api.add_router("", router)
 api.add_router("/worker", worker_api.router)

@@ -98,7 +98,9 @@ TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
         # A wheel carries the templates inside this package; a checkout has them beside it.
-        "DIRS": [_PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"],
+        "DIRS": [
+            _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
+        ],
         "APP_DIRS": True,
         "OPTIONS": {
             "builtins": ["fleet.dashboard.templatetags.display"],

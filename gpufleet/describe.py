@@ -10,7 +10,9 @@ def where(attempt: schemas.Attempt) -> str:
     places = []
     for node in attempt.nodes:
         indices = [str(card.index) for card in attempt.gpus if card.node == node]
-        places.append(f"{node} card{'s' if len(indices) > 1 else ''} {', '.join(indices)}" if indices else node)
+        places.append(
+            f"{node} card{'s' if len(indices) > 1 else ''} {', '.join(indices)}" if indices else node
+        )
     return "; ".join(places) + (" (simulated)" if attempt.simulated else "")
 
 
@@ -29,4 +31,8 @@ def finishes(eta: schemas.Eta) -> str:
 
 
 def ran_for(timed: schemas.Job | schemas.Attempt, now: datetime) -> str:
-    return show_duration(((timed.ended_at or now) - timed.started_at).total_seconds()) if timed.started_at else ""
+    return (
+        show_duration(((timed.ended_at or now) - timed.started_at).total_seconds())
+        if timed.started_at
+        else ""
+    )

@@ -83,8 +83,12 @@ class Resources(Strict):
 
 
 class AdapterSpec(Strict):
-    base_model: Text = Field(min_length=1, max_length=500, description="A Hub name, or a folder on the hosts.")
-    dataset: Text = Field(min_length=1, max_length=4000, description="upload:<sha256>, or a path on the hosts.")
+    base_model: Text = Field(
+        min_length=1, max_length=500, description="A Hub name, or a folder on the hosts."
+    )
+    dataset: Text = Field(
+        min_length=1, max_length=4000, description="upload:<sha256>, or a path on the hosts."
+    )
     steps: Count | None = Field(None, ge=1, le=10**9, description="Overrides epochs.")
     epochs: float = Field(3, gt=0, le=10**6)
     batch_size: Count = Field(4, ge=1, le=65536)
@@ -181,7 +185,9 @@ class JobSpec(Strict):
         if self.code is not None and self.workdir is not None:
             raise InvalidField(("workdir", "can't be used with code; keep one of the two"))
         if self.workdir is not None and not self.workdir.startswith("/"):
-            raise InvalidField(("workdir", "must be an absolute path on the hosts; use code to send a folder"))
+            raise InvalidField(
+                ("workdir", "must be an absolute path on the hosts; use code to send a folder")
+            )
         return self
 
     def _check_adapter_job(self) -> None:

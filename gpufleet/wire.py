@@ -21,7 +21,9 @@ POLL_S = 25
 
 def _clean(limit: int) -> BeforeValidator:
     """Odd text from a host, such as a process's name, must never cost it a heartbeat."""
-    return BeforeValidator(lambda text: str(text).encode(errors="replace").decode().replace("\0", " ")[:limit])
+    return BeforeValidator(
+        lambda text: str(text).encode(errors="replace").decode().replace("\0", " ")[:limit]
+    )
 
 
 Short = Annotated[str, _clean(200)]

@@ -23,7 +23,9 @@ def main() -> None:
     base = Path() if "GPUFLEET_JOB_ID" in os.environ else arguments.job.parent
     dataset = base / settings.dataset
     if not dataset.is_file():
-        raise TrainingError(f"adapter.dataset: {dataset} is not on this host. Upload it, or pin a node that has it.")
+        raise TrainingError(
+            f"adapter.dataset: {dataset} is not on this host. Upload it, or pin a node that has it."
+        )
     # By default OpenMP's threads spin while they wait for each other. On a host where one of them must
     # share its core, that makes a step many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

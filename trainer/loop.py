@@ -27,9 +27,13 @@ def train(settings: AdapterSpec, dataset: Path, out: Path) -> dict[str, Any]:
     base, tokenizer = models.load_base(settings.base_model, device)
     torch.manual_seed(settings.seed)
     model = models.add_adapter(base, settings)
-    max_length = min(settings.max_length, getattr(base.config, "max_position_embeddings", None) or settings.max_length)
+    max_length = min(
+        settings.max_length, getattr(base.config, "max_position_embeddings", None) or settings.max_length
+    )
     data = samples.tokenise(read_examples(dataset), tokenizer, max_length)
-    print(f"{len(data.kept)} examples: {data.cut} cut to {max_length} tokens, {data.skipped} more skipped for having no answer")
+    print(
+        f"{len(data.kept)} examples: {data.cut} cut to {max_length} tokens, {data.skipped} more skipped for having no answer"
+    )
     losses = _fit(model, data.kept, settings, device)
     tenth = max(1, len(losses) // 10)
     summary = {
@@ -46,7 +50,9 @@ def train(settings: AdapterSpec, dataset: Path, out: Path) -> dict[str, Any]:
     # PEFT's model card is a form of blanks.
     (out / "README.md").unlink(missing_ok=True)
     (out / "training.json").write_text(json.dumps(summary, indent=2) + "\n")
-    print(f"Saved the adapter. Its training loss went from {summary['first_loss']:.3f} to {summary['last_loss']:.3f}.")
+    print(
+        f"Saved the adapter. Its training loss went from {summary['first_loss']:.3f} to {summary['last_loss']:.3f}."
+    )
     return summary
 
 
@@ -54,18 +60,28 @@ def _fit(model: Any, data: list[samples.Sample], settings: AdapterSpec, device: 
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=settings.lr)
     total = settings.steps or math.ceil(settings.epochs * math.ceil(len(data) / settings.batch_size))
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the CPU, {torch.get_num_threads()} threads"
-    print(f"Training {sum(p.numel() for p in parameters):,} parameters for {total} steps on {where}", flush=True)
+    where = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"the CPU, {torch.get_num_threads()} threads"
+    )
+    print(
+        f"Training {sum(p.numel() for p in parameters):,} parameters for {total} steps on {where}", flush=True
+    )
     model.train()
     report(step=0, total_steps=total)
     losses: list[float] = []
     printed_s = 0.0
-    for step, batch in enumerate(islice(samples.batches(data, settings.batch_size, settings.seed), total), start=1):
+    for step, batch in enumerate(
+        islice(samples.batches(data, settings.batch_size, settings.seed), total), start=1
+    ):
         loss = model(**{name: tensor.to(device) for name, tensor in batch.items()}, use_cache=False).loss
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm)
         if not math.isfinite(loss.item() + norm.item()):
-            raise TrainingError(f"Training diverged at step {step}: the loss or its gradient is not finite. Lower adapter.lr.")
+            raise TrainingError(
+                f"Training diverged at step {step}: the loss or its gradient is not finite. Lower adapter.lr."
+            )
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())

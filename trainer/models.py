@@ -21,21 +21,29 @@ def choose_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda")
     if assigned and "GPUFLEET_JOB_ID" in os.environ:
-        raise TrainingError(f"It was given a card, but torch {torch.__version__} can't use it. Run gpufleet doctor on the node.")
+        raise TrainingError(
+            f"It was given a card, but torch {torch.__version__} can't use it. Run gpufleet doctor on the node."
+        )
     return torch.device("cpu")
 
 
 def load_base(name: str, device: torch.device) -> tuple[Any, Any]:
     """The model and its tokenizer. Code that comes with a model is never run."""
     if name.startswith(("/", ".")) and not os.path.isdir(name):
-        raise TrainingError(f"adapter.base_model: {name} is no folder on this host. Copy it there, or give a Hub name.")
+        raise TrainingError(
+            f"adapter.base_model: {name} is no folder on this host. Copy it there, or give a Hub name."
+        )
     transformers.logging.disable_progress_bar()
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=torch.bfloat16 if has_bf16 else torch.float32, trust_remote_code=False, device_map=device
+            name,
+            config=config,
+            dtype=torch.bfloat16 if has_bf16 else torch.float32,
+            trust_remote_code=False,
+            device_map=device,
         )
     except (OSError, ValueError) as error:
         raise TrainingError(
@@ -47,10 +55,14 @@ def load_base(name: str, device: torch.device) -> tuple[Any, Any]:
 
 def add_adapter(model: Any, settings: AdapterSpec) -> Any:
     head = model.get_output_embeddings()
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    layers = {
+        name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)
+    }
     inner = [name for name, module in layers.items() if module is not head]
     targets = [target for target in settings.target_modules if target != "all-linear"]
-    unmatched = [target for target in targets if not any(f".{name}".endswith(f".{target}") for name in layers)]
+    unmatched = [
+        target for target in targets if not any(f".{name}".endswith(f".{target}") for name in layers)
+    ]
     if unmatched or not inner:
         existing = ", ".join(sorted({name.rpartition(".")[2] for name in inner})) or "none"
         problem = f"{', '.join(unmatched)} matches no layer" if unmatched else "there is no layer to train"

@@ -79,7 +79,9 @@ def tokenise(examples: Iterable[Example], tokenizer: Any, max_length: int) -> Sa
 def batches(samples: list[Sample], batch_size: int, seed: int) -> Iterator[dict[str, torch.Tensor]]:
     """Without end. Each epoch is one permutation, seeded by `seed + epoch`."""
     for epoch in count():
-        order = iter(torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed + epoch)).tolist())
+        order = iter(
+            torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed + epoch)).tolist()
+        )
         while chosen := [samples[index] for index in islice(order, batch_size)]:
             yield collate(chosen)
 

@@ -32,14 +32,24 @@ def start(options: dict[str, Any]) -> None:
     lock_home(home, "worker")
     for warning in check_accounts(settings, home):
         log.warning(warning)
-    connection = enrol(home, settings.name, options.get("server"), options.get("token"), options.get("ca_cert"))
+    connection = enrol(
+        home, settings.name, options.get("server"), options.get("token"), options.get("ca_cert")
+    )
     settings.save(home)
     if unit := options.get("write_unit"):
         return systemd.write_unit(home, unit)
     if options.get("parent_pipe") is not None:
         threading.Thread(target=_leave_with_parent, args=[options["parent_pipe"]], daemon=True).start()
     cgroups = containment.find_parents() if settings.cgroups else None
-    agent = Agent(Site(home, settings, Server(connection, home), Host(home, settings.cpus, settings.ram, pretend), cgroups))
+    agent = Agent(
+        Site(
+            home,
+            settings,
+            Server(connection, home),
+            Host(home, settings.cpus, settings.ram, pretend),
+            cgroups,
+        )
+    )
     hello = agent.connect()
     log.info("Online at %s. Limits are enforced by %s.", connection.url, containment.describe(cgroups))
     threading.Thread(target=_keep_syncing, args=[agent], name="sync", daemon=True).start()

@@ -58,5 +58,7 @@ def check_accounts(settings: Settings, home: Path) -> list[str]:
 
 
 def _may_enter(account: Account, path: str) -> bool:
-    result = subprocess.run(["test", "-x", path], user=account.uid, group=account.gid, extra_groups=account.groups)
+    result = subprocess.run(
+        ["test", "-x", path], user=account.uid, group=account.gid, extra_groups=account.groups
+    )
     return result.returncode == 0

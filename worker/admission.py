@@ -14,7 +14,9 @@ SAY_EVERY_S = 5.0
 def ram_shortfall(order: Order, cards: list[CardReading], available_mb: int | None) -> str:
     """Empty if nothing is short, or if the host can't tell."""
     unified = {card.uuid for card in cards if card.unified and not card.simulated}
-    needed_mb = (order.ram_mb or 0) + sum(share.needs_free_mb for share in order.cards if share.uuid in unified)
+    needed_mb = (order.ram_mb or 0) + sum(
+        share.needs_free_mb for share in order.cards if share.uuid in unified
+    )
     if available_mb is None or needed_mb <= available_mb:
         return ""
     return f"it needs {show_size(needed_mb)} of RAM and {show_size(available_mb)} is available"
@@ -41,7 +43,9 @@ def vram_shortfall(order: Order, cards: list[CardReading]) -> str:
 
 def _held_by(card: CardReading) -> str:
     largest = max(owners.attribute(card, {}).processes, key=lambda p: p.vram_mb or 0, default=None)
-    return f", held by {largest.command} (pid {largest.pid}, {largest.user})" if largest and largest.pid else ""
+    return (
+        f", held by {largest.command} (pid {largest.pid}, {largest.user})" if largest and largest.pid else ""
+    )
 
 
 def wait_for_room(

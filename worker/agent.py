@@ -126,7 +126,9 @@ class Agent:
             wanted = self._wanted.get(report.id)
             if wanted is None and report.state == LaunchState.ENDED:
                 self._forget(report.id)
-            elif wanted and (report.log.size > wanted.log_offset or report.metrics.size > wanted.metrics_offset):
+            elif wanted and (
+                report.log.size > wanted.log_offset or report.metrics.size > wanted.metrics_offset
+            ):
                 self.site.news.set()
         for wanted in self._wanted.values():
             if act:
@@ -144,7 +146,9 @@ class Agent:
         threading.Thread(target=staging.remove_tree, args=[trash], daemon=True).start()
 
     def _read_host(self, launches: list[Launch]) -> wire.HostReading:
-        alive = {launch: process for launch in launches if not launch.ending and (process := launch.supervisor())}
+        alive = {
+            launch: process for launch in launches if not launch.ending and (process := launch.supervisor())
+        }
         return self.site.host.read(
             supervisors={process.pid: launch.id for launch, process in alive.items()},
             running={launch.id: launch.order for launch in alive if launch.order},

@@ -25,18 +25,24 @@ print(json.dumps([torch.__version__, torch.version.cuda, usable, missing]))
 
 def check_driver(found: Cards) -> Check:
     if found.cards is None:
-        return Check("driver", "fail", found.problem, "Reboot, or reinstall the driver, until nvidia-smi works.")
+        return Check(
+            "driver", "fail", found.problem, "Reboot, or reinstall the driver, until nvidia-smi works."
+        )
     if sick := [f"card {card.index}: {card.problem}" for card in found.cards if card.problem]:
         return Check("driver", "fail", "; ".join(sick), "The other cards keep taking jobs meanwhile.")
     if not found.cards:
-        return Check("driver", "warn", "No NVIDIA card was found.", "If this host has one, install its driver.")
+        return Check(
+            "driver", "warn", "No NVIDIA card was found.", "If this host has one, install its driver."
+        )
     return Check("driver", "ok", f"{found.driver}, with {', '.join(card.type for card in found.cards)}")
 
 
 def check_torch(has_cards: bool) -> Check:
     install = "Install gpufleet with its train extra to run adapter jobs here."
     try:
-        probe = subprocess.run([sys.executable, "-P", "-c", _TORCH_PROBE], capture_output=True, text=True, timeout=120)
+        probe = subprocess.run(
+            [sys.executable, "-P", "-c", _TORCH_PROBE], capture_output=True, text=True, timeout=120
+        )
     except subprocess.TimeoutExpired:
         return Check("torch", "fail", "torch hangs while starting CUDA.", "Check nvidia-smi, or reboot.")
     if "No module named 'torch'" in probe.stderr:
@@ -67,8 +73,12 @@ def check_disk(home: Path) -> Check:
 def check_memory() -> Check:
     memory = read_memory()
     if memory.problem:
-        return Check("memory", "fail", memory.problem, "Correct that limit; until then no job is placed here.")
-    return Check("memory", "ok", f"{show_size(memory.available_mb)} of {show_size(memory.total_mb)} available")
+        return Check(
+            "memory", "fail", memory.problem, "Correct that limit; until then no job is placed here."
+        )
+    return Check(
+        "memory", "ok", f"{show_size(memory.available_mb)} of {show_size(memory.total_mb)} available"
+    )
 
 
 def check_limits() -> Check:

@@ -141,14 +141,18 @@ class Launch:
             spec = JobSpec.parse(order.spec)
             account = account_for(order.owner, self.site.settings)
             self.job_uid = account.uid if account else None
-            cwd = self._patiently(lambda: staging.stage(self.site.server, self.id, self.folder, order, spec, account))
+            cwd = self._patiently(
+                lambda: staging.stage(self.site.server, self.id, self.folder, order, spec, account)
+            )
             cards = self._admit(order, spec)
             if order.nodes > 1:
                 self._wait_for_peers()
             run = {
                 "argv": environment.command_of(spec, self.folder),
                 "cwd": str(cwd),
-                "env": environment.environment_of(spec, order, self.folder, cards, account, self.site.address),
+                "env": environment.environment_of(
+                    spec, order, self.folder, cards, account, self.site.address
+                ),
                 "account": account and asdict(account),
                 "cgroup": self._make_cgroup(order),
                 "cpus": order.cpus,
@@ -197,7 +201,10 @@ class Launch:
             )
 
         short = admission.wait_for_room(
-            shortfall, self.site.settings.memory_wait, lambda text: self.say(text, text), self._interrupted.wait
+            shortfall,
+            self.site.settings.memory_wait,
+            lambda text: self.say(text, text),
+            self._interrupted.wait,
         )
         if self._stop:
             raise NotStarted(Reason(self._stop["reason"]), self._stop["detail"])
@@ -254,7 +261,10 @@ class Launch:
         errors = self.folder.path / "supervisor.err"
         last_words = "".join(errors.read_text(errors="replace").splitlines()[-1:]) if errors.exists() else ""
         if not self.folder.has("started"):
-            return {"reason": Reason.NODE_FAULT.value, "detail": f"Its supervisor did not start. {last_words}"}
+            return {
+                "reason": Reason.NODE_FAULT.value,
+                "detail": f"Its supervisor did not start. {last_words}",
+            }
         if not started or started["boot_id"] != processes.boot_id():
             return {"reason": Reason.NODE_LOST.value, "detail": "The host restarted while it ran."}
         cgroup, since_s = self._cgroup(), time.monotonic()

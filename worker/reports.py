@@ -61,7 +61,9 @@ def _report(launch: Launch, wanted: wire.Wanted | None, budget: int) -> wire.Lau
         log=log,
         metrics=metrics,
         notices=[wire.Notice(key=key, text=text) for key, text in notices.items()],
-        ending=wire.Ending(**launch.ending) if launch.ending and state.order >= LaunchState.EXITED.order else None,
+        ending=wire.Ending(**launch.ending)
+        if launch.ending and state.order >= LaunchState.EXITED.order
+        else None,
         stuck=launch.stuck or status.get("stuck", ""),
         ram_mb=status.get("ram_mb"),
         peak_ram_mb=status.get("peak_ram_mb"),

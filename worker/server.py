@@ -89,7 +89,9 @@ class Server:
 
     def ready(self, launch: UUID) -> list[str]:
         """Say that this part of a gang could start now. Returns the nodes that can't yet."""
-        return _post(self.http, f"/worker/launches/{launch}/ready", wire.Message(), wire.Readiness).waiting_for
+        return _post(
+            self.http, f"/worker/launches/{launch}/ready", wire.Message(), wire.Readiness
+        ).waiting_for
 
     def messages(self, wait_s: float) -> list[object]:
         request = self.http.build_request("GET", "/worker/messages", params={"wait": wait_s})

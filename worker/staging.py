@@ -45,7 +45,9 @@ def stage(
             os.chown(path, account.uid, account.gid, follow_symlinks=False)
         folder.work.chmod(0o711)
     if spec.workdir and not os.path.isdir(spec.workdir):
-        raise UserError(f"workdir {spec.workdir} is no folder on this node. Pin a node that has it, or use code.")
+        raise UserError(
+            f"workdir {spec.workdir} is no folder on this node. Pin a node that has it, or use code."
+        )
     return Path(spec.workdir or folder.code)
 
 

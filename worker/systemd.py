@@ -46,7 +46,9 @@ def write_unit(home: Path, target: str) -> None:
     try:
         path.write_text(unit_text(home))
     except OSError as error:
-        raise UserError(f"Can't write {path} ({error.strerror}). Write it elsewhere, and move it as root.") from None
+        raise UserError(
+            f"Can't write {path} ({error.strerror}). Write it elsewhere, and move it as root."
+        ) from None
     print(f"Wrote {path}. Start it with: sudo systemctl enable --now {path.resolve()}")
 
 

@@ -44,4 +44,6 @@ def watch(card: CardReading, launches: list[Launch]) -> None:
         )
         launch.say(f"vram_overrun_{card.index}", f"{facts}. It is stopped if a neighbour needs the room.")
         if endangered and launch is max(over, key=excess_mb.__getitem__):
-            launch.stop(Reason.VRAM_OVERRUN, f"{facts}, and a neighbour needs the room. Raise resources.vram.")
+            launch.stop(
+                Reason.VRAM_OVERRUN, f"{facts}, and a neighbour needs the room. Raise resources.vram."
+            )

@@ -15,11 +15,16 @@ router = Router(tags=["account"])
 def get_me(request: HttpRequest) -> schemas.Identity:
     user = person(request)
     return schemas.Identity(
-        username=user.username, admin=user.is_superuser, version=gpufleet.__version__, server_time=timezone.now()
+        username=user.username,
+        admin=user.is_superuser,
+        version=gpufleet.__version__,
+        server_time=timezone.now(),
     )
 
 
 @router.post("/login-links", response=responses(schemas.LoginLink, 201))
 def create_login_link(request: HttpRequest) -> Status[schemas.LoginLink]:
     """A link that logs a browser in as you, once."""
-    return Status(201, schemas.LoginLink(url=request.build_absolute_uri(tokens.issue_login_link(person(request)))))
+    return Status(
+        201, schemas.LoginLink(url=request.build_absolute_uri(tokens.issue_login_link(person(request))))
+    )

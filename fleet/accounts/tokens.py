@@ -53,4 +53,6 @@ def spend_login_link(secret: str) -> User | None:
 
 def _valid(secret: str, kind: Token.Kind) -> QuerySet[Token]:
     unexpired = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
-    return Token.objects.filter(unexpired, digest=digest_of(secret), kind=kind, user__is_active=True).select_related("user")
+    return Token.objects.filter(
+        unexpired, digest=digest_of(secret), kind=kind, user__is_active=True
+    ).select_related("user")

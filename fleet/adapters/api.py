@@ -39,7 +39,9 @@ def show_adapter(adapter: Adapter) -> schemas.Adapter:
 
 
 def _adapter(adapter_id: int) -> Adapter:
-    return find(adapters(), f"There is no adapter {adapter_id}. `gpufleet adapters` lists them.", pk=adapter_id)
+    return find(
+        adapters(), f"There is no adapter {adapter_id}. `gpufleet adapters` lists them.", pk=adapter_id
+    )
 
 
 @router.get("/adapters", response=responses(schemas.Page[schemas.Adapter]))
@@ -53,7 +55,9 @@ def get_adapter(request: HttpRequest, adapter_id: int) -> schemas.Adapter:
     return show_adapter(_adapter(adapter_id))
 
 
-@router.get("/adapters/{adapter_id}/download", response=responses(None), openapi_extra={"responses": {200: _ZIP}})
+@router.get(
+    "/adapters/{adapter_id}/download", response=responses(None), openapi_extra={"responses": {200: _ZIP}}
+)
 def download_adapter(request: HttpRequest, adapter_id: int) -> StreamingHttpResponse:
     """A zip with `adapter_config.json` and `adapter_model.safetensors` at its top."""
     adapter = _adapter(adapter_id)

@@ -29,7 +29,9 @@ def flaw_in_weights(path: Path) -> str:
                     bits = np.frombuffer(file.read(min(16 * MIB, end - at)), integer)
                     numbers += bits.size
                     if ((bits & exponent) == exponent).any():
-                        return f"holds NaN or infinity in {name!a:.200}; training diverged, so lower adapter.lr"
+                        return (
+                            f"holds NaN or infinity in {name!a:.200}; training diverged, so lower adapter.lr"
+                        )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return "is not a safetensors file of floating-point tensors"
     return "" if numbers else "holds no tensors"

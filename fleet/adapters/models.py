@@ -12,7 +12,9 @@ class Adapter(models.Model):
     base_model = models.CharField(max_length=500)
     rank = models.PositiveIntegerField()
     steps = models.PositiveIntegerField(null=True, blank=True)
-    first_loss = models.FloatField(null=True, blank=True, help_text="The mean over the first tenth of the steps.")
+    first_loss = models.FloatField(
+        null=True, blank=True, help_text="The mean over the first tenth of the steps."
+    )
     last_loss = models.FloatField(null=True, blank=True, help_text="The mean over the last tenth.")
     created_at = models.DateTimeField(auto_now_add=True)
 

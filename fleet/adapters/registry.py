@@ -20,7 +20,9 @@ def _outputs(launch: Launch) -> dict[str, Artifact]:
 
 
 def _read_json(file: Artifact | None) -> dict[str, Any] | None:
-    return streams.parse_point(blob_path(file.sha256).read_bytes()) if file and file.size_bytes < MIB else None
+    return (
+        streams.parse_point(blob_path(file.sha256).read_bytes()) if file and file.size_bytes < MIB else None
+    )
 
 
 def flaw_in(launch: Launch) -> str:

@@ -21,7 +21,9 @@ def _lines(label: str, example: str, help_text: str) -> forms.CharField:
 
 
 class SubmitForm(forms.Form):
-    key = forms.CharField(widget=forms.HiddenInput, required=False, max_length=64, initial=lambda: uuid.uuid4().hex)
+    key = forms.CharField(
+        widget=forms.HiddenInput, required=False, max_length=64, initial=lambda: uuid.uuid4().hex
+    )
     kind = forms.ChoiceField(
         choices=[("command", "Run a command"), ("adapter", "Fine-tune an adapter")],
         initial="command",
@@ -31,9 +33,13 @@ class SubmitForm(forms.Form):
     project = _text("Project", "default")
 
     command = _lines("Command", "python train.py --lr 1e-4", "It runs in sh.")
-    workdir = _text("Working directory", "/nfs/me/project", "On the hosts. To send a folder, use gpufleet submit.")
+    workdir = _text(
+        "Working directory", "/nfs/me/project", "On the hosts. To send a folder, use gpufleet submit."
+    )
 
-    base_model = _text("Base model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name, or a folder on the hosts.")
+    base_model = _text(
+        "Base model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name, or a folder on the hosts."
+    )
     dataset = _text("Data set", "/nfs/me/train.jsonl", "JSON Lines with text, or question and answer.")
     steps = _text("Steps", "3 epochs")
     batch_size = _text("Batch size", "4")
@@ -56,12 +62,18 @@ class SubmitForm(forms.Form):
     retries = _text("Retries", "0")
     after = _text("After jobs", "12, 13")
     env = _lines("Environment", "SEED=1", "NAME=value, one a line.")
-    preemptible = forms.BooleanField(required=False, label="Preemptible: an urgent job may stop and requeue it")
-    wait_for_hardware = forms.BooleanField(required=False, label="Queue it even if no node could fit it today")
+    preemptible = forms.BooleanField(
+        required=False, label="Preemptible: an urgent job may stop and requeue it"
+    )
+    wait_for_hardware = forms.BooleanField(
+        required=False, label="Queue it even if no node could fit it today"
+    )
 
     def spec(self) -> JobSpec:
         """Call after `is_valid`. Raises `InvalidInput`."""
-        given: dict[str, Any] = {name: value for name, value in self.cleaned_data.items() if value and name != "key"}
+        given: dict[str, Any] = {
+            name: value for name, value in self.cleaned_data.items() if value and name != "key"
+        }
         if "labels" in given:
             try:
                 given["labels"] = parse_labels(given["labels"])

@@ -36,7 +36,9 @@ class LabelsField(forms.CharField):
 
 
 class NodeForm(forms.ModelForm):  # type: ignore[type-arg]
-    labels = LabelsField(required=False, help_text="Such as: room=lab2; owner=ann", widget=forms.TextInput({"size": 60}))
+    labels = LabelsField(
+        required=False, help_text="Such as: room=lab2; owner=ann", widget=forms.TextInput({"size": 60})
+    )
 
 
 class DeclaredCards(admin.TabularInline):  # type: ignore[type-arg]
@@ -75,8 +77,26 @@ def _action(operation: Callable[[Node, User], None], description: str) -> Any:
 @admin.register(Node)
 class NodeAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     form = NodeForm
-    fields = ("name", "host", "labels", "slots", "trust_everyone", "declared_cpus", "declared_ram_mb", "notes")
-    list_display = ("name", "host", "online", "labels_text", "slots", "cordon_reason", "last_seen_at", "retired_at")
+    fields = (
+        "name",
+        "host",
+        "labels",
+        "slots",
+        "trust_everyone",
+        "declared_cpus",
+        "declared_ram_mb",
+        "notes",
+    )
+    list_display = (
+        "name",
+        "host",
+        "online",
+        "labels_text",
+        "slots",
+        "cordon_reason",
+        "last_seen_at",
+        "retired_at",
+    )
     list_filter = ("online", ("retired_at", admin.EmptyFieldListFilter))
     search_fields = ("name", "host", "notes")
     inlines = [DeclaredCards, FoundCards]
@@ -111,7 +131,10 @@ class NodeAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             gpu.save()
 
     def get_urls(self) -> list[URLPattern]:
-        return [path("import", self.admin_site.admin_view(self.import_view), name="import-nodes"), *super().get_urls()]
+        return [
+            path("import", self.admin_site.admin_view(self.import_view), name="import-nodes"),
+            *super().get_urls(),
+        ]
 
     def import_view(self, request: HttpRequest) -> HttpResponse:
         """A file is first shown as a preview, which carries its bytes on to the confirmation."""

@@ -43,7 +43,9 @@ class JoinRequest(Strict):
 
 
 def node_named(name: str) -> Node:
-    return find(Node.objects.all(), f"There is no node {name!r:.70}. `gpufleet nodes` lists them.", name__iexact=name)
+    return find(
+        Node.objects.all(), f"There is no node {name!r:.70}. `gpufleet nodes` lists them.", name__iexact=name
+    )
 
 
 def _show(node: Node) -> schemas.Node:
@@ -54,10 +56,15 @@ def _show(node: Node) -> schemas.Node:
 def list_nodes(request: HttpRequest, query: Query[NodePaging]) -> dict[str, Any]:
     """Retired nodes are left out."""
     page = query.page(Node.objects.filter(retired_at=None).only("pk"), lambda node: node.pk)
-    return {**page, "items": [show_node(view) for view in load_fleet(Node.objects.filter(pk__in=page["items"]))]}
+    return {
+        **page,
+        "items": [show_node(view) for view in load_fleet(Node.objects.filter(pk__in=page["items"]))],
+    }
 
 
-@router.post("/nodes/import", response=responses(schemas.ImportResult), openapi_extra={"requestBody": files.BINARY})
+@router.post(
+    "/nodes/import", response=responses(schemas.ImportResult), openapi_extra={"requestBody": files.BINARY}
+)
 def import_nodes(request: HttpRequest, dry_run: bool = False) -> schemas.ImportResult:
     """The body is the file: YAML, JSON or CSV. All or nothing."""
     return importing.import_nodes(request.body, admin(request), dry_run)

@@ -37,7 +37,11 @@ def _of_node(view: NodeView) -> Iterator[tuple[bool, str, str]]:
             yield True, f"Offline for {silent}: {view.reason}.{jobs}", "Check the host and its worker."
         return
     if view.state == NodeState.UNHEALTHY:
-        yield True, view.reason, "Run gpufleet doctor on it" + (", then uncordon it." if node.quarantine_reason else ".")
+        yield (
+            True,
+            view.reason,
+            "Run gpufleet doctor on it" + (", then uncordon it." if node.quarantine_reason else "."),
+        )
     free_mb = view.reading.disk_free_mb if view.reading else None
     if free_mb is not None and free_mb < LOW_DISK_MB:
         how = "full" if view.disk_is_full else "nearly full"
@@ -45,7 +49,11 @@ def _of_node(view: NodeView) -> Iterator[tuple[bool, str, str]]:
     for card in view.cards:
         yield from _of_card(card)
     if view.differences:
-        yield False, f"Not as declared: {'; '.join(view.differences)}.", "Check the host, or correct the inventory."
+        yield (
+            False,
+            f"Not as declared: {'; '.join(view.differences)}.",
+            "Check the host, or correct the inventory.",
+        )
 
 
 def _of_card(card: CardView) -> Iterator[tuple[bool, str, str]]:
@@ -62,4 +70,8 @@ def _of_card(card: CardView) -> Iterator[tuple[bool, str, str]]:
         )
     if (card.foreign_mb or 0) > FOREIGN_FROM_MB and not card.gpu.unified:
         holder = card.holder or "a process that can't be identified"
-        yield False, f"{name}: {show_size(card.foreign_mb)} is held outside gpufleet, by {holder}.", "It is left alone."
+        yield (
+            False,
+            f"{name}: {show_size(card.foreign_mb)} is held outside gpufleet, by {holder}.",
+            "It is left alone.",
+        )

@@ -57,7 +57,11 @@ def _match_cards(node: Node, cards: list[wire.CardReading]) -> bool:
             if gpu.pk:
                 gpu.save(update_fields=list(fields))
     for declared, gpu in pair_up([gpu for gpu in rows if not gpu.found], new):
-        gpu.usable_share, gpu.speed, gpu.cordon_reason = declared.usable_share, declared.speed, declared.cordon_reason
+        gpu.usable_share, gpu.speed, gpu.cordon_reason = (
+            declared.usable_share,
+            declared.speed,
+            declared.cordon_reason,
+        )
     Gpu.objects.bulk_create(new)
     return changed
 

@@ -38,9 +38,13 @@ def enrol(join_secret: str, enrolment: wire.Enrolment) -> Node:
     with exclusive():
         if enrolled := Node.objects.filter(credential_digest=digest).first():
             return enrolled
-        token = JoinToken.objects.filter(digest=digest_of(join_secret), uses_left__gt=0, expires_at__gt=timezone.now())
+        token = JoinToken.objects.filter(
+            digest=digest_of(join_secret), uses_left__gt=0, expires_at__gt=timezone.now()
+        )
         if not token.update(uses_left=F("uses_left") - 1):
-            raise Unauthorized('This join token is unknown, used up or expired. Get one on the "Add a node" page.')
+            raise Unauthorized(
+                'This join token is unknown, used up or expired. Get one on the "Add a node" page.'
+            )
         node = Node.objects.filter(name__iexact=enrolment.name).first() or Node(name=enrolment.name)
         if node.credential_digest:
             raise Refusal(

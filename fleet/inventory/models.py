@@ -16,7 +16,9 @@ class Node(models.Model):
     # What an admin says. A worker never writes these.
     name = models.CharField(
         max_length=63,
-        validators=[RegexValidator(rf"^{SLUG_PATTERN}\Z", "Use letters, digits, dots, dashes and underscores.")],
+        validators=[
+            RegexValidator(rf"^{SLUG_PATTERN}\Z", "Use letters, digits, dots, dashes and underscores.")
+        ],
     )
     host = models.CharField(max_length=200, blank=True, help_text="Its host name or address, for reference.")
     labels = models.JSONField(default=dict, blank=True)
@@ -28,7 +30,9 @@ class Node(models.Model):
         help_text="Take everyone's jobs even though they run as the worker's own account, "
         "and can read whatever it can.",
     )
-    declared_cpus = models.FloatField("declared CPUs", null=True, blank=True, validators=[MinValueValidator(0.01)])
+    declared_cpus = models.FloatField(
+        "declared CPUs", null=True, blank=True, validators=[MinValueValidator(0.01)]
+    )
     declared_ram_mb = models.PositiveIntegerField(
         "declared RAM (MiB)", null=True, blank=True, validators=[MinValueValidator(1)]
     )
@@ -52,7 +56,9 @@ class Node(models.Model):
         ordering = ["name"]
         constraints = [
             models.UniqueConstraint(
-                Lower("name"), name="node_name_unique", violation_error_message="A node has this name already."
+                Lower("name"),
+                name="node_name_unique",
+                violation_error_message="A node has this name already.",
             ),
             models.CheckConstraint(condition=Q(slots=None) | Q(slots__gte=1), name="node_slots_positive"),
         ]
@@ -75,7 +81,9 @@ class Gpu(models.Model):
     index = models.PositiveIntegerField(default=0)
     uuid = models.CharField("UUID", max_length=200, blank=True)
     type = models.CharField(max_length=200)
-    vram_total_mb = models.PositiveIntegerField("memory (MiB)", null=True, blank=True, validators=[MinValueValidator(1)])
+    vram_total_mb = models.PositiveIntegerField(
+        "memory (MiB)", null=True, blank=True, validators=[MinValueValidator(1)]
+    )
     unified = models.BooleanField(default=False, help_text="It shares the host's RAM.")
     mig_parent = models.CharField(max_length=200, blank=True)
     simulated = models.BooleanField(default=False)
@@ -110,7 +118,9 @@ class Gpu(models.Model):
         return f"{self.node} card {self.index} ({self.type}{', simulated' if self.simulated else ''})"
 
     def clean(self) -> None:
-        twin = Gpu.objects.filter(found=False, uuid__iexact=self.uuid, node__retired_at=None).exclude(pk=self.pk)
+        twin = Gpu.objects.filter(found=False, uuid__iexact=self.uuid, node__retired_at=None).exclude(
+            pk=self.pk
+        )
         if self.uuid and not self.found and (other := twin.first()):
             raise ValidationError({"uuid": f"{other} has this UUID. Correct one of the two."})
 

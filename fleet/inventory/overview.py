@@ -48,7 +48,9 @@ class CardView:
         return bool(self.reading and self.reading.attributed)
 
     def used_by(self, reservation: Reservation) -> int:
-        return sum(process.vram_mb or 0 for process in self.processes if process.launch == reservation.launch_id)
+        return sum(
+            process.vram_mb or 0 for process in self.processes if process.launch == reservation.launch_id
+        )
 
     @property
     def foreign_mb(self) -> int | None:
@@ -72,7 +74,9 @@ class CardView:
         if self.usable_mb is None or any(reservation.whole for reservation in self.reservations):
             return None if self.usable_mb is None else 0
         if self.gpu.unified:
-            return max(0, min(self.usable_mb - self.charged_mb, (self.gpu.vram_total_mb or 0) - (self.used_mb or 0)))
+            return max(
+                0, min(self.usable_mb - self.charged_mb, (self.gpu.vram_total_mb or 0) - (self.used_mb or 0))
+            )
         return max(0, self.usable_mb - self.charged_mb - (self.foreign_mb or 0))
 
     @property
@@ -144,15 +148,24 @@ class NodeView:
     def _status(self) -> tuple[NodeState, str]:
         node = self.node
         if not node.credential_digest:
-            return NodeState.OFFLINE, "its credential was revoked" if self.reading else "no worker has enrolled"
+            return (
+                NodeState.OFFLINE,
+                "its credential was revoked" if self.reading else "no worker has enrolled",
+            )
         if not node.online or self.reading is None:
             return NodeState.OFFLINE, "its worker is silent"
         if problem := node.quarantine_reason or self.reading.problem:
             return NodeState.UNHEALTHY, problem
         if self.cards and all(card.gpu.missing for card in self.cards):
-            return NodeState.UNHEALTHY, "The driver lists none of its cards. Check nvidia-smi, or remove them."
+            return (
+                NodeState.UNHEALTHY,
+                "The driver lists none of its cards. Check nvidia-smi, or remove them.",
+            )
         if node.cordon_reason:
-            return NodeState.DRAINING if node.drain_at and self.launches else NodeState.CORDONED, node.cordon_reason
+            return (
+                NodeState.DRAINING if node.drain_at and self.launches else NodeState.CORDONED,
+                node.cordon_reason,
+            )
         if self.disk_is_full:
             return NodeState.CORDONED, f"its disk is full (under {show_size(FULL_DISK_MB)} free)"
         return NodeState.ONLINE, ""
@@ -175,7 +188,9 @@ def load_fleet(nodes: QuerySet[Node] | None = None) -> list[NodeView]:
         gpus[gpu.node_id].append(gpu)
     launches: dict[int, list[Launch]] = defaultdict(list)
     reservations: dict[int, list[Reservation]] = defaultdict(list)
-    for launch in holding_launches().filter(node__in=nodes).prefetch_related("reservations", "attempts__job__owner"):
+    for launch in (
+        holding_launches().filter(node__in=nodes).prefetch_related("reservations", "attempts__job__owner")
+    ):
         launches[launch.node_id].append(launch)
         for reservation in launch.reservations.all():
             reservations[reservation.gpu_id].append(reservation)
@@ -186,7 +201,9 @@ def load_fleet(nodes: QuerySet[Node] | None = None) -> list[NodeView]:
         readings = {card.uuid: card for card in (reading and reading.cards) or []}
         view = NodeView(node, reading, gpus[node.pk], launches[node.pk])
         for gpu in (gpu for gpu in view.rows if gpu.found == node.cards_found):
-            speed = gpu.speed or speeds.get(scheduler.canonical_type(gpu.type)) or scheduler.table_speed(gpu.type)
+            speed = (
+                gpu.speed or speeds.get(scheduler.canonical_type(gpu.type)) or scheduler.table_speed(gpu.type)
+            )
             view.cards.append(CardView(gpu, readings.get(gpu.uuid), speed, reservations[gpu.pk]))
         views.append(view)
     return views

@@ -39,7 +39,9 @@ def launch_of(job: Job, number: int | None, node: str | None) -> Launch | None:
         if not node or launch.node.name.lower() == node.lower():
             return launch
     if launches:
-        raise Http404(f"node: {attempt} ran on {', '.join(launch.node.name for launch in launches)}; name one of those")
+        raise Http404(
+            f"node: {attempt} ran on {', '.join(launch.node.name for launch in launches)}; name one of those"
+        )
     return None
 
 

@@ -7,7 +7,18 @@ from django.http import HttpRequest
 from fleet import news
 from fleet.accounts.auth import person
 from fleet.jobs import lifecycle
-from fleet.jobs.models import Artifact, Attempt, Decision, Event, Job, Launch, Project, Reservation, Upload, Usage
+from fleet.jobs.models import (
+    Artifact,
+    Attempt,
+    Decision,
+    Event,
+    Job,
+    Launch,
+    Project,
+    Reservation,
+    Upload,
+    Usage,
+)
 from fleet.web.admin import ReadOnlyAdmin
 
 

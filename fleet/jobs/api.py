@@ -54,7 +54,9 @@ class FilePage(Files, Paging):
 def submit_job(
     request: HttpRequest,
     spec: JobSpec,
-    key: Annotated[Line, Header(alias="Idempotency-Key", description="Sending it again gives the same job.")] = "",
+    key: Annotated[
+        Line, Header(alias="Idempotency-Key", description="Sending it again gives the same job.")
+    ] = "",
 ) -> Status[schemas.Job]:
     job = submission.submit(person(request), spec, key)
     return Status(201, get_job(request, job.pk))

@@ -47,13 +47,23 @@ class Watch:
             silent = Node.objects.filter(online=True, last_seen_at__lt=cutoff)
             steps += [partial(_mark_offline, node, cutoff) for node in silent]
         waited_for = Launch.objects.live().filter(abandoned=False)
-        steps += [partial(self._of_silent_node, launch, now) for launch in waited_for.filter(node__online=False)]
-        steps += [partial(_drain, launch) for launch in waited_for.filter(node__drain_at__lte=now, stop_reason="")]
+        steps += [
+            partial(self._of_silent_node, launch, now) for launch in waited_for.filter(node__online=False)
+        ]
+        steps += [
+            partial(_drain, launch) for launch in waited_for.filter(node__drain_at__lte=now, stop_reason="")
+        ]
         # A worker that reports but can't even make a launch's folder never claims it.
         unclaimed_since = cutoff - timedelta(seconds=CLAIM_S)
         if self.listening_since < unclaimed_since:
-            for launch in waited_for.filter(state=LaunchState.PENDING, attempts__placed_at__lt=unclaimed_since):
-                steps.append(partial(lifecycle.take_back, launch, Reason.NODE_FAULT, f"{launch.node} did not take it up."))
+            for launch in waited_for.filter(
+                state=LaunchState.PENDING, attempts__placed_at__lt=unclaimed_since
+            ):
+                steps.append(
+                    partial(
+                        lifecycle.take_back, launch, Reason.NODE_FAULT, f"{launch.node} did not take it up."
+                    )
+                )
         for step in steps:
             try:
                 step()
@@ -66,11 +76,17 @@ class Watch:
             return  # Silence is not death: without retries, a job stays with its node.
         with exclusive():
             node = Node.objects.get(pk=launch.node_id)
-            if node.online or lifecycle.take_back(launch, Reason.HANDED_BACK, f"{node} went offline before starting it."):
+            if node.online or lifecycle.take_back(
+                launch, Reason.HANDED_BACK, f"{node} went offline before starting it."
+            ):
                 return
-            silent_s = (now - max(node.last_seen_at or self.listening_since, self.listening_since)).total_seconds()
+            silent_s = (
+                now - max(node.last_seen_at or self.listening_since, self.listening_since)
+            ).total_seconds()
             if launch.lease_s and silent_s > launch.lease_s + launch.job.parsed.grace + MARGIN_S:
-                lifecycle.abandon(launch, f"{node} was silent for longer than the lease of {show_duration(launch.lease_s)}.")
+                lifecycle.abandon(
+                    launch, f"{node} was silent for longer than the lease of {show_duration(launch.lease_s)}."
+                )
 
 
 def _mark_offline(node: Node, cutoff: datetime) -> None:
@@ -79,10 +95,16 @@ def _mark_offline(node: Node, cutoff: datetime) -> None:
             node.note("Went offline.")
             news.changed("nodes", f"node.{node.pk}", plan=True)
             for launch in node.launches.live().filter(abandoned=False).exclude(state=LaunchState.PENDING):
-                fate = "moves if its lease runs out" if launch.lease_s else "stays there, as it has no retries"
-                lifecycle.record(launch.job.pk, "notice", f"{node} went offline. The job may well be running; it {fate}.")
+                fate = (
+                    "moves if its lease runs out" if launch.lease_s else "stays there, as it has no retries"
+                )
+                lifecycle.record(
+                    launch.job.pk, "notice", f"{node} went offline. The job may well be running; it {fate}."
+                )
 
 
 def _drain(launch: Launch) -> None:
     if not launch.has_exited:
-        lifecycle.stop(launch.job.pk, Reason.DRAINED, f"{launch.node} was drained: {launch.node.cordon_reason}.")
+        lifecycle.stop(
+            launch.job.pk, Reason.DRAINED, f"{launch.node} was drained: {launch.node.cordon_reason}."
+        )

@@ -39,13 +39,19 @@ def book(view: NodeView, launch: Launch, allocation: Allocation) -> None:
     for use in allocation.cards:
         card = cards_of(view)[use.index]
         # Of the total, which unlike the usable share an admin can't change under a running job.
-        ppm = WHOLE_CARD_PPM if use.whole else use.reserved_mb * WHOLE_CARD_PPM // (card.gpu.vram_total_mb or 1)
+        ppm = (
+            WHOLE_CARD_PPM if use.whole else use.reserved_mb * WHOLE_CARD_PPM // (card.gpu.vram_total_mb or 1)
+        )
         Gpu.objects.filter(pk=card.gpu.pk).update(booked_ppm=F("booked_ppm") + ppm)
         card.reservations.append(
-            Reservation.objects.create(launch=launch, gpu=card.gpu, vram_mb=use.reserved_mb, ppm=ppm, whole=use.whole)
+            Reservation.objects.create(
+                launch=launch, gpu=card.gpu, vram_mb=use.reserved_mb, ppm=ppm, whole=use.whole
+            )
         )
 
 
 def release(launch: Launch) -> None:
     for reservation in launch.reservations.all():
-        Gpu.objects.filter(pk=reservation.gpu_id).update(booked_ppm=F("booked_ppm") - reservation.ppm, idle_since=None)
+        Gpu.objects.filter(pk=reservation.gpu_id).update(
+            booked_ppm=F("booked_ppm") - reservation.ppm, idle_since=None
+        )

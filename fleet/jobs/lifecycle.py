@@ -99,7 +99,9 @@ def _free_port(job_id: int) -> int:
 def claim(launch: Launch, nonce: str) -> None:
     """Hand a launch to one worker folder, for good. This is why no launch runs twice."""
     with exclusive():
-        Launch.objects.filter(pk=launch.pk, state=LaunchState.PENDING).update(state=LaunchState.PREPARING, nonce=nonce)
+        Launch.objects.filter(pk=launch.pk, state=LaunchState.PENDING).update(
+            state=LaunchState.PREPARING, nonce=nonce
+        )
         launch.refresh_from_db()
     if launch.state == LaunchState.ENDED:
         raise Gone("This launch has ended.")
@@ -113,14 +115,18 @@ def cancel(job: Job, by: User) -> None:
     with exclusive():
         if _end_job(job.pk, QUEUED, JobState.CANCELLED, Reason.CANCELLED, detail):
             _cancel_descendants(Job.objects.get(pk=job.pk))
-        elif Job.objects.filter(pk=job.pk, state=RUNNING, cancel_requested=False).update(cancel_requested=True):
+        elif Job.objects.filter(pk=job.pk, state=RUNNING, cancel_requested=False).update(
+            cancel_requested=True
+        ):
             stop(job.pk, Reason.CANCELLED, detail)
 
 
 def stop(job_id: int, reason: Reason, detail: str) -> None:
     """Ask a job's running attempt to stop, with its grace."""
     with exclusive():
-        launches = list(Launch.objects.live().filter(attempts__job=job_id, attempts__state=RUNNING, stop_reason=""))
+        launches = list(
+            Launch.objects.live().filter(attempts__job=job_id, attempts__state=RUNNING, stop_reason="")
+        )
         if launches:
             record(job_id, "stopping", f"Stopping. {detail}")
         for launch in launches:
@@ -128,7 +134,11 @@ def stop(job_id: int, reason: Reason, detail: str) -> None:
 
 
 def _stop_launch(launch: Launch, reason: Reason, detail: str) -> None:
-    if not Launch.objects.live().filter(pk=launch.pk, stop_reason="").update(stop_reason=reason, stop_detail=detail):
+    if (
+        not Launch.objects.live()
+        .filter(pk=launch.pk, stop_reason="")
+        .update(stop_reason=reason, stop_detail=detail)
+    ):
         return
     if not take_back(launch, reason, detail):
         broker.send(wire.STOP_TASK, launch)
@@ -153,14 +163,18 @@ def started(launch: Launch, age_s: float) -> None:
         at = timezone.now() - timedelta(seconds=age_s)
         for attempt in launch.attempts.filter(state=RUNNING, started_at=None):
             Attempt.objects.filter(pk=attempt.pk).update(started_at=max(at, attempt.placed_at))
-            Job.objects.filter(pk=attempt.job_id, started_at=None).update(started_at=max(at, attempt.placed_at))
+            Job.objects.filter(pk=attempt.job_id, started_at=None).update(
+                started_at=max(at, attempt.placed_at)
+            )
             record(attempt.job_id, "started", f"Attempt {attempt.number} started on {launch.node}.")
 
 
 def exited(launch: Launch, ending: wire.Ending) -> None:
     """The launch's processes are gone, so its cards are free. Its log and files may still be on their way."""
     with exclusive():
-        if not _advance(launch, LaunchState.EXITED, reason=ending.reason, exit_code=ending.exit_code, stuck=""):
+        if not _advance(
+            launch, LaunchState.EXITED, reason=ending.reason, exit_code=ending.exit_code, stuck=""
+        ):
             return
         ledger.release(launch)
         news.changed("nodes", plan=True)
@@ -193,7 +207,9 @@ def abandon(launch: Launch, detail: str) -> None:
         if take_back(launch, Reason.HANDED_BACK, detail):
             return
         if Launch.objects.live().filter(pk=launch.pk, abandoned=False).update(abandoned=True):
-            Launch.objects.filter(pk=launch.pk, stop_reason="").update(stop_reason=Reason.NODE_LOST, stop_detail=detail)
+            Launch.objects.filter(pk=launch.pk, stop_reason="").update(
+                stop_reason=Reason.NODE_LOST, stop_detail=detail
+            )
             _blame(launch, Reason.NODE_LOST, detail, None)
             _settle(launch)
 
@@ -210,7 +226,9 @@ def write_off(launch: Launch) -> None:
 def revive(job_id: int, note: str) -> None:
     """Queue a failed job again because its node was at fault. This happens to a job once at most."""
     with exclusive():
-        if Job.objects.filter(pk=job_id, state=JobState.FAILED, cancel_requested=False, revived=False).exists():
+        if Job.objects.filter(
+            pk=job_id, state=JobState.FAILED, cancel_requested=False, revived=False
+        ).exists():
             cleared = {"reason": "", "detail": "", "exit_code": None, "ended_at": None}
             _requeue(job_id, JobState.FAILED, note, revived=True, **cleared)
             news.changed(plan=True)
@@ -247,7 +265,9 @@ def _conclude(attempt: Attempt) -> None:
     if not attempt.reason:
         attempt.reason, attempt.exit_code = Reason.COMPLETED, 0
     reason = Reason(attempt.reason)
-    state = {Reason.COMPLETED: JobState.SUCCEEDED, Reason.CANCELLED: JobState.CANCELLED}.get(reason, JobState.FAILED)
+    state = {Reason.COMPLETED: JobState.SUCCEEDED, Reason.CANCELLED: JobState.CANCELLED}.get(
+        reason, JobState.FAILED
+    )
     attempt.ended_at = timezone.now()
     if not Attempt.objects.filter(pk=attempt.pk, state=RUNNING).update(
         state=state, reason=reason, exit_code=attempt.exit_code, ended_at=attempt.ended_at
@@ -271,7 +291,9 @@ def _conclude(attempt: Attempt) -> None:
 
 
 def _requeue(job_id: int, was: JobState, note: str, **changes: Any) -> None:
-    if Job.objects.filter(pk=job_id, state=was).update(state=QUEUED, queued_at=timezone.now(), forecast={}, **changes):
+    if Job.objects.filter(pk=job_id, state=was).update(
+        state=QUEUED, queued_at=timezone.now(), forecast={}, **changes
+    ):
         record(job_id, "requeued", note)
 
 

@@ -62,7 +62,9 @@ async def long_poll(scope: Scope, receive: Receive, send: Send) -> None:
     poll = mailbox.poll = asyncio.Event()
     if not mailbox.messages and parse_qs(scope["query_string"]).get(b"wait") != [b"0"]:
         hung_up, woken = asyncio.create_task(_hang_up(receive)), asyncio.create_task(poll.wait())
-        done, waiting = await asyncio.wait([hung_up, woken], timeout=wire.POLL_S, return_when=asyncio.FIRST_COMPLETED)
+        done, waiting = await asyncio.wait(
+            [hung_up, woken], timeout=wire.POLL_S, return_when=asyncio.FIRST_COMPLETED
+        )
         for task in waiting:
             task.cancel()
         if hung_up in done or mailbox.poll is not poll:

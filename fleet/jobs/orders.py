@@ -39,7 +39,10 @@ def _share(reservation: Reservation) -> wire.CardShare:
     if reservation.whole and not gpu.unified:
         needs_free_mb = max(0, min(needs_free_mb, (gpu.vram_total_mb or 0) - DESKTOP_MB))
     return wire.CardShare(
-        uuid=gpu.uuid, vram_mb=reservation.vram_mb or None, whole=reservation.whole, needs_free_mb=needs_free_mb
+        uuid=gpu.uuid,
+        vram_mb=reservation.vram_mb or None,
+        whole=reservation.whole,
+        needs_free_mb=needs_free_mb,
     )
 
 

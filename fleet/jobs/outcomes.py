@@ -59,7 +59,9 @@ def _avoiding(job: Job, attempt: Attempt) -> dict[str, float]:
     return {**job.avoid, **dict.fromkeys(refusers.values_list("node__name", flat=True), until_s)}
 
 
-def _with_more_memory(request: scheduler.Request, attempt: Attempt, reason: Reason) -> tuple[scheduler.Request, str]:
+def _with_more_memory(
+    request: scheduler.Request, attempt: Attempt, reason: Reason
+) -> tuple[scheduler.Request, str]:
     if reason not in (Reason.CUDA_OOM, Reason.VRAM_OVERRUN, Reason.HOST_OOM):
         return request, ""
     nodes = terms.nodes_of(load_fleet())
@@ -75,5 +77,8 @@ def _with_more_memory(request: scheduler.Request, attempt: Attempt, reason: Reas
         vram_mb = had_mb + 1024 if whole else scheduler.grow_after_oom(had_mb, attempt.peak_vram_mb, most_mb)
         if vram_mb and vram_mb <= most_mb:
             grown = replace(request, vram_mb=vram_mb, exclusive=whole)
-            return grown, f", now asking for {'a card of at least ' if whole else ''}{show_size(vram_mb)} of VRAM"
+            return (
+                grown,
+                f", now asking for {'a card of at least ' if whole else ''}{show_size(vram_mb)} of VRAM",
+            )
     return request, ""

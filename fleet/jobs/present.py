@@ -50,7 +50,11 @@ def _placement(job: Job, latest: Attempt | None) -> schemas.Placement:
         return schemas.Placement(**latest.decision.placement)
     if not job.active:
         return schemas.Placement(summary="It ended before it was placed.")
-    return schemas.Placement(**job.wait) if job.wait else schemas.Placement(summary="It has just joined the queue.")
+    return (
+        schemas.Placement(**job.wait)
+        if job.wait
+        else schemas.Placement(summary="It has just joined the queue.")
+    )
 
 
 def _show_attempt(attempt: Attempt, in_full: bool) -> schemas.Attempt:

@@ -20,13 +20,26 @@ def update(known: dict[str, Any], launch: UUID, log_grew: bool, metrics_grew: bo
         restarted = known.get("source") != FROM_METRICS or done < known["done"]
         first_done, first_s = (done, now_s) if restarted else known["first"]
         per_s = (done - first_done) / (now_s - first_s) if done > first_done and now_s > first_s else None
-        return {"done": done, "total": total, "per_s": per_s, "at_s": now_s, "source": FROM_METRICS, "first": [first_done, first_s]}
+        return {
+            "done": done,
+            "total": total,
+            "per_s": per_s,
+            "at_s": now_s,
+            "source": FROM_METRICS,
+            "first": [first_done, first_s],
+        }
     if log_grew and known.get("source") != FROM_METRICS:
         bar = scheduler.parse_tqdm(streams.tail(launch, "log", TAIL_BYTES))
         if bar is None:
             return {}  # Its bar is complete, or the job has gone on to other things.
         if (bar.done, bar.total) != (known.get("done"), known.get("total")):
-            return {"done": bar.done, "total": bar.total, "per_s": bar.per_s, "at_s": now_s, "source": bar.source}
+            return {
+                "done": bar.done,
+                "total": bar.total,
+                "per_s": bar.per_s,
+                "at_s": now_s,
+                "source": bar.source,
+            }
     return known
 
 
@@ -43,4 +56,6 @@ def of(attempt: Attempt, now_s: float) -> scheduler.Progress | None:
     known = attempt.progress
     if not known:
         return None
-    return scheduler.Progress(known["done"], known["total"], known["per_s"], max(0, now_s - known["at_s"]), known["source"])
+    return scheduler.Progress(
+        known["done"], known["total"], known["per_s"], max(0, now_s - known["at_s"]), known["source"]
+    )

@@ -39,12 +39,18 @@ def review(seen: object = None) -> object:
 
 
 def _recent() -> QuerySet[Attempt]:
-    return Attempt.objects.filter(ended_at__gt=timezone.now() - LOOK_BACK).select_related("job__owner", "job__project")
+    return Attempt.objects.filter(ended_at__gt=timezone.now() - LOOK_BACK).select_related(
+        "job__owner", "job__project"
+    )
 
 
 def _streak(node: Node) -> list[Attempt]:
     """The node's latest attempts, newest first, as far back as each failed there within seconds."""
-    ended = _recent().filter(launches__node=node, ended_at__gt=node.trusted_since).exclude(state=JobState.CANCELLED)
+    ended = (
+        _recent()
+        .filter(launches__node=node, ended_at__gt=node.trusted_since)
+        .exclude(state=JobState.CANCELLED)
+    )
     streak = []
     for attempt in ended.order_by("-ended_at")[:200]:
         if attempt.reason not in _SUSPECT or (attempt.duration_s or 0) > QUICK_S:
@@ -55,18 +61,27 @@ def _streak(node: Node) -> list[Attempt]:
 
 
 def _kind(job: Job) -> tuple[object, ...]:
-    return job.owner_id, job.project_id, job.spec.get("code"), scheduler.command_head(terms.work_of(job).command)
+    return (
+        job.owner_id,
+        job.project_id,
+        job.spec.get("code"),
+        scheduler.command_head(terms.work_of(job).command),
+    )
 
 
 def _evidence(node: Node, streak: list[Attempt]) -> str:
     if all(attempt.reason == Reason.NODE_FAULT for attempt in streak[:STREAK]):
         return "it could not set them up"
     first_placed, last_ended = min(attempt.placed_at for attempt in streak), streak[0].ended_at
-    elsewhere = list(_recent().filter(ended_at__gt=first_placed).exclude(launches__node=node).order_by("-ended_at")[:200])
+    elsewhere = list(
+        _recent().filter(ended_at__gt=first_placed).exclude(launches__node=node).order_by("-ended_at")[:200]
+    )
     # Jobs sent after the failures may have had their bug fixed, and jobs pinned here may need what is here.
     kinds = [_kind(attempt.job) for attempt in streak if not attempt.request["node"]]
     for kind in {kind for kind in kinds if kinds.count(kind) >= STREAK}:
-        kin = [a for a in elsewhere if _kind(a.job) == kind and last_ended and a.job.submitted_at < last_ended]
+        kin = [
+            a for a in elsewhere if _kind(a.job) == kind and last_ended and a.job.submitted_at < last_ended
+        ]
         if len(kin) >= 2 and all(attempt.state == JobState.SUCCEEDED for attempt in kin):
             return "the same kind of job succeeded on other nodes"
     people = len({attempt.job.owner_id for attempt in streak})
@@ -83,5 +98,7 @@ def _quarantine(node: Node, streak: list[Attempt], evidence: str) -> None:
         node.note(reason)
         for attempt in streak:
             if attempt.job.latest == attempt:
-                lifecycle.revive(attempt.job_id, f"Queued again, at no cost in retries: {node} was at fault. {reason}")
+                lifecycle.revive(
+                    attempt.job_id, f"Queued again, at no cost in retries: {node} was at fault. {reason}"
+                )
         news.changed("nodes", f"node.{node.pk}", plan=True)

@@ -27,13 +27,17 @@ def request_for(job: Job, nodes: _Nodes, working: _Nodes) -> tuple[scheduler.Req
         ram_mb=asked.ram or 0,
         gpu_types=tuple(asked.gpu_types),
         labels={**asked.labels, **(terms.TRAINER_LABEL if spec.adapter else {})},
-        node=next((node.name for node in nodes if node.name.lower() == (asked.node or "").lower()), asked.node),
+        node=next(
+            (node.name for node in nodes if node.name.lower() == (asked.node or "").lower()), asked.node
+        ),
     )
     if asked.vram != "auto":
         return request, []
     learned = learned_memory(job, request, nodes)
     if learned is None or learned.vram_mb is None:
-        return request, ["vram: auto has no earlier peak to go by, so this run takes whole cards and is measured."]
+        return request, [
+            "vram: auto has no earlier peak to go by, so this run takes whole cards and is measured."
+        ]
     vram_mb = min(learned.vram_mb, scheduler.largest_vram_mb(request, nodes) or learned.vram_mb)
     return replace(request, vram_mb=vram_mb), [f"vram: auto chose {show_size(vram_mb)}: {learned.basis}."]
 
@@ -53,7 +57,9 @@ def _for_adapter(adapter: AdapterSpec, nodes: _Nodes) -> tuple[scheduler.Request
         sizes_known = any(card.total_mb for node in trainers for card in node.cards)
         least_mb = least_vram_mb(adapter) if sizes_known else None
         request = replace(request, gpus=1, vram_mb=least_mb, exclusive=least_mb is not None)
-        size = f" of at least {show_size(least_mb)}, going by the size in the model's name" if least_mb else ""
+        size = (
+            f" of at least {show_size(least_mb)}, going by the size in the model's name" if least_mb else ""
+        )
         note = f"No resources were given, so it takes a whole card{size}."
     choices = [replace(request, cpus=cpus) for cpus in ADAPTER_CPUS if cpus <= 2 or not request.gpus]
     return next((one for one in choices if not scheduler.check_fit(one, nodes)), choices[-1]), [note]
@@ -62,7 +68,9 @@ def _for_adapter(adapter: AdapterSpec, nodes: _Nodes) -> tuple[scheduler.Request
 def least_vram_mb(adapter: AdapterSpec) -> int | None:
     """The 16-bit weights plus a fifth and the CUDA runtime, if the name gives a size such as 135M or 8x7B."""
     name = adapter.base_model.rstrip("/").rpartition("/")[2]
-    match = re.search(r"(?<![a-z0-9.])(?:([0-9]{1,3})x)?([0-9]{1,4}(?:\.[0-9]+)?)([mb])(?![a-z0-9])", name.lower())
+    match = re.search(
+        r"(?<![a-z0-9.])(?:([0-9]{1,3})x)?([0-9]{1,4}(?:\.[0-9]+)?)([mb])(?![a-z0-9])", name.lower()
+    )
     if not match:
         return None
     millions = int(match[1] or 1) * float(match[2]) * (1000 if match[3] == "b" else 1)

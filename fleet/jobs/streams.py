@@ -63,7 +63,9 @@ def tail(launch: UUID, stream: Stream, length: int) -> bytes:
     return b"".join(read(launch, stream, max(0, size - length), min(size, length)))
 
 
-def read_metrics(launch: UUID, offset: int, limit: int, complete: bool) -> tuple[list[dict[str, Any]], int, bool]:
+def read_metrics(
+    launch: UUID, offset: int, limit: int, complete: bool
+) -> tuple[list[dict[str, Any]], int, bool]:
     """Up to `limit` points from `offset`; the offset after them; and whether more are there now."""
     points: list[dict[str, Any]] = []
     if offset >= size_of(launch, "metrics"):

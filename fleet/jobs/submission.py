@@ -45,7 +45,9 @@ def preview(owner: User, spec: JobSpec) -> schemas.Preview:
     snapshot = snapshots.shared().take(fleet, now_s)
     work = terms.work_of(job)
     simulated = snapshots.runs_simulated(work.request, snapshots.real_card_types(snapshot.nodes))
-    parents = list(Job.objects.filter(pk__in=spec.after).exclude(state=JobState.SUCCEEDED).values_list("pk", flat=True))
+    parents = list(
+        Job.objects.filter(pk__in=spec.after).exclude(state=JobState.SUCCEEDED).values_list("pk", flat=True)
+    )
     newcomer = replace(
         terms.job_of(job, work),
         id=MAX_ID,
@@ -72,7 +74,9 @@ def fingerprint(spec: JobSpec) -> str:
 def _sent_before(owner: User, spec: JobSpec, key: str) -> Job | None:
     job = owner.jobs.filter(idempotency_key=key).first() if key else None
     if job and fingerprint(job.parsed) != fingerprint(spec):
-        raise Refusal(f"Idempotency-Key: was used for job {job.pk}, which differs from this one; send a new key")
+        raise Refusal(
+            f"Idempotency-Key: was used for job {job.pk}, which differs from this one; send a new key"
+        )
     return job
 
 
@@ -127,5 +131,7 @@ def _check_dataset(upload: Upload) -> None:
         try:
             upload.examples = sum(1 for _ in read_examples(blob_path(upload.pk)))
         except InvalidInput as error:
-            raise InvalidInput(*(("adapter.dataset", f"{where} {what}".strip()) for where, what in error.problems)) from None
+            raise InvalidInput(
+                *(("adapter.dataset", f"{where} {what}".strip()) for where, what in error.problems)
+            ) from None
         upload.save(update_fields=["examples"])

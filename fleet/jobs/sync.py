@@ -31,7 +31,9 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
     enrolment.check_machine(node, machine, may_take_over=True)
     # Reports on launches that aren't this node's, or that have ended, change nothing.
     known = node.launches.live().in_bulk([report.id for report in message.launches])
-    arrivals = {report.id: _store(known[report.id], report) for report in message.launches if report.id in known}
+    arrivals = {
+        report.id: _store(known[report.id], report) for report in message.launches if report.id in known
+    }
     with exclusive():
         digest = node.credential_digest
         node.refresh_from_db()

@@ -61,7 +61,9 @@ def enrol(request: HttpRequest) -> HttpResponse:
 @router.get("/whoami", **_INTERNAL)
 def whoami(request: HttpRequest) -> HttpResponse:
     name = _node(request).name
-    return _write(schemas.Identity(username=name, admin=False, version=__version__, server_time=timezone.now()))
+    return _write(
+        schemas.Identity(username=name, admin=False, version=__version__, server_time=timezone.now())
+    )
 
 
 @router.post("/sync", **_INTERNAL)
@@ -96,7 +98,9 @@ def get_upload(request: HttpRequest, launch_id: UUID, digest: str) -> FileRespon
 @router.get("/launches/{launch_id}/checkpoint/{path:path}", **_INTERNAL)
 def get_checkpoint_file(request: HttpRequest, launch_id: UUID, path: str) -> FileResponse:
     launch = _launch(request, launch_id)
-    file = find(orders.checkpoint_for(launch), f"The checkpoint has no {path}.", path=orders.stored_path(launch, path))
+    file = find(
+        orders.checkpoint_for(launch), f"The checkpoint has no {path}.", path=orders.stored_path(launch, path)
+    )
     return files.send_blob(file.sha256, "checkpoint")
 
 
@@ -106,6 +110,9 @@ def put_file(request: HttpRequest, launch_id: UUID, area: wire.Area, path: str) 
     relative_parts(path)
     sha256, size = files.store_blob(files.body_blocks(request, settings.MAX_ARTIFACT_BYTES))
     Artifact.objects.update_or_create(
-        launch=launch, area=area, path=orders.stored_path(launch, path), defaults={"sha256": sha256, "size_bytes": size}
+        launch=launch,
+        area=area,
+        path=orders.stored_path(launch, path),
+        defaults={"sha256": sha256, "size_bytes": size},
     )
     return _write(wire.Message())

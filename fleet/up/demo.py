@@ -68,11 +68,16 @@ def run(admin: User, url: str) -> None:
     if Job.objects.filter(project__name=PROJECT, state__in=ACTIVE).exists():
         return _say("its jobs from the last start are still going.")
     deadline = time.monotonic() + 60
-    while Node.objects.filter(name__in=NODES, online=True).count() < len(NODES) and time.monotonic() < deadline:
+    while (
+        Node.objects.filter(name__in=NODES, online=True).count() < len(NODES) and time.monotonic() < deadline
+    ):
         time.sleep(0.2)
     fine_tune = _submit(admin, _fine_tune(admin))
     for name, seconds, resources in _LIGHT_JOBS:
-        _submit(admin, {"name": name, "command": ["sh", "-c", _PRETEND, "pretend", seconds], "resources": resources})
+        _submit(
+            admin,
+            {"name": name, "command": ["sh", "-c", _PRETEND, "pretend", seconds], "resources": resources},
+        )
     if fine_tune is None:
         return None
     _say(f"{len(NODES)} simulated nodes have joined, and jobs on them run on this machine's CPU.")

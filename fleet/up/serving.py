@@ -21,7 +21,9 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise UserError(f"Port {port} is in use. Stop what is using it, or give another --port.") from None
+            raise UserError(
+                f"Port {port} is in use. Stop what is using it, or give another --port."
+            ) from None
         raise UserError(f"Can't listen on {host}, port {port} ({error}). Check --host and --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -34,7 +36,9 @@ def check_certificate(cert: str | None, key: str | None) -> None:
         if cert:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except OSError as error:
-        raise UserError(f"Can't use {cert} with {key} ({error}). Give a PEM certificate and its plain key.") from None
+        raise UserError(
+            f"Can't use {cert} with {key} ({error}). Give a PEM certificate and its plain key."
+        ) from None
 
 
 class _Server(uvicorn.Server):

@@ -41,10 +41,15 @@ def up(options: Options) -> None:
     except DatabaseError as error:
         raise UserError(f"Can't use the database: {error}. Check GPUFLEET_DATABASE_URL.") from None
     port = listener.getsockname()[1]
-    admin, client = _admin_client(_url(options, _EVERY_ADDRESS.get(options.host, options.host), port), options)
+    admin, client = _admin_client(
+        _url(options, _EVERY_ADDRESS.get(options.host, options.host), port), options
+    )
     workers = LocalWorkers(client, admin)
     if options.worker:
-        workers.add(settings.HOME / "worker", re.sub(r"[^A-Za-z0-9_-]", "", socket.gethostname().split(".")[0])[:63] or "local")
+        workers.add(
+            settings.HOME / "worker",
+            re.sub(r"[^A-Za-z0-9_-]", "", socket.gethostname().split(".")[0])[:63] or "local",
+        )
     if options.demo:
         demo.add_nodes(workers)
     public_url = _url(options, socket.getfqdn() if options.host in _EVERY_ADDRESS else options.host, port)
@@ -69,7 +74,9 @@ def _check(options: Options) -> None:
     if settings.POLICY not in scheduler.POLICIES:
         raise UserError(f"{settings.POLICY!r} is no policy. Choose one of: {', '.join(scheduler.POLICIES)}.")
     if (options.worker or options.demo) and not importlib.util.find_spec("pynvml"):
-        raise UserError('The worker is not installed. Run pip install ".[all]" in a clone, or give --no-worker.')
+        raise UserError(
+            'The worker is not installed. Run pip install ".[all]" in a clone, or give --no-worker.'
+        )
     if not is_loopback(options.host) and not options.tls_cert:
         print(
             f"Warning: serving on {options.host} without TLS, so tokens and passwords cross the network in "
@@ -90,16 +97,22 @@ def _admin_client(url: str, options: Options) -> tuple[User, Connection]:
     if saved and admin and admin.is_superuser:
         token = saved.token
     else:
-        admin = User.objects.filter(is_superuser=True, is_active=True).order_by("pk").first() or _first_admin()
+        admin = (
+            User.objects.filter(is_superuser=True, is_active=True).order_by("pk").first() or _first_admin()
+        )
         token = tokens.issue_token(admin, "client.json of gpufleet up")
     client = Connection(url, token, options.tls_cert and str(Path(options.tls_cert).resolve()))
     client.save(path)
     try:
         client.save(saved_path("local"))
         if (login := Connection.load(saved_path("login"))) and login.url != url:
-            print(f"Note: the CLI is logged in to {login.url}. Run `gpufleet logout` to have it use this server.")
+            print(
+                f"Note: the CLI is logged in to {login.url}. Run `gpufleet logout` to have it use this server."
+            )
     except (OSError, UserError) as error:
-        print(f"Note: the CLI won't find this server by itself ({error}). Its address and token are in {path}.")
+        print(
+            f"Note: the CLI won't find this server by itself ({error}). Its address and token are in {path}."
+        )
     return admin, client
 
 

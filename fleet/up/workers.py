@@ -55,7 +55,9 @@ class LocalWorkers:
             thread.join(2)
 
     def _keep_running(self, name: str, options: dict[str, Any]) -> None:
-        env = {key: value for key, value in os.environ.items() if not key.startswith(("GPUFLEET_", "DJANGO_"))}
+        env = {
+            key: value for key, value in os.environ.items() if not key.startswith(("GPUFLEET_", "DJANGO_"))
+        }
         while not self._stopping:
             status = subprocess.call(
                 [sys.executable, "-P", "-m", "worker"],

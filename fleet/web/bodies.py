@@ -12,13 +12,19 @@ Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 DEFAULT_LIMIT = MIB
-_LIMITS = {"/api/v1/worker/sync": 24 * MIB, "/api/v1/nodes/import": 4 * MIB, "/admin/inventory/node/import": 16 * MIB}
+_LIMITS = {
+    "/api/v1/worker/sync": 24 * MIB,
+    "/api/v1/nodes/import": 4 * MIB,
+    "/admin/inventory/node/import": 16 * MIB,
+}
 # These check the sender first, then the length, and stream the body to disk.
 _STREAMED = re.compile(r"/api/v1/uploads$|/api/v1/worker/launches/[^/]+/files/")
 
 
 def header(scope: Scope, name: str) -> str:
-    return next((value.decode("latin-1") for key, value in scope["headers"] if key == name.lower().encode()), "")
+    return next(
+        (value.decode("latin-1") for key, value in scope["headers"] if key == name.lower().encode()), ""
+    )
 
 
 async def answer_json(send: Send, status: int, data: object) -> None:
@@ -43,15 +49,21 @@ def limit_bodies(app: Any) -> Callable[[Scope, Receive, Send], Awaitable[None]]:
             body += message.get("body", b"")
             more, too_large = message.get("more_body", False), len(body) > limit
         if too_large:
-            remedy = "send code and data sets to POST /api/v1/uploads" if limit == DEFAULT_LIMIT else "split it"
+            remedy = (
+                "send code and data sets to POST /api/v1/uploads" if limit == DEFAULT_LIMIT else "split it"
+            )
             advice = f"is over {show_bytes(limit)}; {remedy}"
-            await answer_json(send, 413, {"detail": f"body: {advice}", "errors": [{"field": "body", "message": advice}]})
+            await answer_json(
+                send, 413, {"detail": f"body: {advice}", "errors": [{"field": "body", "message": advice}]}
+            )
             return
 
         async def replay() -> dict[str, Any]:
             return {"type": "http.request", "body": bytes(body)}
 
-        headers = [pair for pair in scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")]
+        headers = [
+            pair for pair in scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")
+        ]
         await app({**scope, "headers": [*headers, (b"content-length", b"%d" % len(body))]}, replay, send)
 
     return limited

@@ -27,7 +27,9 @@ def blob_path(sha256: str) -> Path:
 
 def body_length(request: HttpRequest, limit: int) -> int:
     if not request.headers.get("Content-Length"):
-        raise LengthRequired("Content-Length: is required, so that a cut-off upload can be told from a whole one")
+        raise LengthRequired(
+            "Content-Length: is required, so that a cut-off upload can be told from a whole one"
+        )
     length = int(request.headers["Content-Length"])
     if length > limit:
         raise TooLarge(f"body: is over {show_bytes(limit)}; put the data on the hosts and give its path")

@@ -35,4 +35,7 @@ class Paging(Schema):
             rows = rows.filter(**{"pk__lt" if newest_first else "pk__gt": int(self.cursor)})
         found = list(rows.order_by("-pk" if newest_first else "pk")[: self.limit + 1])
         more = len(found) > self.limit
-        return {"items": [show(row) for row in found[: self.limit]], "next": str(found[-2].pk) if more else None}
+        return {
+            "items": [show(row) for row in found[: self.limit]],
+            "next": str(found[-2].pk) if more else None,
+        }

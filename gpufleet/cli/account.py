@@ -13,7 +13,9 @@ app = typer.Typer()
 def login(
     url: Annotated[str, typer.Argument(help="The server's address.")],
     token: Annotated[str | None, typer.Option(envvar="GPUFLEET_TOKEN", help="Asked for if left out.")] = None,
-    ca_cert: Annotated[Path | None, typer.Option(help="The server's certificate, if it is self-signed.")] = None,
+    ca_cert: Annotated[
+        Path | None, typer.Option(help="The server's certificate, if it is self-signed.")
+    ] = None,
 ) -> None:
     """Save a server's address and your token for the other commands."""
     from gpufleet import schemas

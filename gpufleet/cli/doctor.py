@@ -17,7 +17,9 @@ MAX_SKEW_S = 5
 
 @app.command()
 def doctor(
-    home: Annotated[Path | None, typer.Option(help="A worker's home. [default: ~/.local/share/gpufleet/worker]")] = None,
+    home: Annotated[
+        Path | None, typer.Option(help="A worker's home. [default: ~/.local/share/gpufleet/worker]")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check this machine's driver, torch, disk, clock and connection, and say how to fix each."""
@@ -32,7 +34,9 @@ def doctor(
     if as_json:
         print(json.dumps([asdict(check) for check in checks], indent=2))
     else:
-        output.print_table(("CHECK", "", "FOUND", "FIX"), ((c.name, c.status, c.found, c.fix) for c in checks))
+        output.print_table(
+            ("CHECK", "", "FOUND", "FIX"), ((c.name, c.status, c.found, c.fix) for c in checks)
+        )
     raise typer.Exit(int(any(check.status == "fail" for check in checks)))
 
 
@@ -40,8 +44,17 @@ def _of_host(home: Path) -> list[Check]:
     import subprocess
 
     if importlib.util.find_spec("pynvml") is None:
-        return [Check("worker", "warn", "Only the client is installed.", 'To run jobs here: pip install ".[worker,train]"')]
-    result = subprocess.run([sys.executable, "-P", "-m", "worker.doctor", home], capture_output=True, text=True)
+        return [
+            Check(
+                "worker",
+                "warn",
+                "Only the client is installed.",
+                'To run jobs here: pip install ".[worker,train]"',
+            )
+        ]
+    result = subprocess.run(
+        [sys.executable, "-P", "-m", "worker.doctor", home], capture_output=True, text=True
+    )
     if result.returncode:
         return [Check("worker", "fail", "".join(result.stderr.splitlines()[-1:]), "Reinstall gpufleet.")]
     return [Check(**check) for check in json.loads(result.stdout)]
@@ -61,7 +74,10 @@ def _of_server(home: Path) -> list[Check]:
         answered_s = time.time()
     except UserError as error:
         fix = "Check the address, the firewall and the credential."
-        return [Check("connection", "fail", str(error), fix), Check("clock", "warn", "Not compared: no connection.")]
+        return [
+            Check("connection", "fail", str(error), fix),
+            Check("clock", "warn", "Not compared: no connection."),
+        ]
     who = f"{client.connection.url}, as {'the node ' if node else ''}{me.username}"
     skew_s = (sent_s + answered_s) / 2 - me.server_time.timestamp()
     clock = Check("clock", "ok", f"{abs(skew_s):.1f} s from the server's")

@@ -16,7 +16,9 @@ OUTAGE_PATIENCE_S = 1800
 
 
 class Follower:
-    def __init__(self, client: Client, job_id: int, log: BinaryIO, attempt: int | None = None, node: str | None = None) -> None:
+    def __init__(
+        self, client: Client, job_id: int, log: BinaryIO, attempt: int | None = None, node: str | None = None
+    ) -> None:
         self._client, self._job_id, self._log, self._node = client, job_id, log, node
         self._pinned = attempt is not None
         self._attempt = attempt or 0
@@ -68,7 +70,9 @@ class Follower:
             while not self._pinned and self._attempt < job.attempts[-1].number:
                 self._attempt, self._offset = self._attempt + 1, 0
                 self._copy_log()
-        if job.state.ended or (self._pinned and job.attempts[self._attempt - 1 :] and job.attempts[self._attempt - 1].ended_at):
+        if job.state.ended or (
+            self._pinned and job.attempts[self._attempt - 1 :] and job.attempts[self._attempt - 1].ended_at
+        ):
             self._say_events(before_log=False)
             return job
         self._show(job)
@@ -81,7 +85,11 @@ class Follower:
                 return
             self._events_seen = event.id
             if event.kind not in ("submitted", "started"):
-                remark(f"Job {self._job_id} failed. {event.text}" if event.kind == JobState.FAILED else event.text)
+                remark(
+                    f"Job {self._job_id} failed. {event.text}"
+                    if event.kind == JobState.FAILED
+                    else event.text
+                )
 
     def _copy_log(self) -> None:
         while data := self._client.log(self._job_id, self._offset, self._attempt, self._node):

@@ -59,7 +59,9 @@ def _when(job: "schemas.Job") -> str:
 
 @app.command()
 def status(
-    job_id: Annotated[int | None, typer.Argument(metavar="[JOB]", help="Without one: all running and queued jobs.")] = None,
+    job_id: Annotated[
+        int | None, typer.Argument(metavar="[JOB]", help="Without one: all running and queued jobs.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show a job's state, place, ETA and attempts."""
@@ -149,10 +151,14 @@ def cancel(job_ids: Annotated[list[int], typer.Argument(metavar="JOB...")], as_j
 @app.command()
 def download(
     job_id: JobId,
-    paths: Annotated[list[str] | None, typer.Argument(metavar="[PATH]...", help="Only these files or folders.")] = None,
+    paths: Annotated[
+        list[str] | None, typer.Argument(metavar="[PATH]...", help="Only these files or folders.")
+    ] = None,
     out: Annotated[Path | None, typer.Option("--out", "--output", "-o", help="[default: job-JOB]")] = None,
     attempt: Attempt = None,
-    checkpoint: Annotated[bool, typer.Option("--checkpoint", help="The checkpoint of a job that did not succeed.")] = False,
+    checkpoint: Annotated[
+        bool, typer.Option("--checkpoint", help="The checkpoint of a job that did not succeed.")
+    ] = False,
 ) -> None:
     """Download a job's artifacts. An adapter job's are the adapter, ready for PEFT."""
     from urllib.parse import quote, urlencode
@@ -166,7 +172,9 @@ def download(
     files = list(client.items(schemas.Artifact, f"/jobs/{job_id}/artifacts", limit=1000, **which))
     if not files:
         when = "" if client.job(job_id).state.ended else " yet"
-        raise UserError(f"Job {job_id} has no files{when}. Those in $GPUFLEET_OUTPUT_DIR are sent when it ends.")
+        raise UserError(
+            f"Job {job_id} has no files{when}. Those in $GPUFLEET_OUTPUT_DIR are sent when it ends."
+        )
     if paths:
         files = [file for file in files if any(Path(file.path).is_relative_to(path) for path in paths)]
         if not files:
@@ -189,7 +197,8 @@ def adapters(limit: Limit = 50, as_json: Json = False) -> None:
         output.print_json(found)
     elif found:
         rows = (
-            (a.id, a.name, a.job_id, a.base_model, a.rank, a.steps, a.last_loss and f"{a.last_loss:.3f}") for a in found
+            (a.id, a.name, a.job_id, a.base_model, a.rank, a.steps, a.last_loss and f"{a.last_loss:.3f}")
+            for a in found
         )
         output.print_table(("ID", "NAME", "JOB", "BASE MODEL", "RANK", "STEPS", "LOSS"), rows)
     else:

@@ -45,7 +45,12 @@ def _rows(node: "schemas.Node") -> list[tuple[object, ...]]:
         for gpu in node.gpus
     ]
     first, *rest = cards or [("none", "", "", "", "")]
-    host = (node.name, node.state, f"{node.cpus:g}" if node.cpus else "unknown", show_size(node.ram_available_mb))
+    host = (
+        node.name,
+        node.state,
+        f"{node.cpus:g}" if node.cpus else "unknown",
+        show_size(node.ram_available_mb),
+    )
     note = "; ".join(filter(None, [node.reason, *node.differences, first[-1]]))
     return [(*host, *first[:-1], note), *(("", "", "", "", *card) for card in rest)]
 
@@ -61,7 +66,9 @@ def add(
     from gpufleet.cli import output
 
     client = connect()
-    token = client.call(schemas.JoinToken, "POST", "/join-tokens", json={"uses": uses, "expires_in": expires_in})
+    token = client.call(
+        schemas.JoinToken, "POST", "/join-tokens", json={"uses": uses, "expires_in": expires_in}
+    )
     if as_json:
         output.print_json(token)
     else:
@@ -80,7 +87,9 @@ def import_file(
 
     with file.open("rb") as source:
         body = source.read(4 * 1024**2 + 1)
-    result = connect().call(schemas.ImportResult, "POST", "/nodes/import", content=body, params={"dry_run": dry_run})
+    result = connect().call(
+        schemas.ImportResult, "POST", "/nodes/import", content=body, params={"dry_run": dry_run}
+    )
     if as_json:
         return output.print_json(result)
     rows = [
@@ -117,7 +126,9 @@ def uncordon(name: Name, gpu: Card = None) -> None:
 
 
 @app.command()
-def drain(name: Name, reason: Why, deadline: Annotated[str, typer.Option(help="From now, such as 2h.")]) -> None:
+def drain(
+    name: Name, reason: Why, deadline: Annotated[str, typer.Option(help="From now, such as 2h.")]
+) -> None:
     """Cordon a node, and stop the jobs that are still on it at the deadline."""
     _operate(name, "drain", "is draining", reason=reason, deadline=deadline)
 

@@ -33,7 +33,11 @@ def remark(text: str) -> None:
 
 
 def print_json(data: BaseModel | Iterable[BaseModel]) -> None:
-    found = data.model_dump(mode="json") if isinstance(data, BaseModel) else [item.model_dump(mode="json") for item in data]
+    found = (
+        data.model_dump(mode="json")
+        if isinstance(data, BaseModel)
+        else [item.model_dump(mode="json") for item in data]
+    )
     print(json.dumps(found, indent=2))
 
 
@@ -53,7 +57,9 @@ def print_placement(placement: schemas.Placement, eta: schemas.Eta | None) -> No
         print(plain(f"Starts: {describe.starts(eta)}. Ends: {describe.finishes(eta)}. Basis: {eta.basis}"))
     if placement.candidates:
         print()
-        print_table(("NODE", "CARD", "FITS", "SCORE", "WHY", "FACTORS"), map(_candidate_row, placement.candidates))
+        print_table(
+            ("NODE", "CARD", "FITS", "SCORE", "WHY", "FACTORS"), map(_candidate_row, placement.candidates)
+        )
     if placement.others:
         print(plain(placement.others))
 
@@ -72,6 +78,8 @@ def _candidate_row(one: schemas.Candidate) -> tuple[object, ...]:
 @contextmanager
 def transfer_bar(label: str) -> Iterator[OnProgress]:
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(binary_units=True))
-    with Progress(*columns, TransferSpeedColumn(), console=remarks, transient=True, disable=not remarks.is_terminal) as bar:
+    with Progress(
+        *columns, TransferSpeedColumn(), console=remarks, transient=True, disable=not remarks.is_terminal
+    ) as bar:
         task = bar.add_task(plain(label), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total or None)

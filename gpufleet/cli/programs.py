@@ -17,7 +17,9 @@ Text = str | None
 
 def _become(module: str, needs: str, extra: str, options: dict[str, Any] | None, *arguments: str) -> NoReturn:
     if importlib.util.find_spec(needs) is None:
-        raise UserError(f'This needs the {extra} extra. In a clone of gpufleet, run: pip install ".[{extra}]"')
+        raise UserError(
+            f'This needs the {extra} extra. In a clone of gpufleet, run: pip install ".[{extra}]"'
+        )
     if options is not None:
         os.environ["GPUFLEET_OPTIONS"] = json.dumps(options, default=str)
     # -P keeps a worker.py or scheduler.py in the current folder from standing in for ours.
@@ -26,13 +28,17 @@ def _become(module: str, needs: str, extra: str, options: dict[str, Any] | None,
 
 @app.command()
 def up(
-    home: Annotated[Path | None, typer.Option(help="Where its data lives. [default: ~/.local/share/gpufleet/server]")] = None,
+    home: Annotated[
+        Path | None, typer.Option(help="Where its data lives. [default: ~/.local/share/gpufleet/server]")
+    ] = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines join.")] = "127.0.0.1",
     port: int = 8400,
     tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate, to serve HTTPS.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="Its private key.")] = None,
     no_worker: Annotated[bool, typer.Option("--no-worker", help="Run no jobs on this machine.")] = False,
-    demo: Annotated[bool, typer.Option("--demo", help="Add simulated nodes and jobs, in a home of its own.")] = False,
+    demo: Annotated[
+        bool, typer.Option("--demo", help="Add simulated nodes and jobs, in a home of its own.")
+    ] = False,
     policy: Annotated[Text, typer.Option(help="How jobs are placed; see docs/scheduling.md.")] = None,
     sync_interval: Annotated[Text, typer.Option(help="How often workers report. [default: 1s]")] = None,
 ) -> None:
@@ -49,29 +55,54 @@ def up(
 
 @app.command()
 def worker(
-    home: Annotated[Path | None, typer.Option(help="Where its state lives. [default: ~/.local/share/gpufleet/worker]")] = None,
+    home: Annotated[
+        Path | None, typer.Option(help="Where its state lives. [default: ~/.local/share/gpufleet/worker]")
+    ] = None,
     server: Annotated[Text, typer.Option(metavar="URL", help="Needed the first time.")] = None,
     token: Annotated[Text, typer.Option(metavar="JOIN_TOKEN", help="Needed the first time.")] = None,
-    ca_cert: Annotated[Path | None, typer.Option(help="The server's certificate, if it is self-signed.")] = None,
+    ca_cert: Annotated[
+        Path | None, typer.Option(help="The server's certificate, if it is self-signed.")
+    ] = None,
     name: Annotated[Text, typer.Option(help="The node's name. [default: the host name]")] = None,
     address: Annotated[Text, typer.Option(metavar="IP", help="Where other nodes of a gang reach it.")] = None,
     cpus: Annotated[Text, typer.Option(metavar="N", help="How many CPUs it offers.")] = None,
     ram: Annotated[Text, typer.Option(metavar="SIZE", help="How much RAM it offers.")] = None,
-    simulate: Annotated[Text, typer.Option(metavar="CARDS", help="Pretend cards: type:MiB[:unified],...")] = None,
-    run_as: Annotated[Text, typer.Option(metavar="ACCOUNT", help="Run jobs as this account. Needs root.")] = None,
-    user_map: Annotated[Text, typer.Option(metavar="PERSON=ACCOUNT,...", help="An account for each person.")] = None,
-    cgroups: Annotated[bool | None, typer.Option(help="Whether to use cgroups where it may. [default: yes]")] = None,
-    memory_wait: Annotated[Text, typer.Option(help="How long a launch waits for memory. [default: 20s]")] = None,
+    simulate: Annotated[
+        Text, typer.Option(metavar="CARDS", help="Pretend cards: type:MiB[:unified],...")
+    ] = None,
+    run_as: Annotated[
+        Text, typer.Option(metavar="ACCOUNT", help="Run jobs as this account. Needs root.")
+    ] = None,
+    user_map: Annotated[
+        Text, typer.Option(metavar="PERSON=ACCOUNT,...", help="An account for each person.")
+    ] = None,
+    cgroups: Annotated[
+        bool | None, typer.Option(help="Whether to use cgroups where it may. [default: yes]")
+    ] = None,
+    memory_wait: Annotated[
+        Text, typer.Option(help="How long a launch waits for memory. [default: 20s]")
+    ] = None,
     log_cap: Annotated[Text, typer.Option(metavar="SIZE", help="The largest log. [default: 2GiB]")] = None,
-    write_unit: Annotated[Text, typer.Option(metavar="PATH", help="Enrol, write a systemd unit (- prints it), and exit.")] = None,
+    write_unit: Annotated[
+        Text, typer.Option(metavar="PATH", help="Enrol, write a systemd unit (- prints it), and exit.")
+    ] = None,
 ) -> None:
     """Run jobs on this machine. Options are remembered; the value `none` clears one."""
     from gpufleet.files import data_folder
 
     settings = {
-        **{"name": name, "address": address, "cpus": cpus, "ram": ram, "simulate": simulate, "run_as": run_as},
-        **{"cgroups": cgroups, "memory_wait": memory_wait, "log_cap": log_cap},
-        "user_map": user_map if user_map in (None, "none") else pairs("--user-map", (user_map or "").split(",")),
+
+            "name": name,
+            "address": address,
+            "cpus": cpus,
+            "ram": ram,
+            "simulate": simulate,
+            "run_as": run_as
+        ,
+        "cgroups": cgroups, "memory_wait": memory_wait, "log_cap": log_cap,
+        "user_map": user_map
+        if user_map in (None, "none")
+        else pairs("--user-map", (user_map or "").split(",")),
     }
     options = {"home": home or data_folder("worker"), "server": server, "token": token, "ca_cert": ca_cert}
     given = {key: value for key, value in settings.items() if value is not None}
@@ -84,7 +115,9 @@ def pairs(option: str, items: list[str]) -> dict[str, str]:
     return {name.strip(): value for name, _, value in (item.partition("=") for item in items)}
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []})
+@app.command(
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+)
 def sim(context: typer.Context) -> None:
     """Try the scheduler on a trace, with no server: pack, predict or replay."""
     _become("scheduler.sim", "numpy", "server", None, *context.args)

@@ -72,10 +72,14 @@ def _local_dataset(spec: JobSpec, base: Path) -> Path | None:
     assert spec.adapter
     named = spec.adapter.dataset
     path = base / Path(named).expanduser()
-    if upload_digest(named) is not None or (not path.exists() and (named.startswith("/") or spec.workdir or spec.code)):
+    if upload_digest(named) is not None or (
+        not path.exists() and (named.startswith("/") or spec.workdir or spec.code)
+    ):
         return None
     if not path.is_file():
-        raise UserError(f"adapter.dataset: {path} is not a file; give one relative to the job file, or an absolute path on the hosts")
+        raise UserError(
+            f"adapter.dataset: {path} is not a file; give one relative to the job file, or an absolute path on the hosts"
+        )
     try:
         for _ in read_examples(path):
             pass

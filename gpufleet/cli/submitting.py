@@ -28,28 +28,42 @@ def submit(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="A single quoted word runs in sh.")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="A single quoted word runs in sh.")
+    ],
     name: Text = None,
     project: Text = None,
     code: Annotated[Text, typer.Option(metavar="DIR", help="Send this folder, and run in it.")] = None,
     workdir: Annotated[Text, typer.Option(metavar="DIR", help="Run in this folder on the hosts.")] = None,
-    env: Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Repeatable.")] = None,
+    env: Annotated[
+        list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Repeatable.")
+    ] = None,
     gpus: Annotated[int | None, typer.Option(help="Per node; whole cards unless --vram is given.")] = None,
-    vram: Annotated[Text, typer.Option(metavar="SIZE", help="A share of each card, such as 8GiB, or auto.")] = None,
+    vram: Annotated[
+        Text, typer.Option(metavar="SIZE", help="A share of each card, such as 8GiB, or auto.")
+    ] = None,
     gpu_types: Annotated[Text, typer.Option("--gpu-types", "--gpu-type", help="Such as h100,a100.")] = None,
     cpus: float | None = None,
     ram: Annotated[Text, typer.Option(metavar="SIZE")] = None,
     nodes: int | None = None,
     node: Annotated[Text, typer.Option(help="Run on this node.")] = None,
-    label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="The node must have it. Repeatable.")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="The node must have it. Repeatable.")
+    ] = None,
     priority: Annotated[int | None, typer.Option(help="0 to 100; higher first. [default: 50]")] = None,
-    preemptible: Annotated[bool, typer.Option("--preemptible", help="An urgent job may stop and requeue it.")] = False,
+    preemptible: Annotated[
+        bool, typer.Option("--preemptible", help="An urgent job may stop and requeue it.")
+    ] = False,
     retries: int | None = None,
     time_limit: Annotated[Text, typer.Option(help="Such as 2h.")] = None,
     silence_limit: Annotated[Text, typer.Option(help="Stop it after this long without output.")] = None,
     grace: Annotated[Text, typer.Option(help="Between SIGTERM and SIGKILL. [default: 30s]")] = None,
-    after: Annotated[list[int] | None, typer.Option(metavar="JOB", help="Wait for it to succeed. Repeatable.")] = None,
-    wait_for_hardware: Annotated[bool, typer.Option("--wait-for-hardware", help="Queue it even if no node fits.")] = False,
+    after: Annotated[
+        list[int] | None, typer.Option(metavar="JOB", help="Wait for it to succeed. Repeatable.")
+    ] = None,
+    wait_for_hardware: Annotated[
+        bool, typer.Option("--wait-for-hardware", help="Queue it even if no node fits.")
+    ] = False,
     wait: Wait = False,
     dry_run: DryRun = False,
     as_json: Json = False,
@@ -60,14 +74,29 @@ def run(
 
     job = {
         "command": command[0] if len(command) == 1 and " " in command[0] else command,
-        **{"name": name, "project": project, "code": code, "after": after, "priority": priority, "retries": retries},
-        **{"time_limit": time_limit, "silence_limit": silence_limit, "grace": grace},
+
+            "name": name,
+            "project": project,
+            "code": code,
+            "after": after,
+            "priority": priority,
+            "retries": retries
+        ,
+        "time_limit": time_limit, "silence_limit": silence_limit, "grace": grace,
         "workdir": workdir and str(Path(workdir).absolute()),
         "env": pairs("--env", env) if env else None,
         "preemptible": preemptible or None,
         "wait_for_hardware": wait_for_hardware or None,
         "resources": {
-            **{"gpus": gpus, "vram": vram, "gpu_types": gpu_types, "cpus": cpus, "ram": ram, "nodes": nodes, "node": node},
+
+                "gpus": gpus,
+                "vram": vram,
+                "gpu_types": gpu_types,
+                "cpus": cpus,
+                "ram": ram,
+                "nodes": nodes,
+                "node": node
+            ,
             "labels": pairs("--label", label) if label else None,
         },
     }

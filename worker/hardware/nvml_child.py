@@ -114,7 +114,9 @@ def read_driver() -> dict[str, Any]:
         if error.value in _NO_DRIVER:
             return {"count": 0}
         if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
-            return {"problem": "The NVIDIA driver and its library differ in version (mismatch). Reboot the host."}
+            return {
+                "problem": "The NVIDIA driver and its library differ in version (mismatch). Reboot the host."
+            }
         return {"problem": f"The NVIDIA driver does not answer ({error}). Check nvidia-smi."}
     try:
         return {"count": count, "driver": pynvml.nvmlSystemGetDriverVersion()}

@@ -1,15 +1,15 @@
 """A launch's folder: all that the worker and the supervisor know of it, and how they talk.
 
-    nonce.json     proves to the server that this folder, and no other, runs the launch
-    order.json     what the server asked for
-    run.json       what the supervisor is to start
-    started.json   written before the job starts, so that it never starts twice
-    status.json    memory use and notices while it runs
-    stop.json      the worker's request to stop
-    exit.json      written once every process is gone
-    delivered.json the server has its files
-    log            standard output and error
-    work/          the job's own: code, data, output, checkpoint, metrics.jsonl
+nonce.json     proves to the server that this folder, and no other, runs the launch
+order.json     what the server asked for
+run.json       what the supervisor is to start
+started.json   written before the job starts, so that it never starts twice
+status.json    memory use and notices while it runs
+stop.json      the worker's request to stop
+exit.json      written once every process is gone
+delivered.json the server has its files
+log            standard output and error
+work/          the job's own: code, data, output, checkpoint, metrics.jsonl
 """
 
 import json

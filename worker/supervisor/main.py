@@ -107,7 +107,11 @@ class Supervisor:
             advice = "Check its spelling, and that it is installed on the node."
             if " " in program:
                 advice = "Give each argument as its own list item, or the whole command as one string."
-            return {"reason": "setup_failed", "exit_code": 127, "detail": f"{program!r} was not found. {advice}"}
+            return {
+                "reason": "setup_failed",
+                "exit_code": 127,
+                "detail": f"{program!r} was not found. {advice}",
+            }
         return {"reason": "setup_failed", "exit_code": 126, "detail": f"Could not start {program!r}: {error}"}
 
     def _copy_output(self, pipe: int) -> None:
@@ -216,7 +220,12 @@ class Supervisor:
             or self._over_memory()
             or endings.classify(self.exit_code, self.log.recent, host_killed)
         )
-        return {"reason": reason, "detail": detail, "exit_code": self.exit_code, "duration_s": self.duration_s}
+        return {
+            "reason": reason,
+            "detail": detail,
+            "exit_code": self.exit_code,
+            "duration_s": self.duration_s,
+        }
 
 
 def main(path: str) -> None:

@@ -85,10 +85,14 @@ def send(processes: Iterable[Process], number: signal.Signals) -> None:
 
 def memory_mb(processes: list[Process]) -> int:
     """Memory that can't be dropped. Pages shared between the processes count once."""
-    resident_kb = {process.pid: _kb(process.pid, "status", b"RssAnon:", b"RssShmem:") for process in processes}
+    resident_kb = {
+        process.pid: _kb(process.pid, "status", b"RssAnon:", b"RssShmem:") for process in processes
+    }
     if len(processes) == 1:
         return sum(resident_kb.values()) // 1024
-    shares_kb = (_kb(pid, "smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:") or kb for pid, kb in resident_kb.items())
+    shares_kb = (
+        _kb(pid, "smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:") or kb for pid, kb in resident_kb.items()
+    )
     return sum(shares_kb) // 1024
 
 

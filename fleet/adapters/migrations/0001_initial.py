@@ -5,27 +5,49 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-
     initial = True
 
     dependencies = [
-        ('jobs', '0001_initial'),
+        ("jobs", "0001_initial"),
     ]
 
     operations = [
         migrations.CreateModel(
-            name='Adapter',
+            name="Adapter",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('name', models.CharField(max_length=200)),
-                ('base_model', models.CharField(max_length=500)),
-                ('rank', models.PositiveIntegerField()),
-                ('steps', models.PositiveIntegerField(blank=True, null=True)),
-                ('first_loss', models.FloatField(blank=True, help_text='The mean over the first tenth of the steps.', null=True)),
-                ('last_loss', models.FloatField(blank=True, help_text='The mean over the last tenth.', null=True)),
-                ('created_at', models.DateTimeField(auto_now_add=True)),
-                ('job', models.OneToOneField(on_delete=django.db.models.deletion.PROTECT, related_name='adapter', to='jobs.job')),
-                ('weights', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='+', to='jobs.artifact')),
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=200)),
+                ("base_model", models.CharField(max_length=500)),
+                ("rank", models.PositiveIntegerField()),
+                ("steps", models.PositiveIntegerField(blank=True, null=True)),
+                (
+                    "first_loss",
+                    models.FloatField(
+                        blank=True, help_text="The mean over the first tenth of the steps.", null=True
+                    ),
+                ),
+                (
+                    "last_loss",
+                    models.FloatField(blank=True, help_text="The mean over the last tenth.", null=True),
+                ),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                (
+                    "job",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="adapter", to="jobs.job"
+                    ),
+                ),
+                (
+                    "weights",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.PROTECT, related_name="+", to="jobs.artifact"
+                    ),
+                ),
             ],
         ),
     ]

@@ -76,5 +76,7 @@ def segments(card: CardView) -> list[dict[str, Any]]:
         size_mb = max(0, min(wanted_mb, left_mb))
         left_mb -= size_mb
         if size_mb:
-            found.append({"kind": kind, "label": label, "mb": size_mb, "percent": round(100 * size_mb / total_mb, 2)})
+            found.append(
+                {"kind": kind, "label": label, "mb": size_mb, "percent": round(100 * size_mb / total_mb, 2)}
+            )
     return found

@@ -33,7 +33,9 @@ class Comparison:
 
     @property
     def within_2x_pct(self) -> float:
-        return 100 * statistics.mean(quote.actual_s / 2 <= quote.p50_s <= quote.actual_s * 2 for quote in self.quotes)
+        return 100 * statistics.mean(
+            quote.actual_s / 2 <= quote.p50_s <= quote.actual_s * 2 for quote in self.quotes
+        )
 
     @property
     def under_p90_pct(self) -> float:
@@ -73,7 +75,11 @@ def accuracy(request: HttpRequest) -> HttpResponse:
         Comparison(title, simulated, quotes)
         for simulated in (False, True)
         for title, quote_of in (("Run time", _run_quote), ("Wait until the start", _wait_quote))
-        if (quotes := [q for attempt in attempts if attempt.simulated == simulated and (q := quote_of(attempt))])
+        if (
+            quotes := [
+                q for attempt in attempts if attempt.simulated == simulated and (q := quote_of(attempt))
+            ]
+        )
     ]
     return render_live(request, "accuracy", {"comparisons": comparisons, "recent": RECENT})
 
@@ -81,12 +87,18 @@ def accuracy(request: HttpRequest) -> HttpResponse:
 def _run_quote(attempt: Attempt) -> Quote | None:
     if attempt.state != JobState.SUCCEEDED or attempt.quoted_p50_s is None or attempt.duration_s is None:
         return None
-    return Quote(attempt.job_id, attempt.quoted_p50_s, attempt.quoted_p90_s or attempt.quoted_p50_s, attempt.duration_s)
+    return Quote(
+        attempt.job_id, attempt.quoted_p50_s, attempt.quoted_p90_s or attempt.quoted_p50_s, attempt.duration_s
+    )
 
 
 def _wait_quote(attempt: Attempt) -> Quote | None:
     quote = attempt.job.quote
-    if attempt.number > 1 or not quote or (waited_s := attempt.placed_at.timestamp() - quote["at"]) < WAITED_FROM_S:
+    if (
+        attempt.number > 1
+        or not quote
+        or (waited_s := attempt.placed_at.timestamp() - quote["at"]) < WAITED_FROM_S
+    ):
         return None
     p50_s = quote["start_p50"] - quote["at"]
     return Quote(attempt.job_id, p50_s, (quote["start_p90"] or quote["start_p50"]) - quote["at"], waited_s)

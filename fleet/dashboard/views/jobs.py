@@ -58,4 +58,6 @@ def cancel(request: HttpRequest, job_id: int) -> HttpResponse:
 
 def adapters(request: HttpRequest) -> HttpResponse:
     page = Paginator(adapters_api.adapters().order_by("-pk"), PAGE_SIZE).get_page(request.GET.get("adapters"))
-    return render_live(request, "adapters", {"rows": page, "adapters": [adapters_api.show_adapter(row) for row in page]})
+    return render_live(
+        request, "adapters", {"rows": page, "adapters": [adapters_api.show_adapter(row) for row in page]}
+    )

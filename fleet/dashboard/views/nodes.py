@@ -34,7 +34,13 @@ _PLAIN_OPERATIONS = {
 
 def fleet(request: HttpRequest) -> HttpResponse:
     user, views = person(request), load_fleet()
-    serving = [card for view in views if view.state == NodeState.ONLINE for card in view.cards if not card.unavailable]
+    serving = [
+        card
+        for view in views
+        if view.state == NodeState.ONLINE
+        for card in view.cards
+        if not card.unavailable
+    ]
     active = present.jobs().filter(state__in=ACTIVE)
     mine = active.filter(owner=user, state=JobState.QUEUED).order_by("-priority", "pk")[:JOBS_SHOWN]
     starts = [job for job in (present.show_job(row, user) for row in mine) if job.eta.start_p50_s is not None]
@@ -42,14 +48,18 @@ def fleet(request: HttpRequest) -> HttpResponse:
         "fleet": views,
         "cards": sum(len(view.cards) for view in views),
         "simulated": sum(card.gpu.simulated for view in views for card in view.cards),
-        "free_cards": sum(not card.reservations and (card.foreign_mb or 0) <= attention.FOREIGN_FROM_MB for card in serving),
+        "free_cards": sum(
+            not card.reservations and (card.foreign_mb or 0) <= attention.FOREIGN_FROM_MB for card in serving
+        ),
         "free_mb": sum(card.free_mb or 0 for card in serving),
         "online": sum(view.node.online for view in views),
         "counts": dict(Job.objects.filter(state__in=ACTIVE).values_list("state").annotate(Count("pk"))),
         "my_next": min(starts, key=lambda job: job.eta.start_p50_s or 0, default=None),
         "i_am_waiting": bool(mine),
         "concerns": attention.concerns(views),
-        "jobs": [present.show_job(job, user) for job in active.order_by("-state", "-priority", "pk")[:JOBS_SHOWN]],
+        "jobs": [
+            present.show_job(job, user) for job in active.order_by("-state", "-priority", "pk")[:JOBS_SHOWN]
+        ],
     }
     return render_live(request, "fleet", context)
 
@@ -75,8 +85,13 @@ def node_history(request: HttpRequest, name: str) -> HttpResponse:
     """Past samples over `span` seconds, if that is given, and the latest reading."""
     view = load_fleet(Node.objects.filter(pk=node_named(name).pk))[0]
     answer: dict[str, Any] = {
-        "cards": [{"uuid": card.gpu.uuid, "index": card.gpu.index, "simulated": card.gpu.simulated} for card in view.cards],
-        "latest": view.reading and view.node.last_seen_at and [view.node.last_seen_at.timestamp(), history.series_of(view.reading)],
+        "cards": [
+            {"uuid": card.gpu.uuid, "index": card.gpu.index, "simulated": card.gpu.simulated}
+            for card in view.cards
+        ],
+        "latest": view.reading
+        and view.node.last_seen_at
+        and [view.node.last_seen_at.timestamp(), history.series_of(view.reading)],
     }
     if span_s := {str(span_s): span_s for span_s in SPANS_S.values()}.get(request.GET.get("span", "")):
         answer["period_s"], answer["samples"] = history.read(view.node, span_s)

@@ -23,13 +23,19 @@ def submit(request: HttpRequest) -> HttpResponse:
             return redirect(submission.submit(person(request), spec, key))
         except InvalidInput as error:
             form.blame(error)
-    return render(request, "dashboard/submit.html", {"form": form, "page": "submit"}, status=422 if form.errors else 200)
+    return render(
+        request, "dashboard/submit.html", {"form": form, "page": "submit"}, status=422 if form.errors else 200
+    )
 
 
 @require_POST
 def preview(request: HttpRequest) -> HttpResponse:
-    form = SubmitForm(_STAND_INS | {name: value for name, value in request.POST.items() if str(value).strip()})
-    context: dict[str, object] = {"problems": [f"{name}: {errors[0]}" for name, errors in form.errors.items()]}
+    form = SubmitForm(
+        _STAND_INS | {name: value for name, value in request.POST.items() if str(value).strip()}
+    )
+    context: dict[str, object] = {
+        "problems": [f"{name}: {errors[0]}" for name, errors in form.errors.items()]
+    }
     if form.is_valid():
         try:
             context["preview"] = submission.preview(person(request), form.spec())

@@ -57,8 +57,12 @@ def timeline(request: HttpRequest) -> HttpResponse:
         "spans": SPANS_S,
         "span_s": span_s,
         "now_left": 100 * PAST_SHARE,
-        "ticks": [(100 * n / TICKS, datetime.fromtimestamp(from_s + span_s * n / TICKS, UTC)) for n in range(TICKS)],
-        "unknown": Job.objects.filter(state=JobState.QUEUED).filter(Q(forecast__places=[]) | Q(forecast={})).count(),
+        "ticks": [
+            (100 * n / TICKS, datetime.fromtimestamp(from_s + span_s * n / TICKS, UTC)) for n in range(TICKS)
+        ],
+        "unknown": Job.objects.filter(state=JobState.QUEUED)
+        .filter(Q(forecast__places=[]) | Q(forecast={}))
+        .count(),
     }
     return render_live(request, "timeline", context)
 
@@ -81,7 +85,10 @@ def _placed(from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
         end_s = attempt.ended_at.timestamp() if attempt.ended_at else expected_s and max(expected_s, now_s)
         for launch in attempt.launches.all():
             for index in [reservation.gpu.index for reservation in launch.reservations.all()] or [None]:
-                yield (launch.node.name, index), Bar(attempt.job, attempt.state, attempt.placed_at.timestamp(), end_s)
+                yield (
+                    (launch.node.name, index),
+                    Bar(attempt.job, attempt.state, attempt.placed_at.timestamp(), end_s),
+                )
 
 
 def _forecast(now_s: float) -> Iterator[tuple[_Place, Bar]]:
@@ -90,7 +97,10 @@ def _forecast(now_s: float) -> Iterator[tuple[_Place, Bar]]:
         forecast = job.forecast
         for node, indices in forecast["places"] if forecast.get("start_p50") else []:
             for index in indices or [None]:
-                yield (node, index), Bar(job, "forecast", max(now_s, forecast["start_p50"]), forecast["finish_p50"])
+                yield (
+                    (node, index),
+                    Bar(job, "forecast", max(now_s, forecast["start_p50"]), forecast["finish_p50"]),
+                )
 
 
 def _assign_lanes(bars: list[Bar]) -> int:

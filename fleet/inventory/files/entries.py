@@ -26,7 +26,11 @@ def _mebibytes(value: object) -> object:
 def _decimal(value: object) -> object:
     if isinstance(value, str) and re.fullmatch(r"[0-9.,]+\s*%", value):
         return float(value.rstrip("% ").replace(",", ".")) / 100
-    return value.replace(",", ".") if isinstance(value, str) and re.fullmatch("[0-9]+,[0-9]{1,2}", value) else value
+    return (
+        value.replace(",", ".")
+        if isinstance(value, str) and re.fullmatch("[0-9]+,[0-9]{1,2}", value)
+        else value
+    )
 
 
 def parse_labels(value: object) -> object:
@@ -53,7 +57,9 @@ class CardEntry(Strict):
     uuid: Line = ""
     type: Line = "unknown"
     vram_mb: Mebibytes | None = None
-    memory_type: Annotated[Literal["discrete", "unified"], BeforeValidator(lambda text: str(text).lower())] = "discrete"
+    memory_type: Annotated[
+        Literal["discrete", "unified"], BeforeValidator(lambda text: str(text).lower())
+    ] = "discrete"
     usable_share: Annotated[Number, Field(ge=0.01, le=1)] | None = None
     speed: Annotated[Number, Field(ge=0.001, le=1000)] | None = None
 
@@ -63,7 +69,9 @@ class NodeEntry(Strict):
     host: Line = ""
     cpus: Annotated[Number, Field(gt=0, le=65536)] | None = None
     ram_mb: Mebibytes | None = None
-    max_adapters: Annotated[Count, Field(le=10**6)] | None = Field(None, description="Job slots; 'none' for no limit.")
+    max_adapters: Annotated[Count, Field(le=10**6)] | None = Field(
+        None, description="Job slots; 'none' for no limit."
+    )
     labels: Labels = {}
     notes: Annotated[Text, Field(max_length=5000)] = ""
     gpus: list[CardEntry] = Field([], max_length=256)
@@ -76,5 +84,7 @@ class NodeEntry(Strict):
     @model_validator(mode="after")
     def _has_a_slot(self) -> Self:
         if self.max_adapters is not None and self.max_adapters < 1:
-            raise InvalidField(("max_adapters", "must be 1 or more, or none for no limit; cordon a node to stop using it"))
+            raise InvalidField(
+                ("max_adapters", "must be 1 or more, or none for no limit; cordon a node to stop using it")
+            )
         return self

@@ -56,7 +56,9 @@ def export(file_format: Format) -> str:
     entries = [entry_of(node) for node in Node.objects.filter(retired_at=None).prefetch_related("gpus")]
     if file_format == "csv":
         return _as_csv(entries)
-    nodes = [{**e.model_dump(exclude_defaults=True), "max_adapters": e.max_adapters or "none"} for e in entries]
+    nodes = [
+        {**e.model_dump(exclude_defaults=True), "max_adapters": e.max_adapters or "none"} for e in entries
+    ]
     if file_format == "json":
         return json.dumps({"nodes": nodes}, indent=2, ensure_ascii=False) + "\n"
     return yaml.safe_dump({"nodes": nodes}, sort_keys=False, allow_unicode=True)
@@ -74,7 +76,9 @@ def _as_csv(entries: list[NodeEntry]) -> str:
 def _row(entry: NodeEntry) -> dict[str, Any]:
     kinds = {card.model_copy(update={"uuid": ""}) for card in entry.gpus}
     if len(kinds) > 1 or any(re.search("[;,|=]", key + value) for key, value in entry.labels.items()):
-        raise InvalidInput(("format", f"one CSV row can't hold the mixed cards or labels of {entry.name}; use yaml or json"))
+        raise InvalidInput(
+            ("format", f"one CSV row can't hold the mixed cards or labels of {entry.name}; use yaml or json")
+        )
     card = kinds.pop().model_dump(exclude={"uuid"}) if kinds else {}
     return {
         **entry.model_dump(exclude={"gpus", "labels"}),

@@ -25,7 +25,9 @@ _FIELDS = {
 def import_nodes(raw: bytes, by: User, dry_run: bool = False) -> schemas.ImportResult:
     """Nodes that the file doesn't name are left alone. A dry run does the same work, and rolls it back."""
     inventory = read_inventory(raw)
-    result = schemas.ImportResult(applied=not dry_run, created=[], updated={}, unchanged=[], notes=inventory.notes)
+    result = schemas.ImportResult(
+        applied=not dry_run, created=[], updated={}, unchanged=[], notes=inventory.notes
+    )
     with transaction.atomic(), exclusive():
         nodes = {node.name.lower(): node for node in Node.objects.prefetch_related("gpus")}
         _check_uuids(inventory, nodes)
@@ -44,7 +46,9 @@ def import_nodes(raw: bytes, by: User, dry_run: bool = False) -> schemas.ImportR
 
 
 def _check_uuids(inventory: Inventory, nodes: dict[str, Node]) -> None:
-    redefined = {entry.name.lower() for entry in inventory.entries.values() if "gpus" in entry.model_fields_set}
+    redefined = {
+        entry.name.lower() for entry in inventory.entries.values() if "gpus" in entry.model_fields_set
+    }
     taken = {
         gpu.uuid.lower(): node.name
         for name, node in nodes.items()
@@ -53,7 +57,10 @@ def _check_uuids(inventory: Inventory, nodes: dict[str, Node]) -> None:
         if gpu.uuid and not gpu.missing
     }
     problems = [
-        (where, f"the GPU UUID {card.uuid} belongs to {taken[card.uuid.lower()]}; correct it, or import that node too")
+        (
+            where,
+            f"the GPU UUID {card.uuid} belongs to {taken[card.uuid.lower()]}; correct it, or import that node too",
+        )
         for where, entry in inventory.entries.items()
         for card in entry.gpus
         if card.uuid.lower() in taken
@@ -71,7 +78,9 @@ def _apply(node: Node, entry: NodeEntry, by: User) -> list[str]:
             changes.append(f"{key}: {old or 'none'} -> {new or 'none'}")
             setattr(node, _FIELDS[key], new)
     cards = [_merged(card, before.gpus[at : at + 1]) for at, card in enumerate(entry.gpus)]
-    cards_differ = "gpus" in entry.model_fields_set and cards != before.gpus and bool(cards or _declared(node))
+    cards_differ = (
+        "gpus" in entry.model_fields_set and cards != before.gpus and bool(cards or _declared(node))
+    )
     if cards_differ:
         changes.append(f"gpus: {_describe(before.gpus)} -> {_describe(cards)}")
     if changes or is_new:
@@ -89,7 +98,12 @@ def _declared(node: Node) -> list[Gpu]:
 
 def _merged(card: CardEntry, before: list[CardEntry]) -> CardEntry:
     """What an admin set on a card stays, unless the file says otherwise."""
-    kept = {key: getattr(old, key) for old in before for key in ("usable_share", "speed") if getattr(card, key) is None}
+    kept = {
+        key: getattr(old, key)
+        for old in before
+        for key in ("usable_share", "speed")
+        if getattr(card, key) is None
+    }
     return CardEntry(**{**card.model_dump(), **kept})
 
 
@@ -112,10 +126,16 @@ def _declare(node: Node, cards: list[CardEntry]) -> None:
     )
     if node.cards_found and cards:
         for card, found in cards_of(Node.objects.get(pk=node.pk)):
-            found.usable_share, found.speed = card.usable_share or found.usable_share, card.speed or found.speed
+            found.usable_share, found.speed = (
+                card.usable_share or found.usable_share,
+                card.speed or found.speed,
+            )
             found.save(update_fields=["usable_share", "speed"])
 
 
 def _describe(cards: list[CardEntry]) -> str:
-    kinds = [" ".join(f"{key}={value}" for key, value in card.model_dump(exclude_defaults=True).items()) for card in cards]
+    kinds = [
+        " ".join(f"{key}={value}" for key, value in card.model_dump(exclude_defaults=True).items())
+        for card in cards
+    ]
     return ", ".join(f"{kinds.count(kind)} x ({kind})" for kind in dict.fromkeys(kinds)) or "none"

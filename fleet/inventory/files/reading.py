@@ -25,7 +25,10 @@ _ALIASES = {
     "gpu_count": "gpus",
 }
 # In a table, these columns describe each of the row's cards.
-_CARD_COLUMNS = {"gpu_type": "type", **{key: key for key in CardEntry.model_fields if key not in ("type", "uuid")}}
+_CARD_COLUMNS = {
+    "gpu_type": "type",
+    **{key: key for key in CardEntry.model_fields if key not in ("type", "uuid")},
+}
 # Other tools connect to their nodes. Our workers connect outward, so these are only kept as notes.
 _NOTED = ("transport", "user")
 _COLUMNS = {*NodeEntry.model_fields, *_CARD_COLUMNS, *_NOTED, "gpu_uuids"}
@@ -52,7 +55,9 @@ def read_inventory(raw: bytes) -> Inventory:
         text = textfiles.decode(raw)
     except UserError:
         text = textfiles.decode(raw.decode("cp1252", errors="replace").encode())
-        inventory.notes.append("The file is not UTF-8, so it was read as Windows-1252. Check its accented letters.")
+        inventory.notes.append(
+            "The file is not UTF-8, so it was read as Windows-1252. Check its accented letters."
+        )
     rows = _table_rows(text, inventory.notes)
     rows = _document_rows(text) if rows is None else rows
     if not rows:
@@ -80,12 +85,20 @@ def _key(text: object) -> str:
 
 def _table_rows(text: str, notes: list[str]) -> _Rows | None:
     """None if the text is not a table: a table has a header with `name` in its first lines."""
-    if re.match(r"\s*[\[{]", text) or re.search(r"""^["']?nodes["']?\s*:""", text, re.IGNORECASE | re.MULTILINE):
+    if re.match(r"\s*[\[{]", text) or re.search(
+        r"""^["']?nodes["']?\s*:""", text, re.IGNORECASE | re.MULTILINE
+    ):
         return None
     lines = text.split("\n")
     for skipped, line in enumerate(lines[:50]):
         for delimiter in ",;\t|":
-            header = [_key(cell) for cell in next(csv.reader([line[:5000].replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])]
+            header = [
+                _key(cell)
+                for cell in next(
+                    csv.reader([line[:5000].replace("\0", "")], delimiter=delimiter, skipinitialspace=True),
+                    [],
+                )
+            ]
             known = [key for key in header if key in _COLUMNS]
             if "name" in header and (len(known) > 1 or not any(other in line for other in ",;\t|")):
                 return _rows_under(header, "\n".join(lines[skipped + 1 :]), delimiter, skipped + 1, notes)
@@ -99,7 +112,9 @@ def _rows_under(header: list[str], text: str, delimiter: str, header_row: int, n
         if key and key not in _COLUMNS:
             advice = NodeEntry.advice_for(key) if key not in ("vram", "vram_gb") else "did you mean vram_mb?"
             if advice.startswith("did you mean") and len(key) > 2:
-                raise InvalidInput((f"row {header_row}", f"{key!r:.60} is an unknown column; {advice} Rename or remove it"))
+                raise InvalidInput(
+                    (f"row {header_row}", f"{key!r:.60} is an unknown column; {advice} Rename or remove it")
+                )
             notes.append(f"The column {key!r:.60} is not one of ours, and was left out.")
     rows: _Rows = []
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -108,13 +123,19 @@ def _rows_under(header: list[str], text: str, delimiter: str, header_row: int, n
             cells = [_cell(cell) for cell in raw_cells]
             if not any(cells) or cells[0].startswith("#") or [_key(cell) for cell in cells] == header:
                 continue
-            row = {key: cell for key, cell in zip(header, cells, strict=False) if key in _COLUMNS and cell.lower() not in _EMPTY}
+            row = {
+                key: cell
+                for key, cell in zip(header, cells, strict=False)
+                if key in _COLUMNS and cell.lower() not in _EMPTY
+            }
             if row.get("name", "").lower().rstrip(":") in ("total", "totals", "sum"):
                 notes.append(f"Row {number} is a row of totals, and was left out.")
                 continue
             rows.append((f"row {number}", _TooWide() if any(cells[len(header) :]) else row))
     except csv.Error as error:
-        raise InvalidInput((f"row {header_row + reader.line_num}", f"is not valid CSV ({error}); check its quotes")) from None
+        raise InvalidInput(
+            (f"row {header_row + reader.line_num}", f"is not valid CSV ({error}); check its quotes")
+        ) from None
     return rows
 
 
@@ -138,7 +159,9 @@ def _document_rows(text: str) -> _Rows:
     if nodes is None:
         return []
     if not isinstance(nodes, list):
-        raise InvalidInput(("file", "has no nodes; give YAML or JSON with a list under `nodes`, or CSV with a name column"))
+        raise InvalidInput(
+            ("file", "has no nodes; give YAML or JSON with a list under `nodes`, or CSV with a name column")
+        )
     rows: _Rows = []
     for number, node in enumerate(nodes, start=1):
         if not isinstance(node, dict):
@@ -149,13 +172,22 @@ def _document_rows(text: str) -> _Rows:
             # In a cluster file, a node runs one job at a time unless it says otherwise.
             row["max_adapters"] = row.get("max_adapters", 1)
         name = row.get("name")
-        rows.append((f"node {number} ({name!a:.70})".replace("'", "") if isinstance(name, str) else f"node {number}", row))
+        rows.append(
+            (
+                f"node {number} ({name!a:.70})".replace("'", "")
+                if isinstance(name, str)
+                else f"node {number}",
+                row,
+            )
+        )
     return rows
 
 
 def _entry(row: Any) -> NodeEntry:
     if isinstance(row, _TooWide):
-        raise InvalidInput(("", "has more cells than the header; put quotes around a cell that holds the separator"))
+        raise InvalidInput(
+            ("", "has more cells than the header; put quotes around a cell that holds the separator")
+        )
     if isinstance(row, dict):
         row = dict(row)
         if noted := [f"{key}: {value}" for key in _NOTED if isinstance(value := row.pop(key, None), str)]:
@@ -174,18 +206,26 @@ def _entry(row: Any) -> NodeEntry:
 
 
 def _card_keys(card: Any) -> Any:
-    return {_CARD_COLUMNS.get(_key(key), _key(key)): value for key, value in card.items()} if isinstance(card, dict) else card
+    return (
+        {_CARD_COLUMNS.get(_key(key), _key(key)): value for key, value in card.items()}
+        if isinstance(card, dict)
+        else card
+    )
 
 
 def _expand_cards(row: dict[str, Any]) -> None:
     """Turn a count of cards and their shared columns into a list of cards."""
-    card = {key: value for column, key in _CARD_COLUMNS.items() if (value := row.pop(column, None)) is not None}
+    card = {
+        key: value for column, key in _CARD_COLUMNS.items() if (value := row.pop(column, None)) is not None
+    }
     uuids = _uuids(row)
     row.pop("gpu_uuids", None)
     count = row.pop("gpus", None)
     if count is None and not card:
         return
-    if not isinstance(count, str | int | float) or not (match := re.fullmatch(r"([0-9]{1,3})([.,]0+)?", str(count))):
+    if not isinstance(count, str | int | float) or not (
+        match := re.fullmatch(r"([0-9]{1,3})([.,]0+)?", str(count))
+    ):
         raise InvalidInput(("gpus", "must be the number of cards, such as 2, or a list of cards"))
     if uuids and len(uuids) != int(match[1]):
         raise InvalidInput(("gpu_uuids", f"names {len(uuids)} cards, but gpus is {match[1]}; correct one"))

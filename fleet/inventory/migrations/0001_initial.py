@@ -9,7 +9,6 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-
     initial = True
 
     dependencies = [
@@ -18,104 +17,290 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
-            name='CardSpeed',
+            name="CardSpeed",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('type', models.CharField(help_text='Such as rtx-4090, or its NVML name.', max_length=200, unique=True)),
-                ('speed', models.FloatField(blank=True, help_text='An RTX 4090 is 1. It overrides the table and the measured speed.', null=True, validators=[django.core.validators.MinValueValidator(0.001), django.core.validators.MaxValueValidator(1000)])),
-                ('measured', models.FloatField(editable=False, null=True)),
-                ('runs', models.PositiveIntegerField(default=0, editable=False)),
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "type",
+                    models.CharField(
+                        help_text="Such as rtx-4090, or its NVML name.", max_length=200, unique=True
+                    ),
+                ),
+                (
+                    "speed",
+                    models.FloatField(
+                        blank=True,
+                        help_text="An RTX 4090 is 1. It overrides the table and the measured speed.",
+                        null=True,
+                        validators=[
+                            django.core.validators.MinValueValidator(0.001),
+                            django.core.validators.MaxValueValidator(1000),
+                        ],
+                    ),
+                ),
+                ("measured", models.FloatField(editable=False, null=True)),
+                ("runs", models.PositiveIntegerField(default=0, editable=False)),
             ],
         ),
         migrations.CreateModel(
-            name='JoinToken',
+            name="JoinToken",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('digest', models.CharField(editable=False, max_length=64, unique=True)),
-                ('created_at', models.DateTimeField(auto_now_add=True)),
-                ('expires_at', models.DateTimeField()),
-                ('uses_left', models.PositiveIntegerField(default=1)),
-                ('created_by', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, to=settings.AUTH_USER_MODEL)),
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("digest", models.CharField(editable=False, max_length=64, unique=True)),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                ("expires_at", models.DateTimeField()),
+                ("uses_left", models.PositiveIntegerField(default=1)),
+                (
+                    "created_by",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, to=settings.AUTH_USER_MODEL
+                    ),
+                ),
             ],
         ),
         migrations.CreateModel(
-            name='Node',
+            name="Node",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('name', models.CharField(max_length=63, validators=[django.core.validators.RegexValidator('^[A-Za-z0-9][A-Za-z0-9._-]{0,62}\\Z', 'Use letters, digits, dots, dashes and underscores.')])),
-                ('host', models.CharField(blank=True, help_text='Its host name or address, for reference.', max_length=200)),
-                ('labels', models.JSONField(blank=True, default=dict)),
-                ('slots', models.PositiveIntegerField(blank=True, help_text='Empty for no limit.', null=True, validators=[django.core.validators.MinValueValidator(1)], verbose_name='job slots')),
-                ('trust_everyone', models.BooleanField(default=False, help_text="Take everyone's jobs even though they run as the worker's own account, and can read whatever it can.")),
-                ('declared_cpus', models.FloatField(blank=True, null=True, validators=[django.core.validators.MinValueValidator(0.01)], verbose_name='declared CPUs')),
-                ('declared_ram_mb', models.PositiveIntegerField(blank=True, null=True, validators=[django.core.validators.MinValueValidator(1)], verbose_name='declared RAM (MiB)')),
-                ('notes', models.TextField(blank=True)),
-                ('cordon_reason', models.CharField(blank=True, max_length=300)),
-                ('drain_at', models.DateTimeField(blank=True, null=True)),
-                ('quarantine_reason', models.TextField(blank=True)),
-                ('trusted_since', models.DateTimeField(default=django.utils.timezone.now, help_text='Earlier failures are forgiven.')),
-                ('retired_at', models.DateTimeField(blank=True, null=True)),
-                ('credential_digest', models.CharField(blank=True, db_index=True, max_length=64)),
-                ('machine', models.CharField(blank=True, help_text='Tells the worker from a copy of it.', max_length=200)),
-                ('facts', models.JSONField(blank=True, default=dict)),
-                ('reading', models.JSONField(blank=True, default=dict)),
-                ('last_seen_at', models.DateTimeField(blank=True, null=True)),
-                ('cards_found', models.BooleanField(default=False)),
-                ('online', models.BooleanField(default=False)),
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "name",
+                    models.CharField(
+                        max_length=63,
+                        validators=[
+                            django.core.validators.RegexValidator(
+                                "^[A-Za-z0-9][A-Za-z0-9._-]{0,62}\\Z",
+                                "Use letters, digits, dots, dashes and underscores.",
+                            )
+                        ],
+                    ),
+                ),
+                (
+                    "host",
+                    models.CharField(
+                        blank=True, help_text="Its host name or address, for reference.", max_length=200
+                    ),
+                ),
+                ("labels", models.JSONField(blank=True, default=dict)),
+                (
+                    "slots",
+                    models.PositiveIntegerField(
+                        blank=True,
+                        help_text="Empty for no limit.",
+                        null=True,
+                        validators=[django.core.validators.MinValueValidator(1)],
+                        verbose_name="job slots",
+                    ),
+                ),
+                (
+                    "trust_everyone",
+                    models.BooleanField(
+                        default=False,
+                        help_text="Take everyone's jobs even though they run as the worker's own account, and can read whatever it can.",
+                    ),
+                ),
+                (
+                    "declared_cpus",
+                    models.FloatField(
+                        blank=True,
+                        null=True,
+                        validators=[django.core.validators.MinValueValidator(0.01)],
+                        verbose_name="declared CPUs",
+                    ),
+                ),
+                (
+                    "declared_ram_mb",
+                    models.PositiveIntegerField(
+                        blank=True,
+                        null=True,
+                        validators=[django.core.validators.MinValueValidator(1)],
+                        verbose_name="declared RAM (MiB)",
+                    ),
+                ),
+                ("notes", models.TextField(blank=True)),
+                ("cordon_reason", models.CharField(blank=True, max_length=300)),
+                ("drain_at", models.DateTimeField(blank=True, null=True)),
+                ("quarantine_reason", models.TextField(blank=True)),
+                (
+                    "trusted_since",
+                    models.DateTimeField(
+                        default=django.utils.timezone.now, help_text="Earlier failures are forgiven."
+                    ),
+                ),
+                ("retired_at", models.DateTimeField(blank=True, null=True)),
+                ("credential_digest", models.CharField(blank=True, db_index=True, max_length=64)),
+                (
+                    "machine",
+                    models.CharField(
+                        blank=True, help_text="Tells the worker from a copy of it.", max_length=200
+                    ),
+                ),
+                ("facts", models.JSONField(blank=True, default=dict)),
+                ("reading", models.JSONField(blank=True, default=dict)),
+                ("last_seen_at", models.DateTimeField(blank=True, null=True)),
+                ("cards_found", models.BooleanField(default=False)),
+                ("online", models.BooleanField(default=False)),
             ],
             options={
-                'ordering': ['name'],
-                'constraints': [models.UniqueConstraint(django.db.models.functions.text.Lower('name'), name='node_name_unique', violation_error_message='A node has this name already.'), models.CheckConstraint(condition=models.Q(('slots', None), ('slots__gte', 1), _connector='OR'), name='node_slots_positive')],
+                "ordering": ["name"],
+                "constraints": [
+                    models.UniqueConstraint(
+                        django.db.models.functions.text.Lower("name"),
+                        name="node_name_unique",
+                        violation_error_message="A node has this name already.",
+                    ),
+                    models.CheckConstraint(
+                        condition=models.Q(("slots", None), ("slots__gte", 1), _connector="OR"),
+                        name="node_slots_positive",
+                    ),
+                ],
             },
         ),
         migrations.CreateModel(
-            name='NodeEvent',
+            name="NodeEvent",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('at', models.DateTimeField(default=django.utils.timezone.now)),
-                ('text', models.TextField()),
-                ('node', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='events', to='inventory.node')),
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("at", models.DateTimeField(default=django.utils.timezone.now)),
+                ("text", models.TextField()),
+                (
+                    "node",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="events",
+                        to="inventory.node",
+                    ),
+                ),
             ],
         ),
         migrations.CreateModel(
-            name='Gpu',
+            name="Gpu",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('found', models.BooleanField(default=False)),
-                ('index', models.PositiveIntegerField(default=0)),
-                ('uuid', models.CharField(blank=True, max_length=200, verbose_name='UUID')),
-                ('type', models.CharField(max_length=200)),
-                ('vram_total_mb', models.PositiveIntegerField(blank=True, null=True, validators=[django.core.validators.MinValueValidator(1)], verbose_name='memory (MiB)')),
-                ('unified', models.BooleanField(default=False, help_text="It shares the host's RAM.")),
-                ('mig_parent', models.CharField(blank=True, max_length=200)),
-                ('simulated', models.BooleanField(default=False)),
-                ('missing', models.BooleanField(default=False, help_text='The driver no longer lists it.')),
-                ('removed', models.BooleanField(default=False, help_text='Taken out of the node; kept for its history.')),
-                ('idle_since', models.DateTimeField(blank=True, null=True)),
-                ('usable_share', models.FloatField(blank=True, help_text='Of its memory, 0 to 1. Empty: 0.85, or 0.6 if unified.', null=True, validators=[django.core.validators.MinValueValidator(0.01), django.core.validators.MaxValueValidator(1)])),
-                ('speed', models.FloatField(blank=True, help_text='An RTX 4090 is 1. Empty: that of its type.', null=True, validators=[django.core.validators.MinValueValidator(0.001), django.core.validators.MaxValueValidator(1000)])),
-                ('cordon_reason', models.CharField(blank=True, max_length=300)),
-                ('booked_ppm', models.PositiveIntegerField(default=0, help_text='Millionths of it that launches hold.')),
-                ('node', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='gpus', to='inventory.node')),
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("found", models.BooleanField(default=False)),
+                ("index", models.PositiveIntegerField(default=0)),
+                ("uuid", models.CharField(blank=True, max_length=200, verbose_name="UUID")),
+                ("type", models.CharField(max_length=200)),
+                (
+                    "vram_total_mb",
+                    models.PositiveIntegerField(
+                        blank=True,
+                        null=True,
+                        validators=[django.core.validators.MinValueValidator(1)],
+                        verbose_name="memory (MiB)",
+                    ),
+                ),
+                ("unified", models.BooleanField(default=False, help_text="It shares the host's RAM.")),
+                ("mig_parent", models.CharField(blank=True, max_length=200)),
+                ("simulated", models.BooleanField(default=False)),
+                ("missing", models.BooleanField(default=False, help_text="The driver no longer lists it.")),
+                (
+                    "removed",
+                    models.BooleanField(
+                        default=False, help_text="Taken out of the node; kept for its history."
+                    ),
+                ),
+                ("idle_since", models.DateTimeField(blank=True, null=True)),
+                (
+                    "usable_share",
+                    models.FloatField(
+                        blank=True,
+                        help_text="Of its memory, 0 to 1. Empty: 0.85, or 0.6 if unified.",
+                        null=True,
+                        validators=[
+                            django.core.validators.MinValueValidator(0.01),
+                            django.core.validators.MaxValueValidator(1),
+                        ],
+                    ),
+                ),
+                (
+                    "speed",
+                    models.FloatField(
+                        blank=True,
+                        help_text="An RTX 4090 is 1. Empty: that of its type.",
+                        null=True,
+                        validators=[
+                            django.core.validators.MinValueValidator(0.001),
+                            django.core.validators.MaxValueValidator(1000),
+                        ],
+                    ),
+                ),
+                ("cordon_reason", models.CharField(blank=True, max_length=300)),
+                (
+                    "booked_ppm",
+                    models.PositiveIntegerField(default=0, help_text="Millionths of it that launches hold."),
+                ),
+                (
+                    "node",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="gpus", to="inventory.node"
+                    ),
+                ),
             ],
             options={
-                'verbose_name': 'card',
-                'ordering': ['node_id', 'index', 'pk'],
-                'constraints': [models.CheckConstraint(condition=models.Q(('booked_ppm__lte', 1000000)), name='gpu_not_overbooked'), models.UniqueConstraint(condition=models.Q(('found', True)), fields=('node', 'uuid'), name='gpu_found_once')],
+                "verbose_name": "card",
+                "ordering": ["node_id", "index", "pk"],
+                "constraints": [
+                    models.CheckConstraint(
+                        condition=models.Q(("booked_ppm__lte", 1000000)), name="gpu_not_overbooked"
+                    ),
+                    models.UniqueConstraint(
+                        condition=models.Q(("found", True)), fields=("node", "uuid"), name="gpu_found_once"
+                    ),
+                ],
             },
         ),
         migrations.CreateModel(
-            name='Sample',
+            name="Sample",
             fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('period_s', models.PositiveIntegerField()),
-                ('start_s', models.BigIntegerField(help_text='Unix time.')),
-                ('means', models.JSONField()),
-                ('node', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='samples', to='inventory.node')),
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("period_s", models.PositiveIntegerField()),
+                ("start_s", models.BigIntegerField(help_text="Unix time.")),
+                ("means", models.JSONField()),
+                (
+                    "node",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="samples",
+                        to="inventory.node",
+                    ),
+                ),
             ],
             options={
-                'indexes': [models.Index(fields=['period_s', 'start_s'], name='inventory_s_period__1d7498_idx')],
-                'constraints': [models.UniqueConstraint(fields=('node', 'period_s', 'start_s'), name='sample_once')],
+                "indexes": [
+                    models.Index(fields=["period_s", "start_s"], name="inventory_s_period__1d7498_idx")
+                ],
+                "constraints": [
+                    models.UniqueConstraint(fields=("node", "period_s", "start_s"), name="sample_once")
+                ],
             },
         ),
     ]

@@ -135,7 +135,9 @@ class Attempt(models.Model):
     card_type = models.CharField(max_length=200, blank=True, help_text="Of its slowest card.")
     speed = models.FloatField(null=True, blank=True)
     simulated = models.BooleanField(default=False)
-    quoted_p50_s = models.FloatField(null=True, blank=True, help_text="Its run time, as expected at the start.")
+    quoted_p50_s = models.FloatField(
+        null=True, blank=True, help_text="Its run time, as expected at the start."
+    )
     quoted_p90_s = models.FloatField(null=True, blank=True)
 
     class Meta:

@@ -17,14 +17,17 @@ _OUTCOMES: dict[str, scheduler.Outcome] = {
     Reason.COMPLETED: "completed",
     Reason.CANCELLED: "cancelled",
     **dict.fromkeys(
-        (Reason.TIME_LIMIT, Reason.PREEMPTED, Reason.DRAINED, Reason.NODE_LOST, Reason.LEASE_EXPIRED), "clipped"
+        (Reason.TIME_LIMIT, Reason.PREEMPTED, Reason.DRAINED, Reason.NODE_LOST, Reason.LEASE_EXPIRED),
+        "clipped",
     ),
 }
 
 
 def run_of(attempt: Attempt) -> scheduler.Run:
     assert attempt.started_at
-    duration_s = attempt.ended_at and (attempt.duration_s or (attempt.ended_at - attempt.started_at).total_seconds())
+    duration_s = attempt.ended_at and (
+        attempt.duration_s or (attempt.ended_at - attempt.started_at).total_seconds()
+    )
     out_of_vram = attempt.reason in (Reason.CUDA_OOM, Reason.VRAM_OVERRUN)
     return scheduler.Run(
         id=attempt.pk,
@@ -62,7 +65,9 @@ class Experience:
                     Q(ended_at__gt=self._read_until)
                     | Q(pk__in=Attempt.objects.filter(state=JobState.RUNNING).exclude(pk__in=running))
                 )
-            for attempt in sorted(attempts.order_by("-pk")[:REMEMBERED], key=lambda attempt: attempt.started_at or 0):
+            for attempt in sorted(
+                attempts.order_by("-pk")[:REMEMBERED], key=lambda attempt: attempt.started_at or 0
+            ):
                 self._runs[attempt.pk] = run = run_of(attempt)
                 self._history.add(run)
                 if attempt.ended_at:
@@ -86,7 +91,9 @@ class Experience:
         with self._lock:
             if not elapsed_s and not progress:
                 return self._history.estimate(work, now_s, speed=speed, simulated=simulated)
-            return self._history.remaining(work, elapsed_s, now_s, speed=speed, simulated=simulated, progress=progress)
+            return self._history.remaining(
+                work, elapsed_s, now_s, speed=speed, simulated=simulated, progress=progress
+            )
 
     def memory(self, work: scheduler.Work, simulated: bool) -> scheduler.MemorySuggestion | None:
         with self._lock:

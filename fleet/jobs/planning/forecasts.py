@@ -28,7 +28,9 @@ def refresh() -> None:
     now_s = time.time()
     snapshot = snapshots.shared().take(load_fleet(), now_s, RE_ESTIMATES)
     etas = scheduler.forecast(snapshot, now_s)
-    states = {job.id: JobState.QUEUED for job in snapshot.queued} | {r.job.id: JobState.RUNNING for r in snapshot.running}
+    states = {job.id: JobState.QUEUED for job in snapshot.queued} | {
+        r.job.id: JobState.RUNNING for r in snapshot.running
+    }
     changes = []
     for pk, old, quoted in Job.objects.filter(state__in=ACTIVE).values_list("pk", "forecast", "quote__at"):
         if pk in etas and _differs(old, new := _absolute(etas[pk], now_s), now_s):

@@ -42,7 +42,10 @@ class Planner:
 
     def _to_explain(self, snapshot: scheduler.Snapshot, now_s: float) -> list[scheduler.JobId] | None:
         new = [job.id for job in snapshot.queued if job.id not in self._told]
-        if len(snapshot.queued) > SHORT_QUEUE >= len(new) and now_s < self._explained_all_s + EXPLAIN_ALL_EVERY_S:
+        if (
+            len(snapshot.queued) > SHORT_QUEUE >= len(new)
+            and now_s < self._explained_all_s + EXPLAIN_ALL_EVERY_S
+        ):
             return new
         self._explained_all_s = now_s
         return None
@@ -62,7 +65,9 @@ class Planner:
                 placement = terms.placement_of(waits[0].explanation, simulated).model_dump()
                 ids = [wait.job_id for wait in waits]
                 for at in range(0, len(ids), 500):
-                    Job.objects.filter(pk__in=ids[at : at + 500], state=JobState.QUEUED).update(wait=placement)
+                    Job.objects.filter(pk__in=ids[at : at + 500], state=JobState.QUEUED).update(
+                        wait=placement
+                    )
                 news.changed("jobs", *(f"job.{pk}" for pk in ids[:SHORT_QUEUE]))
         for waits in groups.values():
             self._told |= {wait.job_id: (queued_s[wait.job_id], wait.explanation) for wait in waits}
@@ -75,13 +80,17 @@ def _commit(plan: scheduler.Plan, simulated: _Simulated, now_s: float) -> bool:
     out_of_date = False
     names = {allocation.node for start in plan.starts for allocation in start.allocations}
     with exclusive():
-        views = {view.node.name: view for view in load_fleet(Node.objects.filter(name__in=names, retired_at=None))}
+        views = {
+            view.node.name: view for view in load_fleet(Node.objects.filter(name__in=names, retired_at=None))
+        }
         for start in plan.starts:
             if any(allocation.node not in views for allocation in start.allocations):
                 out_of_date = True
                 continue
             parts = [(views[allocation.node], allocation) for allocation in start.allocations]
-            cards = [ledger.cards_of(view).get(use.index) for view, allocation in parts for use in allocation.cards]
+            cards = [
+                ledger.cards_of(view).get(use.index) for view, allocation in parts for use in allocation.cards
+            ]
             work = snapshots.shared().work_of(int(start.job_id))
             quote = work and snapshots.shared().experience.remaining(
                 work,

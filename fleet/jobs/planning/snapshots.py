@@ -65,10 +65,14 @@ class Snapshots:
         known = self._queued.get(job_id)
         return known.work if known else None
 
-    def _queue(self, nodes: tuple[scheduler.Node, ...], now_s: float, re_estimate: int) -> list[scheduler.Job]:
+    def _queue(
+        self, nodes: tuple[scheduler.Node, ...], now_s: float, re_estimate: int
+    ) -> list[scheduler.Job]:
         rows = Job.objects.filter(state=JobState.QUEUED)
         # Whatever else changes a queued job also moves queued_at. Parsing 10,000 dates would be slow.
-        stamps = {pk: rest for pk, *rest in rows.values_list("pk", Cast("queued_at", TextField()), "priority")}
+        stamps = {
+            pk: rest for pk, *rest in rows.values_list("pk", Cast("queued_at", TextField()), "priority")
+        }
         self._queued = {pk: known for pk, known in self._queued.items() if stamps.get(pk) == known.stamp}
         new = rows.select_related("owner").defer("wait", "forecast", "quote")
         for pk, job in new.in_bulk(list(stamps.keys() - self._queued.keys())).items():
@@ -77,10 +81,14 @@ class Snapshots:
         self._estimate(nodes, now_s, re_estimate)
         parents: dict[int, list[int]] = defaultdict(list)
         links = Job.parents.through.objects.filter(from_job__state=JobState.QUEUED)
-        for child, parent in links.exclude(to_job__state=JobState.SUCCEEDED).values_list("from_job", "to_job"):
+        for child, parent in links.exclude(to_job__state=JobState.SUCCEEDED).values_list(
+            "from_job", "to_job"
+        ):
             parents[child].append(parent)
         admins = set(User.objects.filter(is_superuser=True).values_list("username", flat=True))
-        return [_as_of(known, sorted(parents.get(pk, ())), admins, now_s) for pk, known in self._queued.items()]
+        return [
+            _as_of(known, sorted(parents.get(pk, ())), admins, now_s) for pk, known in self._queued.items()
+        ]
 
     def _estimate(self, nodes: tuple[scheduler.Node, ...], now_s: float, re_estimate: int) -> None:
         ended = self.experience.ended
@@ -120,7 +128,9 @@ class Snapshots:
             )
         return tuple(running)
 
-    def _left(self, attempt: Attempt, work: scheduler.Work, now_s: float, refresh: bool) -> scheduler.Estimate | None:
+    def _left(
+        self, attempt: Attempt, work: scheduler.Work, now_s: float, refresh: bool
+    ) -> scheduler.Estimate | None:
         if refresh or now_s > self._remaining.get(attempt.pk, (0, None))[0] + FRESH_S:
             elapsed_s = now_s - attempt.started_at.timestamp() if attempt.started_at else 0
             left = self.experience.remaining(
@@ -161,7 +171,11 @@ def waits_for(parents: list[int]) -> str:
 def real_card_types(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, str]]:
     """The node and type of each card that is in service and not simulated."""
     return frozenset(
-        (node.name, card.type) for node in nodes if not node.unavailable for card in node.cards if not card.simulated
+        (node.name, card.type)
+        for node in nodes
+        if not node.unavailable
+        for card in node.cards
+        if not card.simulated
     )
 
 
@@ -169,7 +183,8 @@ def real_card_types(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, s
 def runs_simulated(request: scheduler.Request, real: frozenset[tuple[str, str]]) -> bool:
     """Whether only pretend cards could take it. Their runs and those of real cards are learned from apart."""
     return bool(request.gpus) and not any(
-        request.node in (None, node) and scheduler.type_matches(request.gpu_types, card_type) for node, card_type in real
+        request.node in (None, node) and scheduler.type_matches(request.gpu_types, card_type)
+        for node, card_type in real
     )
 
 

@@ -26,7 +26,9 @@ def read_request(stored: dict[str, Any]) -> scheduler.Request:
 
 def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
     spec = job.parsed
-    command: str | tuple[str, ...] = tuple(spec.command) if isinstance(spec.command, list) else spec.command or ""
+    command: str | tuple[str, ...] = (
+        tuple(spec.command) if isinstance(spec.command, list) else spec.command or ""
+    )
     size = None
     if adapter := spec.adapter:
         command = ("adapter:" + adapter.base_model.strip("/").replace("/", ":"),)
@@ -105,7 +107,9 @@ def simulated_cards(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, i
     return frozenset((node.name, card.index) for node in nodes for card in node.cards if card.simulated)
 
 
-def placement_of(explanation: scheduler.Explanation, simulated: frozenset[tuple[str, int | None]]) -> schemas.Placement:
+def placement_of(
+    explanation: scheduler.Explanation, simulated: frozenset[tuple[str, int | None]]
+) -> schemas.Placement:
     placement = schemas.Placement(**asdict(explanation))
     for candidate in placement.candidates:
         candidate.simulated = (candidate.node, candidate.gpu) in simulated

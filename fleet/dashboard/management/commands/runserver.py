@@ -26,4 +26,6 @@ class Command(BaseCommand):
             listener = serving.listen(host.strip("[]") or "127.0.0.1", int(port))
         except UserError as error:
             raise CommandError(str(error)) from None
-        serving.serve(listener, on_ready=lambda: self.stdout.write(f"Serving at http://{host or '127.0.0.1'}:{port}"))
+        serving.serve(
+            listener, on_ready=lambda: self.stdout.write(f"Serving at http://{host or '127.0.0.1'}:{port}")
+        )
