@@ -32,7 +32,8 @@ def train(settings: AdapterSpec, dataset: Path, out: Path) -> dict[str, Any]:
     )
     data = samples.tokenise(read_examples(dataset), tokenizer, max_length)
     print(
-        f"{len(data.kept)} examples: {data.cut} cut to {max_length} tokens, {data.skipped} more skipped for having no answer"
+        f"{len(data.kept)} examples: {data.cut} cut to {max_length} tokens, "
+        f"{data.skipped} more skipped for having no answer"
     )
     losses = _fit(model, data.kept, settings, device)
     tenth = max(1, len(losses) // 10)
@@ -80,7 +81,7 @@ def _fit(model: Any, data: list[samples.Sample], settings: AdapterSpec, device: 
         norm = torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm)
         if not math.isfinite(loss.item() + norm.item()):
             raise TrainingError(
-                f"Training diverged at step {step}: the loss or its gradient is not finite. Lower adapter.lr."
+                f"Training diverged at step {step}: its loss is not finite. Lower adapter.lr."
             )
         optimizer.step()
         optimizer.zero_grad()

@@ -22,7 +22,7 @@ def choose_device() -> torch.device:
         return torch.device("cuda")
     if assigned and "GPUFLEET_JOB_ID" in os.environ:
         raise TrainingError(
-            f"It was given a card, but torch {torch.__version__} can't use it. Run gpufleet doctor on the node."
+            f"It was given a card, but torch {torch.__version__} can't use it. Run gpufleet doctor there."
         )
     return torch.device("cpu")
 
@@ -47,8 +47,9 @@ def load_base(name: str, device: torch.device) -> tuple[Any, Any]:
         )
     except (OSError, ValueError) as error:
         raise TrainingError(
-            f"adapter.base_model: can't load {name} as a causal language model. Check its name, and that this "
-            f"host reaches huggingface.co or has it cached. ({str(error).splitlines()[0][:200]})"
+            f"adapter.base_model: can't load {name} as a causal language model. Check its name, and that "
+            "this host reaches huggingface.co or has it cached. "
+            f"({str(error).splitlines()[0][:200]})"
         ) from None
     return model, tokenizer
 

@@ -35,7 +35,7 @@ def listen(server: Server, on_reconnect: Callable[[], None]) -> None:
     threading.Thread(target=poll, name="long-poll", daemon=True).start()
 
 
-class Channel(virtual.Channel):  # type: ignore[misc]
+class Channel(virtual.Channel):
     do_restore = False  # The sync makes up for a message that was taken and not run.
 
     def _get_many(self, queues: list[str], timeout: float | None = None) -> None:
@@ -45,7 +45,7 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         raise NotImplementedError("A worker only receives messages.")
 
 
-class Transport(virtual.Transport):  # type: ignore[misc]
+class Transport(virtual.Transport):
     Channel = Channel
     driver_type = driver_name = "gpufleet"
     polling_interval = 0.01

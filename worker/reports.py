@@ -48,9 +48,10 @@ def _report(launch: Launch, wanted: wire.Wanted | None, budget: int) -> wire.Lau
     folder = launch.folder
     status = folder.read("status") or {}
     started = folder.read("started")
-    log = _chunk(jobfiles.open_inside(folder.log, folder.path, None), wanted and wanted.log_offset, budget)
+    log_offset, metrics_offset = (wanted.log_offset, wanted.metrics_offset) if wanted else (None, None)
+    log = _chunk(jobfiles.open_inside(folder.log, folder.path, None), log_offset, budget)
     metrics_file = jobfiles.open_inside(folder.metrics, folder.work, launch.job_uid)
-    metrics = _chunk(metrics_file, wanted and wanted.metrics_offset, budget, MAX_METRICS_BYTES)
+    metrics = _chunk(metrics_file, metrics_offset, budget, MAX_METRICS_BYTES)
     notices = {**launch.notices, **status.get("notices", {})}
     if metrics.size == MAX_METRICS_BYTES:
         notices["metrics_cut"] = "Only the first 64 MiB of the metrics file are kept. Report less often."

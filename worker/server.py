@@ -29,8 +29,10 @@ def enrol(home: Path, name: str, url: str | None, token: str | None, ca_cert: st
     """The node's own credential: the stored one, or a new one bought with a join token."""
     path, offer_path = home / "credential.json", home / "credential.offered.json"
     stored = Connection.load(path)
-    url = clean_url(url) if url else stored and stored.url
-    ca_cert = str(Path(ca_cert).resolve()) if ca_cert else stored and stored.ca_cert
+    url = clean_url(url) if url else None
+    ca_cert = str(Path(ca_cert).resolve()) if ca_cert else None
+    if stored:
+        url, ca_cert = url or stored.url, ca_cert or stored.ca_cert
     if url and stored:
         connection = Connection(url, stored.token, ca_cert)
         if not (token and _is_refused(connection)):

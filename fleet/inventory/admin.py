@@ -1,6 +1,6 @@
 import base64
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from django import forms
 from django.contrib import admin, messages
@@ -44,7 +44,7 @@ class NodeForm(forms.ModelForm):  # type: ignore[type-arg]
 class DeclaredCards(admin.TabularInline):  # type: ignore[type-arg]
     model = Gpu
     verbose_name, verbose_name_plural = "declared card", "declared cards (these count until a worker reports)"
-    fields: Any = ("index", "type", "vram_total_mb", "unified", "uuid", "usable_share", "speed")
+    fields: ClassVar[Any] = ("index", "type", "vram_total_mb", "unified", "uuid", "usable_share", "speed")
     extra = 0
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Gpu]:
@@ -142,7 +142,7 @@ class NodeAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         if request.method == "POST":
             upload = request.FILES.get("file")
             try:
-                raw = upload.read() if upload else base64.b64decode(request.POST.get("previewed", ""))  # type: ignore[union-attr]
+                raw = upload.read() if upload else base64.b64decode(request.POST.get("previewed", ""))
                 result = import_nodes(raw, auth.admin(request), dry_run=bool(upload))
             except (UserError, ValueError) as error:
                 context["problems"] = str(error).splitlines()

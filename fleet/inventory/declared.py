@@ -22,7 +22,7 @@ def pair_up(declared: list[Gpu], found: list[Gpu]) -> list[tuple[Gpu, Gpu]]:
 
 
 def _same_type(declared: Gpu, found: Gpu) -> bool:
-    return type_matches((declared.type,), found.type) or type_matches((found.type,), declared.type)
+    return type_matches(found.type, [declared.type]) or type_matches(declared.type, [found.type])
 
 
 def differences(node: Node, gpus: list[Gpu]) -> list[str]:
@@ -41,9 +41,8 @@ def differences(node: Node, gpus: list[Gpu]) -> list[str]:
         said.append(f"{_count(declared)} declared, {_count(found)} found")
     for card, gpu in pairs:
         if _sizes_differ(card.vram_total_mb, gpu.vram_total_mb):
-            said.append(
-                f"card {gpu.index}: {show_size(card.vram_total_mb)} declared, {show_size(gpu.vram_total_mb)} found"
-            )
+            sizes = f"{show_size(card.vram_total_mb)} declared, {show_size(gpu.vram_total_mb)} found"
+            said.append(f"card {gpu.index}: {sizes}")
     return said
 
 

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 
 from django.db.models import Max
 
@@ -47,8 +48,7 @@ def flush(now_s: float | None = None) -> None:
 
 def roll_up(now_s: float | None = None) -> None:
     now_s = now_s or time.time()
-    periods = list(TIERS_S)
-    for fine_s, coarse_s in zip(periods, periods[1:], strict=False):
+    for fine_s, coarse_s in pairwise(TIERS_S):
         last_s = Sample.objects.filter(period_s=coarse_s).aggregate(last=Max("start_s"))["last"]
         fine = Sample.objects.filter(
             period_s=fine_s,

@@ -1,4 +1,4 @@
-"""The fleet as it stands: rows, latest readings and the ledger, put together once for planner, API and pages."""
+"""The fleet as it stands: rows, latest readings and the ledger, put together for planner, API and pages."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

@@ -42,7 +42,7 @@ class ProjectAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
         return ("name",) if obj else ()
 
-    def save_model(self, *args: Any) -> None:  # type: ignore[override]
+    def save_model(self, *args: Any) -> None:
         super().save_model(*args)
         news.changed(plan=True)
 

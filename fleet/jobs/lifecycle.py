@@ -312,7 +312,8 @@ def _end_job(
 def _cancel_descendants(job: Job) -> None:
     ended_badly = [(job.pk, job.state)]
     for parent_id, state in ended_badly:
-        detail = f"It was to run after job {parent_id}, which {'failed' if state == JobState.FAILED else 'was cancelled'}."
+        fate = "failed" if state == JobState.FAILED else "was cancelled"
+        detail = f"It was to run after job {parent_id}, which {fate}."
         for child_id in Job.objects.filter(parents=parent_id, state=QUEUED).values_list("pk", flat=True):
             if _end_job(child_id, QUEUED, JobState.CANCELLED, Reason.PARENT_FAILED, detail):
                 ended_badly.append((child_id, JobState.CANCELLED))

@@ -77,13 +77,13 @@ async def _hang_up(receive: Receive) -> None:
         pass
 
 
-class Channel(virtual.Channel):  # type: ignore[misc]
+class Channel(virtual.Channel):
     def _put(self, queue: str, message: object, **_: Any) -> None:
         # With no loop this is a management command, and the node learns of the change at its next sync.
         if _loop and not _loop.is_closed():
             _loop.call_soon_threadsafe(_deliver, queue, message)
 
 
-class Transport(virtual.Transport):  # type: ignore[misc]
+class Transport(virtual.Transport):
     Channel = Channel
     driver_type = driver_name = "gpufleet"

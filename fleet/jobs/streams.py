@@ -93,7 +93,7 @@ def parse_point(line: bytes) -> dict[str, Any] | None:
 
 
 def _finite(text: str) -> float | None:
-    return number if math.isfinite(number := float(text)) else None
+    return value if math.isfinite(value := float(text)) else None
 
 
 def number(point: dict[str, Any], key: str) -> float | None:

@@ -106,9 +106,7 @@ def _admin_client(url: str, options: Options) -> tuple[User, Connection]:
     try:
         client.save(saved_path("local"))
         if (login := Connection.load(saved_path("login"))) and login.url != url:
-            print(
-                f"Note: the CLI is logged in to {login.url}. Run `gpufleet logout` to have it use this server."
-            )
+            print(f"The CLI is logged in to {login.url}. After `gpufleet logout` it uses this server.")
     except (OSError, UserError) as error:
         print(
             f"Note: the CLI won't find this server by itself ({error}). Its address and token are in {path}."

@@ -36,7 +36,7 @@ class LocalWorkers:
             "settings": settings,
         }
         if not (home / "credential.json").exists():
-            # With a row from the start, a job sent before the worker's first report is queued and not refused.
+            # With a row from the start, a job sent before the first report is queued and not refused.
             node = Node.objects.filter(name__iexact=name).first() or Node.objects.create(name=name)
             if node.credential_digest and not (home / "credential.offered.json").exists():
                 operations.revoke(node, self._admin)

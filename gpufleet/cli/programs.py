@@ -91,18 +91,16 @@ def worker(
     from gpufleet.files import data_folder
 
     settings = {
-
-            "name": name,
-            "address": address,
-            "cpus": cpus,
-            "ram": ram,
-            "simulate": simulate,
-            "run_as": run_as
-        ,
-        "cgroups": cgroups, "memory_wait": memory_wait, "log_cap": log_cap,
-        "user_map": user_map
-        if user_map in (None, "none")
-        else pairs("--user-map", (user_map or "").split(",")),
+        "name": name,
+        "address": address,
+        "cpus": cpus,
+        "ram": ram,
+        "simulate": simulate,
+        "run_as": run_as,
+        "cgroups": cgroups,
+        "memory_wait": memory_wait,
+        "log_cap": log_cap,
+        "user_map": pairs("--user-map", user_map.split(",")) if user_map and user_map != "none" else user_map,
     }
     options = {"home": home or data_folder("worker"), "server": server, "token": token, "ca_cert": ca_cert}
     given = {key: value for key, value in settings.items() if value is not None}

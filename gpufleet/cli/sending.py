@@ -78,7 +78,8 @@ def _local_dataset(spec: JobSpec, base: Path) -> Path | None:
         return None
     if not path.is_file():
         raise UserError(
-            f"adapter.dataset: {path} is not a file; give one relative to the job file, or an absolute path on the hosts"
+            f"adapter.dataset: {path} is not a file; "
+            "give one relative to the job file, or an absolute path on the hosts"
         )
     try:
         for _ in read_examples(path):

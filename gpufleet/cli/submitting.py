@@ -74,29 +74,27 @@ def run(
 
     job = {
         "command": command[0] if len(command) == 1 and " " in command[0] else command,
-
-            "name": name,
-            "project": project,
-            "code": code,
-            "after": after,
-            "priority": priority,
-            "retries": retries
-        ,
-        "time_limit": time_limit, "silence_limit": silence_limit, "grace": grace,
+        "name": name,
+        "project": project,
+        "code": code,
+        "after": after,
+        "priority": priority,
+        "retries": retries,
+        "time_limit": time_limit,
+        "silence_limit": silence_limit,
+        "grace": grace,
         "workdir": workdir and str(Path(workdir).absolute()),
         "env": pairs("--env", env) if env else None,
         "preemptible": preemptible or None,
         "wait_for_hardware": wait_for_hardware or None,
         "resources": {
-
-                "gpus": gpus,
-                "vram": vram,
-                "gpu_types": gpu_types,
-                "cpus": cpus,
-                "ram": ram,
-                "nodes": nodes,
-                "node": node
-            ,
+            "gpus": gpus,
+            "vram": vram,
+            "gpu_types": gpu_types,
+            "cpus": cpus,
+            "ram": ram,
+            "nodes": nodes,
+            "node": node,
             "labels": pairs("--label", label) if label else None,
         },
     }

@@ -28,10 +28,7 @@ def own_group(controller: str, root: Path = Path("/")) -> Group | None:
     own = PurePosixPath((v1 or v2)[0])
     for line in mounts:
         where, _, what = (part.split() for part in line.partition(" - "))
-        if v1:
-            matches = what[0] == "cgroup" and controller in what[-1].split(",")
-        else:
-            matches = what[0] == "cgroup2"
+        matches = what[0] == ("cgroup" if v1 else "cgroup2") and (not v1 or controller in what[-1].split(","))
         if matches and own.is_relative_to(where[3]):
             mount = root / where[4].replace("\\040", " ").lstrip("/")
             folder = mount / own.relative_to(where[3])

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from itertools import pairwise
 from uuid import UUID
 
 import psutil
@@ -36,7 +37,7 @@ def _short_command(argv: list[str]) -> str:
     """The program and its script or module. Other arguments may hold secrets, and everyone sees this."""
     words = " ".join(argv).split()
     kept = words[:1]
-    for before, word in zip(words, words[1:], strict=False):
+    for before, word in pairwise(words):
         if before == "-m" or (word.endswith((".py", ".sh")) and "=" not in word):
             kept.append(word)
             break

@@ -1,7 +1,7 @@
 """Filters for sizes, times and memory bars. Unknown never looks like 0."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from django import template
 from django.utils import timezone
@@ -34,7 +34,7 @@ def ran_for(timed: schemas.Job | schemas.Attempt) -> str:
 
 
 @register.filter
-def measure(value: float | None, unit: str) -> str:
+def measure(value: float | Literal[""] | None, unit: str) -> str:
     return "unknown" if value is None or value == "" else f"{value:.0f}{unit}"
 
 

@@ -84,7 +84,8 @@ def _placed(from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
         expected_s = attempt.job.forecast.get("finish_p50")
         end_s = attempt.ended_at.timestamp() if attempt.ended_at else expected_s and max(expected_s, now_s)
         for launch in attempt.launches.all():
-            for index in [reservation.gpu.index for reservation in launch.reservations.all()] or [None]:
+            indices: list[int | None] = [reservation.gpu.index for reservation in launch.reservations.all()]
+            for index in indices or [None]:
                 yield (
                     (launch.node.name, index),
                     Bar(attempt.job, attempt.state, attempt.placed_at.timestamp(), end_s),

@@ -57,13 +57,10 @@ def _check_uuids(inventory: Inventory, nodes: dict[str, Node]) -> None:
         if gpu.uuid and not gpu.missing
     }
     problems = [
-        (
-            where,
-            f"the GPU UUID {card.uuid} belongs to {taken[card.uuid.lower()]}; correct it, or import that node too",
-        )
+        (where, f"the GPU UUID {card.uuid} belongs to {owner}; correct it, or import that node too")
         for where, entry in inventory.entries.items()
         for card in entry.gpus
-        if card.uuid.lower() in taken
+        if (owner := taken.get(card.uuid.lower()))
     ]
     if problems:
         raise InvalidInput(*problems)

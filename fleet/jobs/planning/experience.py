@@ -25,9 +25,9 @@ _OUTCOMES: dict[str, scheduler.Outcome] = {
 
 def run_of(attempt: Attempt) -> scheduler.Run:
     assert attempt.started_at
-    duration_s = attempt.ended_at and (
-        attempt.duration_s or (attempt.ended_at - attempt.started_at).total_seconds()
-    )
+    duration_s = None
+    if attempt.ended_at:
+        duration_s = attempt.duration_s or (attempt.ended_at - attempt.started_at).total_seconds()
     out_of_vram = attempt.reason in (Reason.CUDA_OOM, Reason.VRAM_OVERRUN)
     return scheduler.Run(
         id=attempt.pk,

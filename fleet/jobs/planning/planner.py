@@ -6,7 +6,7 @@ from collections import defaultdict
 import scheduler
 from fleet import news
 from fleet.inventory.models import Node
-from fleet.inventory.overview import load_fleet
+from fleet.inventory.overview import NodeView, load_fleet
 from fleet.jobs import ledger, lifecycle
 from fleet.jobs.models import Job
 from fleet.jobs.planning import snapshots, terms
@@ -88,19 +88,27 @@ def _commit(plan: scheduler.Plan, simulated: _Simulated, now_s: float) -> bool:
                 out_of_date = True
                 continue
             parts = [(views[allocation.node], allocation) for allocation in start.allocations]
-            cards = [
-                ledger.cards_of(view).get(use.index) for view, allocation in parts for use in allocation.cards
-            ]
-            work = snapshots.shared().work_of(int(start.job_id))
-            quote = work and snapshots.shared().experience.remaining(
-                work,
-                now_s,
-                simulated=any(card.gpu.simulated for card in cards if card),
-                speed=min((card.speed for card in cards if card), default=None),
-            )
+            quote = _quote(int(start.job_id), parts, now_s)
             placement = terms.placement_of(start.explanation, simulated).model_dump()
             out_of_date |= not lifecycle.start(int(start.job_id), parts, placement, quote)
         for preemption in plan.preemptions:
             if Job.objects.filter(pk=preemption.for_id, state=JobState.QUEUED).exists():
                 lifecycle.stop(int(preemption.victim_id), Reason.PREEMPTED, preemption.reason)
     return out_of_date
+
+
+def _quote(
+    job_id: int, parts: list[tuple[NodeView, scheduler.Allocation]], now_s: float
+) -> scheduler.Estimate | None:
+    """How long the job is expected to run on these cards."""
+    work = snapshots.shared().work_of(job_id)
+    if work is None:
+        return None
+    chosen = (ledger.cards_of(view).get(use.index) for view, part in parts for use in part.cards)
+    cards = [card for card in chosen if card]
+    return snapshots.shared().experience.remaining(
+        work,
+        now_s,
+        simulated=any(card.gpu.simulated for card in cards),
+        speed=min((card.speed for card in cards), default=None),
+    )

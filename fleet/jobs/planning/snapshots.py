@@ -183,7 +183,7 @@ def real_card_types(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, s
 def runs_simulated(request: scheduler.Request, real: frozenset[tuple[str, str]]) -> bool:
     """Whether only pretend cards could take it. Their runs and those of real cards are learned from apart."""
     return bool(request.gpus) and not any(
-        request.node in (None, node) and scheduler.type_matches(request.gpu_types, card_type)
+        request.node in (None, node) and scheduler.type_matches(card_type, request.gpu_types)
         for node, card_type in real
     )
 

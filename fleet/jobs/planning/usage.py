@@ -1,6 +1,6 @@
 """How much of the fleet each person has had lately, for fair share."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 
 import scheduler
@@ -22,7 +22,7 @@ def charge(attempt: Attempt) -> None:
 
 
 def current(running: Iterable[scheduler.Running], now_s: float) -> dict[str, float]:
-    usage: dict[str, float] = Counter()
+    usage: dict[str, float] = defaultdict(float)
     for name, card_seconds, at in Usage.objects.values_list("user__username", "card_seconds", "at"):
         usage[name] += scheduler.accrue_usage(card_seconds, now_s - at.timestamp())
     for run in running:
