@@ -1,0 +1,15 @@
+"""Nothing here may need Django or Celery: tests/gpu runs without them."""
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def driver(tmp_path):
+    from tests.support.nvml import FakeDriver
+
+    return FakeDriver(tmp_path / "driver")

@@ -1,0 +1,33 @@
+import io
+import os
+import tarfile
+
+import pytest
+
+from gpufleet import packing
+from gpufleet.errors import UserError
+
+
+def pack(folder):
+    packing.pack_folder(folder, archive := io.BytesIO())
+    return archive.getvalue()
+
+
+def test_ignored_files_and_environments_stay_out_and_the_bytes_depend_on_content_alone(tmp_path):
+    files = {".gitignore": "*.log\r\n!keep.log\r\n", "src/.gpufleetignore": "big/", "env/pyvenv.cfg": ""}
+    files |= dict.fromkeys(["run.log", "keep.log", "src/a.py", "src/big/x", ".git/HEAD"], "")
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    first = pack(tmp_path)
+    with tarfile.open(fileobj=io.BytesIO(first)) as tar:
+        assert tar.getnames() == [".gitignore", "keep.log", "src", "src/.gpufleetignore", "src/a.py"]
+    os.utime(tmp_path / "src/a.py", (1, 1))
+    assert pack(tmp_path) == first
+
+
+def test_too_large_a_folder_is_refused_naming_its_biggest_file(tmp_path):
+    with (tmp_path / "weights.bin").open("wb") as file:
+        file.truncate(packing.MAX_CODE_BYTES + 1)
+    with pytest.raises(UserError, match=r"weights\.bin.*\.gpufleetignore"):
+        pack(tmp_path)
