@@ -1,4 +1,4 @@
-from typing import Annotated, Any
+from typing import Any
 
 from django.conf import settings
 from django.db.models import Q
@@ -19,6 +19,10 @@ from gpufleet.states import JobState, LaunchState
 
 router = Router(tags=["jobs"])
 _BYTES = {"responses": {200: {"description": "The bytes.", **files.BINARY}}}
+
+
+class Once(Schema):
+    key: Line = Field("", alias="Idempotency-Key", description="Sending it again gives the same job.")
 
 
 class JobFilter(Paging):
@@ -51,14 +55,8 @@ class FilePage(Files, Paging):
 
 
 @router.post("/jobs", response=responses(schemas.Job, 201))
-def submit_job(
-    request: HttpRequest,
-    spec: JobSpec,
-    key: Annotated[
-        Line, Header(alias="Idempotency-Key", description="Sending it again gives the same job.")
-    ] = "",
-) -> Status[schemas.Job]:
-    job = submission.submit(person(request), spec, key)
+def submit_job(request: HttpRequest, spec: JobSpec, headers: Header[Once]) -> Status[schemas.Job]:
+    job = submission.submit(person(request), spec, headers.key)
     return Status(201, get_job(request, job.pk))
 
 
