@@ -51,9 +51,7 @@ def train(settings: AdapterSpec, dataset: Path, out: Path) -> dict[str, Any]:
     # PEFT's model card is a form of blanks.
     (out / "README.md").unlink(missing_ok=True)
     (out / "training.json").write_text(json.dumps(summary, indent=2) + "\n")
-    print(
-        f"Saved the adapter. Its training loss went from {summary['first_loss']:.3f} to {summary['last_loss']:.3f}."
-    )
+    print("Saved the adapter. Its loss went from {first_loss:.3f} to {last_loss:.3f}.".format(**summary))
     return summary
 
 

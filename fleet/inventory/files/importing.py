@@ -28,7 +28,7 @@ def import_nodes(raw: bytes, by: User, dry_run: bool = False) -> schemas.ImportR
     result = schemas.ImportResult(
         applied=not dry_run, created=[], updated={}, unchanged=[], notes=inventory.notes
     )
-    with transaction.atomic(), exclusive():
+    with exclusive():
         nodes = {node.name.lower(): node for node in Node.objects.prefetch_related("gpus")}
         _check_uuids(inventory, nodes)
         for entry in inventory.entries.values():
