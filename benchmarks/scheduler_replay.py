@@ -67,7 +67,9 @@ def main() -> None:
         return
     ours = [(outcomes[at].predicted_start_s or 0) - jobs[at].submit_s for at in quoted]
     print(f"median error of the quoted start, on {len(quoted)} of the {np.sum(waits > 0)} jobs that waited:")
-    rules = {f"jobd's rule, {reading}": quotes for reading, quotes in summed_p50s(jobs, outcomes, quoted).items()}
+    rules = {
+        f"jobd's rule, {reading}": quotes for reading, quotes in summed_p50s(jobs, outcomes, quoted).items()
+    }
     for name, quotes in {"forecast": ours, **rules, "quoting no wait": [0.0]}.items():
         print(f"  {name:36} {np.median(np.abs(waits[quoted] - quotes)) / 3600:.2f} h")
 

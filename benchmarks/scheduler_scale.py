@@ -13,7 +13,11 @@ from dataclasses import replace
 from scheduler import Card, Estimate, Job, Node, Request, Running, Settings, Snapshot, forecast, plan
 
 NODES, QUEUED, NOW = 1000, 10_000, 100_000.0
-TYPES = (("NVIDIA H100 80GB HBM3", 81559), ("NVIDIA A100-SXM4-40GB", 40960), ("NVIDIA GeForce RTX 4090", 24564))
+TYPES = (
+    ("NVIDIA H100 80GB HBM3", 81559),
+    ("NVIDIA A100-SXM4-40GB", 40960),
+    ("NVIDIA GeForce RTX 4090", 24564),
+)
 
 
 def some_job(rng: random.Random, job_id: int, *, all_different: bool) -> Job:
@@ -81,8 +85,12 @@ def measure(repeats: int, *, all_different: bool) -> None:
     submitted = replace(full, queued=(*full.queued, new))
     leaving = next(run for run in full.running if run.job.request.gpus == 4)
     exited = replace(full, running=tuple(run for run in full.running if run is not leaving))
-    preemptible = tuple(replace(run, job=replace(run.job, preemptible=True, priority=50)) for run in full.running)
-    urgent = replace(full, running=preemptible, queued=(*full.queued, replace(new, request=Request(gpus=4), priority=90)))
+    preemptible = tuple(
+        replace(run, job=replace(run.job, preemptible=True, priority=50)) for run in full.running
+    )
+    urgent = replace(
+        full, running=preemptible, queued=(*full.queued, replace(new, request=Request(gpus=4), priority=90))
+    )
     assert plan(exited, NOW, explain=()).starts and plan(urgent, NOW, explain=()).preemptions
     report("after one submission", lambda: plan(submitted, NOW, explain=[new.id]), repeats)
     report("after one exit", lambda: plan(exited, NOW, explain=()), repeats)

@@ -32,10 +32,10 @@ from .model import (
     Settings,
     Snapshot,
 )
-from .usage import accrue_usage, cards_held
 from .planner import plan
 from .policies import POLICIES
 from .results import Candidate, Eta, Explanation, Misfit, Plan, Preemption, Preview, Start, Wait
+from .usage import accrue_usage, cards_held
 
 __all__ = [
     "CPU_SPEED",

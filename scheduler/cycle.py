@@ -144,7 +144,9 @@ class Cycle:
         preemptor = self._preemptor
         if job.priority <= preemptor.lowest or self._preemptors >= _MOST_PREEMPTORS:
             return False
-        claim = None if preemptor.hopeless(job.priority, ask) else preemptor.claim(job, self.cluster.demand(ask))
+        claim = (
+            None if preemptor.hopeless(job.priority, ask) else preemptor.claim(job, self.cluster.demand(ask))
+        )
         if claim is None:
             return False
         self.claims[job.id] = claim

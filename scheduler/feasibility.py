@@ -14,6 +14,8 @@ from .model import Node, Request, Settings
 from .results import Misfit
 from .wording import count, listed, size
 
+_BEST = "the largest request that fits is"
+
 
 def check_fit(request: Request, nodes: Iterable[Node]) -> Misfit | None:
     """None if these nodes could run the request once empty and in service; else what is at fault."""
@@ -59,32 +61,25 @@ def _wrong_place(fleet: Fleet, request: Request) -> Misfit | None:
         return None
     nodes = [node for node in fleet.nodes if request.node in (None, node.name)]
     known = sorted({f"{key}={value}" for node in nodes for key, value in node.labels.items()})
-    subject = f"{request.node} does not have" if request.node else "No node has"
-    return Misfit(
-        "labels", f"{subject} {wording.labels(request)}; labels in use: {listed(known, 8) or 'none'}."
-    )
+    subject = f"{request.node} is not" if request.node else "No node is"
+    in_use = f"the labels in use are {listed(known, 8)}" if known else "no labels are in use"
+    return Misfit("labels", f"{subject} labelled {wording.labels(request)}; {in_use}.")
 
 
 def _wrong_cards(fleet: Fleet, request: Request) -> Misfit | None:
     if not request.gpus:
         return None
-    scope = _scope(request)
     any_card = Request(gpus=1, cpus=0, labels=request.labels, node=request.node)
     if not _ever(fleet, any_card):
-        return Misfit("gpus", f"No node{scope} has a card; the largest request that fits is gpus: 0.")
-    typed = replace(any_card, gpu_types=request.gpu_types)
+        return _too_large("gpus", request, "a card", "0")
+    typed, types = replace(any_card, gpu_types=request.gpu_types), " or ".join(request.gpu_types)
     if not _ever(fleet, typed):
         kinds = np.unique(fleet.kind[:, Demand(fleet, Ask(typed)).wanted])
-        types = listed(sorted({fleet.kinds[kind].type for kind in kinds if kind}), 8)
-        return Misfit(
-            "gpu_types", f"No node{scope} has a {' or '.join(request.gpu_types)} card; there are {types}."
-        )
+        known = listed(sorted({fleet.kinds[kind].type for kind in kinds if kind}), 8)
+        return Misfit("gpu_types", f"{_lacks(request)} a card of type {types}, only {known}.")
     most = largest(range(1, fleet.width + 1), lambda gpus: _ever(fleet, replace(typed, gpus=gpus))) or 0
     if request.gpus > most:
-        wanted = count(request.gpus, f"{' or '.join(request.gpu_types)} card".strip())
-        return Misfit(
-            "gpus", f"No node{scope} has {wanted}; the largest request that fits is gpus: {most} per node."
-        )
+        return _too_large("gpus", request, count(request.gpus, f"{types} card".strip()), f"{most} per node")
     sized = replace(request, nodes=1, cpus=0, ram_mb=0)
     if _ever(fleet, sized):
         return None
@@ -93,39 +88,34 @@ def _wrong_cards(fleet: Fleet, request: Request) -> Misfit | None:
         return Misfit(
             "vram", "The memory of the suitable cards is unknown; leave out vram to ask for whole cards."
         )
-    wanted = wording.cards_wanted(request)
-    return Misfit(
-        "vram", f"No node{scope} can give {wanted}; the largest request that fits is {_vram(most_mb)}."
-    )
+    in_mb = f" ({most_mb:,} MiB)" if most_mb % 512 == 0 else ""
+    return _too_large("vram", request, wording.cards_wanted(request), size(most_mb) + in_mb)
 
 
 def _too_much(fleet: Fleet, request: Request) -> Misfit:
     one = replace(request, nodes=1)
-    subject = f"No node{_scope(request)}{' with such cards' if request.gpus else ''}"
-    best = "the largest request that fits is"
+    beside = f" as well as {wording.cards_wanted(request)}" if request.gpus else ""
     if not _ever(fleet, replace(one, ram_mb=0)):
         most = fleet.capacity[CPU, _hosts(fleet, replace(one, cpus=0, ram_mb=0))].max(initial=0) / 1000
-        return Misfit("cpus", f"{subject} has {count(request.cpus, 'CPU')}; {best} cpus: {most:g}.")
+        return _too_large("cpus", request, count(request.cpus, "CPU") + beside, f"{most:g}")
     if not _ever(fleet, one):
         top_mb = int(min(request.ram_mb, fleet.capacity[RAM].max()))
         most_mb = largest(range(top_mb + 1), lambda mb: _ever(fleet, replace(one, ram_mb=mb))) or 0
-        return Misfit(
-            "ram", f"{subject} can give {size(request.ram_mb)} of RAM; {best} ram: {size(most_mb)}."
-        )
+        return _too_large("ram", request, f"{size(request.ram_mb)} of RAM{beside}", size(most_mb))
     hosts = len(_hosts(fleet, one))
     return Misfit(
-        "nodes", f"Only {count(hosts, 'node')} can give {wording.wanted(one)}; {best} nodes: {hosts}."
+        "nodes", f"Only {count(hosts, 'node')} can give {wording.wanted(one)}; {_BEST} nodes: {hosts}."
     )
 
 
-def _vram(mb: int) -> str:
-    return f"vram: {size(mb)}" + (f" ({mb:,} MiB)" if mb % 512 == 0 else "")
+def _too_large(field: str, request: Request, wanted: str, most: str) -> Misfit:
+    return Misfit(field, f"{_lacks(request)} {wanted}; {_BEST} {field}: {most}.")
 
 
-def _scope(request: Request) -> str:
+def _lacks(request: Request) -> str:
     if request.node:
-        return f" named {request.node}"
-    return f" with {wording.labels(request)}" if request.labels else ""
+        return f"{request.node} can't give"
+    return f"No node labelled {wording.labels(request)} can give" if request.labels else "No node can give"
 
 
 def _vram_sizes(fleet: Fleet) -> range:

@@ -38,7 +38,9 @@ def forecast(
     held = sorted((job for job in snapshot.queued if job.held), key=lambda job: job.id)
     jobs = [run.job for run in cluster.ledger.runs.values()] + ready + held
     wanted = {job.id for job in jobs} if only is None else set(only)
-    cluster.queue = Queue(cluster.fleet, ready[:_MOST_PLAYED] + [job for job in held if job.after][:_MOST_PLAYED])
+    cluster.queue = Queue(
+        cluster.fleet, ready[:_MOST_PLAYED] + [job for job in held if job.after][:_MOST_PLAYED]
+    )
     results = [
         Play(cluster, now, dict(zip((job.id for job in jobs), luck, strict=True))).run(wanted, ready, work)
         for luck in _draws(len(jobs), plays)
@@ -83,9 +85,9 @@ def _eta(job: Job, run: Running | None, results: list[dict[JobId, Turn]], now: f
     latest_start_s = max(other.start_s for other in turns)
     latest_end_s = max(other.end_s for other in turns)
     estimate = run.remaining if run and run.remaining else job.estimate
-    basis = (
-        estimate.basis if estimate else "its time limit" if job.time_limit_s else "no run has finished yet"
-    )
+    basis = "its time limit" if job.time_limit_s else "no run has finished yet"
+    if estimate:
+        basis = estimate.basis or "its estimate"
     if turn.resumed:
         basis = f"it is to be preempted and to resume; run time: {basis}"
     elif run:

@@ -84,7 +84,7 @@ class Placer:
         return 1 - float(free.sum()) / max(len(free), 1)
 
     def _without_twins(self, room: Floats, at: Ints, keep: int) -> Ints:
-        """The first `keep` of each set of nodes with the same cards and the same room: the rest score alike."""
+        """The first `keep` of each set of nodes with the same cards and room: the rest score alike."""
         state = ((room * self._salt[:, None]).sum(axis=0) + self._build)[at]
         order = state.argsort(kind="stable")
         state = state[order]

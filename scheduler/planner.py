@@ -33,8 +33,8 @@ def _preemptions(cycle: Cycle) -> tuple[Preemption, ...]:
         Preemption(
             victim,
             job_id,
-            f"Preempted for job {job_id}, whose priority is {queue[job_id].priority} "
-            f"against this job's {runs[victim].job.priority}.",
+            f"Preempted to make room for job {job_id}, which has priority {queue[job_id].priority} "
+            f"(this job has {runs[victim].job.priority}).",
         )
         for job_id, claim in cycle.claims.items()
         for victim in claim.victims

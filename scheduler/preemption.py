@@ -1,4 +1,4 @@
-"""Making room by stopping preemptible jobs of lower priority: only if that is enough, and as few as can be."""
+"""Stopping preemptible jobs of lower priority: only if that makes enough room, and as few as can be."""
 
 from typing import NamedTuple
 

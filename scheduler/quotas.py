@@ -8,6 +8,7 @@ from .model import Job, JobId, Quota, Request, Running
 from .wording import count, size
 
 _SLACK = 1e-9
+_CARDS, _CPUS, _RAM, _JOBS = range(4)
 Held = tuple[float, float, float, float]
 
 
@@ -29,12 +30,12 @@ class QuotaBook:
         if held is None:
             return
         self._refusals.clear()
-        held[3] += 1
+        held[_JOBS] += 1
         for part in run.allocations:
-            held[1] += part.cpus
-            held[2] += part.ram_mb
+            held[_CPUS] += part.cpus
+            held[_RAM] += part.ram_mb
             for use in part.cards:
-                held[0] += 1 if use.whole else self._part(part.node, use.index, use.reserved_mb)
+                held[_CARDS] += 1 if use.whole else self._part(part.node, use.index, use.reserved_mb)
 
     def promise(self, job: Job) -> None:
         """Count a job that room is being kept or made for, so that its quota is there when the room is."""
@@ -45,7 +46,8 @@ class QuotaBook:
     def refusal(self, job: Job, overdue: bool) -> str:
         """Why the quota stops this job now, or "". The first overdue job it stops gets the next turn."""
         if job.project in self._kept_for:
-            return f"The quota of project {job.project} is kept for job {self._kept_for[job.project]}, which is overdue."
+            first = self._kept_for[job.project]
+            return f"Job {first} has waited long for the quota of project {job.project}, and goes first."
         key = (job.project, job.request)
         if key not in self._refusals:
             self._refusals[key] = self._check(*key)
@@ -59,29 +61,30 @@ class QuotaBook:
         limit, cards = self.quotas[job.project].gpus, job.request.gpus * job.request.nodes
         if limit is None or not cards:
             return 1.0
-        return min(1.0, (limit - self._held[job.project][0]) / cards + _SLACK)
+        return min(1.0, (limit - self._held[job.project][_CARDS]) / cards + _SLACK)
 
     def _check(self, project: str, request: Request) -> tuple[str, bool]:
         """The refusal, and whether it will pass once the project's jobs end."""
         quota = self.quotas[project]
         limits = (quota.gpus, quota.cpus, quota.ram_mb, quota.jobs)
-        refusal = ""
-        for at, (limit, held, need) in enumerate(
-            zip(limits, self._held[project], self._need(request), strict=True)
-        ):
-            if limit is None or not need or held + need <= limit + _SLACK:
-                continue
-            allowed, needed = _amount(at, limit), _amount(at, need)
-            if need > limit + _SLACK:
-                return (
-                    f"It needs {needed}, but the quota of project {project} is {allowed}; an admin can raise it.",
-                    False,
-                )
-            refusal = (
-                refusal
-                or f"Project {project} has taken {_amount(at, held)} of its quota of {allowed}, and this needs {needed}."
+        over = [
+            (at, limit, held, need)
+            for at, (limit, held, need) in enumerate(
+                zip(limits, self._held[project], self._need(request), strict=True)
             )
-        return refusal, bool(refusal)
+            if limit is not None and need and held + need > limit + _SLACK
+        ]
+        for at, limit, _, need in over:
+            if need > limit + _SLACK:
+                allowed = f"the quota of project {project} is {_amount(at, limit)}"
+                return f"It needs {_amount(at, need)}, but {allowed}; an admin can raise it.", False
+        if not over:
+            return "", False
+        at, limit, held, need = over[0]
+        left = f"{_amount(at, max(limit - held, 0))} left of its quota of {_amount(at, limit)}"
+        if at == _JOBS:
+            return f"Project {project} is at its quota of {_amount(at, limit)} at once.", True
+        return f"Project {project} has {left}, and this job needs {_amount(at, need)}.", True
 
     def _need(self, request: Request) -> Held:
         if request not in self._needs:
@@ -102,4 +105,6 @@ class QuotaBook:
 
 
 def _amount(resource: int, amount: float) -> str:
-    return f"{size(amount)} of RAM" if resource == 2 else count(amount, ("card", "CPU", "", "job")[resource])
+    return (
+        f"{size(amount)} of RAM" if resource == _RAM else count(amount, ("card", "CPU", "", "job")[resource])
+    )

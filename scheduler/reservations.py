@@ -52,7 +52,7 @@ class Holds:
             self.holder.setdefault(column, job.id)
 
     def reserve(self, job: Job, demand: Demand, ages: int) -> Ints | None:
-        """Keep the nodes where the job should fit soonest; None if all that could hold it are kept already."""
+        """Keep the nodes where the job should fit soonest; None if those that could hold it are kept."""
         ledger = self.ledger
         among = demand.fit(ledger.empty).nodes & (self.until == np.inf)
         if np.count_nonzero(among) < demand.request.nodes:
@@ -68,7 +68,7 @@ class Holds:
         return columns
 
     def _soonest(self, demand: Demand, among: Flags, parts: Ints, turn: Floats) -> tuple[Ints, Floats, float]:
-        """If parts end in the order of `turn`: the first nodes to fit, their room beside the job, and when."""
+        """If parts end in the order of `turn`: the first nodes to fit, their spare room, and when."""
         ledger = self.ledger
         turns = np.empty(len(ledger.node))
         turns[parts] = turn

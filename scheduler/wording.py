@@ -14,7 +14,7 @@ def size(mb: float) -> str:
 def reading(mb: float) -> str:
     """A live figure, coarse enough that its jitter seldom changes the sentence."""
     step = 1024 if mb >= 4096 else 256
-    return f"about {size(round(mb / step) * step)}" if mb >= 128 else "almost none"
+    return f"about {size(round(mb / step) * step)}" if mb >= 128 else "under 128 MiB"
 
 
 def count(number: float, noun: str) -> str:
@@ -39,15 +39,15 @@ def cards_wanted(request: Request) -> str:
         return count(request.gpus, f"whole {noun}")
     if request.exclusive:
         return f"{count(request.gpus, f'whole {noun}')} of at least {size(request.vram_mb)}"
-    return f"{size(request.vram_mb)} on {'each of ' * (request.gpus > 1)}{count(request.gpus, noun)}"
+    return f"{size(request.vram_mb)} of VRAM on {'each of ' * (request.gpus > 1)}{count(request.gpus, noun)}"
 
 
 def wanted(request: Request) -> str:
-    """ "2 whole cards, 8 CPUs and 16 GiB of RAM on each of 3 nodes"."""
+    """Such as "3 nodes, each with 2 whole cards, 8 CPUs and 16 GiB of RAM"."""
     parts = [cards_wanted(request)] if request.gpus else []
     parts.append(count(request.cpus, "CPU"))
     if request.ram_mb:
         parts.append(f"{size(request.ram_mb)} of RAM")
     if request.nodes > 1:
-        return f"{listed(parts)} on each of {request.nodes} nodes"
+        return f"{request.nodes} nodes, each with {listed(parts)}"
     return listed(parts) + (f" on {request.node}" if request.node else "")

@@ -12,7 +12,7 @@ _MOVE_COST = 0.03
 
 
 class Survival:
-    """A weighted Kaplan-Meier curve. Weight left after the longest ended run goes to twice the longest seen."""
+    """A weighted Kaplan-Meier curve. Weight left at its end goes to twice the longest time seen."""
 
     def __init__(self, seconds: Floats, weights: Floats, ended: Flags) -> None:
         order = np.lexsort((~ended, seconds))

@@ -41,7 +41,7 @@ _IN_BULK = {
     Cause.CLOSED: "not open to this user",
     Cause.DOWN: "out of service",
     Cause.UNSUITABLE: "without suitable cards",
-    Cause.UNWANTED: "ruled out by its labels or pin",
+    Cause.UNWANTED: "ruled out by the job's labels or pin",
 }
 
 
@@ -76,7 +76,7 @@ class Rejections:
         return [int(column) for column in order[skipped : skipped + most]]
 
     def in_bulk(self, without: list[int]) -> str:
-        """ "990 short of free cards, 4 out of service"."""
+        """Such as "990 short of free cards, 4 out of service"."""
         counts = np.bincount(np.delete(self.causes, without)).tolist()
         return ", ".join(f"{nodes:,} {_IN_BULK[Cause(cause)]}" for cause, nodes in enumerate(counts) if nodes)
 
@@ -87,6 +87,13 @@ class Rejections:
         return Candidate(
             self._fleet.nodes[column].name, gpu, cause is Cause.FITS, None, self._reason(column, cause, at)
         )
+
+    def sentence(self, column: int) -> str:
+        """A reason is about the node ("is offline"), unless it names one of its cards."""
+        found = self.candidate(column)
+        if found.reason.startswith("card "):
+            return f"On {found.node}, {found.reason}."
+        return f"{found.node} {found.reason}."
 
     def other_cards(self, column: int, besides: int | None) -> list[Candidate]:
         """The node's cards that the request does not fit on."""
@@ -105,15 +112,16 @@ class Rejections:
             case Cause.FITS:
                 return f"has room for one of its {request.nodes} nodes" if request.nodes > 1 else "has room"
             case Cause.RESERVED:
-                return f"its free room is reserved for job {self._holds.holder[column]}"
+                return f"has room, but it is reserved for job {self._holds.holder[column]}"
             case Cause.RAM:
                 return self._ram_reason(column)
             case Cause.CPUS:
-                return f"{count(max(self._room[CPU, column], 0) / 1000, 'CPU')} free, {request.cpus:g} needed"
+                free = count(max(self._room[CPU, column], 0) / 1000, "CPU")
+                return f"has {free} free, of the {request.cpus:g} needed"
             case Cause.SLOTS:
-                return f"at its limit of {count(node.slots or 0, 'job')} at once"
+                return f"is at its limit of {count(node.slots or 0, 'job')} at once"
             case Cause.AVOIDED:
-                return "avoided for now, after trouble with this job there"
+                return "is avoided for now, after trouble with this job there"
             case Cause.CLOSED:
                 whose = " and those of " + wording.listed(sorted(node.open_to)) if node.open_to else ""
                 return (
@@ -121,12 +129,11 @@ class Rejections:
                     "an admin can mark the node as trusting everyone"
                 )
             case Cause.DOWN:
-                return f"the node is {node.unavailable}"
+                return f"is {node.unavailable}"
+            case Cause.UNWANTED if request.node not in (None, node.name):
+                return f"is ruled out, as the job is pinned to {request.node}"
             case Cause.UNWANTED:
-                pinned = request.node not in (None, node.name)
-                return (
-                    f"the job is pinned to {request.node}" if pinned else f"lacks {wording.labels(request)}"
-                )
+                return f"is not labelled {wording.labels(request)}"
         return self._cards_reason(column, at)
 
     def _ram_reason(self, column: int) -> str:
@@ -139,20 +146,20 @@ class Rejections:
             needed_mb += (
                 demand.gpus * np.minimum(demand.share_mb[:, column], fleet.usable[:, column])[shared].min()
             )
-            return f"{free} of unified memory free, {size(needed_mb)} needed for RAM and VRAM together"
-        return f"{free} of RAM free, {size(needed_mb)} needed" if needed_mb else "its RAM is used up"
+            return f"has {free} of unified memory free, of the {size(needed_mb)} needed for RAM and VRAM"
+        return f"has {free} of RAM free, of the {size(needed_mb)} needed" if needed_mb else "has no RAM left"
 
     def _cards_reason(self, column: int, at: int | None) -> str:
         gpus, cards = self._demand.gpus, self._fleet.cards[column]
         if at is None or len(cards) < gpus:
-            return f"has {count(len(cards), 'card')}, {gpus} needed" if cards else "has no cards"
+            return f"has {count(len(cards), 'card')}, of the {gpus} needed" if cards else "has no cards"
         reason = self._card_reason(column, at)
-        return (
-            f"room on {self._card_count[column]} of the {gpus} cards needed; {reason}" if gpus > 1 else reason
-        )
+        if with_room := int(self._card_count[column]):
+            return f"has room on {count(with_room, 'card')}, of the {gpus} needed; {reason}"
+        return f"has room on none of its {len(cards)} cards; {reason}" if len(cards) > 1 else reason
 
     def _closest_card(self, column: int) -> int | None:
-        """Of the cards that fail, the one with the most room. Coarse, so that live readings seldom swap it."""
+        """The failing card with the most room. Coarse, so that live readings seldom swap it."""
         failing = [
             at for at, fits in enumerate(self._cards[: len(self._fleet.cards[column]), column]) if not fits
         ]
@@ -173,23 +180,22 @@ class Rejections:
         free_mb = self._room[fleet.free, column][at]
         holder = f"{card.holder or 'another process'} holds {reading(card.foreign_mb)}" if foreign else ""
         if demand.share_mb[at, column] == np.inf or (jobs and free_mb < 0 and not foreign):
-            users = [f"{count(jobs, 'job')} running" if jobs else "", holder]
-            return f"{subject} is in use: {' and '.join(filter(None, users))}"
+            if not jobs:
+                return f"{subject} is taken: {holder}"
+            return f"{subject} is busy with {count(jobs, 'job')}" + (holder and f", and {holder}")
         is_live = card.foreign_mb or ledger.overdrawn[column]
-        free = reading(free_mb) if is_live else size(free_mb)
-        return f"{subject} has {free} free, {size(demand.share_mb[at, column])} needed" + (
-            holder and f"; {holder}"
-        )
+        free, needed = reading(free_mb) if is_live else size(free_mb), size(demand.share_mb[at, column])
+        return f"{subject} has {free} free, of the {needed} needed" + (holder and f": {holder}")
 
     def _unsuitable(self, card: Card, usable_mb: float) -> str:
         request = self._demand.request
         if not type_matches(card.type, request.gpu_types):
-            return f"is not {' or '.join(request.gpu_types)}"
+            return f"is not of type {' or '.join(request.gpu_types)}"
         if request.gpus > 1 and is_mig(card.type):
             return "is a MIG slice, which can't be used together with other cards"
         if card.total_mb is None:
             return "has unknown memory, so it takes only requests for whole cards"
         most_mb = usable_mb if card.unified else nominal_mb(card.total_mb)
         if request.vram_mb and request.vram_mb > most_mb:
-            return f"can give {size(most_mb)} at most, {size(request.vram_mb)} needed"
+            return f"can give {size(most_mb)} at most, of the {size(request.vram_mb)} needed"
         return "would take the project over its quota"

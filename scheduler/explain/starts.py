@@ -10,10 +10,10 @@ from ..wording import count, listed, size
 from .rejections import Rejections
 
 _WINS_BY = {
-    "balanced": "leaves the most room that other jobs can use",
-    "speed": "has the highest speed score",
-    "best-fit": "is the tightest fit",
-    "first-fit": "comes first by name",
+    "balanced": "this leaves the most room that other jobs can use",
+    "speed": "this has the highest speed score",
+    "best-fit": "this is the tightest fit",
+    "first-fit": "this comes first by name",
 }
 
 
@@ -78,20 +78,29 @@ def _summary(started: Started, holds: Holds) -> str:
         kinds = fleet.kind[choice.options.picked[:, choice.won[0]], column].tolist()
         types = listed(sorted({fleet.kinds[kind].type for kind in kinds}))
         where += f", card{'s' * (len(cards) > 1)} {listed([str(use.index) for use in cards], 8)} ({types})"
-    summary = f"Placed on {where}: it {_advantage(choice)}."
+    summary = f"Placed on {where}: {_advantage(choice)}."
     if request.vram_mb and not request.exclusive and any(use.whole for part in parts for use in part.cards):
-        summary += (
-            f" It takes the whole card, because {size(request.vram_mb)} is more than a share can be there."
-        )
+        summary += f" It takes the whole card, because {size(request.vram_mb)} is too much to share it."
     if holders := [holds.holder[column] for column in choice.columns.tolist() if column in holds.holder]:
-        summary += f" It goes ahead of job {holders[0]}, whose reservation it should not delay."
+        summary += f" It starts ahead of job {holders[0]}, which it is not expected to delay."
     return summary
 
 
 def _advantage(choice: Choice) -> str:
-    policy, speed = choice.demand.fleet.settings.policy, choice.options.speed
+    policy, speed, score = choice.demand.fleet.settings.policy, choice.options.speed, choice.factors["score"]
+    if choice.demand.request.node:
+        return "the job is pinned to this node"
     if np.count_nonzero(choice.fit.nodes) == len(choice.won) == len(speed):
-        return "is the only place with room"
+        return "nothing else that suits the job has room"
     if policy == "balanced" and speed[choice.won].min() == speed.max() > speed.min():
-        return "has the fastest suitable card with room"
-    return _WINS_BY[policy]
+        cards = (
+            "this is the fastest suitable card"
+            if _one_card(choice)
+            else "these are the fastest suitable cards"
+        )
+        return f"{cards} with room"
+    return "the places with room are all equally good" if score.min() == score.max() else _WINS_BY[policy]
+
+
+def _one_card(choice: Choice) -> bool:
+    return choice.demand.gpus == len(choice.won) == 1

@@ -19,7 +19,7 @@ Change = tuple[float, str, Request]
 
 
 def suggest(demand: Demand, room: Floats) -> str:
-    """ "At 18 GiB it would start now on birch.", or "" if no single change is enough."""
+    """Such as "At 18 GiB it would start now on birch.", or "" if no single change is enough."""
 
     def hosts(request: Request) -> list[str]:
         fitting = np.flatnonzero(Demand(demand.fleet, demand.ask._replace(request=request)).fit(room).nodes)

@@ -12,7 +12,7 @@ from ..results import Explanation, Wait
 from .rejections import Cause, Rejections
 from .suggestions import suggest
 
-_DEFERRED = Explanation("It is planned in the next pass: this one started as many jobs as a pass may.")
+_DEFERRED = Explanation("Many jobs are starting at once; this one is looked at in a moment.")
 
 
 class WaitExplainer:
@@ -35,7 +35,9 @@ class WaitExplainer:
         if job.id in cycle.claims:
             where = self._names(cycle.claims[job.id].columns)
             return Wait(
-                job.id, "preempting", self._sentence(f"It starts on {where} once jobs there have stopped.")
+                job.id,
+                "preempting",
+                self._sentence(f"It starts on {where} as soon as the jobs being stopped there have exited."),
             )
         ask = cycle.cluster.ask(job, cycle.book.most_part(job) if job.project in cycle.book.quotas else 1.0)
         if job.id in cycle.reserved:
@@ -61,7 +63,7 @@ class WaitExplainer:
         room[:, mine] = cycle.cluster.ledger.room[:, mine]
         demand = cycle.cluster.demand(cycle.cluster.ask(job))
         explanation = self._in_detail(demand, Rejections(demand, cycle.holds, room))
-        summary = f"{explanation.summary} It has a reservation on {self._names(cycle.reserved[job.id])}."
+        summary = f"{explanation.summary} Room is reserved for it on {self._names(cycle.reserved[job.id])}."
         return replace(explanation, summary=summary, suggestion=suggest(demand, room))
 
     def _explain_ask(self, ask: Ask) -> tuple[str, Explanation]:
@@ -86,16 +88,14 @@ class WaitExplainer:
         most = demand.fleet.settings.max_candidates
         shown = rejections.nearest(most, fitting=True)
         candidates = [rejections.candidate(column) for column in shown]
-        summary = f"Waiting for {wording.wanted(demand.request)}"
-        if blocked := rejections.nearest(1, fitting=False):
-            nearest = rejections.candidate(blocked[0])
-            with_room = int((rejections.causes == Cause.FITS).sum())
-            summary += (
-                f", with room on {with_room}" * bool(with_room) + f". On {nearest.node}: {nearest.reason}"
-            )
+        summary = f"Waiting for {wording.wanted(demand.request)}."
+        if with_room := int((rejections.causes == Cause.FITS).sum()):
+            summary += f" There is room on {wording.count(with_room, 'node')}."
+        for column in rejections.nearest(1, fitting=False):
+            summary += f" {rejections.sentence(column)}"
         if demand.gpus == 1:
             for column, first in zip(shown, list(candidates), strict=True):
                 if len(candidates) < most:
                     candidates += rejections.other_cards(column, first.gpu)[: most - len(candidates)]
         others = rejections.in_bulk(shown)
-        return Explanation(f"{summary}.", (), tuple(candidates), others and f"Other nodes: {others}.")
+        return Explanation(summary, (), tuple(candidates), others and f"Other nodes: {others}.")

@@ -36,7 +36,7 @@ class Outcome:
 def replay(
     nodes: Sequence[Node], jobs: Sequence[TraceJob], policy: str = Settings().policy, quotes: int = 500
 ) -> list[Outcome]:
-    """`policy` is a placement policy, or "fifo" for strict order. About `quotes` waiting jobs get a forecast."""
+    """`policy` is a placement policy, or "fifo" for strict order. About `quotes` waits are forecast."""
     return _Replay(tuple(nodes), jobs, policy, quotes).run()
 
 
@@ -162,7 +162,7 @@ class _Replay:
                 self._outcomes[int(job_id)].predicted_start_s = self._now + eta.start_p50_s
 
     def _fitted(self, request: Request) -> tuple[Request, str]:
-        """The request, spread over whole nodes if no node is large enough; and why it can never run, if so."""
+        """The request, spread over whole nodes if no node is large enough; and why it can't run, if so."""
         fleet = self._cluster.fleet
         misfit = misfit_on(fleet, request)
         if misfit is None:
@@ -174,7 +174,7 @@ class _Replay:
 
 
 def _on_whole_nodes(request: Request, nodes: Sequence[Node]) -> list[Request]:
-    """Ways to cover the request with whole nodes of one number of cards, those with the fewest nodes first."""
+    """Ways to cover the request with whole nodes of one number of cards, the fewest nodes first."""
     by_cards: dict[int, list[Node]] = {}
     for node in nodes:
         if not request.gpus or (node.cards and type_matches(node.cards[0].type, request.gpu_types)):

@@ -76,7 +76,7 @@ class Row:
 
 
 def column_name(heading: str) -> str:
-    """ "RAM (MB)" and "ram_mb" are one column."""
+    """The headings "RAM (MB)" and "ram_mb" are one column."""
     return "_".join(re.findall(r"[a-z0-9]+", unicodedata.normalize("NFKC", heading).lower()))
 
 

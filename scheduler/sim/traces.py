@@ -22,7 +22,8 @@ _SACCT_FORMAT = "JobID,User,JobName,Submit,ElapsedRaw,Timelimit,NNodes,AllocTRES
 _OUTCOMES: dict[str, Outcome] = {
     "": "completed", "COMPLETED": "completed", "SUCCEEDED": "completed", "PASS": "completed",
     "CANCELLED": "cancelled", "CANCELED": "cancelled", "KILLED": "cancelled",
-    "TIMEOUT": "clipped", "DEADLINE": "clipped", "PREEMPTED": "clipped", "NODE_FAIL": "clipped", "RUNNING": "clipped",
+    "TIMEOUT": "clipped", "DEADLINE": "clipped", "PREEMPTED": "clipped", "NODE_FAIL": "clipped",
+    "RUNNING": "clipped",
 }  # fmt: skip
 
 
