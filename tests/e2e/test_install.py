@@ -1,0 +1,80 @@
+"""gpufleet as users install it: outside the checkout, from a wheel or a git URL."""
+
+import json
+import re
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx2
+import pytest
+
+from tests.support.programs import program
+from tests.support.tiny import save_tiny_model
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*argv, **options):
+    result = subprocess.run(list(map(str, argv)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def pip(venv, *words):
+    return run(sys.executable, "-m", "pip", "--python", venv / "bin" / "python", *words)
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """A wheel and a repository of the files as they are now, committed or not."""
+    folder, git = tmp_path_factory.mktemp("sources"), program("git", "git")
+    junk = shutil.ignore_patterns(".*", "__pycache__", "tests", "dist")
+    shutil.copytree(CHECKOUT, folder / "repo", ignore=junk)
+    author = ["-c", "user.name=test", "-c", "user.email=test@lab.example"]
+    for words in (["init"], ["add", "."], [*author, "commit", "-m", "all"]):
+        run(git, *words, cwd=folder / "repo")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "repo")
+    return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{(folder / 'repo').as_uri()}"}
+
+
+@pytest.fixture
+def venv(tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    return tmp_path / "venv"
+
+
+def test_the_base_install_is_a_client_without_django_or_torch(sources, venv):
+    pip(venv, "install", "--no-compile", sources["wheel"])
+    installed = {package["name"].lower() for package in json.loads(pip(venv, "list", "--format", "json"))}
+    assert "typer" in installed and installed.isdisjoint({"django", "torch", "celery", "numpy"})
+    assert "submit" in run(venv / "bin" / "gpufleet", "--help")
+    refused = subprocess.run([venv / "bin" / "gpufleet", "up"], capture_output=True, text=True)
+    assert 'pip install ".[all]"' in refused.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_full_install_trains_an_adapter_and_serves_its_pages(sources, source, venv, new_lab, tmp_path):
+    # The libraries are borrowed from this environment, which spares a download of torch.
+    packages = next(venv.glob("lib/*/site-packages"))
+    pip(venv, "install", "--no-deps", f"gpufleet @ {sources[source]}")
+    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    pip(venv, "install", "--no-index", "--dry-run", "gpufleet[all]")
+    where = run(venv / "bin" / "python", "-c", "import fleet; print(fleet.__file__)", cwd=tmp_path)
+    assert where.startswith(str(packages))
+
+    lab = new_lab(worker=True, program=venv / "bin" / "gpufleet")
+    model, dataset = save_tiny_model(tmp_path / "model"), CHECKOUT / "examples" / "fleet_log.jsonl"
+    job = {"kind": "adapter", "adapter": {"base_model": str(model), "dataset": str(dataset), "steps": 2}}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    assert lab.cli_json("submit", tmp_path / "job.json", "--wait")["adapter_id"] == 1
+
+    with httpx2.Client(base_url=lab.url, follow_redirects=True, trust_env=False) as visitor:
+        visitor.get(lab.printed_link)
+        pages = [visitor.get(path) for path in ("/", "/jobs/1", "/adapters", "/submit", "/admin/")]
+        assert [page.status_code for page in pages] == [200] * 5
+        static = {path for page in pages for path in re.findall(r'"(/static/[^"]+)"', page.text)}
+        assert len(static) > 8
+        assert [path for path in static if visitor.get(path).status_code != 200] == []

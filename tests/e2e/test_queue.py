@@ -1,0 +1,68 @@
+"""The planner, on a live fleet of simulated cards."""
+
+import json
+import shutil
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+from tests.support.browser import log_in
+from tests.support.lab import gate
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ALL_REDUCE = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.tensor(dist.get_rank() + 1)
+dist.all_reduce(total)
+print(f"rank {dist.get_rank()} of {dist.get_world_size()} got {total.item()}")
+"""
+
+
+def assert_why_matches_the_page(lab, page, job):
+    printed, placement = lab.cli("why", job).stdout, lab.cli_json("why", job)
+    page.goto(f"/jobs/{job}")
+    assert placement["candidates"]
+    for sentence in [placement["summary"], *(one["reason"] for one in placement["candidates"])]:
+        assert sentence in printed
+        expect(page.locator("#placement")).to_contain_text(sentence)
+
+
+def test_a_preempted_job_resumes_from_its_checkpoint_on_another_node(new_lab, browser, tmp_path):
+    lab = new_lab()
+    lab.add_worker("birch", "--simulate", "a100:81920")
+    shutil.copytree(EXAMPLES / "script", tmp_path / "script")
+    spec = {"code": "script", "command": "exec python fit.py --steps 100000", "preemptible": True}
+    (tmp_path / "job.json").write_text(json.dumps(spec | {"resources": {"gpus": 1}}))
+    victim = lab.cli_json("submit", tmp_path / "job.json")["id"]
+    lab.wait_for(victim, lambda job: job["progress"] and job["progress"]["step"] > 3)
+
+    urgent = lab.submit(gate(tmp_path / "go"), resources={"gpus": 1}, priority=90)
+    lab.wait_for(urgent, lambda job: job["started_at"])
+    waiting = lab.wait_for(victim, lambda job: job["state"] == "queued" and job["placement"]["candidates"])
+    assert waiting["attempts"][0]["reason"] == "preempted"
+    page = log_in(browser, lab)
+    assert_why_matches_the_page(lab, page, victim)
+    assert_why_matches_the_page(lab, page, urgent)
+
+    lab.add_worker("cedar", "--simulate", "rtx-3090:24576")
+    assert lab.wait_for(victim, lambda job: job["attempts"][1:])["attempts"][1]["nodes"] == ["cedar"]
+    resumed_at = int(lab.printed(victim, r"from step (\d+)", attempt=2)[1])
+    assert resumed_at >= lab.get(f"/jobs/{victim}/metrics", attempt=1)["items"][-1]["step"] > 3
+
+
+def test_a_bare_torchrun_spans_two_nodes_and_one_failing_part_stops_all(new_lab, tmp_path):
+    lab = new_lab()
+    for name in ("birch", "cedar"):
+        lab.add_worker(name)
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "train.py").write_text(ALL_REDUCE)
+    run = ["run", "--nodes", 2, "--code", tmp_path / "code", "--wait", "--json", "--", "torchrun", "train.py"]
+    job = json.loads(lab.cli(*run).stdout)
+    assert sorted(job["attempts"][0]["nodes"]) == ["birch", "cedar"]
+    for rank, node in enumerate(job["attempts"][0]["nodes"]):
+        assert f"rank {rank} of 2 got 3".encode() in lab.log(job["id"], node=node)
+
+    failed = lab.run('[ "$NODE_RANK" = 0 ] && exec sleep 600; exit 5', resources={"nodes": 2})
+    assert (failed["state"], failed["exit_code"]) == ("failed", 5)
+    assert failed["detail"].startswith(f"On {failed['attempts'][0]['nodes'][1]}:")
