@@ -79,6 +79,8 @@ class Cycle:
         self.claims: dict[JobId, Claim] = {}
         self.reached = 0
         """How many jobs of `order` the pass has dealt with."""
+        self.looks = 0
+        """How many asks it has tried on the whole fleet, which is most of its cost."""
         self._preemptors = 0
         self._full, self._too_large = Misses(), Misses()
         self._longest_s: dict[Ask, float] = {}
@@ -88,16 +90,18 @@ class Cycle:
         asks, quotas = self.cluster.queue.asks, self.book.quotas
         # Most of a long queue repeats an ask that has just failed, and is passed over here.
         settled: dict[int, tuple[int, float]] = {}
-        for self.reached, (job, number, run_s) in enumerate(zip(*self._line, strict=True), 1):
+        for job, number, run_s in zip(*self._line, strict=True):
+            self.reached += 1
             ask = self._within_quota(job) if job.project in quotas else asks[number]
             known = settled.get(number)
             if ask is None or (known and job.priority <= known[0] and run_s > known[1]):
                 continue
-            if started := self._place(job, ask, run_s):
+            longest_s = self._backfill_s(ask)
+            if longest_s > 0 and run_s <= longest_s and (started := self._place(job, ask)):
                 yield started
                 self._enter(started)
             elif not self._claim(job, ask) and not self._reserve(job, ask) and ask.most_part == 1:
-                settled[number] = (job.priority, self._longest_s[ask])
+                settled[number] = (job.priority, longest_s)
 
     def _within_quota(self, job: Job) -> Ask | None:
         if refusal := self.book.refusal(job, ages_waited(job, self.now, self.settings) > 0):
@@ -105,28 +109,29 @@ class Cycle:
             return None
         return self.cluster.ask(job, self.book.most_part(job))
 
-    def _place(self, job: Job, ask: Ask, run_s: float) -> Started | None:
-        # Room only shrinks during a pass, so what an equal ask found earlier bounds what this one can.
+    def _backfill_s(self, ask: Ask) -> float:
+        """How long a job may run and still find room: no more than 0 if there is none.
+
+        Room only shrinks during a pass, so what an ask found earlier bounds what it can find now.
+        """
+        if self._full.covers(ask):
+            return 0.0
         longest_s = self._longest_s.get(ask)
         if longest_s is None:
-            longest_s = self._longest_s[ask] = self._look(ask)
-        if longest_s <= 0 or run_s > longest_s:
-            return None
+            self.looks += 1
+            longest_s = self._longest_s[ask] = self.holds.longest_backfill_s(self.cluster.demand(ask))
+            if longest_s <= 0:
+                self._full.add(ask)
+        return longest_s
+
+    def _place(self, job: Job, ask: Ask) -> Started | None:
         demand = self.cluster.demand(ask)
         room = self.holds.room_for(job, demand)
         choice = self.cluster.placer.choose(demand, room)
         if choice is None:
-            self._longest_s[ask] = self._look(ask)
+            del self._longest_s[ask]
             return None
         return Started(Running(job, choice.allocations(), self.now), choice, room)
-
-    def _look(self, ask: Ask) -> float:
-        if self._full.covers(ask):
-            return 0.0
-        longest_s = self.holds.longest_backfill_s(self.cluster.demand(ask))
-        if longest_s <= 0:
-            self._full.add(ask)
-        return longest_s
 
     def _enter(self, started: Started) -> None:
         run, choice = started.run, started.choice
@@ -144,9 +149,9 @@ class Cycle:
         preemptor = self._preemptor
         if job.priority <= preemptor.lowest or self._preemptors >= _MOST_PREEMPTORS:
             return False
-        claim = (
-            None if preemptor.hopeless(job.priority, ask) else preemptor.claim(job, self.cluster.demand(ask))
-        )
+        if preemptor.hopeless(job.priority, ask):
+            return False
+        claim = preemptor.claim(job, self.cluster.demand(ask))
         if claim is None:
             return False
         self.claims[job.id] = claim

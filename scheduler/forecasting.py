@@ -29,9 +29,9 @@ def forecast(
     """An `Eta` for every running and queued job (or just for `only`, which can end the play early).
 
     One play with every job at its p50 gives the p50s and the places, so they form a timeline without
-    overlaps. `plays` more, with run times drawn from the estimates, give the p90s. `work` bounds each
-    play, in queue entries looked at (about a second per million); jobs that it does not reach are
-    extrapolated. Later submissions are not foreseen. The draws are seeded, so equal inputs give equal results.
+    overlaps. `plays` more, with run times drawn from the estimates, give the p90s. `work` bounds the first
+    play (about four seconds per million), and the others together; jobs that a play does not reach are
+    extrapolated. Later submissions are not foreseen. The draws are seeded, so the result is repeatable.
     """
     cluster = Cluster(snapshot, now)
     ready = cluster.queue.line(cluster.usage, now).jobs
@@ -41,9 +41,10 @@ def forecast(
     cluster.queue = Queue(
         cluster.fleet, ready[:_MOST_PLAYED] + [job for job in held if job.after][:_MOST_PLAYED]
     )
+    ids, budgets = [job.id for job in jobs], [work] + [work // max(plays, 1)] * plays
     results = [
-        Play(cluster, now, dict(zip((job.id for job in jobs), luck, strict=True))).run(wanted, ready, work)
-        for luck in _draws(len(jobs), plays)
+        Play(cluster, now, dict(zip(ids, luck, strict=True))).run(wanted, ready, budget)
+        for luck, budget in zip(_draws(len(jobs), plays), budgets, strict=True)
     ]
     return {
         job.id: _eta(job, cluster.ledger.runs.get(job.id), results, now) for job in jobs if job.id in wanted

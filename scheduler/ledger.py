@@ -1,6 +1,7 @@
 """Who holds what: the room that is left, and each running job's charge."""
 
 import copy
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -154,8 +155,9 @@ def _tabulate(fleet: Fleet, hosts: Floats, cards: Ints) -> tuple[Ints, Floats, F
 
 def longest_run_s(job: Job, speed: float | None) -> float:
     """How long the job runs at most, as far as we dare count on: its p90, or its limit if that is less."""
-    likely_s = scaled(job.estimate.p90_s, job.estimate, speed) if job.estimate else np.inf
-    return min(likely_s, job.time_limit_s or np.inf)
+    estimate, limit_s = job.estimate, job.time_limit_s or math.inf
+    likely_s = scaled(estimate.p90_s, estimate, speed) if estimate else math.inf
+    return likely_s if likely_s < limit_s else limit_s
 
 
 def release_in_turn(ledger: Ledger, room: Floats, parts: Ints, key: Floats) -> tuple[Ints, Floats]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from .demand import Ask
 from .fleet import Fleet, Floats, Ints
 from .ledger import UNKNOWN_RUN_S, longest_run_s
-from .model import Job, JobId, Settings
+from .model import Job, JobId, Request, Settings
 from .usage import cards_held
 
 # Loads below what the whole fleet does in this time make little difference to the handicap.
@@ -19,6 +20,8 @@ _SMALL_LOAD_S = 60.0
 _WELL_SERVED = 0.5
 
 _SUBMITTED, _READY, _PRIORITY, _USER, _WORK, _ASK, _LONGEST = range(7)
+# A tuple of these is hashed and compared several times faster than the `Request` itself.
+_PLAIN_FIELDS = attrgetter(*(field.name for field in fields(Request) if field.name != "labels"))
 
 
 def ready_s(job: Job) -> float:
@@ -52,32 +55,35 @@ class Queue:
         self.jobs: dict[JobId, Job] = {}
         self.asks: list[Ask] = []
         self._ask_numbers: dict[tuple[object, ...], int] = {}
+        self._cards: list[float] = []
         self._user_numbers: dict[str, int] = {}
         self._ready: list[Job] = []
         self._table: Floats = np.empty((0, _LONGEST + 1))
         self._added: list[float] = []
-        for job in sorted(jobs, key=attrgetter("id")):
-            self.add(job)
+        self.add(*sorted(jobs, key=attrgetter("id")))
 
     def copy(self) -> "Queue":
         twin = copy.copy(self)
         twin.jobs, twin._ready, twin._added = self.jobs.copy(), self._ready.copy(), self._added.copy()
         return twin
 
-    def add(self, job: Job) -> None:
-        """Add a job, or replace a held one."""
-        self.jobs[job.id] = job
-        if job.held:
-            return
-        key = (job.request, job.user if self._fleet.restricted and not job.admin else None, job.avoid)
-        ask = self._ask_numbers.setdefault(key, len(self.asks))
-        if ask == len(self.asks):
-            self.asks.append(Ask(*key))
-        user = self._user_numbers.setdefault(job.user, len(self._user_numbers))
-        run_s = job.estimate.p50_s if job.estimate else job.time_limit_s or UNKNOWN_RUN_S
-        work, longest_s = cards_held(job.request) * run_s, longest_run_s(job, self._fleet.top_speed)
-        self._ready.append(job)
-        self._added += (job.submitted_s, ready_s(job), job.priority, user, work, ask, longest_s)
+    def add(self, *jobs: Job) -> None:
+        """Add jobs, or replace held ones. Every plan reads the whole queue through here, so it is lean."""
+        asks, numbers, cards, users = self.asks, self._ask_numbers, self._cards, self._user_numbers
+        restricted, top_speed, added = self._fleet.restricted, self._fleet.top_speed, self._added
+        self.jobs.update({job.id: job for job in jobs})
+        ready = [job for job in jobs if not job.held]
+        self._ready += ready
+        for job in ready:
+            request, user = job.request, job.user if restricted and not job.admin else None
+            labels = tuple(request.labels.items()) if request.labels else ()
+            ask = numbers.setdefault((*_PLAIN_FIELDS(request), labels, user, job.avoid or None), len(asks))
+            if ask == len(asks):
+                asks.append(Ask(request, user, job.avoid))
+                cards.append(cards_held(request))
+            work = cards[ask] * (job.estimate.p50_s if job.estimate else job.time_limit_s or UNKNOWN_RUN_S)
+            owner, longest_s = users.setdefault(job.user, len(users)), longest_run_s(job, top_speed)
+            added += (job.submitted_s, ready_s(job), job.priority, owner, work, ask, longest_s)
 
     def users(self) -> set[str]:
         return {job.user for job in self.jobs.values()}

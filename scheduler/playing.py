@@ -15,8 +15,8 @@ from .ledger import scaled
 from .model import Allocation, Estimate, Job, JobId, Running
 from .usage import UsageMeter, cards_held
 
-# A pass costs about as much as looking at this many queued jobs, and so does each start.
-_PASS_WORK = 100
+# Work is counted rather than timed, so that a forecast is repeatable. A unit is a few microseconds.
+_PASS_WORK, _LOOK_WORK = 100, 8
 _STOP_S = 30.0
 _MOST_LANES = 64
 _MOST_CHECKED = 500
@@ -77,7 +77,8 @@ class Play:
             cluster.usage = self._meter.read(cluster.queue.users(), self._now)
             cycle = Cycle(cluster, self._now)
             runs = [started.run for started in cycle.starts()]
-            work -= _PASS_WORK * (1 + len(runs)) + len(cycle.order) // 4 + len(cluster.ledger.runs) // 16
+            work -= _PASS_WORK * (1 + len(runs)) + _LOOK_WORK * cycle.looks
+            work -= len(cycle.order) // 4 + len(cluster.ledger.runs) // 8
             for run in runs:
                 self._begin(run)
             for claim in cycle.claims.values():
