@@ -19,6 +19,7 @@ from .reservations import Holds
 MIX_WINDOW = 2000
 _MOST_DEMANDS = 2048
 _MOST_PREEMPTORS = 16
+_MOST_RESERVED = 16
 
 
 class Cluster:
@@ -160,8 +161,9 @@ class Cycle:
         return True
 
     def _reserve(self, job: Job, ask: Ask) -> bool:
-        if len(self.reserved) >= self.settings.reservations or self._too_large.covers(ask):
+        if self.holds.exhausted or len(self.reserved) >= _MOST_RESERVED or self._too_large.covers(ask):
             return False
+        self.looks += 1
         ages = ages_waited(job, self.now, self.settings)
         columns = self.holds.reserve(job, self.cluster.demand(ask), ages)
         if columns is None:

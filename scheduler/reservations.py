@@ -18,6 +18,9 @@ class Holds:
         """When each node's reservation should begin."""
         self.holder: dict[int, JobId] = {}
         self._spare = np.full_like(ledger.room, np.inf)
+        self._depth = np.full(len(self.until), ledger.fleet.settings.reservations) * ledger.fleet.up
+        """How many more of the jobs that could run on each node may get a reservation."""
+        self.exhausted = not self._depth.any()
 
     def lasting_room(self) -> Floats:
         """The room for a job that may outlast every reservation."""
@@ -52,11 +55,17 @@ class Holds:
             self.holder.setdefault(column, job.id)
 
     def reserve(self, job: Job, demand: Demand, ages: int) -> Ints | None:
-        """Keep the nodes where the job should fit soonest; None if those that could hold it are kept."""
+        """Keep the nodes where the job should fit soonest; None if earlier jobs wait for all of them.
+
+        The limit on reservations counts per node, so a job stuck on one busy node, or one type of card,
+        does not stop jobs that wait for other hardware from getting theirs.
+        """
         ledger = self.ledger
-        among = demand.fit(ledger.empty).nodes & (self.until == np.inf)
+        among = demand.fit(ledger.empty).nodes & (self.until == np.inf) & (self._depth > 0)
         if np.count_nonzero(among) < demand.request.nodes:
             return None
+        self._depth -= among
+        self.exhausted = not self._depth.any()
         parts = ledger.parts_on(among)
         columns, spare, until = self._soonest(demand, among, parts, ledger.expect_ends(parts, self.now))
         self.keep(job, columns, spare, self.now if ages >= 1 else until)

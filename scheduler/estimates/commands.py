@@ -44,7 +44,7 @@ def _script_head(script: str, depth: int) -> str:
     """The head of the last command that does real work: set-up tends to come first."""
     commands = [words for words in _split(script) if words]
     heads = [_head(words, depth + 1) for words in commands if words[1:2] != ["activate"]]
-    working = [head for head in heads if head and head.split()[0] not in _HOUSEKEEPING]
+    working = [head for head in heads if head.strip() and head.split()[0] not in _HOUSEKEEPING]
     scripts = [head for head in working if _SCRIPT.fullmatch(head)]
     return (scripts or working or heads or [""])[-1]
 

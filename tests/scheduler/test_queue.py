@@ -86,6 +86,14 @@ def test_a_large_job_starts_despite_an_endless_staggered_stream_of_small_ones(es
     assert run_queue(state, dict.fromkeys(range(1000), HOUR), 999)[999] <= HOUR + within_s
 
 
+def test_a_job_stuck_on_one_node_does_not_use_up_the_reservation_of_another():
+    stuck = [job(997, node="b"), job(998, node="b", priority=90, submitted_s=1)]
+    stream = [job(at, submitted_s=1 + at * 500) for at in range(60)]
+    state = snapshot([node("a", 8), node("b")], [*stuck, *stream, job(999, gpus=8, submitted_s=HOUR)])
+    seconds = dict.fromkeys(range(1000), HOUR) | {997: 100 * DAY}
+    assert run_queue(state, seconds, 999)[999] <= 2 * HOUR
+
+
 def blocked_by_a_two_hour_job(*others):
     running = [job(1, estimate=Estimate(2 * HOUR, 2 * HOUR))]
     return busy([node("a", 2)], running, [job(2, gpus=2, priority=60), *others])
