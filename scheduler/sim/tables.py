@@ -16,6 +16,7 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30
 _EMPTY = frozenset({"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"})
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
+_REMARKS = ("#", "```")
 _TOTALS = frozenset({"total", "totals", "sum", "grand total"})
 _GROUPED = re.compile(r"[1-9]\d{0,2}([., '\u2019_])\d{3}(\1\d{3})*(?P<decimals>(?!\1)[.,]\d+)?")
 _LARGEST = 1e15
@@ -50,8 +51,9 @@ class Row:
         text = self.optional(column)
         if not text:
             return None
+        digits = unicodedata.normalize("NFKC", text).lstrip("'").removesuffix("%").strip()
         try:
-            value = float(self._plain(column, text.lstrip("'").removesuffix("%").strip(), whole))
+            value = float(self._plain(column, digits, whole))
         except ValueError:
             value = math.nan
         value /= 100 if text.endswith("%") else 1
@@ -146,8 +148,9 @@ def _names(cells: Iterable[str], spelled: Mapping[str, str]) -> list[str]:
 def _records(
     path: Path, lines: list[str], first: int, delimiter: str, names: list[str]
 ) -> Iterator[tuple[int, list[str]]]:
-    # sacct quotes nothing, so a quotation mark in a job's name is only that.
-    quoting = csv.QUOTE_NONE if "jobid" in names or "jobidraw" in names else csv.QUOTE_MINIMAL
+    # sacct quotes nothing, so a quotation mark in a job's name is only that, unless a spreadsheet saved it.
+    from_sacct = delimiter == "|" and '"' not in lines[first] and {"jobid", "jobidraw"} & set(names)
+    quoting = csv.QUOTE_NONE if from_sacct else csv.QUOTE_MINIMAL
     reader = csv.reader(
         lines[first:], delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=False
     )
@@ -155,7 +158,12 @@ def _records(
         heading = [cell.strip() for cell in next(reader)]
         for record in reader:
             cells, line = [cell.strip() for cell in record], first + reader.line_num
-            if not any(cells) or cells == heading or cells[0].startswith("#") or cells[0].lower() in _TOTALS:
+            if (
+                not any(cells)
+                or cells == heading
+                or cells[0].startswith(_REMARKS)
+                or cells[0].lower() in _TOTALS
+            ):
                 continue
             if quoting == csv.QUOTE_NONE and "jobname" in names and (extra := len(cells) - len(names)) > 0:
                 at = names.index("jobname")

@@ -17,7 +17,11 @@ _MOST_CARDS = 256
 _NODE_COLUMNS = ("name", "cpus", "ram_mb", "gpus", "gpu_type", "vram_mb")
 _JOB_COLUMNS = ("id", "submit_s", "user", "name", "gpus", "gpu_fraction", "cpus", "ram_mb", "gpu_types")
 _JOB_COLUMNS_LATER = ("duration_s", "state", "time_limit_s")
-_SACCT_COLUMNS = ("jobid", "jobidraw", "jobname")
+_SACCT_COLUMNS = (
+    "jobid", "jobidraw", "jobname", "elapsedraw", "timelimit", "timelimitraw", "nnodes", "allocnodes",
+    "alloctres", "reqtres", "allocgres", "reqgres", "alloccpus", "ncpus", "reqcpus",
+)  # fmt: skip
+_NEVER = ("none", "unknown")
 _SACCT_FORMAT = "JobID,User,JobName,Submit,ElapsedRaw,Timelimit,NNodes,AllocTRES,State"
 _OUTCOMES: dict[str, Outcome] = {
     "": "completed", "COMPLETED": "completed", "SUCCEEDED": "completed", "PASS": "completed",
@@ -51,7 +55,7 @@ def read_jobs(path: Path, *, timed: bool) -> list[TraceJob]:
     rows = read_rows(
         path, _JOB_COLUMNS + _JOB_COLUMNS_LATER + _SACCT_COLUMNS, [needed, {"jobid"}, {"jobidraw"}]
     )
-    if rows and rows[0].text("jobid", "jobidraw"):
+    if rows and "id" not in rows[0].cells and {"jobid", "jobidraw"} & rows[0].cells.keys():
         return _sacct_jobs(path, rows)
     _check_unique(path, rows, "id", "jobs")
     return [_job(row, timed) for row in rows]
@@ -134,12 +138,12 @@ def _sacct_jobs(path: Path, rows: list[Row]) -> list[TraceJob]:
 
 
 def _ran(row: Row) -> bool:
-    never_started = row.text("start") in ("None", "Unknown") or row.cells.get("alloctres") == ""
-    return not never_started and not row.text("state").startswith("PENDING")
+    never_started = row.text("start").lower() in _NEVER or row.cells.get("alloctres") == ""
+    return not never_started and not row.text("state").upper().startswith("PENDING")
 
 
 def _sacct_job(job_id: str, row: Row, origin_s: float) -> TraceJob:
-    tres = dict(item.partition("=")[::2] for item in row.text("alloctres", "reqtres").split(","))
+    tres = dict(item.partition("=")[::2] for item in row.text("alloctres", "reqtres").lower().split(","))
     typed = {key.partition(":")[2]: value for key, value in tres.items() if key.startswith("gres/gpu:")}
     old_style = re.findall(r"gpu(?::[^:,]+)?:(\d+)", row.text("allocgres", "reqgres"))
     try:
@@ -147,7 +151,9 @@ def _sacct_job(job_id: str, row: Row, origin_s: float) -> TraceJob:
         nodes = max(int(tres.get("node") or _scaled(row.text("nnodes", "allocnodes") or "1", 1)), 1)
         cpus = float(tres.get("cpu") or row.text("alloccpus", "ncpus", "reqcpus") or 0)
         ram_mb = _scaled(tres.get("mem", "0"), 1024**2) / 1024**2
-    except ValueError:
+        if not all(0 <= amount < 1e12 for amount in (gpus, nodes, cpus, ram_mb)):
+            raise ValueError
+    except (ValueError, OverflowError):
         raise row.problem(f"can't read the resources {row.text('alloctres', 'reqtres')!r}") from None
     request = Request(
         nodes=nodes, gpus=-(-gpus // nodes), cpus=round(cpus / nodes, 3), ram_mb=int(ram_mb / nodes)
@@ -164,12 +170,16 @@ def _scaled(text: str, plain_unit: int) -> float:
 
 
 def _elapsed_s(row: Row) -> float | None:
-    text = row.text("elapsedraw", "elapsed")
+    if row.text("elapsedraw"):
+        return row.number("elapsedraw", whole=True)
+    text = row.text("elapsed")
     if not text:
-        ended = row.text("end") not in ("Unknown", "None")
+        if "end" not in row.cells:
+            raise row.problem("the elapsed time is empty")
+        ended = row.text("end").lower() not in _NEVER
         return max(_moment_s(row, "end") - _moment_s(row, "start"), 0) if ended else None
     if (seconds := _span_s(text)) is None:
-        raise row.problem(f"the elapsed time is {text!r}; expected seconds or [days-]hours:minutes:seconds")
+        raise row.problem(f"the elapsed time is {text!r}; expected [days-]hours:minutes:seconds")
     return seconds
 
 
@@ -184,7 +194,7 @@ def _span_s(text: str) -> float | None:
 def _moment_s(row: Row, column: str) -> float:
     text = row.text(column)
     try:
-        if text.isdigit():
+        if text.isdecimal():
             return float(text)
         moment = datetime.fromisoformat(text)
     except ValueError:

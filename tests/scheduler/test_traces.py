@@ -53,6 +53,14 @@ def test_semicolons_with_decimal_commas_read_like_the_plain_file(saved):
     assert read_jobs(saved(european), timed=True) == read_jobs(saved(JOBS), timed=True)
 
 
+@pytest.mark.parametrize("elapsed", ["3600", "3,600", "3\u00a0600", "3.6E+03"])
+def test_sacct_output_saved_again_by_a_spreadsheet_reads_the_same(saved, elapsed):
+    plain = SACCT.replace('a|b "c', "train")
+    text = io.StringIO()
+    csv.writer(text).writerows(line.split("|") for line in plain.replace("3600", elapsed).splitlines())
+    assert read_jobs(saved(text.getvalue()), timed=True) == read_jobs(saved(plain), timed=True)
+
+
 def test_sacct_gives_one_job_per_allocation_that_ran(saved):
     gang, cancelled = read_jobs(saved(SACCT), timed=True)
     assert (gang.id, gang.submit_s, gang.duration_s, gang.work.time_limit_s) == ("7", 0, 3600, 86400)
@@ -73,6 +81,7 @@ def test_sacct_gives_one_job_per_allocation_that_ran(saved):
         ("id;gpus;submit_s;duration_s\n1;1;0;1.200\n", "could mean two things"),
         ("JobID|User|State\n1|ann|COMPLETED\n", "use sacct --parsable2 --format="),
         (SACCT.replace("2024-05-01T09:10:00", "01/05/24"), "line 4: submit is '01/05/24'"),
+        (SACCT.replace("mem=500M", "mem=infG"), "line 4: can't read the resources"),
         (b"PK\x03\x04", "save the sheet as CSV"),
     ],
 )
