@@ -59,7 +59,7 @@ def test_the_base_install_is_a_client_without_django_or_torch(sources, venv):
 def test_the_full_install_trains_an_adapter_and_serves_its_pages(sources, source, venv, new_lab, tmp_path):
     # The libraries are borrowed from this environment, which spares a download of torch.
     packages = next(venv.glob("lib/*/site-packages"))
-    pip(venv, "install", "--no-deps", f"gpufleet @ {sources[source]}")
+    pip(venv, "install", "--no-deps", sources[source])
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
     pip(venv, "install", "--no-index", "--dry-run", "gpufleet[all]")
     where = run(venv / "bin" / "python", "-c", "import fleet; print(fleet.__file__)", cwd=tmp_path)
