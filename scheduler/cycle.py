@@ -88,21 +88,19 @@ class Cycle:
 
     def starts(self) -> Iterator[Started]:
         """Run the pass, yielding each job just before it is entered in the ledger."""
-        asks, quotas = self.cluster.queue.asks, self.book.quotas
-        # Most of a long queue repeats an ask that has just failed, and is passed over here.
-        settled: dict[int, tuple[int, float]] = {}
-        for job, number, run_s in zip(*self._line, strict=True):
-            self.reached += 1
-            ask = self._within_quota(job) if job.project in quotas else asks[number]
-            known = settled.get(number)
-            if ask is None or (known and job.priority <= known[0] and run_s > known[1]):
+        quotas = self.book.quotas
+        for at, job, run_s in self._line.walk(quotas):
+            self.reached = at
+            ask = self._within_quota(job) if job.project in quotas else self.cluster.ask(job)
+            if ask is None:
                 continue
             longest_s = self._backfill_s(ask)
             if longest_s > 0 and run_s <= longest_s and (started := self._place(job, ask)):
                 yield started
                 self._enter(started)
-            elif not self._claim(job, ask) and not self._reserve(job, ask) and ask.most_part == 1:
-                settled[number] = (job.priority, longest_s)
+            elif not self._claim(job, ask) and not self._reserve(job, ask) and job.project not in quotas:
+                self._line.skip_like(at, longest_s if longest_s > 0 else -1)
+        self.reached = len(self.order)
 
     def _within_quota(self, job: Job) -> Ask | None:
         if refusal := self.book.refusal(job, ages_waited(job, self.now, self.settings) > 0):

@@ -95,7 +95,7 @@ class Demand:
     @cached_property
     def eligible(self) -> Flags:
         """The nodes that may take it now, room aside."""
-        eligible = self.wanted & self.fleet.up & self.fleet.open_to(self.ask.user)
+        eligible: Flags = self.wanted & self.fleet.up & self.fleet.open_to(self.ask.user)
         return eligible & ~self.fleet.named(self.ask.avoid) if self.ask.avoid else eligible
 
     def fitting_cards(self, room: Floats, at: Columns = EVERY_NODE) -> Flags:
@@ -153,25 +153,25 @@ class Misses:
         self._smallest: dict[object, list[tuple[float, float, int, int]]] = {}
 
     def covers(self, ask: Ask) -> bool:
-        vram, cpus, ram_mb, nodes = _sizes(ask.request)
-        for other in self._smallest.get(_family(ask), ()):
-            if other[0] <= vram and other[1] <= cpus and other[2] <= ram_mb and other[3] <= nodes:
-                return True
-        return False
+        vram, cpus, ram_mb, nodes = sizes_of(ask.request)
+        known = self._smallest.get(family_of(*ask), ())
+        return any(a <= vram and b <= cpus and c <= ram_mb and d <= nodes for a, b, c, d in known)
 
     def add(self, ask: Ask) -> None:
-        sizes = _sizes(ask.request)
-        known = self._smallest.setdefault(_family(ask), [])
+        sizes = sizes_of(ask.request)
+        known = self._smallest.setdefault(family_of(*ask), [])
         known[:] = [other for other in known if any(a < b for a, b in zip(other, sizes, strict=True))]
         known.append(sizes)
 
 
-def _sizes(request: Request) -> tuple[float, float, int, int]:
+def sizes_of(request: Request) -> tuple[float, float, int, int]:
     return request.gpu_fraction or request.vram_mb or 0, request.cpus, request.ram_mb, request.nodes
 
 
-def _family(ask: Ask) -> object:
-    request, user, avoid, most_part = ask
-    form = (request.vram_mb is None, request.gpu_fraction is None, request.exclusive, request.gpus)
-    labels = frozenset(request.labels.items()) if request.labels else None
-    return form, request.gpu_types, labels, request.node, user, avoid, most_part
+def family_of(request: Request, user: str | None, avoid: frozenset[str], most_part: float = 1.0) -> object:
+    """All of an ask but its sizes. Within a family, a larger ask fits only where a smaller one does."""
+    return (
+        request.vram_mb is None, request.gpu_fraction is None, request.exclusive, request.gpus,
+        request.gpu_types, frozenset(request.labels.items()) if request.labels else None, request.node,
+        user, avoid, most_part,
+    )  # fmt: skip

@@ -54,7 +54,7 @@ class JobMix:
         fits = (fitting.sum(axis=1)[self._shape] >= self._gpus) & (jobs >= 1) & self._labelled[:, at]
         # Cards that the node's CPUs and RAM could not keep busy with such jobs count half.
         fed = np.minimum(cards, jobs * self._size)
-        return np.asarray(self._weight @ (fits * (fed + cards))) / 2
+        return np.asarray(self._weight @ (fits * (fed + cards)) / 2)
 
 
 def _card_shape(request: Request) -> Request:

@@ -1,17 +1,15 @@
 """The order of the queue: priority with ageing, then fair share between users."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 
-from .demand import Ask
+from .demand import family_of, sizes_of
 from .fleet import Fleet, Floats, Ints
 from .ledger import UNKNOWN_RUN_S, longest_run_s
-from .model import Job, JobId, Request, Settings
+from .model import Job, JobId, Settings
 from .usage import cards_held
 
 # Loads below what the whole fleet does in this time make little difference to the handicap.
@@ -19,9 +17,8 @@ _SMALL_LOAD_S = 60.0
 # Waiting counts half for a user who has lately had this much of the fleet.
 _WELL_SERVED = 0.5
 
-_SUBMITTED, _READY, _PRIORITY, _USER, _WORK, _ASK, _LONGEST = range(7)
-# A tuple of these is hashed and compared several times faster than the `Request` itself.
-_PLAIN_FIELDS = attrgetter(*(field.name for field in fields(Request) if field.name != "labels"))
+_SUBMITTED, _READY, _PRIORITY, _USER, _WORK, _FAMILY, _LONGEST, _FIRST_SIZE = range(8)
+_COLUMNS = _FIRST_SIZE + 4
 
 
 def ready_s(job: Job) -> float:
@@ -37,14 +34,31 @@ def aged_priority(job: Job, now: float, settings: Settings) -> int:
     return job.priority + settings.ageing_points * ages_waited(job, now, settings)
 
 
-class Line(NamedTuple):
-    """The ready jobs in order, with what lets a pass skip each one cheaply."""
+class Line:
+    """The ready jobs in order. Most of a long queue is no easier to start than a job that has just failed
+    to, and a pass skips those unseen.
+    """
 
-    jobs: list[Job]
-    asks: list[int]
-    """Positions in `Queue.asks`."""
-    longest_s: list[float]
-    """`longest_run_s` on the fastest card."""
+    def __init__(self, jobs: list[Job], table: Floats) -> None:
+        self.jobs, self._table = jobs, table
+        self._may_skip = np.ones(len(jobs), dtype=bool)
+        self._skipped = np.zeros(len(jobs) + 1, dtype=bool)
+
+    def walk(self, projects: Collection[str]) -> Iterator[tuple[int, Job, float]]:
+        """Each job's place, and its `longest_run_s` on the fastest card. No job of `projects` is skipped."""
+        if projects:
+            self._may_skip[:] = [job.project not in projects for job in self.jobs]
+        at = 0
+        while (at := at + int(self._skipped[at:].argmin())) < len(self.jobs):
+            yield at, self.jobs[at], float(self._table[_LONGEST, at])
+            at += 1
+
+    def skip_like(self, at: int, longest_s: float) -> None:
+        """Skip jobs that ask for no less than this one, at no higher priority, to run over `longest_s`."""
+        table, its = self._table, self._table[:, at : at + 1]
+        like = (table[_FAMILY] == its[_FAMILY]) & (table[_PRIORITY] <= its[_PRIORITY]) & self._may_skip
+        like &= (table[_FIRST_SIZE:] >= its[_FIRST_SIZE:]).all(axis=0)
+        self._skipped[:-1] |= like & (table[_LONGEST] > longest_s)
 
 
 class Queue:
@@ -53,12 +67,10 @@ class Queue:
     def __init__(self, fleet: Fleet, jobs: Iterable[Job]) -> None:
         self._fleet = fleet
         self.jobs: dict[JobId, Job] = {}
-        self.asks: list[Ask] = []
-        self._ask_numbers: dict[tuple[object, ...], int] = {}
-        self._cards: list[float] = []
+        self._family_numbers: dict[object, int] = {}
         self._user_numbers: dict[str, int] = {}
         self._ready: list[Job] = []
-        self._table: Floats = np.empty((0, _LONGEST + 1))
+        self._table: Floats = np.empty((0, _COLUMNS))
         self._added: list[float] = []
         self.add(*sorted(jobs, key=attrgetter("id")))
 
@@ -69,21 +81,25 @@ class Queue:
 
     def add(self, *jobs: Job) -> None:
         """Add jobs, or replace held ones. Every plan reads the whole queue through here, so it is lean."""
-        asks, numbers, cards, users = self.asks, self._ask_numbers, self._cards, self._user_numbers
+        families, users = self._family_numbers, self._user_numbers
         restricted, top_speed, added = self._fleet.restricted, self._fleet.top_speed, self._added
         self.jobs.update({job.id: job for job in jobs})
         ready = [job for job in jobs if not job.held]
         self._ready += ready
         for job in ready:
-            request, user = job.request, job.user if restricted and not job.admin else None
-            labels = tuple(request.labels.items()) if request.labels else ()
-            ask = numbers.setdefault((*_PLAIN_FIELDS(request), labels, user, job.avoid or None), len(asks))
-            if ask == len(asks):
-                asks.append(Ask(request, user, job.avoid))
-                cards.append(cards_held(request))
-            work = cards[ask] * (job.estimate.p50_s if job.estimate else job.time_limit_s or UNKNOWN_RUN_S)
-            owner, longest_s = users.setdefault(job.user, len(users)), longest_run_s(job, top_speed)
-            added += (job.submitted_s, ready_s(job), job.priority, owner, work, ask, longest_s)
+            request, estimate = job.request, job.estimate
+            family = family_of(request, job.user if restricted and not job.admin else None, job.avoid)
+            run_s = estimate.p50_s if estimate else job.time_limit_s or UNKNOWN_RUN_S
+            added += (
+                job.submitted_s,
+                ready_s(job),
+                job.priority,
+                users.setdefault(job.user, len(users)),
+                cards_held(request) * run_s,
+                families.setdefault(family, len(families)),
+                longest_run_s(job, top_speed),
+            )
+            added += sizes_of(request)
 
     def users(self) -> set[str]:
         return {job.user for job in self.jobs.values()}
@@ -108,12 +124,13 @@ class Queue:
         handicap_s = settings.fair_share_s * np.log2(1 + load / (cards * _SMALL_LOAD_S))
         order = np.lexsort((handicap_s.round(3) - (now - table[_SUBMITTED]) * pace, rank))
         jobs = [self._ready[at] for at in order.tolist()]
-        return Line(jobs, table[_ASK, order].astype(np.intp).tolist(), table[_LONGEST, order].tolist())
+        return Line(jobs, table.take(order, axis=1))
 
     def _tidy(self) -> Floats:
         """Take in the jobs added, and drop those that have left `jobs`."""
         if self._added:
-            self._table = np.concatenate([self._table, np.reshape(self._added, (-1, _LONGEST + 1))])
+            added = np.fromiter(self._added, float, len(self._added)).reshape(-1, _COLUMNS)
+            self._table = np.concatenate([self._table, added])
             self._added = []
         jobs = self.jobs
         kept = [at for at, job in enumerate(self._ready) if jobs.get(job.id) is job]

@@ -71,7 +71,7 @@ class Placer:
         factors = self._policy(demand, options, self._job_mix, self._fill(room))
         # Rounding lets equal spots tie exactly, so that the first by name wins on every machine.
         score = factors["score"] = factors["score"].round(7)
-        won = _best_gang(options, score, wanted) if wanted > 1 else score.argmax(keepdims=True)
+        won = _best_gang(options, score, wanted) if wanted > 1 else np.array([score.argmax()])
         return Choice(demand, fit, options, factors, won)
 
     def _job_mix(self) -> JobMix:

@@ -24,7 +24,7 @@ def plan(snapshot: Snapshot, now: float, explain: Collection[JobId] | None = Non
             more = True
             break
         starts.append(Start(started.run.job.id, started.run.allocations, explain_start(started, cycle.holds)))
-    return Plan(tuple(starts), _preemptions(cycle), _waits(cycle, explain, more), more)
+    return Plan(tuple(starts), _preemptions(cycle), _waits(cycle, explain), more)
 
 
 def _preemptions(cycle: Cycle) -> tuple[Preemption, ...]:
@@ -41,15 +41,16 @@ def _preemptions(cycle: Cycle) -> tuple[Preemption, ...]:
     )
 
 
-def _waits(cycle: Cycle, explain: Collection[JobId] | None, cut_short: bool) -> tuple[Wait, ...]:
+def _waits(cycle: Cycle, explain: Collection[JobId] | None) -> tuple[Wait, ...]:
     queue = cycle.cluster.queue.jobs
     wanted = queue.keys() if explain is None else queue.keys() & explain
     if not wanted:
         return ()
     explainer = WaitExplainer(cycle, cycle.settings.max_explained if explain is None else len(wanted))
-    reached = cycle.reached - cut_short
     waits = [
-        explainer.explain(job, reached=at < reached) for at, job in enumerate(cycle.order) if job.id in wanted
+        explainer.explain(job, reached=at < cycle.reached)
+        for at, job in enumerate(cycle.order)
+        if job.id in wanted
     ]
     held = sorted((queue[job_id] for job_id in wanted if queue[job_id].held), key=attrgetter("id"))
     return (*waits, *map(explainer.explain, held))

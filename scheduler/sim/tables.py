@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30
@@ -150,7 +151,7 @@ def _records(
 ) -> Iterator[tuple[int, list[str]]]:
     # sacct quotes nothing, so a quotation mark in a job's name is only that, unless a spreadsheet saved it.
     from_sacct = delimiter == "|" and '"' not in lines[first] and {"jobid", "jobidraw"} & set(names)
-    quoting = csv.QUOTE_NONE if from_sacct else csv.QUOTE_MINIMAL
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if from_sacct else csv.QUOTE_MINIMAL
     reader = csv.reader(
         lines[first:], delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=False
     )
@@ -165,7 +166,7 @@ def _records(
                 or cells[0].lower() in _TOTALS
             ):
                 continue
-            if quoting == csv.QUOTE_NONE and "jobname" in names and (extra := len(cells) - len(names)) > 0:
+            if from_sacct and "jobname" in names and (extra := len(cells) - len(names)) > 0:
                 at = names.index("jobname")
                 cells[at : at + extra + 1] = [delimiter.join(cells[at : at + extra + 1])]
             if any(cells[len(names) :]) or any("\n" in cell and delimiter in cell for cell in cells):
