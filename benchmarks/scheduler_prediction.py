@@ -20,9 +20,11 @@ def main() -> None:
             wall, cpu = time.perf_counter(), time.process_time()
             scores = accuracy(jobs, predict(jobs, policy))
             assert scores, "no job has both an estimate and a duration"
+            wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
             print(
-                f"{path.name:22} {policy:8} within 2x {scores.within_2x:.1%}  under p90 {scores.under_p90:.1%}  "
-                f"pinball {scores.pinball:.4f}  {time.perf_counter() - wall:.1f} s wall, {time.process_time() - cpu:.1f} s CPU"
+                f"{path.name:22} {policy:8} within 2x {scores.within_2x:.1%}  "
+                f"under p90 {scores.under_p90:.1%}  pinball {scores.pinball:.4f}  "
+                f"{wall:.1f} s wall, {cpu:.1f} s CPU"
             )
 
 

@@ -1,6 +1,7 @@
 """One pass over the queue. The live planner, the forecast and the simulator all run this."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from operator import attrgetter
@@ -99,8 +100,16 @@ class Cycle:
                 yield started
                 self._enter(started)
             elif not self._claim(job, ask) and not self._reserve(job, ask) and job.project not in quotas:
-                self._line.skip_like(at, longest_s if longest_s > 0 else -1)
+                self._line.skip_like(at, self._least_to_fail(job, ask), longest_s if longest_s > 0 else -1)
         self.reached = len(self.order)
+
+    def _least_to_fail(self, job: Job, ask: Ask) -> Request:
+        """A job that lacks cards, and may not preempt or reserve, would fail with no CPUs or RAM at all."""
+        if self.holds.exhausted and job.priority <= self._preemptor.lowest:
+            cards = self.cluster.demand(ask).fitting_cards(self.cluster.ledger.room).sum(axis=0)
+            if (cards >= job.request.gpus).sum() < job.request.nodes:
+                return replace(job.request, cpus=0, ram_mb=0)
+        return job.request
 
     def _within_quota(self, job: Job) -> Ask | None:
         if refusal := self.book.refusal(job, ages_waited(job, self.now, self.settings) > 0):

@@ -93,9 +93,8 @@ class Fleet:
 
     def free_parts(self, room: Floats, at: Columns = EVERY_NODE) -> Floats:
         """How much of each card is free, from 0 to 1."""
-        return np.maximum(
-            room[self.free] / self._at_least_one_mb[:, at], np.where(room[self.vacancy] >= 0, 1.0, 0.0)
-        )
+        idle = np.where(room[self.vacancy] >= 0, 1.0, 0.0)
+        return np.asarray(np.maximum(room[self.free] / self._at_least_one_mb[:, at], idle))
 
     def room_without_us(self) -> Floats:
         """The cards' room if all our jobs ended: capacity, less foreign use and cards out of service."""

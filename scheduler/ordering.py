@@ -9,7 +9,7 @@ import numpy as np
 from .demand import family_of, sizes_of
 from .fleet import Fleet, Floats, Ints
 from .ledger import UNKNOWN_RUN_S, longest_run_s
-from .model import Job, JobId, Settings
+from .model import Job, JobId, Request, Settings
 from .usage import cards_held
 
 # Loads below what the whole fleet does in this time make little difference to the handicap.
@@ -53,11 +53,11 @@ class Line:
             yield at, self.jobs[at], float(self._table[_LONGEST, at])
             at += 1
 
-    def skip_like(self, at: int, longest_s: float) -> None:
-        """Skip jobs that ask for no less than this one, at no higher priority, to run over `longest_s`."""
-        table, its = self._table, self._table[:, at : at + 1]
-        like = (table[_FAMILY] == its[_FAMILY]) & (table[_PRIORITY] <= its[_PRIORITY]) & self._may_skip
-        like &= (table[_FIRST_SIZE:] >= its[_FIRST_SIZE:]).all(axis=0)
+    def skip_like(self, at: int, least: Request, longest_s: float) -> None:
+        """Skip this job's family from size `least` up, if of no higher priority and over `longest_s` long."""
+        table = self._table
+        like = (table[_FAMILY] == table[_FAMILY, at]) & (table[_PRIORITY] <= table[_PRIORITY, at])
+        like &= (table[_FIRST_SIZE:] >= np.array(sizes_of(least))[:, None]).all(axis=0) & self._may_skip
         self._skipped[:-1] |= like & (table[_LONGEST] > longest_s)
 
 
