@@ -1,0 +1,1 @@
+"""The sample store: samples are prepared once on a host, and read back from a memory-mapped file."""
