@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from worker.hardware.cgroupfs import own_group
+from gpufleet.cgroupfs import own_group
 from worker.supervisor.cgroups import Cgroup
 
 # Under v2 a group that hands out controllers may hold no process, so the worker sits in this leaf.

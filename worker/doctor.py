@@ -9,9 +9,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gpufleet.checks import Check
+from gpufleet.hostmemory import read_memory
 from gpufleet.units import MIB, show_size
 from worker import containment
-from worker.hardware.memory import read_memory
 from worker.hardware.nvml import Cards, Nvml
 
 LOW_DISK_MB = 5 * 1024

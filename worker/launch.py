@@ -23,12 +23,12 @@ from uuid import UUID
 from gpufleet import wire
 from gpufleet.connection import ApiError, Unreachable
 from gpufleet.errors import UserError
+from gpufleet.hostmemory import read_memory
 from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
 from gpufleet.units import MIB
 from worker import admission, environment, jobfiles, staging
 from worker.accounts import account_for
-from worker.hardware.memory import read_memory
 from worker.site import Site
 from worker.supervisor import processes
 from worker.supervisor.cgroups import Cgroup

@@ -8,12 +8,12 @@ from uuid import uuid4
 
 import pytest
 
+from gpufleet.hostmemory import read_memory
 from tests.support import nvml
 from tests.support.nvml import card
 from tests.support.waiting import until
 from worker import doctor
 from worker.hardware.host import Host
-from worker.hardware.memory import read_memory
 from worker.hardware.nvml import Nvml
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from gpufleet.hostmemory import read_memory
 from worker import containment
 from worker.hardware.host import usable_cpus
-from worker.hardware.memory import read_memory
 from worker.supervisor.cgroups import Cgroup
 
 G = 1024**3

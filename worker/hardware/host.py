@@ -11,11 +11,11 @@ from uuid import UUID
 
 import psutil
 
+from gpufleet.cgroupfs import own_group
+from gpufleet.hostmemory import read_memory
 from gpufleet.units import MIB
 from gpufleet.wire import CardReading, HostReading, Order
 from worker.hardware import owners, simulated
-from worker.hardware.cgroupfs import own_group
-from worker.hardware.memory import read_memory
 from worker.hardware.nvml import Cards, Nvml
 
 # A heartbeat waits this long for the cards, then goes with their previous reading.

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpufleet.cgroupfs import own_group
 from gpufleet.units import MIB
-from worker.hardware.cgroupfs import own_group
 
 # cgroup v1 writes "no limit" as the largest multiple of the page size.
 _NO_LIMIT_FROM = 2**62
