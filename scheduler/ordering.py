@@ -34,6 +34,12 @@ def aged_priority(job: Job, now: float, settings: Settings) -> int:
     return job.priority + settings.ageing_points * ages_waited(job, now, settings)
 
 
+def card_seconds(job: Job) -> float:
+    """The work that the job is expected to be."""
+    run_s = job.estimate.p50_s if job.estimate else job.time_limit_s or UNKNOWN_RUN_S
+    return cards_held(job.request) * run_s
+
+
 class Line:
     """The ready jobs in order. Most of a long queue is no easier to start than a job that has just failed
     to, and a pass skips those unseen.
@@ -87,15 +93,14 @@ class Queue:
         ready = [job for job in jobs if not job.held]
         self._ready += ready
         for job in ready:
-            request, estimate = job.request, job.estimate
+            request = job.request
             family = family_of(request, job.user if restricted and not job.admin else None, job.avoid)
-            run_s = estimate.p50_s if estimate else job.time_limit_s or UNKNOWN_RUN_S
             added += (
                 job.submitted_s,
                 ready_s(job),
                 job.priority,
                 users.setdefault(job.user, len(users)),
-                cards_held(request) * run_s,
+                card_seconds(job),
                 families.setdefault(family, len(families)),
                 longest_run_s(job, top_speed),
             )

@@ -3,6 +3,7 @@
 import copy
 import heapq
 import math
+from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from .demand import Ask
 from .fleet import CPU, SLOTS
 from .ledger import scaled
 from .model import Allocation, Estimate, Job, JobId, Running
+from .ordering import card_seconds
 from .usage import UsageMeter, cards_held
 
 # Work is counted rather than timed, so that a forecast is repeatable. A unit is a few microseconds.
@@ -130,10 +132,10 @@ class Play:
         return True
 
     def _extrapolate(self, jobs: list[Job]) -> None:
-        """Deal the jobs out in order to whichever cards (or CPUs) come free first, wherever those are."""
+        """Deal the jobs out to whichever cards (or CPUs) come free first, wherever those are."""
         pools = {True: self._lanes(cards=True), False: self._lanes(cards=False)}
         possible: dict[Ask, bool] = {}
-        for job in jobs:
+        for job in _in_turns(jobs):
             request, ask = job.request, self._cluster.ask(job)
             if ask not in possible and len(possible) < _MOST_CHECKED:
                 possible[ask] = self._cluster.demand(ask).fits(self._cluster.ledger.empty)
@@ -160,6 +162,16 @@ class Play:
             for _ in range(_lanes_needed(run.job))
         ]
         return sorted(busy + [self._now] * lanes)[len(busy) :]
+
+
+def _in_turns(jobs: list[Job]) -> list[Job]:
+    """Users get equal work within a priority. Today's order would not last: it shifts as they are served."""
+    dealt: dict[str, float] = defaultdict(float)
+    turn: dict[JobId, tuple[int, float]] = {}
+    for job in jobs:
+        dealt[job.user] += card_seconds(job)
+        turn[job.id] = (-job.priority, dealt[job.user])
+    return sorted(jobs, key=lambda job: turn[job.id])
 
 
 def _lanes_needed(job: Job) -> int:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, assume, given, settings
 
 from scheduler import Node, Request, check_fit, plan, preview
 from tests.scheduler.builders import GIB, busy, job, node, snapshot, wait_of
@@ -77,15 +77,16 @@ def test_a_waiting_job_is_told_the_smallest_change_that_would_start_it(asked, su
     assert wait_of(plan(state, 0), 3).explanation.suggestion == suggestion
 
 
-@settings(max_examples=60)
+@settings(max_examples=20, suppress_health_check=[HealthCheck.filter_too_much])
 @given(rngs)
 def test_following_a_suggested_size_starts_the_job(rng):
     state = some_snapshot(rng)
     one = replace(state.queued[0], request=Request(gpus=1, vram_mb=24 * GIB), project="default")
-    for wait in plan(replace(state, queued=(one,)), NOW).waits:
-        if found := re.match(r"At (\d+) GiB", wait.explanation.suggestion):
-            smaller = replace(one, request=Request(gpus=1, vram_mb=int(found[1]) * GIB))
-            assert plan(replace(state, queued=(smaller,)), NOW).starts
+    waits = plan(replace(state, queued=(one,)), NOW).waits
+    found = waits and re.match(r"At (\d+) GiB", waits[0].explanation.suggestion)
+    assume(found)
+    smaller = replace(one, request=Request(gpus=1, vram_mb=int(found[1]) * GIB))
+    assert plan(replace(state, queued=(smaller,)), NOW).starts
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,12 @@ def test_jobs_beyond_the_work_limit_still_get_a_fair_start(work):
     assert eta.start_p50_s == 49 * HOUR < eta.start_p90_s and "rough count" in eta.basis
 
 
+def test_a_rough_count_lets_users_take_turns():
+    sweep = [job(at, user="ann", estimate=Estimate(10 * HOUR, 10 * HOUR)) for at in range(50)]
+    state = snapshot([node("a")], [*sweep, *hour_long([50], user="bob", submitted_s=20 * HOUR)])
+    assert forecast(state, 20 * HOUR, work=1)[50].start_p50_s <= 10 * HOUR
+
+
 def test_a_forecast_is_repeatable_whatever_the_order_of_its_input():
     state = snapshot([node("a"), node("b", 2)], hour_long(range(9)))
     assert forecast(state, 0) == forecast(
