@@ -18,6 +18,7 @@ from pydantic import (
 from gpufleet import units
 from gpufleet.errors import InvalidField
 
+MAX_ID = 2**63 - 1
 SLUG_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
 
 
@@ -54,6 +55,15 @@ def _not_bool(value: object) -> object:
     return value
 
 
+def _as_list(value: object) -> object:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _keyword(value: object) -> object:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+ANY_CASE = BeforeValidator(_keyword)
 Text = Annotated[str, BeforeValidator(_scalar_text), AfterValidator(_storable)]
 Line = Annotated[
     str,
@@ -64,6 +74,7 @@ Line = Annotated[
 ]
 Slug = Annotated[Text, AfterValidator(_slug)]
 Count = Annotated[int, BeforeValidator(_not_bool)]
+Names = Annotated[list[Line], BeforeValidator(_as_list), Field(max_length=100)]
 SIZE_SCHEMA = WithJsonSchema({"type": "string", "examples": ["8GiB"]})
 DURATION_SCHEMA = WithJsonSchema({"type": "string", "examples": ["2h"]})
 SizeMb = Annotated[int, BeforeValidator(units.parse_size), PlainSerializer(units.exact_size), SIZE_SCHEMA]

@@ -14,19 +14,31 @@ from pydantic import (
     model_validator,
 )
 
-from gpufleet import units
+from gpufleet import sweeps, units
+from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.errors import InvalidField, InvalidInput
-from gpufleet.fields import SIZE_SCHEMA, Count, Line, Seconds, SizeMb, Slug, Strict, Text
+from gpufleet.fields import (
+    ANY_CASE,
+    MAX_ID,
+    SIZE_SCHEMA,
+    Count,
+    Line,
+    Names,
+    Seconds,
+    SizeMb,
+    Slug,
+    Strict,
+    Text,
+)
+from gpufleet.sweeps import Grid, Point
 
 UPLOAD_PREFIX = "upload:"
 # Linux refuses a longer argument or environment entry.
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1
-MAX_ID = 2**63 - 1
 
 _NOT_YET = {
     "ddp": "run your torchrun script as a command job instead",
     "secrets": "set the variable in the worker's environment instead",
-    "sweep": "submit one job for each value instead",
 }
 _ASSIGNED_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
@@ -42,17 +54,12 @@ def _is_auto(value: object) -> bool:
     return str(value).strip().lower() == "auto"
 
 
-def _as_list(value: object) -> object:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
 Vram = Annotated[
     int | Literal["auto"],
     BeforeValidator(lambda value: "auto" if _is_auto(value) else units.parse_size(value)),
     PlainSerializer(lambda value: value if value == "auto" else units.exact_size(value)),
     SIZE_SCHEMA,
 ]
-Names = Annotated[list[Line], BeforeValidator(_as_list), Field(max_length=100)]
 
 
 class Resources(Strict):
@@ -82,30 +89,10 @@ class Resources(Strict):
         return self
 
 
-class AdapterSpec(Strict):
-    base_model: Text = Field(
-        min_length=1, max_length=500, description="A Hub name, or a folder on the hosts."
-    )
-    dataset: Text = Field(
-        min_length=1, max_length=4000, description="upload:<sha256>, or a path on the hosts."
-    )
-    steps: Count | None = Field(None, ge=1, le=10**9, description="Overrides epochs.")
-    epochs: float = Field(3, gt=0, le=10**6)
-    batch_size: Count = Field(4, ge=1, le=65536)
-    max_length: Count = Field(512, ge=2, le=2**20)
-    lr: float = Field(2e-4, gt=0)
-    rank: Count = Field(16, ge=1, le=4096)
-    alpha: float | None = Field(None, gt=0, description="Twice the rank if left out.")
-    dropout: float = Field(0, ge=0, lt=1)
-    seed: Count = Field(0, ge=0, lt=2**32)
-    target_modules: Names = Field([], description="All linear layers but the output head if left out.")
-    max_grad_norm: float = Field(1, gt=0)
-
-
 class JobSpec(Strict):
     name: Line = ""
     project: Slug = "default"
-    kind: Literal["command", "adapter"] = "command"
+    kind: Annotated[Literal["command", "adapter"], ANY_CASE] = "command"
     command: list[Text] | Text | None = Field(None, description="A list runs as it is; a string runs in sh.")
     code: Text | None = Field(None, description="upload:<sha256> of a tar archive; the working directory.")
     workdir: Text | None = Field(None, max_length=4000)
@@ -120,6 +107,8 @@ class JobSpec(Strict):
     ram_wait: Literal["requeue", "warn"] = "requeue"
     after: list[Annotated[Count, Field(ge=1, le=MAX_ID)]] = Field([], max_length=1000)
     wait_for_hardware: bool = False
+    sweep: Grid | list[Point] | None = Field(None, description="A grid of values, or a list of settings.")
+    early_stopping: bool = Field(False, description="Stop a sweep's losing adapters by successive halving.")
     adapter: AdapterSpec | None = None
 
     @classmethod
@@ -137,6 +126,24 @@ class JobSpec(Strict):
             if key in model.model_fields:
                 return f"it belongs under {section}"
         return super().advice_for(key)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _swept_keys_count_as_given(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("sweep") is not None:
+            return sweeps.checked(data)
+        return data
+
+    def variants(self) -> list[tuple[Point, Self]]:
+        """The jobs of a sweep, each with its own values."""
+        found = []
+        for point, job in sweeps.expand(self.to_json()):
+            try:
+                found.append((point, self.parse(job)))
+            except InvalidInput as error:
+                said = ((where, f"{what} (with {sweeps.label(point)})") for where, what in error.problems)
+                raise InvalidInput(*said) from None
+        return found
 
     @field_validator("grace", mode="before")
     @classmethod
@@ -182,6 +189,10 @@ class JobSpec(Strict):
             raise InvalidField(("command", "is required; say what to run, such as [python, train.py]"))
         if self.kind == "adapter":
             self._check_adapter_job()
+        if self.early_stopping and not (self.sweep and self.adapter and self.adapter.validation != 0):
+            raise InvalidField(
+                ("early_stopping", "needs a sweep of adapters with a validation split; remove it")
+            )
         if self.code is not None and self.workdir is not None:
             raise InvalidField(("workdir", "can't be used with code; keep one of the two"))
         if self.workdir is not None and not self.workdir.startswith("/"):

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from typing import Any
 
 import yaml
@@ -63,8 +64,14 @@ def _unique(pairs: list[tuple[Any, Any]], with_lines: bool = False) -> dict[str,
     return found
 
 
+def _with_plain_spaces(key: re.Match[str]) -> str:
+    return key[0].replace("\u00a0", " ")
+
+
 def load_document(text: str) -> Any:
-    """The data in a JSON or YAML document."""
+    """The data in a JSON or YAML document, also as copied from a web page or a chat."""
+    text = re.sub(r"\A\s*```\w*$|^```\s*\Z", "", text, flags=re.MULTILINE)
+    text = re.sub(r"^([ \u00a0-]*\w+:)[ \u00a0]", _with_plain_spaces, text, flags=re.MULTILINE)
     try:
         try:
             return json.loads(text, object_pairs_hook=_unique)

@@ -1,42 +1,151 @@
-"""`python -m trainer JOB_FILE` trains a job's adapter, with or without a fleet."""
+"""`gpufleet train JOB_FILE`: train a job's adapter, or a sweep of them, on this machine with no server."""
 
 import argparse
-import os
+import json
+import queue
+import re
+import shutil
+import signal
 import sys
+from collections import defaultdict
 from pathlib import Path
 
+from gpufleet import sweeps
+from gpufleet.adapter_spec import HUB_PREFIX, AdapterSpec, is_hub_name
 from gpufleet.errors import UserError
 from gpufleet.jobfile import read_job_file
+from gpufleet.tickets import RUNTIME_MB, Question, Ticket
+from gpufleet.units import show_size
 
+from .adapters.seats import LocalSeat, Seat
 from .errors import TrainingError
+from .runtime import prepare
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m trainer", description="Train a job's LoRA adapter.")
-    parser.add_argument("job", type=Path, help="a job file of kind adapter")
-    parser.add_argument("--out", type=Path, default=os.environ.get("GPUFLEET_OUTPUT_DIR", "adapter"))
-    arguments = parser.parse_args()
-    settings = read_job_file(arguments.job).adapter
-    if settings is None:
-        raise TrainingError(f"{arguments.job} is not of kind adapter.")
-    # In a fleet, a relative path is in the job's working directory. Alone, it is beside the job file.
-    base = Path() if "GPUFLEET_JOB_ID" in os.environ else arguments.job.parent
-    dataset = base / settings.dataset
-    if not dataset.is_file():
-        raise TrainingError(
-            f"adapter.dataset: {dataset} is not on this host. Upload it, or pin a node that has it."
+def seats_of(file: Path, out: Path, start_from: Path | None = None) -> list[LocalSeat]:
+    spec = read_job_file(file)
+    if spec.adapter is None:
+        raise TrainingError(f"{file} is not of kind adapter.")
+    seats = []
+    for number, (point, job) in enumerate(spec.variants() if spec.sweep else [({}, spec)], start=1):
+        assert job.adapter
+        if job.adapter.init_from:
+            raise TrainingError(
+                "adapter.init_from needs a server. Download that adapter, and give --start-from."
+            )
+        label = sweeps.label(point)
+        folder = out / re.sub(r"[^\w.=-]+", "_", f"{number}-{label}")[:100] if point else out
+        ticket = Ticket(
+            job=str(number),
+            name=job.name or folder.name,
+            settings=_beside(job.adapter, file.parent),
+            folder=file.parent,
+            out=folder,
+            checkpoints=folder / "checkpoints",
+            metrics=folder / "metrics.jsonl",
+            start_from=start_from,
+            contest="sweep" if spec.early_stopping else None,
         )
-    # By default OpenMP's threads spin while they wait for each other. On a host where one of them must
-    # share its core, that makes a step many times slower.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    print("Loading torch", flush=True)
-    from .loop import train
+        seats.append(LocalSeat(ticket, f"[{label}] " if point else ""))
+    return seats
 
-    train(settings, dataset, arguments.out)
+
+def _beside(settings: AdapterSpec, folder: Path) -> AdapterSpec:
+    """Paths in a job file are relative to it."""
+    changes = {}
+    if (folder / settings.base_model[:255] / "config.json").is_file():
+        changes["base_model"] = str((folder / settings.base_model).resolve())
+    if is_hub_name(settings.dataset) and not (folder / settings.dataset).exists():
+        changes["dataset"] = HUB_PREFIX + settings.dataset
+    return settings.model_copy(update=changes)
+
+
+def train(seats: list[LocalSeat]) -> None:
+    from .adapters.base import choose_device, load_base
+    from .adapters.engine import Engine
+
+    groups: dict[object, list[LocalSeat]] = defaultdict(list)
+    for seat in seats:
+        settings = seat.ticket.settings
+        groups[settings.base if settings.share_base else seat].append(seat)
+    for group in groups.values():
+        if group[0].stop.is_set():
+            return
+        arrivals: queue.Queue[Seat | None] = queue.Queue()
+        for seat in group:
+            seat.ticket.out.mkdir(parents=True, exist_ok=True)
+            (seat.ticket.out / "metrics.jsonl").unlink(missing_ok=True)
+            arrivals.put(seat)
+        arrivals.put(None)
+        settings = group[0].ticket.settings
+        print(f"Loading {settings.base_model}", flush=True)
+        Engine(load_base(settings, choose_device()), settings.schedule).run(arrivals)
+    for seat in seats:
+        if seat.exit_code == 0:
+            shutil.rmtree(seat.ticket.checkpoints, ignore_errors=True)
+
+
+def _print_estimates(seats: list[LocalSeat]) -> None:
+    from .adapters.base import choose_device, has_bf16
+    from .adapters.estimate import estimate
+
+    device = choose_device()
+    for seat in seats:
+        question = Question.about(seat.ticket.settings, device.type, has_bf16(device))
+        answer = estimate(question)
+        parts = {
+            "weights": answer.weights_mb,
+            "adapter and optimizer": answer.adapter_mb,
+            "activations": answer.activations_mb,
+            "runtime": RUNTIME_MB[question.device],
+        }
+        listed = ", ".join(f"{name} {show_size(mb)}" for name, mb in parts.items())
+        seat.say(f"{show_size(sum(parts.values()))} on {question.device}, in {question.precision}: {listed}")
+
+
+def _print_ranking(seats: list[LocalSeat]) -> None:
+    done = [seat.ticket.out for seat in seats if seat.exit_code == 0]
+    results = [(json.loads((out / "training.json").read_bytes()), out) for out in done]
+    ranked = sorted(results, key=lambda pair: (pair[0]["stopped_early"], pair[0]["val_loss"] or 0))
+    for summary, out in ranked:
+        loss = "" if summary["val_loss"] is None else f"validation loss {summary['val_loss']:.4f} "
+        print(f"{out}: {loss}after {summary['steps']} steps")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="gpufleet train", description="Train adapters here, with no server."
+    )
+    parser.add_argument("job", type=Path, help="a job file of kind adapter, with or without a sweep")
+    parser.add_argument(
+        "--out", type=Path, default="adapter", help="where the adapter goes (default: adapter)"
+    )
+    parser.add_argument("--start-from", type=Path, help="the folder of an adapter to go on from")
+    parser.add_argument("--estimate", action="store_true", help="print the memory needed, and train nothing")
+    arguments = parser.parse_args()
+    seats = seats_of(arguments.job, arguments.out, arguments.start_from)
+    with prepare():
+        from .adapters import engine  # noqa: F401
+
+    if arguments.estimate:
+        _print_estimates(seats)
+        return 0
+
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        print("Saving checkpoints. The same command goes on from them.", flush=True)
+        for seat in seats:
+            seat.stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    train(seats)
+    _print_ranking(seats)
+    return max(1 if seat.exit_code is None else seat.exit_code for seat in seats)
 
 
 if __name__ == "__main__":
     try:
-        main()
+        sys.exit(main())
     except (TrainingError, UserError) as error:
         sys.exit(f"TrainingError: {'; '.join(str(error).splitlines())}")

@@ -6,8 +6,9 @@ from typing import Any
 from django import forms
 
 from fleet.inventory.files.entries import parse_labels
+from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.errors import InvalidInput
-from gpufleet.spec import AdapterSpec, JobSpec, Resources
+from gpufleet.spec import JobSpec, Resources
 
 
 def _text(label: str, example: str = "", help_text: str = "") -> forms.CharField:

@@ -13,8 +13,8 @@ from fleet.web.errors import find
 from fleet.web.paging import Paging, responses
 from gpufleet import schemas
 from gpufleet.errors import InvalidInput
-from gpufleet.fields import Line
-from gpufleet.spec import MAX_ID, UPLOAD_PREFIX, JobSpec
+from gpufleet.fields import MAX_ID, Line
+from gpufleet.spec import UPLOAD_PREFIX, JobSpec
 from gpufleet.states import JobState, LaunchState
 
 router = Router(tags=["jobs"])

@@ -18,7 +18,8 @@ from fleet.web.files import blob_path
 from gpufleet import schemas
 from gpufleet.datasets import read_examples
 from gpufleet.errors import InvalidInput
-from gpufleet.spec import MAX_ID, JobSpec, upload_digest
+from gpufleet.fields import MAX_ID
+from gpufleet.spec import JobSpec, upload_digest
 from gpufleet.states import JobState
 from gpufleet.units import show_size
 

@@ -7,8 +7,8 @@ from django.db.models import Model, QuerySet
 from ninja import Field, Schema
 from pydantic import field_validator
 
+from gpufleet.fields import MAX_ID
 from gpufleet.schemas import Error
-from gpufleet.spec import MAX_ID
 
 M = TypeVar("M", bound=Model)
 ERRORS = frozenset({400, 401, 403, 404, 409, 413, 422})

@@ -1,4 +1,4 @@
-"""The commands that become another program: the server, the worker and the simulator."""
+"""The commands that become another program: the server, the worker, the simulator and the trainer."""
 
 import importlib.util
 import json
@@ -13,6 +13,7 @@ from gpufleet.errors import UserError
 
 app = typer.Typer()
 Text = str | None
+_PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 
 def _become(module: str, needs: str, extra: str, options: dict[str, Any] | None, *arguments: str) -> NoReturn:
@@ -113,9 +114,13 @@ def pairs(option: str, items: list[str]) -> dict[str, str]:
     return {name.strip(): value for name, _, value in (item.partition("=") for item in items)}
 
 
-@app.command(
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
-)
+@app.command(context_settings=_PASSED_ON)
 def sim(context: typer.Context) -> None:
     """Try the scheduler on a trace, with no server: pack, predict or replay."""
     _become("scheduler.sim", "numpy", "server", None, *context.args)
+
+
+@app.command(context_settings=_PASSED_ON)
+def train(context: typer.Context) -> None:
+    """Train a job file's adapter, or its sweep, on this machine, with no server."""
+    _become("trainer", "transformers", "train", None, *context.args)

@@ -1,0 +1,165 @@
+"""Telling a file's format, and reading its rows. A row that can't be read is given as a `ValueError`."""
+
+import csv
+import gzip
+import io
+import re
+from collections.abc import Iterator
+from gzip import BadGzipFile
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+from gpufleet import textfiles
+from gpufleet.datasets import jsonrows
+from gpufleet.datasets.examples import Shapes
+from gpufleet.datasets.lines import MAX_ROW_CHARS, Rows, lines, undecodable
+from gpufleet.errors import InvalidInput, UserError
+from gpufleet.units import MIB
+
+__all__ = ["BY_SUFFIX", "BadGzipFile", "NeedsPyarrow", "rows"]
+
+# Other formats show in a file's content. These two can be mistaken for each other.
+BY_SUFFIX = {".txt": "text", ".md": "text", ".csv": "csv", ".tsv": "csv"}
+HEADER_WITHIN_LINES = 50
+_DELIMITERS = ",;\t|"
+_ONE_COLUMN = "\x1f"
+
+
+class NeedsPyarrow(UserError):
+    pass
+
+
+def rows(path: Path, file_format: str, shapes: Shapes) -> Rows:
+    with path.open("rb") as raw:
+        magic = raw.read(4)
+    if magic == b"PAR1" or file_format == "parquet":
+        yield from _parquet_rows(path)
+        return
+    if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        raise InvalidInput(("", "the file is a workbook or a zip; save it as CSV, or unpack it"))
+    with gzip.open(path) if magic.startswith(b"\x1f\x8b") else path.open("rb") as raw:
+        encoding = textfiles.encoding_of(raw.read(4))
+        raw.seek(0)
+        file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+        head = file.read(MIB)
+        file.seek(0)
+        if file_format == "auto":
+            file_format = _format_of(head, shapes)
+        if file_format == "json":
+            yield from jsonrows.rows(file, head)
+        elif file_format == "csv":
+            yield from _table_rows(file, head, shapes)
+        else:
+            yield from _text_rows(file, head)
+
+
+def _format_of(head: str, shapes: Shapes) -> str:
+    first_lines = head.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]
+    if re.match(r'\s*(\{|\[\s*([\[{"\]]|$))', head):
+        return "json"
+    if _header(head, shapes):
+        return "csv"
+    if any(re.match(r'\s*\{\s*"', line) for line in first_lines):
+        return "json"
+    # A table with columns that we don't know must be refused, and not learned as prose.
+    return "csv" if any(_is_table(first_lines, delimiter) for delimiter in _DELIMITERS) else "text"
+
+
+def _is_table(first_lines: list[str], delimiter: str) -> bool:
+    found = [row for row in _cells("\n".join(first_lines), delimiter) if any(row)][:10]
+    while len(found) > 2 and len(found[0]) == 1:
+        del found[0]  # A title.
+    named = found and all(re.fullmatch(r"[\w ()-]{0,40}", cell) for cell in found[0])
+    return bool(named) and len(found[0]) > 1 and all(len(row) == len(found[0]) for row in found[1:])
+
+
+def _cells(text: str, delimiter: str) -> list[list[str]]:
+    try:
+        return list(csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return []
+
+
+def _header(head: str, shapes: Shapes) -> tuple[int, str, list[str]] | None:
+    """The header's line number, the delimiter, and the header's cells."""
+    for number, line in enumerate(head.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES], start=1):
+        for delimiter in _DELIMITERS:
+            for cells in _cells(line, delimiter):
+                if shapes.fit(cells):
+                    return number, delimiter if len(cells) > 1 else _ONE_COLUMN, cells
+    return None
+
+
+def _table_rows(file: IO[str], head: str, shapes: Shapes) -> Rows:
+    found = _header(head, shapes)
+    if found is None:
+        first = head.strip().partition("\n")[0]
+        cells = max(
+            (row for delimiter in _DELIMITERS for row in _cells(first, delimiter)), key=len, default=[]
+        )
+        raise InvalidInput(("the header", f"{shapes.missing(cells)}. For prose, set adapter.format to text"))
+    header_line, delimiter, header = found
+    keys = [textfiles.plain_key(cell) for cell in header]
+    if twice := next((key for key in keys if key and keys.count(key) > 1), None):
+        raise InvalidInput((f"line {header_line}", f"the column {twice} stands twice; keep one"))
+    csv.field_size_limit(MAX_ROW_CHARS)
+    # Where the header has spaces around its names, those around the cells aren't meant either.
+    padded = any(cell != cell.strip() for cell in head.split("\n")[header_line - 1].split(delimiter))
+    body = islice((line for _, line in lines(file)), header_line, None)
+    reader = csv.reader(body, delimiter=delimiter, strict=not padded, skipinitialspace=padded)
+    while True:
+        where = f"line {header_line + reader.line_num + 1}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise InvalidInput((where, f"is not valid CSV ({error}); check its quotes")) from None
+        if any(cell.strip() for cell in cells) and cells != header:
+            yield where, undecodable("".join(cells)) or _table_row(keys, cells, padded)
+
+
+def _table_row(keys: list[str], cells: list[str], padded: bool) -> object:
+    if any(cells[len(keys) :]) or any(keys[len(cells) :]):
+        advice = "put quotes around a cell that holds the separator, and give every cell"
+        return ValueError(f"has {len(cells)} cells, and the header {len(keys)}; {advice}")
+    return {key: cell.strip() if padded else cell for key, cell in zip(keys, cells, strict=False)}
+
+
+def _text_rows(file: IO[str], head: str) -> Rows:
+    """An example for each paragraph if blank lines part them, and else for each line."""
+    if "\0" in head:
+        raise InvalidInput(("", "the file is not text; give JSON Lines, JSON, CSV, Parquet or plain text"))
+    by_paragraph = re.search(r"\n[ \t]*\n", head.strip())
+    for number, text in _paragraphs(file) if by_paragraph else lines(file):
+        if text.strip():
+            yield f"line {number}", undecodable(text) or text.strip()
+
+
+def _paragraphs(file: IO[str]) -> Iterator[tuple[int, str]]:
+    held: list[str] = []
+    size = number = 0
+    for number, line in lines(file):
+        if held and (not line.strip() or size > MIB):
+            yield number - len(held), "\n".join(held)
+            held, size = [], 0
+        if line.strip():
+            held.append(line.rstrip())
+            size += len(line)
+    yield number + 1 - len(held), "\n".join(held)
+
+
+def _parquet_rows(path: Path) -> Rows:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise NeedsPyarrow("Reading Parquet needs pyarrow. Run: pip install pyarrow") from None
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
+            batches = file.iter_batches(batch_size=256, use_threads=False)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+                yield f"row {number}", row
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InvalidInput(("", f"the file is not whole Parquet ({error!s:.100}); write it again")) from None

@@ -1,0 +1,18 @@
+"""Successive halving (Jamieson and Talwalkar): at each rung, the worse half of a sweep stops."""
+
+import math
+from collections.abc import Collection
+
+# The share of its steps that an adapter has done at each rung. With these, a sweep of four or more that
+# moves in step uses under half of the samples.
+RUNGS = (0.2, 0.4, 0.8)
+
+
+def rung_at(step: int, total_steps: int) -> int | None:
+    """A run so short that two rungs fall on one step has only the first of them."""
+    return next((rung for rung, share in enumerate(RUNGS) if 0 < step == int(share * total_steps)), None)
+
+
+def goes_on(loss: float, rivals: Collection[float]) -> bool:
+    """`rivals` are the losses of the others that have reached this rung so far, wherever they run."""
+    return sum(rival < loss for rival in rivals) < max(1, math.floor((len(rivals) + 1) / 2))

@@ -1,0 +1,128 @@
+"""Turning a job with a `sweep` into one job for each combination of values."""
+
+import copy
+import itertools
+import math
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from gpufleet.adapter_spec import AdapterSpec
+from gpufleet.errors import InvalidField
+
+MAX_JOBS = 1000
+_OF_THE_WHOLE_SWEEP = ("sweep", "early_stopping")
+_SECTIONS = ("adapter", "ddp", "resources", "env")
+_SWEPT_AS_THEY_ARE = ("priority", "time_limit", "retries")
+
+Grid = dict[str, list[Any]]
+Point = dict[str, Any]
+_Job = dict[str, Any]
+
+
+def checked(job: _Job) -> _Job:
+    """The job with a tidy `sweep`, and its first values wherever the job itself gives none."""
+    sweep = job["sweep"]
+    if isinstance(sweep, dict):
+        sweep = {key: values if isinstance(values, list) else [values] for key, values in sweep.items()}
+        count = math.prod(map(len, sweep.values())) if sweep else 0
+    elif isinstance(sweep, list) and all(isinstance(point, dict) and point for point in sweep):
+        count = len(sweep)
+    else:
+        raise InvalidField(("sweep", "must be a grid such as {lr: [1e-4, 3e-4]}, or a list of settings"))
+    if not 0 < count <= MAX_JOBS:
+        raise InvalidField(("sweep", f"makes {count:,} jobs; give values that make 1 to {MAX_JOBS:,}"))
+    job = copy.deepcopy({**job, "sweep": sweep})
+    for key in dict.fromkeys(key for point in _points(sweep) for key in point):
+        if not (_path(job, key) or any(f"{{{key}}}" in text for text in _texts(job))):
+            advice = f"write {{{key}}} in command or env, or name a setting such as adapter.lr"
+            raise InvalidField((f"sweep.{key!s:.60}", f"is used nowhere; {advice}"))
+    for key, value in next(_points(sweep)).items():
+        if path := _path(job, key):
+            _section(job, path).setdefault(path[-1], value)
+    return job
+
+
+def expand(job: _Job) -> Iterator[tuple[Point, _Job]]:
+    for point in _points(job["sweep"]):
+        one = copy.deepcopy({key: value for key, value in job.items() if key not in _OF_THE_WHOLE_SWEEP})
+        if isinstance(command := one.get("command"), str):
+            one["command"] = _filled_for_sh(command, point)
+        elif command:
+            one["command"] = [_filled(word, point) for word in command]
+        if "env" in one:
+            one["env"] = {name: _filled(value, point) for name, value in one["env"].items()}
+        if name := one.get("name"):
+            named = _filled(name, point)
+            one["name"] = (named if named != name else f"{name} {label(point)}")[:200]
+        for key, value in point.items():
+            if path := _path(job, key):
+                _section(one, path)[path[-1]] = value
+        yield point, one
+
+
+def label(point: Point) -> str:
+    pairs = (f"{key.rpartition('.')[2]}={as_text(value):.40}" for key, value in point.items())
+    return "".join(char if char.isprintable() else " " for char in " ".join(pairs))
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(as_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _points(sweep: Grid | list[Point]) -> Iterator[Point]:
+    if isinstance(sweep, list):
+        return iter(sweep)
+    return (dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values()))
+
+
+def _path(job: _Job, key: str) -> list[str] | None:
+    """The setting that a key names. In an adapter job, `lr` is short for `adapter.lr`."""
+    parts = str(key).split(".")
+    if (len(parts) > 1 and parts[0] in _SECTIONS) or key in _SWEPT_AS_THEY_ARE:
+        return parts
+    return ["adapter", key] if "adapter" in job and key in AdapterSpec.model_fields else None
+
+
+def _section(job: _Job, path: list[str]) -> dict[str, Any]:
+    section = job
+    for name in path[:-1]:
+        section[name] = section.get(name) or {}
+        section = section[name]
+        if not isinstance(section, dict):
+            raise InvalidField((f"sweep.{'.'.join(path):.60}", f"{name} has no settings of its own"))
+    return section
+
+
+def _texts(job: _Job) -> list[str]:
+    command, env = job.get("command"), job.get("env")
+    words = command if isinstance(command, list) else [command]
+    return [str(text) for text in (*words, *(env.values() if isinstance(env, dict) else ()))]
+
+
+def _placeholders(point: Point) -> str:
+    return "|".join(re.escape(f"{{{key}}}") for key in point)
+
+
+def _filled(text: str, point: Point) -> str:
+    return re.sub(_placeholders(point), lambda found: as_text(point[found[0][1:-1]]), text)
+
+
+def _filled_for_sh(script: str, point: Point) -> str:
+    """Each value stays one piece of text, whether its place is bare or inside quotes."""
+    quote = ""
+
+    def replace(found: re.Match[str]) -> str:
+        nonlocal quote
+        if found["place"]:
+            text = as_text(point[found["place"][1:-1]])
+            return text if text and shlex.quote(text) == text else f"{quote}{shlex.quote(text)}{quote}"
+        if not (found["escape"] and quote != "'") and quote in ("", found["quote"]):
+            quote = "" if quote else found["quote"] or ""
+        return found[0]
+
+    pattern = rf"""(?<!\$)(?P<place>{_placeholders(point)})|\\\\|(?P<escape>\\)?(?P<quote>['"])"""
+    return re.sub(pattern, replace, script)

@@ -1,0 +1,64 @@
+"""What a worker and the adapter trainer tell each other."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from gpufleet.adapter_spec import AdapterSpec
+
+# The CUDA context and its kernels; on the CPU, the libraries that a trainer loads.
+RUNTIME_MB = {"cuda": 900, "cpu": 500}
+
+Size = Annotated[float, Field(ge=0, le=2**30, allow_inf_nan=False)]
+
+
+class Ticket(BaseModel):
+    """One adapter job, with where its files are on this host."""
+
+    job: str
+    name: str
+    settings: AdapterSpec
+    folder: Path = Field(description="What a relative data set path starts from.")
+    out: Path
+    checkpoints: Path
+    metrics: Path | None = None
+    start_from: Path | None = None
+    contest: str | None = Field(None, description="The sweep, if its losers are stopped early.")
+    rivals: Path | None = Field(None, description="JSON: by rung, the loss of each job of the contest.")
+
+
+class Question(BaseModel):
+    """All that an adapter's memory depends on."""
+
+    device: Literal["cpu", "cuda"]
+    base_model: str
+    revision: str | None
+    precision: Literal["bf16", "fp32"]
+    quantize: Literal["none", "4bit"]
+    gradient_checkpointing: bool
+    rank: int
+    target_modules: list[str]
+    has_dropout: bool
+    batch_size: int
+    max_length: int
+
+    @classmethod
+    def about(cls, settings: AdapterSpec, device: str, has_bf16: bool) -> "Question":
+        precision = ("bf16" if has_bf16 else "fp32") if settings.precision == "auto" else settings.precision
+        chosen = {"device": device, "precision": precision, "has_dropout": settings.dropout > 0}
+        return cls.model_validate(settings.model_dump() | chosen)
+
+    def as_settings(self) -> AdapterSpec:
+        same = self.model_dump(exclude={"device", "has_dropout"})
+        return AdapterSpec(**same, dataset="none", dropout=0.1 * self.has_dropout)
+
+
+class Answer(BaseModel):
+    """Tensors alone, in MiB, with every example at full length."""
+
+    error: str = ""
+    weights_mb: Size = 0
+    adapter_mb: Size = Field(0, description="Its weights and optimizer state.")
+    activations_mb: Size = 0
+    download_mb: Size = 0

@@ -1,0 +1,73 @@
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpufleet import halving
+from gpufleet.errors import InvalidInput
+from gpufleet.spec import JobSpec
+
+ADAPTER = {"kind": "adapter", "adapter": {"base_model": "m", "dataset": "d"}}
+
+
+def variants(**job):
+    return [spec for _, spec in JobSpec.parse(job).variants()]
+
+
+def test_a_grid_fills_command_env_and_name():
+    jobs = variants(
+        name="fit",
+        command=["f", "--lr={lr}", "{x}"],
+        env={"S": "{s}"},
+        sweep={"lr": ["1e-4", 3], "s": [1, 2]},
+    )
+    assert [(job.command[1], job.env["S"]) for job in jobs] == [
+        (f"--lr={lr}", s) for lr in ("1e-4", 3) for s in "12"
+    ]
+    assert (jobs[0].name, jobs[0].command[2], jobs[0].sweep) == ("fit lr=1e-4 s=1", "{x}", None)
+
+
+def test_any_setting_can_be_swept_even_one_that_the_job_leaves_out():
+    sweep = {"base_model": ["a", "b"], "adapter.target_modules": [["q", "v"]], "resources.vram": "2GiB"}
+    jobs = variants(kind="adapter", adapter={"dataset": "d"}, sweep=sweep)
+    assert [(j.adapter.base_model, j.adapter.target_modules, j.resources.gpus) for j in jobs] == [
+        (name, ["q", "v"], 1) for name in "ab"
+    ]
+
+
+def test_a_list_gives_just_its_settings():
+    jobs = variants(**ADAPTER, sweep=[{"rank": 2, "lr": "1e-3"}, {"rank": 4}])
+    assert [(job.adapter.rank, job.adapter.lr) for job in jobs] == [(2, 1e-3), (4, 2e-4)]
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ({"command": "true", "sweep": {"lr": [1]}}, "sweep.lr: is used nowhere"),
+        ({**ADAPTER, "sweep": {"lr": []}}, "sweep: makes 0 jobs"),
+        ({**ADAPTER, "sweep": dict.fromkeys(("lr", "seed", "rank"), [1] * 1000)}, "makes 1,000,000,000 jobs"),
+        ({**ADAPTER, "sweep": {"adapter.lrr": [1]}}, "did you mean lr"),
+        ({**ADAPTER, "sweep": {"rank": [2, -1]}}, r"adapter.rank: .* \(with rank=-1\)"),
+        ({**ADAPTER, "sweep": "lr"}, "must be a grid"),
+        ({**ADAPTER, "early_stopping": True}, "needs a sweep"),
+    ],
+)
+def test_a_bad_sweep_is_refused(job, words):
+    with pytest.raises(InvalidInput, match=words):
+        variants(**job)
+
+
+@given(st.text("a '\"$`\\;{}x\n", max_size=8))
+def test_a_value_stays_text_in_a_shell_command(value):
+    [job] = variants(command="""x=; printf '%s|' {x} "\\"{x}" '\\{x}' "${x}" """, sweep={"x": [value]})
+    assert subprocess.check_output(["sh", "-c", job.command], text=True) == f'{value}|"{value}|\\{value}||'
+
+
+@pytest.mark.parametrize("size", range(4, 40))
+def test_halving_a_sweep_that_moves_in_step_uses_under_half_of_its_samples(size):
+    left, used, before = list(range(size)), 0, 0
+    for share in (*halving.RUNGS, 1):
+        used, before = used + len(left) * (share - before), share
+        left = [loss for loss in left if halving.goes_on(loss, [other for other in left if other != loss])]
+    assert used < size / 2 and left[0] == 0

@@ -1,0 +1,126 @@
+"""Training adapters in this process, and the stock PEFT loop that they must equal."""
+
+import json
+import queue
+import random
+
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from gpufleet.adapter_spec import AdapterSpec
+from gpufleet.tickets import Ticket
+from trainer.adapters.base import load_base
+from trainer.adapters.data import Data
+from trainer.adapters.engine import Engine
+from trainer.adapters.seats import Seat
+
+CPU = torch.device("cpu")
+
+
+def write_sums(path, count=60):
+    """Questions and answers of many lengths."""
+    chance = random.Random(0)
+    terms = [[chance.randrange(100) for _ in range(chance.randrange(2, 9))] for _ in range(count)]
+    rows = [
+        {"question": " + ".join(map(str, row)), "answer": f"It is {sum(row)}{'!' * row[0]}"} for row in terms
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+class Job(Seat):
+    def __init__(self, folder, stop_at=None, ticket=(), **settings):
+        folder.mkdir(parents=True, exist_ok=True)
+        places = {"out": folder / "out", "checkpoints": folder / "checkpoints", "metrics": folder / "metrics"}
+        spec = AdapterSpec(**settings)
+        super().__init__(
+            Ticket(job=folder.name, name="test", settings=spec, folder=folder, **places, **dict(ticket))
+        )
+        self.log, self.points, self.exit_code, self._stop_at = "", [], None, stop_at
+        self.clock = []
+        """Jobs that share one list note in it the order of their steps."""
+
+    def say(self, text):
+        self.log += f"{text}\n"
+
+    def leave(self, exit_code):
+        self.exit_code = exit_code
+
+    def report(self, *points):
+        self.points += points
+        self.clock += [self.ticket.job for point in points if "loss" in point]
+        if points[-1]["step"] == self._stop_at:
+            self.stop.set()
+
+    def series(self, name):
+        return [point[name] for point in self.points if name in point]
+
+    @property
+    def weights(self):
+        assert self.exit_code == 0, self.log
+        return load_file(self.ticket.out / "adapter_model.safetensors")
+
+    @property
+    def summary(self):
+        assert self.exit_code == 0, self.log
+        return json.loads((self.ticket.out / "training.json").read_text())
+
+
+def train(*jobs, device=CPU, limit_mb=None, watch=None):
+    """`watch` is called with the shape of each batch that goes through the model."""
+    settings = jobs[0].ticket.settings
+    base = load_base(settings, device)
+    engine, arrivals = Engine(base, settings.schedule, limit_mb), queue.Queue()
+    if watch:
+        base.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: watch(given[0].shape))
+    for job in (*jobs, None):
+        arrivals.put(job)
+    engine.run(arrivals)
+    return jobs[0]
+
+
+def stock_peft(job, device=CPU):
+    """The weights and losses of a plain PEFT loop over the job's batches."""
+    settings = job.ticket.settings
+    data = Data(settings, job.ticket.folder, load_base(settings, CPU))
+    base = transformers.AutoModelForCausalLM.from_pretrained(settings.base_model)
+    config = peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha or 2 * settings.rank,
+        target_modules=settings.target_modules or "all-linear",
+        fan_in_fan_out=base.config.model_type == "gpt2",
+    )
+    torch.manual_seed(settings.seed)
+    model = peft.get_peft_model(base, config).to(device).eval()
+    trained = [weights for weights in model.parameters() if weights.requires_grad]
+    optimizer, losses = torch.optim.AdamW(trained, settings.lr), []
+    for step in range(settings.total_steps(data.examples)):
+        batch = padded([data.sample(number) for number in data.numbers(step)])
+        loss = model(**{name: tensor.to(device) for name, tensor in batch.items()}).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, settings.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return {key: value.cpu() for key, value in peft.get_peft_model_state_dict(model).items()}, losses
+
+
+def padded(samples):
+    def pad(rows, value):
+        tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value)
+
+    ids, scored = pad([one.ids for one in samples], 0), pad([one.mask for one in samples], 0).bool()
+    mask = pad([[1] * len(one) for one in samples], 0)
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~scored, -100)}
+
+
+def distance(weights, reference):
+    """Relative to what training changed: the B matrices start at zero."""
+    assert weights.keys() == reference.keys()
+    learned = torch.cat([value.flatten() for key, value in reference.items() if "lora_B" in key]).norm()
+    return (
+        torch.cat([(weights[key] - reference[key]).flatten() for key in reference]).norm() / learned
+    ).item()

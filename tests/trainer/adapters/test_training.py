@@ -1,0 +1,183 @@
+"""One adapter: its data, its files and its memory."""
+
+import hashlib
+import json
+import math
+import subprocess
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from gpufleet.adapter_spec import AdapterSpec
+from gpufleet.datasets import Example
+from gpufleet.tickets import Question
+from tests.support.lab import GPUFLEET
+from tests.support.tiny import CHAT_TEMPLATE
+from tests.support.training import CPU, padded, train
+from trainer.adapters import tokens
+from trainer.adapters.base import load_base
+from trainer.adapters.data import Data
+from trainer.adapters.estimate import estimate
+from trainer.adapters.member import learning_rate
+
+STRICT_TEMPLATE = (
+    "{% if messages[0].role != 'user' %}{{ raise_exception('user first') }}{% endif %}" + CHAT_TEMPLATE
+)
+
+
+def chat(*turns):
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+def learned(example, tokenizer, max_length=512):
+    sample, _ = tokens.encode(example, tokenizer, max_length)
+    return tokenizer.decode(sample.ids), tokenizer.decode(sample.ids[sample.mask])
+
+
+@pytest.mark.parametrize(
+    ("template", "whole", "answers"),
+    [
+        (
+            CHAT_TEMPLATE,
+            "<system>S</s><user>hi</s><assistant>hi</s><user>Q</s><assistant>B</s>",
+            "hi</s>B</s>",
+        ),
+        (STRICT_TEMPLATE, "<user>S\n\nhi</s><assistant>hi</s><user>Q</s><assistant>B</s>", "hi</s>B</s>"),
+        (None, "S\nhi\nhi\nQ\nB</s>", "hi\nB</s>"),
+    ],
+)
+def test_every_assistant_turn_is_learned_and_nothing_else(tiny, template, whole, answers):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(chat_template=template))
+    turns = chat(
+        ("system", "S"), ("user", "hi"), ("assistant", "hi"), ("user", "Q"), ("assistant", "B"), ("user", "?")
+    )
+    assert tokenizer.pad_token is None
+    assert learned(Example(turns=tuple(turns)), tokenizer) == (whole, answers)
+    assert learned(Example(" 4", "2+2 ="), tokenizer) == ("2+2 = 4</s>", " 4</s>")
+
+
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, STRICT_TEMPLATE, None])
+def test_awkward_examples_are_trained_on_or_skipped_and_counted(job, tiny, tmp_path, template):
+    rows = [
+        {"text": "long " * 200_000},
+        {"question": "cut before its answer " * 20, "answer": "never reached"},
+        {"messages": chat(("assistant", "I speak first"))},
+        {"messages": chat(("user", "nobody answers"))},
+        {"question": "blank?", "answer": " "},
+        {"text": "x"},
+    ]
+    (tmp_path / "odd.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    done = train(
+        job(base_model=tiny(chat_template=template), dataset=str(tmp_path / "odd.jsonl"), max_length=64)
+    )
+    assert [done.summary[f"examples{kind}"] for kind in ("", "_cut", "_skipped")] == [3, 1, 3]
+    assert all(map(math.isfinite, done.series("loss")))
+    assert "1 cut to 64 tokens; 3 skipped" in done.log
+
+
+def test_data_with_no_answer_in_reach_is_refused(job):
+    assert "Raise adapter.max_length" in train(job(max_length=4)).log
+
+
+def test_an_epoch_draws_each_sample_once_and_none_that_is_held_out(job):
+    one, other_seed = (job(batch_size=7, validation=0.2, seed=seed).ticket for seed in (0, 1))
+    base = load_base(one.settings, CPU)
+    data = Data(one.settings, one.folder, base)
+    epochs = [
+        [data.sample(n).stored for step in steps for n in data.numbers(step)]
+        for steps in (range(7), range(7, 14))
+    ]
+    held_out = {sample.stored for sample in data.held_out()}
+    assert (len(held_out), len(set(epochs[0])), len(epochs[0])) == (12, 48, 48)
+    assert held_out.isdisjoint(epochs[0])
+    assert epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1])
+    assert {sample.stored for sample in Data(other_seed.settings, one.folder, base).held_out()} == held_out
+
+
+def test_a_data_set_is_tokenised_once(job, monkeypatch):
+    train(job())
+    monkeypatch.delattr(tokens, "encode")
+    assert train(job(lr=1e-4, rank=2)).exit_code == 0
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_stock_peft_loads_the_adapter_and_finds_the_same_validation_loss(job, tiny, architecture):
+    done = train(job(base_model=tiny(architecture), steps=10))
+    settings = done.ticket.settings
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(done.ticket.out)
+    batch = padded(Data(settings, Path(), load_base(settings, CPU)).held_out())
+    assert model(**batch).loss.item() == pytest.approx(done.summary["val_loss"], rel=1e-5)
+    with model.disable_adapter():
+        assert model(**batch).loss.item() > done.summary["val_loss"] + 0.1
+    assert done.summary["data_sha256"] == hashlib.sha256(Path(settings.dataset).read_bytes()).hexdigest()
+    assert f"base_model: {settings.base_model}" in (done.ticket.out / "README.md").read_text()
+
+
+def test_training_goes_on_from_another_adapter_of_the_same_shape(job):
+    first = train(job(steps=20))
+    start = {"start_from": first.ticket.out}
+    assert train(job(ticket=start)).series("loss")[0] < first.series("loss")[0] - 0.1
+    assert "that adapter has rank 16" in train(job(ticket=start, rank=2)).log
+
+
+@pytest.mark.parametrize("way", [{"quantize": "4bit"}, {"precision": "bf16"}])
+def test_a_base_in_fewer_bits_learns_about_as_well(job, tiny, way):
+    model = tiny(hidden_size=64, head_dim=16, intermediate_size=128)
+    full, small = (train(job(base_model=model, steps=15, **own)).summary["val_loss"] for own in ({}, way))
+    assert small != full and small == pytest.approx(full, rel=0.03)
+
+
+def test_the_learning_rate_warms_up_and_decays():
+    settings = AdapterSpec(base_model="m", dataset="d", lr=1, warmup_steps=2, lr_schedule="linear")
+    assert [learning_rate(settings, step, 6) for step in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+
+
+def real_peak_mb(job):
+    """By the allocator's own record, which knows nothing of the estimate's way of counting."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        train(job)
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    live = peak = 0
+    for event in sorted(changes, key=lambda event: event.start_ns()):
+        peak = max(peak, live := live + event.nbytes())
+    return peak / 2**20
+
+
+@pytest.mark.parametrize(
+    ("architecture", "own"),
+    [
+        ("llama", {"batch_size": 4, "max_length": 128}),
+        ("gpt2", {"batch_size": 8, "max_length": 64}),
+        ("gemma2", {"batch_size": 2, "max_length": 200}),
+        ("llama", {"batch_size": 8, "max_length": 128, "gradient_checkpointing": True}),
+    ],
+)
+def test_the_estimate_is_close_to_what_training_allocates(job, tiny, tmp_path, architecture, own):
+    (tmp_path / "long.txt").write_text(f"{'word ' * 100}\n" * 20)
+    one = job(base_model=tiny(architecture), dataset=str(tmp_path / "long.txt"), steps=2, **own)
+    answer = estimate(Question.about(one.ticket.settings, "cpu", has_bf16=False))
+    weights = load_base(one.ticket.settings, CPU).model.get_memory_footprint() / 2**20
+    assert answer.weights_mb == pytest.approx(weights, rel=0.01)
+    # The weights are mapped from their file, so the allocator doesn't see them.
+    assert answer.adapter_mb + answer.activations_mb == pytest.approx(real_peak_mb(one), rel=0.08)
+
+
+def test_the_trainer_runs_a_sweep_alone_from_a_job_file(job, tiny, tmp_path):
+    job()
+    adapter = {"base_model": tiny(), "dataset": "sums.jsonl", "steps": 3}
+    (tmp_path / "job.json").write_text(
+        json.dumps({"kind": "adapter", "adapter": adapter, "sweep": {"lr": [1e-5, 1e-2]}})
+    )
+    (tmp_path / "trainer.py").write_text("raise SystemExit('not ours')")
+    printed = subprocess.check_output(
+        [GPUFLEET, "train", "job.json", "--out", "out"], cwd=tmp_path, text=True
+    )
+    assert printed.count("Loading") == 1
+    assert [line.partition(":")[0] for line in printed.splitlines()[-2:]] == [
+        "out/2-lr=0.01",
+        "out/1-lr=1e-05",
+    ]
+    assert (tmp_path / "out" / "2-lr=0.01" / "adapter_model.safetensors").exists()

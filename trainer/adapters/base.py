@@ -1,0 +1,157 @@
+"""The frozen base model."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from gpufleet.adapter_spec import AdapterSpec
+
+from ..errors import TrainingError
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    module: torch.nn.Module
+    inputs: int
+    outputs: int
+
+
+class Base:
+    def __init__(self, model: Any, tokenizer: Any, gradient_checkpointing: bool = False) -> None:
+        # In evaluation mode throughout: the base's own dropout would make a result depend on its neighbours.
+        self.model = model.requires_grad_(False).eval()
+        self.tokenizer = tokenizer
+        self.head: torch.nn.Module = model.get_output_embeddings()
+        embeddings = model.get_input_embeddings().weight
+        self.device: torch.device = embeddings.device
+        self.dtype: torch.dtype = embeddings.dtype
+        self.revision: str | None = None
+        """The commit on the Hub that it was loaded from."""
+        self.layers = [
+            Layer(name, module, *_widths(module))
+            for name, module in model.named_modules()
+            if isinstance(module, torch.nn.Linear | Conv1D) and module is not self.head
+        ]
+        if gradient_checkpointing:
+            _recompute_in_backward(model)
+
+    def max_length(self, settings: AdapterSpec) -> int:
+        most = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return min(settings.max_length, most or settings.max_length)
+
+    def targets(self, wanted: list[str]) -> list[Layer]:
+        """The layers whose names end in one of `wanted`; by default all."""
+        wanted = [name for name in wanted if name != "all-linear"]
+        unmatched = [name for name in wanted if not any(ends_in(one.name, [name]) for one in self.layers)]
+        if unmatched or not self.layers:
+            existing = ", ".join(sorted({layer.name.rpartition(".")[2] for layer in self.layers})) or "none"
+            problem = (
+                f"{', '.join(unmatched)} matches no layer" if unmatched else "there is no layer to train"
+            )
+            raise TrainingError(
+                f"adapter.target_modules: {problem}. Those that can be trained are: {existing}."
+            )
+        return [layer for layer in self.layers if not wanted or ends_in(layer.name, wanted)]
+
+
+def ends_in(name: str, endings: list[str]) -> bool:
+    return any(f".{name}".endswith(f".{ending}") for ending in endings)
+
+
+def _widths(module: Any) -> tuple[int, int]:
+    return (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)
+
+
+def _recompute_in_backward(model: torch.nn.Module) -> None:
+    """The library's own switch works in training mode only."""
+    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not blocks:
+        raise TrainingError("adapter.gradient_checkpointing: this model does not support it. Turn it off.")
+    for block in blocks:
+        block.forward = partial(  # type: ignore[method-assign]
+            checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
+        )
+
+
+def choose_device() -> torch.device:
+    """A job that was given a real card must use it: hours on the CPU would hide the fault."""
+    assigned = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if assigned == "" or os.environ.get("GPUFLEET_SIMULATED"):
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if assigned and "GPUFLEET_JOB_ID" in os.environ:
+        raise TrainingError(
+            f"It was given a card, but torch {torch.__version__} can't use it. Run gpufleet doctor there."
+        )
+    return torch.device("cpu")
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def dtype_of(precision: str, device: torch.device) -> torch.dtype:
+    return (
+        torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16(device)) else torch.float32
+    )
+
+
+@contextlib.contextmanager
+def reading(settings: AdapterSpec) -> Iterator[dict[str, Any]]:
+    """Gives the options for `from_pretrained`. Code that comes with a model is never run."""
+    name = settings.base_model
+    if name.startswith(("/", ".")) and not os.path.isdir(name):
+        raise TrainingError(
+            f"adapter.base_model: {name} is no folder on this host. Copy it there, or give a Hub name."
+        )
+    transformers.logging.disable_progress_bar()
+    try:
+        yield {"revision": settings.revision or "main", "trust_remote_code": False}
+    except (OSError, ValueError) as error:
+        raise TrainingError(
+            f"adapter.base_model: can't load {name} as a causal language model. Check its name, and that "
+            f"this host reaches huggingface.co or has it cached. ({str(error).splitlines()[0][:200]})"
+        ) from None
+
+
+def load_base(settings: AdapterSpec, device: torch.device) -> Base:
+    dtype, quantization = dtype_of(settings.precision, device), {}
+    if settings.quantize == "4bit":
+        if not importlib.util.find_spec("bitsandbytes"):
+            raise TrainingError("adapter.quantize: 4bit needs bitsandbytes. Install it on this host.")
+        quantization["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    with reading(settings) as options:
+        config = transformers.AutoConfig.from_pretrained(settings.base_model, **options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(settings.base_model, config=config, **options)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            settings.base_model, config=config, dtype=dtype, device_map=device, **options, **quantization
+        )
+    if quantization and device.type == "cpu":
+        for layer in model.modules():
+            # Its fastest CPU kernel repacks the weights for inference, and has no backward pass.
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
+    base = Base(model, tokenizer, settings.gradient_checkpointing)
+    if not os.path.isdir(settings.base_model):
+        cached = try_to_load_from_cache(settings.base_model, "config.json", revision=settings.revision)
+        base.revision = Path(cached).parent.name if isinstance(cached, str) else None
+    return base

@@ -1,0 +1,191 @@
+"""The training loop for any number of adapters over one base."""
+
+import contextlib
+import math
+import queue
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from gpufleet.errors import UserError
+
+from ..errors import TrainingError
+from . import passes
+from .base import Base
+from .contests import Contests
+from .lora import CantFuse, Lora
+from .member import Member, Stopped
+from .room import Room
+from .scoring import Row, Scorer
+from .seats import STOPPED, Seat
+from .tracking import Tracker
+
+
+class _Again(Exception):
+    """The pass was too much. The room has shrunk, so the same rows may now go through."""
+
+
+def last_words(error: Exception) -> str:
+    """The worker tells a job's cause from the end of its log."""
+    if isinstance(error, TrainingError | UserError):
+        return f"TrainingError: {'; '.join(str(error).splitlines())}"
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+class Engine:
+    def __init__(self, base: Base, schedule: str, limit_mb: int | None = None) -> None:
+        self._base, self._schedule = base, schedule
+        self._scorer, self._room, self._contests = Scorer(base), Room(base, limit_mb), Contests()
+        self.members: list[Member] = []
+
+    def run(self, arrivals: queue.Queue[Seat | None]) -> None:
+        """Train the jobs as they arrive. After a None, return once none is left."""
+        is_open = True
+        while is_open or self.members:
+            while is_open and not (self.members and arrivals.empty()):
+                seat = arrivals.get()
+                is_open = seat is not None
+                if seat:
+                    self.admit(seat)
+            self.turn()
+
+    def admit(self, seat: Seat) -> None:
+        try:
+            if not seat.take():
+                raise Stopped
+            self.members.append(Member(seat, self._base))
+        except Stopped:
+            return seat.leave(STOPPED)
+        except Exception as error:
+            seat.say(last_words(error))
+            return seat.leave(1)
+        for member in self.members:
+            member.most_neighbours = max(member.most_neighbours, len(self.members) - 1)
+        return self._room.forget()
+
+    def turn(self) -> None:
+        """One step of each adapter whose turn it is, and all that follows from it."""
+        self._let_go()
+        self._train(self._whose_turn())
+        due = [member for member in self.members if member.validation_is_due]
+        for group in [due] if self._fuses else [[member] for member in due]:
+            for member, loss in self._score(group, Member.validation_rows, train=False).items():
+                with self._guarding(member):
+                    member.validated(loss)
+        for member, why_it_stops in list(self._contests.verdicts(self.members)):
+            member.progress.waiting_at = None
+            if why_it_stops:
+                self._finish(member, why_it_stops)
+        for member in list(self.members):
+            if member.progress.step == member.total_steps:
+                self._finish(member)
+            else:
+                with self._guarding(member):
+                    member.checkpoint_if_due()
+
+    @property
+    def _fuses(self) -> bool:
+        return self._schedule in ("auto", "fused") and self._room.can_fuse
+
+    def _whose_turn(self) -> list[Member]:
+        ready = [
+            member
+            for member in self.members
+            if member.progress.waiting_at is None and member.progress.step < member.total_steps
+        ]
+        if self._fuses or not ready:
+            return ready
+        if self._schedule == "priority":
+            return [min(ready, key=lambda one: (-(one.progress.val_loss or math.inf), one.progress.step))]
+        self.members.remove(ready[0])
+        self.members.append(ready[0])
+        return ready[:1]
+
+    def _train(self, members: Sequence[Member]) -> None:
+        for member, loss in self._score(members, Member.training_rows, train=True).items():
+            with self._guarding(member):
+                member.update(loss)
+
+    def _score(
+        self, members: Sequence[Member], rows_of: Callable[[Member], list[Row]], train: bool
+    ) -> dict[Member, float]:
+        """The loss of each that is still here afterwards. A failure is laid at one adapter's door."""
+        while members := [member for member in members if member in self.members]:
+            for member in members:
+                member.lora.zero_grad()
+            try:
+                return self._in_passes(members, [row for member in members for row in rows_of(member)], train)
+            except _Again:
+                continue
+            except Exception as error:
+                if len(members) == 1:
+                    self._fail(members[0], error)
+                self._room.can_fuse &= not isinstance(error, CantFuse)
+            alone = (self._score([member], rows_of, train) for member in members)
+            return {member: loss for scores in alone for member, loss in scores.items()}
+        return {}
+
+    def _in_passes(self, members: Sequence[Member], rows: list[Row], train: bool) -> dict[Member, float]:
+        losses: dict[Lora, list[torch.Tensor]] = defaultdict(list)
+        while rows:
+            measuring = train and len(members) > 1 and self._room.bytes_per_token is None
+            most = self._room.tokens([member.batch_tokens for member in members])
+            planned = passes.cut([len(row.sample) for row in rows], most, self._room.pass_cost)
+            # After the pass that is measured, the rest may be cut more generously.
+            later = [rows[at] for part in planned[1:] for at in part] if measuring else []
+            for part in planned[:1] if measuring else planned:
+                staying = {member.lora for member in self.members}
+                if batch := [rows[at] for at in part if rows[at].lora in staying]:
+                    for lora, loss in self._one_pass(batch, train, measuring).items():
+                        losses[lora].append(loss)
+                self._let_go()
+            rows = later
+        return {one: torch.stack(losses[one.lora]).sum().item() for one in members if one in self.members}
+
+    def _one_pass(self, rows: list[Row], train: bool, measuring: bool) -> dict[Lora, torch.Tensor]:
+        tokens, tracker = len(rows) * len(rows[0].sample), Tracker()
+        try:
+            with tracker if measuring else contextlib.nullcontext():
+                losses = self._scorer.score(rows, train)
+        except torch.OutOfMemoryError:
+            if len(rows) == 1:
+                raise
+        else:
+            if measuring:
+                self._room.learn(tracker.peak, tokens)
+            return losses
+        self._room.shrink(tokens)
+        raise _Again
+
+    def _let_go(self) -> None:
+        for member in [member for member in self.members if member.seat.stop.is_set()]:
+            with self._guarding(member):
+                if member.progress.step and not member.seat.is_gone:
+                    member.checkpoint()
+                    member.seat.say(f"Stopped after step {member.progress.step}, with a checkpoint")
+                self._part_with(member, STOPPED)
+
+    def _finish(self, member: Member, why_early: str = "") -> None:
+        with self._guarding(member):
+            if why_early:
+                member.seat.say(why_early)
+            member.save(self._room.measured())
+            self._part_with(member, 0)
+
+    @contextlib.contextmanager
+    def _guarding(self, member: Member) -> Iterator[None]:
+        """Whatever goes wrong inside ends this adapter alone."""
+        try:
+            yield
+        except Exception as error:
+            self._fail(member, error)
+
+    def _fail(self, member: Member, error: Exception) -> None:
+        member.seat.say(last_words(error))
+        self._part_with(member, 1)
+
+    def _part_with(self, member: Member, exit_code: int) -> None:
+        self.members.remove(member)
+        member.seat.leave(exit_code)

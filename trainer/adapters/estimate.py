@@ -1,0 +1,87 @@
+"""An adapter's memory, from one training step on tensors that have shapes and no data.
+
+python -m trainer.adapters.estimate < QUESTIONS    (a JSON list in; one JSON answer a line out)
+"""
+
+import sys
+
+import torch
+import transformers
+from pydantic import TypeAdapter
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from gpufleet.tickets import Answer, Question
+from gpufleet.units import MIB
+
+from ..errors import TrainingError
+from .base import Base, dtype_of, reading
+from .lora import Lora
+from .scoring import LOGIT_CHUNK, Row, Scorer
+from .tokens import Sample
+from .tracking import Tracker, bytes_of
+
+# Half a byte, one more for each 64 to scale them, and four for each 256 of those.
+NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
+_CPU = torch.device("cpu")
+
+
+def estimate(question: Question) -> Answer:
+    """The fake tensors are on the CPU, as fake ones on a card would take a CUDA context there."""
+    settings = question.as_settings()
+    with reading(settings) as options, torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(settings.base_model, **options)
+        saved_dtype = config.dtype or torch.float32
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype_of(settings.precision, _CPU)
+        )
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        _make_fake(model)
+        base = Base(model, None, settings.gradient_checkpointing)
+        lora, scorer = Lora(base, settings), Scorer(base, LOGIT_CHUNK[question.device])
+        length = base.max_length(settings)
+        rows = [Row(lora, Sample.of([0] * length, [True] * length), 1.0)] * settings.batch_size
+        with Tracker() as tracker:
+            scorer.score(rows, train=True)
+        weights = bytes_of([*model.parameters(), *model.buffers()])
+        adapter = bytes_of(lora.parameters())
+    # Weights and AdamW's two moments stay; the gradients come at a pass's end, when its peak is over.
+    kept, passing = 3 * adapter, float(tracker.peak)
+    if settings.quantize == "4bit":
+        sizes = [layer.inputs * layer.outputs for layer in base.layers]
+        weights -= int(sum(sizes) * (base.dtype.itemsize - NF4_BYTES))
+        passing += max(sizes) * base.dtype.itemsize
+    return Answer(
+        weights_mb=weights / MIB,
+        adapter_mb=kept / MIB,
+        activations_mb=passing / MIB,
+        download_mb=sum(each.numel() for each in model.parameters()) * saved_dtype.itemsize / MIB,
+    )
+
+
+def _make_fake(model: torch.nn.Module) -> None:
+    """Tied weights stay tied."""
+    fakes: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if tensor not in fakes:
+                fake = torch.empty(tensor.shape, dtype=tensor.dtype)
+                fakes[tensor] = (
+                    torch.nn.Parameter(fake, False) if isinstance(tensor, torch.nn.Parameter) else fake
+                )
+            setattr(module, name, fakes[tensor])
+
+
+def main() -> None:
+    for question in TypeAdapter(list[Question]).validate_json(sys.stdin.read()):
+        try:
+            answer = estimate(question)
+        except Exception as error:
+            said = (
+                str(error) if isinstance(error, TrainingError) else f"This model can't be traced: {error!r}"
+            )
+            answer = Answer(error=said[:500])
+        print(answer.model_dump_json(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""How many tokens may go through the model at once, in the memory that the process was given."""
+
+import resource
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+import torch
+
+from gpufleet.hostmemory import read_memory
+from gpufleet.tickets import RUNTIME_MB
+from gpufleet.units import MIB
+
+from .base import Base
+
+# Past these sizes a pass is no quicker by the token.
+MOST_TOKENS = {"cpu": 1536, "cuda": 32768}
+FILL = 0.8
+
+
+class Room:
+    def __init__(self, base: Base, limit_mb: int | None) -> None:
+        """`limit_mb` is the process's share of the device's memory, if it has one."""
+        self._device, self._limit_mb = base.device, limit_mb
+        self._ceiling = float("inf")
+        self.bytes_per_token: float | None = None
+        self.can_fuse = True
+        # What a pass costs whatever its size, in tokens: reading the weights, or launching the kernels.
+        weights = sum(layer.inputs * layer.outputs for layer in base.layers)
+        self.pass_cost = 32 if self._device.type == "cpu" else 1e12 / max(1, weights)
+        if limit_mb and self._device.type == "cuda":
+            # The allocator then gives back its cache before it would outgrow the share.
+            share = max(1, limit_mb - RUNTIME_MB["cuda"]) * MIB / torch.cuda.mem_get_info()[1]
+            torch.cuda.set_per_process_memory_fraction(min(1.0, share))
+        self._fused_tokens = 0
+
+    def tokens(self, batch_tokens: Sequence[int]) -> int:
+        """For adapters that would each have passes of `batch_tokens` if they were alone."""
+        wanted = min(sum(batch_tokens), self._fused_tokens)
+        return int(min(self._ceiling, max(*batch_tokens, wanted)))
+
+    def learn(self, peak_bytes: int, tokens: int) -> None:
+        """From one measured pass. Its fixed costs count as the tokens', which errs on the safe side."""
+        self.bytes_per_token = peak_bytes / tokens
+        self._fused_tokens = min(
+            MOST_TOKENS[self._device.type], int(FILL * self._free_bytes() / self.bytes_per_token)
+        )
+
+    def forget(self) -> None:
+        """The adapters have changed, and with them what is free."""
+        self.bytes_per_token, self._fused_tokens = None, 0
+
+    def shrink(self, failed_tokens: int) -> None:
+        self._ceiling = failed_tokens * 2 // 3
+        torch.cuda.empty_cache()
+
+    def measured(self) -> dict[str, Any]:
+        if self._device.type == "cuda":
+            peak_mb = torch.cuda.max_memory_allocated() // MIB + RUNTIME_MB["cuda"]
+        else:
+            peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        return {"device": self._device.type, "peak_memory_mb": peak_mb}
+
+    def _free_bytes(self) -> float:
+        limit = (self._limit_mb or float("inf")) * MIB
+        if self._device.type == "cuda":
+            used = torch.cuda.memory_allocated()
+            free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - used
+            return float(min(free, limit - used - RUNTIME_MB["cuda"] * MIB))
+        # RAM that nobody reserved is other jobs' too.
+        free = (read_memory().available_mb or 0) * MIB / (1 if self._limit_mb else 2)
+        return float(min(free, limit - psutil.Process().memory_info().rss))

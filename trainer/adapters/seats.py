@@ -1,0 +1,49 @@
+"""A job's place in the trainer: how it is told things, and how it asks to stop."""
+
+import json
+import threading
+from abc import ABC, abstractmethod
+
+from gpufleet.tickets import Ticket
+
+STOPPED = 143
+
+
+class Seat(ABC):
+    def __init__(self, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self.stop = threading.Event()
+        self.is_gone = False
+        """Its process has ended, so a checkpoint would come too late."""
+
+    @abstractmethod
+    def say(self, text: str) -> None:
+        """Add a line to the job's own log."""
+
+    @abstractmethod
+    def leave(self, exit_code: int) -> None:
+        """The trainer has done with the job, and won't touch its files again."""
+
+    def take(self) -> bool:
+        """The trainer is about to use the job's files. False if the job has gone meanwhile."""
+        return not self.stop.is_set()
+
+    def report(self, *points: dict[str, float]) -> None:
+        if self.ticket.metrics:
+            with self.ticket.metrics.open("a") as file:
+                file.writelines(json.dumps(point) + "\n" for point in points)
+
+
+class LocalSeat(Seat):
+    """A job of a trainer that runs alone."""
+
+    def __init__(self, ticket: Ticket, prefix: str = "") -> None:
+        super().__init__(ticket)
+        self._prefix = prefix
+        self.exit_code: int | None = None
+
+    def say(self, text: str) -> None:
+        print(f"{self._prefix}{text}", flush=True)
+
+    def leave(self, exit_code: int) -> None:
+        self.exit_code = exit_code

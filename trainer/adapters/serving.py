@@ -1,0 +1,138 @@
+"""The process that holds a base model on a host, and trains the jobs that connect to it.
+
+python -m trainer.adapters.serving TICKET SOCKET [--expect JOBS] [--limit-mb MIB]
+
+Each job is a small process of its own (`rider`), which sends the path of its ticket, prints the lines that
+it is sent, and exits with the status that it is given. So every job keeps its own log, limits and ending.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from gpufleet.tickets import Ticket
+
+from ..runtime import prepare
+from .rider import short_address
+from .seats import STOPPED, Seat
+
+# Adapters that were placed together start together, unless one of them is this late.
+GATHER_S = 10.0
+
+
+class RemoteSeat(Seat):
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._lines = connection, connection.makefile("rb")
+        super().__init__(Ticket.model_validate_json(Path(json.loads(self._lines.readline())).read_bytes()))
+        self._lock = threading.Lock()
+        self._is_taken = False
+        self.has_left = threading.Event()
+
+    def listen(self) -> None:
+        """Any line asks to stop. The end of the stream means that the job's process is gone."""
+        with contextlib.suppress(OSError):
+            for _ in self._lines:
+                self.ask_to_stop()
+        self.is_gone = True
+        self.ask_to_stop()
+        self._lines.close()
+        self._connection.close()
+
+    def ask_to_stop(self) -> None:
+        with self._lock:
+            self.stop.set()
+            if not self._is_taken:  # The base may take minutes yet to load.
+                self.leave(STOPPED)
+
+    def take(self) -> bool:
+        with self._lock:
+            self._is_taken = super().take()
+            return self._is_taken
+
+    def say(self, text: str) -> None:
+        self._send(text)
+
+    def leave(self, exit_code: int) -> None:
+        self._send(exit_code)
+        self.has_left.set()
+
+    def _send(self, message: str | int) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.sendall(json.dumps(message).encode() + b"\n")
+
+
+class Door:
+    """Lets jobs in, from before torch is even loaded."""
+
+    def __init__(self, path: Path, greeting: str) -> None:
+        self.arrivals: queue.Queue[Seat | None] = queue.Queue()
+        self.greeting = greeting
+        self._seats: list[RemoteSeat] = []
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(short_address(path))
+        self._listener.listen(256)
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self) -> None:
+        while True:
+            threading.Thread(target=self._welcome, args=[self._listener.accept()[0]], daemon=True).start()
+
+    def _welcome(self, connection: socket.socket) -> None:
+        seat = RemoteSeat(connection)
+        seat.say(self.greeting)
+        self._seats.append(seat)
+        self.arrivals.put(seat)
+        seat.listen()
+        self._seats.remove(seat)
+
+    def close(self) -> NoReturn:
+        """Each job gets its checkpoint first."""
+        seats = list(self._seats)
+        for seat in seats:
+            seat.ask_to_stop()
+        for seat in seats:
+            seat.has_left.wait()
+        os._exit(STOPPED)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("ticket", type=Path)
+    parser.add_argument("socket", type=Path)
+    parser.add_argument("--expect", type=int, default=1)
+    parser.add_argument("--limit-mb", type=int)
+    arguments = parser.parse_args()
+    settings = Ticket.model_validate_json(arguments.ticket.read_bytes()).settings
+    door = Door(arguments.socket, f"Loading {settings.base_model}")
+    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=door.close).start())
+    gathered_s = time.monotonic() + GATHER_S
+
+    with prepare():
+        from .base import choose_device, load_base
+        from .engine import Engine, last_words
+
+    try:
+        engine = Engine(load_base(settings, choose_device()), settings.schedule, arguments.limit_mb)
+    except Exception as error:
+        print(cause := last_words(error), file=sys.stderr)
+        while seat := door.arrivals.get():
+            seat.say(cause)
+            seat.leave(1)
+        return
+    door.greeting = f"Joining a process that has {settings.base_model} loaded"
+    while door.arrivals.qsize() < arguments.expect and time.monotonic() < gathered_s:
+        time.sleep(0.02)
+    engine.run(door.arrivals)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""Turning examples into tokens, each marked as learned or only read."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+from numpy.typing import NDArray
+
+from gpufleet.datasets import Example
+from gpufleet.datasets.examples import Turn
+
+# It names the cached samples, so it rises with any change to what this module gives.
+VERSION = 1
+# No token is longer than this, so the rest of an enormous example needn't be tokenised just to be cut.
+MAX_CHARS_PER_TOKEN = 64
+
+_Spans = list[tuple[int, int]]
+
+
+class Sample:
+    """Stored as 32-bit token ids, with the bits of those that aren't scored inverted."""
+
+    def __init__(self, stored: bytes) -> None:
+        self.stored = stored
+        marked = np.frombuffer(stored, "<i4")
+        self.mask: NDArray[np.bool_] = marked >= 0
+        self.ids: NDArray[np.int32] = np.where(self.mask, marked, ~marked)
+
+    @classmethod
+    def of(cls, ids: Sequence[int], mask: Sequence[bool]) -> "Sample":
+        return cls(np.where(mask, ids, np.invert(ids)).astype("<i4").tobytes())
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def scored(self) -> int:
+        """Nothing predicts the first token."""
+        return int(self.mask[1:].sum())
+
+
+def prompt_format(tokenizer: Any) -> str:
+    return "the model's chat template" if tokenizer.chat_template else "each turn followed by a line break"
+
+
+def encode(example: Example, tokenizer: Any, max_length: int) -> tuple[Sample | None, bool]:
+    """The sample, or None if no token is left to learn; and whether it was cut."""
+    text, spans, is_templated = _render(example, tokenizer)
+    if not spans:
+        return None, False
+    found = tokenizer(
+        text[: max_length * MAX_CHARS_PER_TOKEN],
+        add_special_tokens=not is_templated,
+        return_offsets_mapping=tokenizer.is_fast,
+        verbose=False,
+    )
+    ids = list(found.input_ids)
+    if tokenizer.is_fast:
+        mask = [
+            any(start < last and first < end for start, end in spans) for first, last in found.offset_mapping
+        ]
+    else:
+        count = [
+            [len(tokenizer.encode(text[:at], add_special_tokens=False)) for at in span] for span in spans
+        ]
+        lead = int(not is_templated and ids[:1] == [tokenizer.bos_token_id])
+        mask = [any(start <= at - lead < end for start, end in count) for at in range(len(ids))]
+    if not is_templated and tokenizer.eos_token_id is not None:
+        if ids[-1:] != [tokenizer.eos_token_id]:
+            ids.append(tokenizer.eos_token_id)
+        mask = [*mask[: len(ids) - 1], True]
+    # What follows the last learned token can't change the loss.
+    needed = max((at + 1 for at, learned in enumerate(mask) if learned), default=0)
+    kept = min(needed, max_length)
+    return Sample.of(ids[:kept], mask[:kept]) if any(mask[1:kept]) else None, needed > max_length
+
+
+def prompt_text(turns: Sequence[Turn], tokenizer: Any) -> str:
+    """What the model reads before it answers, just as in training."""
+    if tokenizer.chat_template:
+        return _templated(turns, tokenizer, True)
+    return "".join(f"{turn['content']}\n" for turn in turns)
+
+
+def _render(example: Example, tokenizer: Any) -> tuple[str, _Spans, bool]:
+    """The text, the ranges of it that are learned, and whether a chat template made it."""
+    if not example.turns:
+        text = example.prompt + example.text
+        return text, [(len(example.prompt), len(text))] if example.text.strip() else [], False
+    answers = [
+        at
+        for at, turn in enumerate(example.turns)
+        if turn["role"] == "assistant" and (turn["content"].strip() or "tool_calls" in turn)
+    ]
+    turns = example.turns[: max(answers, default=-1) + 1]
+    if not answers:
+        return "", [], False
+    if not tokenizer.chat_template:
+        ends = np.cumsum([len(turn["content"]) + 1 for turn in turns]).tolist()
+        spans = [(ends[at] - len(turns[at]["content"]) - 1, ends[at]) for at in answers]
+        return prompt_text(turns, tokenizer)[:-1], spans, False
+    for attempt in (turns, _system_folded_in(turns)):
+        try:
+            return (*_through_template(attempt, tokenizer), True)
+        except TemplateError:
+            continue
+    return "", [], True
+
+
+def _system_folded_in(turns: Sequence[Turn]) -> Sequence[Turn]:
+    """For a template that refuses system turns, or a chat that doesn't start with the user."""
+    system = [turn["content"] for turn in turns if turn["role"] == "system"]
+    rest = [turn for turn in turns if turn["role"] != "system"]
+    opening = [rest.pop(0)["content"]] if rest[0]["role"] == "user" else []
+    return [{"role": "user", "content": "\n\n".join([*system, *opening])}, *rest]
+
+
+def _through_template(turns: Sequence[Turn], tokenizer: Any) -> tuple[str, _Spans]:
+    text, spans, searched_to = _templated(turns, tokenizer, False), [], 0
+    for at, turn in enumerate(turns):
+        content = turn["content"].strip()
+        found_at = text.find(content, searched_to)
+        searched_to = max(searched_to, found_at + len(content)) if found_at >= 0 else searched_to
+        if turn["role"] != "assistant":
+            continue
+        before = _templated(turns[:at], tokenizer, True) if at else None
+        through = text if at == len(turns) - 1 else _templated(turns[: at + 1], tokenizer, False)
+        if before and through.startswith(before) and text.startswith(through):
+            spans.append((len(before), len(through.rstrip())))
+            searched_to = len(through)
+        elif content and found_at >= 0:
+            # Some templates rewrite earlier turns. The character after the answer starts its end marker.
+            spans.append((found_at, searched_to + 1))
+    return text, spans
+
+
+def _templated(turns: Sequence[Turn], tokenizer: Any, awaiting_answer: bool) -> str:
+    return str(
+        tokenizer.apply_chat_template(list(turns), add_generation_prompt=awaiting_answer, tokenize=False)
+    )
