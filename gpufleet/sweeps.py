@@ -13,6 +13,7 @@ from gpufleet.errors import InvalidField
 
 MAX_JOBS = 1000
 _OF_THE_WHOLE_SWEEP = ("sweep", "early_stopping")
+_REQUIRED = ("base_model", "dataset", "entry")
 _SECTIONS = ("adapter", "ddp", "resources", "env")
 _SWEPT_AS_THEY_ARE = ("priority", "time_limit", "retries")
 
@@ -22,7 +23,7 @@ _Job = dict[str, Any]
 
 
 def checked(job: _Job) -> _Job:
-    """The job with a tidy `sweep`, and its first values wherever the job itself gives none."""
+    """The job with a tidy `sweep`, and its first value for a required setting that only it gives."""
     sweep = job["sweep"]
     if isinstance(sweep, dict):
         sweep = {key: values if isinstance(values, list) else [values] for key, values in sweep.items()}
@@ -39,7 +40,7 @@ def checked(job: _Job) -> _Job:
             advice = f"write {{{key}}} in command or env, or name a setting such as adapter.lr"
             raise InvalidField((f"sweep.{key!s:.60}", f"is used nowhere; {advice}"))
     for key, value in next(_points(sweep)).items():
-        if path := _path(job, key):
+        if (path := _path(job, key)) and path[-1] in _REQUIRED:
             _section(job, path).setdefault(path[-1], value)
     return job
 

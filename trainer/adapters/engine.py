@@ -93,7 +93,9 @@ class Engine:
         ready = [
             member
             for member in self.members
-            if member.progress.waiting_at is None and member.progress.step < member.total_steps
+            if member.progress.waiting_at is None
+            and member.progress.step < member.total_steps
+            and not member.validation_is_due
         ]
         if self._fuses or not ready:
             return ready

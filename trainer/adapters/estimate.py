@@ -4,6 +4,7 @@ python -m trainer.adapters.estimate < QUESTIONS    (a JSON list in; one JSON ans
 """
 
 import sys
+from unittest import mock
 
 import torch
 import transformers
@@ -34,7 +35,9 @@ def estimate(question: Question) -> Answer:
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=dtype_of(settings.precision, _CPU)
         )
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    # Unable to read fake positions, the library would assume packed rows, and build masks that no run needs.
+    unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None)
+    with unpacked, FakeTensorMode(allow_non_fake_inputs=True):
         _make_fake(model)
         base = Base(model, None, settings.gradient_checkpointing)
         lora, scorer = Lora(base, settings), Scorer(base, LOGIT_CHUNK[question.device])

@@ -33,7 +33,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 def test_a_hub_data_set_gives_the_files_of_its_train_split(tmp_path):
-    code = "import sys; from trainer.adapters.sources import *; print(*[p.read_text() for p in files_of(sys.argv[1], 0)])"
+    code = "import sys, trainer.adapters.sources as s; print(*[p.read_text() for p in s.files_of(sys.argv[1], 0)])"
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {

@@ -162,7 +162,7 @@ def test_the_estimate_is_close_to_what_training_allocates(job, tiny, tmp_path, a
     weights = load_base(one.ticket.settings, CPU).model.get_memory_footprint() / 2**20
     assert answer.weights_mb == pytest.approx(weights, rel=0.01)
     # The weights are mapped from their file, so the allocator doesn't see them.
-    assert answer.adapter_mb + answer.activations_mb == pytest.approx(real_peak_mb(one), rel=0.08)
+    assert answer.adapter_mb + answer.activations_mb == pytest.approx(real_peak_mb(one), rel=0.05)
 
 
 def test_the_trainer_runs_a_sweep_alone_from_a_job_file(job, tiny, tmp_path):
