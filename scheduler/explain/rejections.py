@@ -71,7 +71,8 @@ class Rejections:
 
     def nearest(self, most: int, *, fitting: bool) -> list[int]:
         """Nodes from the nearest miss on, with or without those where one node's part fits."""
-        order = np.lexsort((-self._card_count, self.causes))
+        free_gib = (np.maximum(self._room[self._fleet.free], 0) * self._demand.suitable).max(axis=0) // 1024
+        order = np.lexsort((-free_gib, -self._card_count, self.causes))
         skipped = 0 if fitting else int(np.count_nonzero(self.causes == 0))
         return [int(column) for column in order[skipped : skipped + most]]
 

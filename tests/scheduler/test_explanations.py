@@ -61,6 +61,11 @@ def test_a_waiting_job_says_what_is_short(host, running, asked, reason):
     assert reason in wait_of(plan(state, 0), 2).explanation.summary
 
 
+def test_a_waiting_job_names_the_node_that_comes_closest():
+    state = busy(FLEET, [job(1, gpus=2), job(2, vram_mb=2 * GIB)], [job(3, vram_mb=20 * GIB)])
+    assert "On birch, card 0 (rtx-4090) has 18,831 MiB free" in wait_of(plan(state, 0), 3).explanation.summary
+
+
 @pytest.mark.parametrize(
     ("asked", "suggestion"),
     [
