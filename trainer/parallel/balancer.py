@@ -1,0 +1,80 @@
+"""Who does how much, and how often ranks average. Pure functions, so every rank reaches the same plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+TIMES_KEPT = 5
+MAX_SPEED_RATIO = 64
+DEAD_BAND = 0.05
+OVERHEAD_TARGET = 0.05
+DIVERGENCE_LIMIT = 0.05
+BLENDED_DIVERGENCE_LIMIT = 0.3
+CALM_ROUNDS = 5
+LR_DROP = 0.3
+
+
+def recent(times_s: Sequence[float], newer_s: Sequence[float]) -> list[float]:
+    return [*times_s, *newer_s][-TIMES_KEPT:]
+
+
+def speed_ratios(times_s: Mapping[int, Sequence[float]], before: Mapping[int, float]) -> dict[int, float]:
+    """How many times faster than the slowest each timed rank is. A small change is taken for noise."""
+    means = {rank: max(fmean(times), 1e-9) for rank, times in times_s.items() if times}
+    slowest_s = max(means.values(), default=0)
+    ratios = {rank: min(slowest_s / mean_s, MAX_SPEED_RATIO) for rank, mean_s in means.items()}
+    return {
+        rank: before[rank] if rank in before and abs(ratio / before[rank] - 1) <= DEAD_BAND + 1e-9 else ratio
+        for rank, ratio in ratios.items()
+    }
+
+
+def step_counts(anchor: int, ratios: Sequence[float], max_batch_diff: int | None = None) -> list[int]:
+    counts = [max(1, round(anchor * ratio)) for ratio in ratios]
+    return counts if max_batch_diff is None else [min(n, min(counts) + max_batch_diff) for n in counts]
+
+
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole shares that add up to `total`. Each gets one if there are enough, or it could never be timed."""
+    quotas = [total * weight / sum(weights) for weight in weights]
+    shares = [int(quota) for quota in quotas]
+    by_remainder = sorted(range(len(shares)), key=lambda index: shares[index] - quotas[index])
+    for index in by_remainder[: total - sum(shares)]:
+        shares[index] += 1
+    while total >= len(shares) and 0 in shares:
+        shares[shares.index(max(shares))] -= 1
+        shares[shares.index(0)] = 1
+    return shares
+
+
+def consensus_weights(steps: Sequence[int], gamma: float) -> list[float]:
+    powers = [float(n) ** gamma if n else 0.0 for n in steps]
+    return [power / (sum(powers) or 1) for power in powers]
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The anchor, which is the slowest rank's steps in a window, and what decides the next one."""
+
+    anchor: int
+    divergences: Sequence[float] = ()
+    calm_rounds_owed: int = 0
+    lr: float | None = None
+
+
+def guarded(pace: Pace, divergence: float, limit: float) -> Pace:
+    """Holds the anchor where it is when replicas drift further apart, round after round."""
+    last = [*pace.divergences, divergence][-3:]
+    rising = len(last) == 3 and last[0] < last[1] < last[2] and last[2] > limit
+    owed = CALM_ROUNDS if rising else max(0, pace.calm_rounds_owed - 1)
+    return replace(pace, divergences=last, calm_rounds_owed=owed)
+
+
+def retuned(pace: Pace, slowest_step_s: float, average_s: float, lr: float, max_anchor: int) -> Pace:
+    anchor = pace.anchor
+    overhead = average_s / (anchor * slowest_step_s + average_s) if average_s else 0
+    if pace.lr is not None and lr < (1 - LR_DROP) * pace.lr:
+        anchor = max(1, anchor // 2)
+    elif overhead > OVERHEAD_TARGET and not pace.calm_rounds_owed:
+        anchor = max(anchor + 1, round(anchor * min(overhead / OVERHEAD_TARGET, 2)))
+    return replace(pace, anchor=min(anchor, max_anchor), lr=lr)

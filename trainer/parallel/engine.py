@@ -1,0 +1,205 @@
+"""The one training loop. A policy runs each round; all that happens between rounds is here."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+
+from gpufleet.ddp_spec import DdpSpec
+
+from ..errors import TrainingError
+from . import state
+from .evaluation import evaluate
+from .feed import Feed
+from .job import Job, loss_and_weight
+from .meter import Report
+from .metrics import Metrics
+from .net.collective import CollectiveGroup
+from .net.group import Group
+from .net.link import Finished, PeerFailure, Regroup, Stopped
+from .net.session import Session
+from .place import card_name
+from .policies import policy_for
+from .policies.base import Batch
+from .progress import Progress
+from .replica import Replica
+
+
+class Engine:
+    """Take each batch of `batches`, and give its loss to `step`. Waits for peers fall between batches."""
+
+    def __init__(self, job: Job, spec: DdpSpec, session: Session, device: torch.device) -> None:
+        self._job, self._spec, self._session, self._device = job, spec, session, device
+        place = session.place
+        replica = Replica(job, device, spec.max_grad_norm)
+        self._feed = Feed(job, spec, device, place.per_node)
+        self.progress = Progress(spec, self._feed.length, place.nodes * place.per_node)
+        self._policy = policy_for(spec)(spec, replica, self._feed, self.progress, self._stamp)
+        self._metrics = Metrics(spec, self.progress, session.hub) if session.hub else None
+        self.evaluation: dict[str, float] = {}
+        self._group: Group | None = None
+        self._batch: Batch | None = None
+        self._earlier_groups_bytes = 0
+        self._terminated = False
+        self._checkpointed_s = time.monotonic()
+
+    def batches(self) -> Generator[Any, None, None]:
+        """Ends with the committed model in place. Raises Stopped once a SIGTERM has been honoured."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._close)
+            if self._metrics:
+                self._begin_as_lead()
+            self._session.link.tell("ready")
+            with contextlib.suppress(Finished):
+                self._next_group()
+                stack.enter_context(self._stopping_on_sigterm())
+                for batch in self._survive():
+                    self._batch = batch
+                    yield batch.data
+        if not self._policy.replica.is_finite():
+            raise self._diverged()
+        if self._metrics:
+            self._metrics.summarise()
+
+    def step(self, loss: Any) -> None:
+        """`loss` is the batch's mean loss, or that and its weight."""
+        batch, self._batch = self._batch, None
+        if batch is None:
+            raise TrainingError("step was called without a new batch. Call it once for each batch.")
+        self._policy.learn(*loss_and_weight(loss, batch.samples))
+
+    def _begin_as_lead(self) -> None:
+        if state.resume(self._policy):
+            print(f"Resuming from the checkpoint at step {self.progress.step}.", flush=True)
+        self._policy.replica.plan_schedule(self.progress.total_steps)
+        optimizer = self._policy.replica.optimizer
+        plain = type(optimizer) is torch.optim.SGD and len(optimizer.param_groups) == 1
+        if self._spec.push and not (
+            plain and not any(map(optimizer.defaults.get, ("momentum", "weight_decay")))
+        ):
+            print("With push: gradients the server steps by plain SGD, taking only the optimizer's lr.")
+
+    def _survive(self) -> Iterator[Batch]:
+        """Trains in one group after another, for as long as the hub makes new ones."""
+        try:
+            while True:
+                with contextlib.suppress(Regroup):
+                    yield from self._train()
+                    return
+                self._next_group()
+        except PeerFailure:
+            # What rank 0 has committed is sound whatever became of its peers, so the restart loses nothing.
+            if self._metrics and self.progress.version:
+                state.write_checkpoint(self._policy, self._policy.feedback.error)
+            if self._terminated:
+                raise Stopped from None
+            raise
+
+    def _next_group(self) -> None:
+        before = self._group
+        if before:
+            before.abandon()
+            self._earlier_groups_bytes += before.bytes_sent
+        self._group = None
+        view = self._session.link.next_view(after=before.view.generation if before else 0)
+        backend = CollectiveGroup if self._spec.backend == "collective" else Group
+        self._group = backend(self._session.link, view, self._session.place.rank, self._device, self._spec)
+
+    def _train(self) -> Iterator[Batch]:
+        group, progress = self._group, self.progress
+        assert group is not None
+        card = {"node": self._session.place.name, "card": card_name(self._device)}
+        cards = state.agree(self._policy, group, card)
+        self._policy.join(group)
+        if self._metrics:
+            self._metrics.regrouped(group.view.generation, dict(zip(group.members, cards, strict=True)))
+        while not progress.finished:
+            if progress.ledger.complete:
+                self._evaluate()
+                progress.next_epoch()
+            else:
+                self._at_boundary((yield from self._policy.round()), group)
+        if not self._metrics:
+            # Rank 0 may yet need this rank, if its last round broke. Its word that all is saved ends this.
+            group.view.over.result()
+            raise Regroup
+
+    def _at_boundary(self, reports: list[Report], group: Group) -> None:
+        if not all(math.isfinite(report.loss_sum) for report in reports):
+            raise self._diverged()
+        if self._metrics:
+            self._metrics.record(reports)
+        stop = any(report.wants_stop for report in reports)
+        if stop or reports[0].wants_checkpoint:
+            self._checkpoint(group)
+        if stop:
+            print(f"Stopped on request, at step {self.progress.step}.", flush=True)
+            raise Stopped
+        every = self._spec.eval_every
+        if every and self.progress.step // every > self.progress.evaluated_step // every:
+            self._evaluate()
+        if self._session.hub and self.progress.step < self.progress.total_steps:
+            self._session.hub.at_boundary()
+
+    def _stamp(self, report: Report) -> None:
+        assert self._group is not None
+        report.bytes_sent = self._session.bytes_sent + self._earlier_groups_bytes + self._group.bytes_sent
+        report.wants_stop = self._session.link.stopping
+        overdue = time.monotonic() >= self._checkpointed_s + self._spec.checkpoint_every
+        report.wants_checkpoint = overdue and state.checkpoint_folder() is not None
+
+    def _checkpoint(self, group: Group) -> None:
+        error = self._policy.feedback.error
+        if error is not None:
+            own = error.clone()
+            error = group.run(lambda: group.sum_exactly(own))
+        if self._metrics:
+            state.write_checkpoint(self._policy, error)
+        self._checkpointed_s = time.monotonic()
+
+    def _evaluate(self) -> None:
+        if self._job.eval_dataset is None or self.progress.evaluated_step == self.progress.step:
+            return
+        began_s = time.monotonic()
+        self.evaluation = evaluate(self._job, self._policy)
+        self.progress.evaluated_step = self.progress.step
+        self._policy.replica.after_evaluation(self.evaluation.get("loss"))
+        if self._metrics:
+            self._metrics.evaluated(self.evaluation, time.monotonic() - began_s)
+
+    def _diverged(self) -> TrainingError:
+        return TrainingError(
+            f"Training diverged by step {self.progress.step}: its loss or parameters are not finite. "
+            "Lower the learning rate, or set max_grad_norm."
+        )
+
+    @contextlib.contextmanager
+    def _stopping_on_sigterm(self) -> Iterator[None]:
+        """A node that the job can do without keeps the default action, and just leaves."""
+
+        def ask_to_stop(*_: object) -> None:
+            self._terminated = True
+            self._session.link.tell("stop")
+
+        dispensable = self._spec.min_nodes is not None and self._session.place.node > 0
+        if dispensable or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = signal.signal(signal.SIGTERM, ask_to_stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    def _close(self) -> None:
+        self._policy.close()
+        self._feed.close()
+        if self._group:
+            self._group.close()
+        if self._metrics:
+            self._metrics.write_ranks()

@@ -1,0 +1,55 @@
+"""What a rank measures about its own work, and tells the others at each boundary."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from .ledger import Range
+
+
+@dataclass
+class Report:
+    rank: int
+    steps: int = 0
+    samples: int = 0
+    loss_sum: float = 0
+    loss_weight: float = 0
+    compute_s: float = 0
+    # For the balancer: seconds a step, or a sample under sync.
+    times_s: list[float] = field(default_factory=list)
+    # One entry for each exchange. All ranks leave it together, so the shortest wait is the exchange itself.
+    waits_s: list[float] = field(default_factory=list)
+    # The work that this boundary commits.
+    ranges: list[Range] = field(default_factory=list)
+    changed_buffers: list[int] = field(default_factory=list)
+    # These two are known only after an average, so they come with the next one.
+    divergence: float | None = None
+    average_s: float | None = None
+    error_norm: float | None = None
+    lr: float = 0
+    bytes_sent: int = 0
+    wants_stop: bool = False
+    wants_checkpoint: bool = False
+
+
+class Stopwatch:
+    """Times what the device has done, and not only what it has been told to do."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.seconds = 0.0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        began_s = time.perf_counter()
+        yield
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+        self.seconds += time.perf_counter() - began_s
+
+    def take(self) -> float:
+        seconds, self.seconds = self.seconds, 0.0
+        return seconds

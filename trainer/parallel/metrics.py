@@ -1,0 +1,163 @@
+"""What rank 0 writes about the whole job: points for the charts, each rank's account, and the log."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from gpufleet.ddp_spec import DdpSpec
+from gpufleet.injob import report as write_line
+from gpufleet.units import show_bytes, show_duration
+
+from .meter import Report
+from .net.hub import Hub
+from .progress import Progress
+
+POINT_EVERY_S = 0.2
+RANKS_EVERY_S = 1.0
+PRINT_EVERY_S = 5.0
+
+
+@dataclass
+class Account:
+    """One rank's totals for this attempt."""
+
+    node: str
+    card: str
+    joined_s: float
+    left_s: float | None = None
+    samples: int = 0
+    compute_s: float = 0
+    evaluate_s: float = 0
+    average_s: float = 0
+    bytes_sent: int = 0
+
+    @property
+    def samples_per_s(self) -> float:
+        return self.samples / self.compute_s if self.compute_s else 0.0
+
+
+class Metrics:
+    def __init__(self, spec: DdpSpec, progress: Progress, hub: Hub) -> None:
+        self._spec, self._progress, self._hub = spec, progress, hub
+        self._accounts: dict[int, Account] = {}
+        self._began_s: float | None = None
+        self._generation = 0
+        self._latest: dict[str, float] = {}
+        self._loss_sum = self._loss_weight = self._evaluate_s = 0.0
+        self._written_s = {"point": -math.inf, "ranks": -math.inf, "print": -math.inf}
+
+    @property
+    def _elapsed_s(self) -> float:
+        return 0.0 if self._began_s is None else time.monotonic() - self._began_s
+
+    def regrouped(self, generation: int, cards: dict[int, dict[str, str]]) -> None:
+        if self._began_s is None:
+            self._began_s = time.monotonic()
+            write_line(step=self._progress.step, total_steps=self._progress.total_steps)
+        self._generation = generation
+        for rank, card in cards.items():
+            self._accounts.setdefault(rank, Account(card["node"], card["card"], self._elapsed_s))
+        for rank, account in self._accounts.items():
+            if rank not in cards and account.left_s is None:
+                account.left_s = self._elapsed_s
+        ranks = ", ".join(f"{rank} ({card['card']} on {card['node']})" for rank, card in cards.items())
+        print(f"From step {self._progress.step}, the ranks are {ranks}.", flush=True)
+        self.write_ranks()
+
+    def record(self, reports: list[Report]) -> None:
+        self._book(reports)
+        if self._due("point", POINT_EVERY_S) or self._progress.ledger.complete:
+            self._write_point()
+        if self._due("ranks", RANKS_EVERY_S):
+            self.write_ranks()
+
+    def evaluated(self, means: dict[str, float], took_s: float) -> None:
+        self._evaluate_s += took_s
+        for account in self._accounts.values():
+            account.evaluate_s += took_s if account.left_s is None else 0
+        self._write({f"eval_{name}": value for name, value in means.items()}, aloud=True)
+
+    def write_ranks(self) -> None:
+        samples = sum(account.samples for account in self._accounts.values())
+        together, alone = self._speeds()
+        line: dict[str, Any] = {
+            "ranks": [self._row(rank, account, samples) for rank, account in self._accounts.items()],
+            "elapsed_s": self._elapsed_s,
+            "generation": self._generation,
+            "anchor": self._latest.get("anchor"),
+            "divergence": self._latest.get("divergence"),
+            "together_samples_per_s": together,
+            "fastest_alone_samples_per_s": alone,
+            "lost_nodes": self._hub.lost_nodes,
+        }
+        write_line(**line)
+
+    def summarise(self) -> None:
+        together, alone = self._speeds()
+        sent = sum(account.bytes_sent for account in self._accounts.values())
+        print(
+            f"Trained for {show_duration(self._elapsed_s)} at {together:,.0f} samples a second, "
+            f"sending {show_bytes(sent)}.",
+            flush=True,
+        )
+        if len(self._accounts) > 1 and alone > together:
+            print(f"The fastest rank alone would be quicker, at about {alone:,.0f} a second.", flush=True)
+
+    def _book(self, reports: list[Report]) -> None:
+        exchanges_s = sum(map(min, zip(*(report.waits_s for report in reports), strict=False)))
+        # Under async the ranks don't leave an exchange together, and each one's wait is its own.
+        own_waits = self._spec.policy == "async"
+        for report in reports:
+            account = self._accounts[report.rank]
+            account.samples += report.samples
+            account.compute_s += report.compute_s
+            account.average_s += sum(report.waits_s) if own_waits else exchanges_s
+            account.bytes_sent = report.bytes_sent
+            self._loss_sum += report.loss_sum
+            self._loss_weight += report.loss_weight
+        self._latest["lr"] = reports[0].lr
+        if self._spec.policy != "sync":
+            self._latest["anchor"] = self._progress.pace.anchor
+        for name in ("divergence", "error_norm"):
+            if values := [value for report in reports if (value := getattr(report, name)) is not None]:
+                self._latest[name] = max(values)
+
+    def _write_point(self) -> None:
+        loss = {"loss": self._loss_sum / self._loss_weight} if self._loss_weight else {}
+        self._loss_sum = self._loss_weight = 0.0
+        last = self._progress.step == self._progress.total_steps
+        self._write(loss | self._latest, aloud=self._due("print", PRINT_EVERY_S) or last)
+
+    def _write(self, values: dict[str, float], aloud: bool) -> None:
+        step, total = self._progress.step, self._progress.total_steps
+        write_line(step=step, total_steps=total, **{k: v for k, v in values.items() if math.isfinite(v)})
+        if aloud:
+            print(f"step {step}/{total}", *(f"{k} {v:.4g}" for k, v in values.items()), sep="  ", flush=True)
+
+    def _due(self, what: str, every_s: float) -> bool:
+        if due := time.monotonic() >= self._written_s[what] + every_s:
+            self._written_s[what] = time.monotonic()
+        return due
+
+    def _speeds(self) -> tuple[float, float]:
+        """Samples a second of the whole job, and of its fastest rank while that computes."""
+        accounts, training_s = self._accounts.values(), self._elapsed_s - self._evaluate_s
+        together = sum(account.samples for account in accounts) / training_s if training_s > 0 else 0.0
+        return together, max((account.samples_per_s for account in accounts), default=0.0)
+
+    def _row(self, rank: int, account: Account, all_samples: int) -> dict[str, Any]:
+        present_s = (self._elapsed_s if account.left_s is None else account.left_s) - account.joined_s
+        compute_s = account.compute_s + account.evaluate_s
+        return {
+            "rank": rank,
+            "node": account.node,
+            "card": account.card,
+            "samples_per_s": account.samples_per_s,
+            "share": account.samples / all_samples if all_samples else 0.0,
+            "compute_s": compute_s,
+            "average_s": account.average_s,
+            "idle_s": max(0.0, present_s - compute_s - account.average_s),
+            "bytes_sent": account.bytes_sent,
+            "alive": account.left_s is None,
+        }

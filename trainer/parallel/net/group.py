@@ -1,0 +1,108 @@
+"""One generation of ranks, and the backend that sums their tensors through the parameter server."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gpufleet.ddp_spec import DdpSpec
+
+from ..compression import CODECS, EXACT
+from .frames import Frame
+from .link import Link, View
+
+T = TypeVar("T")
+_Task = tuple[Callable[[], Any], Future[Any], "torch.cuda.Event | None"]
+
+_FAREWELL_S = 2
+
+
+class Group:
+    """Tensors are exchanged on a thread of the group's own, in the order that they were submitted.
+
+    That lets training overlap with them. It also lets a rank walk away from an exchange that a frozen
+    peer will never finish: the thread is left behind, with the buffers that it may still write to.
+    """
+
+    def __init__(self, link: Link, view: View, rank: int, device: torch.device, spec: DdpSpec) -> None:
+        self.link, self.view, self.rank, self.device, self.spec = link, view, rank, device, spec
+        self.members = view.members
+        self.index = view.members.index(rank)
+        self.bytes_sent = 0
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="group", daemon=True)
+        self._thread.start()
+
+    def request(self, kind: str, payload: Tensor | None = None, **fields: Any) -> Frame:
+        return self.link.request(self.view, kind, payload, **fields)
+
+    def gather(self, value: object) -> list[Any]:
+        """Every member's JSON value, in rank order."""
+        values: list[Any] = self.request("gather", value=value).fields["values"]
+        return values
+
+    def sum(self, payload: Tensor, codec: str, length: int) -> Tensor:
+        """The sum of every member's vector. For submitted tasks only, and it may overwrite `payload`."""
+        reply = self.request("sum", payload, codec=codec, length=length)
+        return CODECS[codec].decode(reply.payload.to(self.device), length)
+
+    def sum_exactly(self, vector: Tensor) -> Tensor:
+        return self.sum(EXACT.encode(vector), "none", len(vector))
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        inputs_ready = None
+        if self.device.type == "cuda":
+            inputs_ready = torch.cuda.current_stream(self.device).record_event()
+        self._tasks.put((task, future, inputs_ready))
+        return future
+
+    def run(self, task: Callable[[], T]) -> T:
+        return self.view.wait(self.submit(task))
+
+    def abandon(self) -> None:
+        self._tasks.put(None)
+
+    def close(self) -> None:
+        """A thread that is still inside torch when the interpreter exits can abort the process."""
+        self.abandon()
+        self._thread.join(_FAREWELL_S)
+
+    def _disconnect(self) -> None:
+        """Runs on the group's thread, as its last act."""
+
+    def _work(self) -> None:
+        stream = None
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            # On the default stream, a transfer would hold up the backward pass that it should overlap.
+            stream = torch.cuda.Stream(self.device)
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            while task := self._tasks.get():
+                self._perform(*task, stream)
+        self._disconnect()
+
+    def _perform(
+        self,
+        task: Callable[[], T],
+        future: Future[T],
+        inputs_ready: "torch.cuda.Event | None",
+        stream: "torch.cuda.Stream | None",
+    ) -> None:
+        try:
+            self.view.check()
+            if stream and inputs_ready:
+                stream.wait_event(inputs_ready)
+            result = task()
+            if stream:
+                stream.synchronize()
+                # An aborted NCCL call ends without an error, and with its output half written.
+                self.view.check()
+            future.set_result(result)
+        except Exception as error:
+            future.set_exception(error)

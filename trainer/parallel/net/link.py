@@ -1,0 +1,176 @@
+"""A rank's line to the hub. Every wait on a peer goes through it, so any of them can be cut short."""
+
+import contextlib
+import itertools
+import socket
+import threading
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from gpufleet.ddp_spec import DdpSpec
+from gpufleet.units import show_duration
+
+from ...errors import TrainingError
+from ..place import Place
+from .channel import Channel, WrongKey
+from .frames import BadFrame, Frame, no_bytes
+
+T = TypeVar("T")
+
+_RETRY_S = 0.05
+_FAREWELL_S = 2
+
+
+class Regroup(Exception):
+    """The group that was being waited on is no more. `Link.next_view` tells what came of it."""
+
+
+class Finished(Exception):
+    """Training is complete."""
+
+
+class Stopped(Exception):
+    """The job was asked to stop, and has."""
+
+
+class PeerFailure(TrainingError):
+    """Training can't go on here, through no fault of this rank's own state."""
+
+
+@dataclass(frozen=True)
+class View:
+    generation: int
+    members: list[int]
+    over: Future[None] = field(default_factory=Future)
+
+    def check(self) -> None:
+        if self.over.done():
+            raise Regroup
+
+    def wait(self, future: Future[T]) -> T:
+        either: list[Future[Any]] = [future, self.over]
+        wait(either, return_when=FIRST_COMPLETED)
+        if not future.done():
+            raise Regroup
+        return future.result()
+
+
+class Link:
+    def __init__(self, place: Place, spec: DdpSpec) -> None:
+        self._spec = spec
+        self._coordinator = f"coordinator, node {place.name_of(0)}"
+        self._channel = self._connect(place)
+        self._ids = itertools.count()
+        self._replies: dict[int, Future[Frame]] = {}
+        self._changed = threading.Condition()
+        self._view = View(0, [])
+        self._ending: Exception | None = None
+        self.stopping = False
+        self._reader = threading.Thread(target=self._read_all, name="link", daemon=True)
+        self._reader.start()
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._channel.bytes_sent
+
+    def tell(self, kind: str, **fields: Any) -> None:
+        self._channel.send(Frame(kind, fields))
+
+    def request(self, view: View, kind: str, payload: Tensor | None = None, **fields: Any) -> Frame:
+        view.check()
+        number = next(self._ids)
+        future = self._replies[number] = Future()
+        fields |= {"id": number, "generation": view.generation}
+        self._channel.send(Frame(kind, fields, no_bytes() if payload is None else payload))
+        try:
+            reply = view.wait(future)
+        finally:
+            del self._replies[number]
+        if "refused" in reply.fields:
+            raise TrainingError(f"The parameter server refused a request: {reply.fields['refused']}.")
+        return reply
+
+    def next_view(self, after: int) -> View:
+        """The newest group since generation `after`. If there will be none, this raises how it ended."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._ending or self._view.generation > after)
+            if self._ending:
+                raise self._ending
+            return self._view
+
+    def close(self) -> None:
+        self._channel.finish()
+        self._reader.join(_FAREWELL_S)
+
+    def _connect(self, place: Place) -> Channel:
+        # The coordinator was listening before any replacement was made, so one need not wait for it.
+        patience_s = self._spec.liveness if place.is_replacement else self._spec.join_timeout
+        deadline_s = time.monotonic() + patience_s
+        where = f"the {self._coordinator}, at {place.address} on port {place.port}"
+        while True:
+            try:
+                return self._introduce(place)
+            except WrongKey:
+                raise TrainingError(f"This node and {where}, have different attempt keys.") from None
+            except BadFrame as error:
+                raise TrainingError(f"Can't join {where}: {error}.") from None
+            except OSError as error:
+                if place.is_replacement and isinstance(error, ConnectionRefusedError):
+                    raise Finished from None
+                if time.monotonic() > deadline_s:
+                    raise TrainingError(
+                        f"Can't reach {where}, after {show_duration(patience_s)} ({error}). "
+                        "Check that it has started, and that no firewall closes the port."
+                    ) from None
+            time.sleep(_RETRY_S)
+
+    def _introduce(self, place: Place) -> Channel:
+        connection = socket.create_connection((place.address, place.port), self._spec.liveness)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(connection.close)
+            channel = Channel(connection, self._spec.liveness)
+            channel.introduce(place.key, {"rank": place.rank, "name": place.name, "per_node": place.per_node})
+            on_failure.pop_all()
+        return channel
+
+    def _read_all(self) -> None:
+        ending: Exception
+        try:
+            while (frame := self._channel.receive()).kind != "end":
+                self._handle(frame)
+            kinds = {"finished": Finished, "stopped": Stopped, "failed": PeerFailure}
+            ending = kinds[frame.fields["outcome"]](frame.fields["reason"])
+        except TimeoutError:
+            ending = PeerFailure(
+                f"The {self._coordinator}, was silent for {show_duration(self._spec.liveness)}. "
+                "It is frozen, or this node is cut off from it."
+            )
+        except OSError:
+            ending = PeerFailure(
+                f"The {self._coordinator}, closed the connection. It has died, or has shut this node out."
+            )
+        except Exception as error:
+            # Such as no memory for a reply. Heartbeats must not go on for a rank that can't hear.
+            ending = error
+        with self._changed:
+            self._ending = ending
+            self._replace_view(View(self._view.generation, []))
+        self._channel.close()
+
+    def _handle(self, frame: Frame) -> None:
+        if frame.kind == "stop":
+            self.stopping = True
+        elif frame.kind == "group":
+            self._replace_view(View(frame.fields["generation"], frame.fields["members"]))
+        elif future := self._replies.get(frame.fields["id"]):
+            future.set_result(frame)
+
+    def _replace_view(self, view: View) -> None:
+        with self._changed:
+            self._view.over.set_result(None)
+            self._view = view
+            self._changed.notify_all()

@@ -1,0 +1,166 @@
+"""A node's main process: it starts one rank for each card, and ends as they do."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from multiprocessing.queues import SimpleQueue
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from gpufleet.ddp_spec import DdpSpec
+from gpufleet.errors import UserError
+
+from ..errors import TrainingError
+from .engine import Engine
+from .job import Job
+from .net.hub import listen
+from .net.link import Finished, Stopped
+from .net.session import describe, joined
+from .place import Place, claim_device, read_place, visible_cards
+from .serial import standalone
+
+Build = Callable[[dict[str, Any]], Mapping[str, Any]]
+Save = Callable[[torch.nn.Module, Path], None]
+
+STOPPED = 128 + signal.SIGTERM
+# Once one rank has ended, the rest are ending too. Rank 0 may have a checkpoint to write first.
+_LINGER_S = 10
+_LEAD_LINGER_S = 600
+_PR_SET_PDEATHSIG = 1
+
+
+def save_state_dict(model: torch.nn.Module, folder: Path) -> None:
+    state = {name: standalone(value) for name, value in model.state_dict().items() if torch.is_tensor(value)}
+    partial = folder / ".model.partial"
+    partial.write_bytes(safetensors.torch.save(state))
+    partial.replace(folder / "model.safetensors")
+
+
+def run_node(build: Build, spec: DdpSpec, save: Save = save_state_dict, out: Path | None = None) -> int:
+    """Trains this node's part of a job. Returns the exit code, 0 or STOPPED, or raises TrainingError.
+
+    Each rank calls `build(spec.params)` with its card as the current one. Rank 0 ends by calling
+    `save(model, folder)`. The ranks are forked, so call this before torch has computed anything.
+    """
+    place = read_place(default_per_node=len(visible_cards()))
+    listener = listen(place) if place.node == 0 else None
+    if listener:
+        place = replace(place, port=listener.getsockname()[1])
+    out = out or Path(os.environ.get("GPUFLEET_OUTPUT_DIR") or "output")
+    context = multiprocessing.get_context("fork")
+    last_words: SimpleQueue[str] = context.SimpleQueue()
+
+    def rank_main(local_rank: int) -> None:
+        die_with_parent()
+        if listener and local_rank:
+            listener.close()
+        own = replace(place, local_rank=local_rank)
+        sys.exit(_exit_code(lambda: _train(build, spec, own, listener, save, out.absolute()), last_words))
+
+    ranks = [context.Process(target=rank_main, args=(local,)) for local in range(place.per_node)]
+    for rank in ranks:
+        rank.start()
+    if listener:
+        listener.close()
+    return _supervise(ranks, place, last_words)
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def _train(
+    build: Build, spec: DdpSpec, place: Place, listener: socket.socket | None, save: Save, out: Path
+) -> None:
+    # Joining comes first, so that heartbeats vouch for a rank while it loads a large model.
+    with joined(place, spec, listener if place.rank == 0 else None) as session:
+        device = claim_device(place)
+        random.seed(spec.seed)
+        np.random.seed(spec.seed)
+        torch.manual_seed(spec.seed)
+        job = Job.from_built(build(dict(spec.params)))
+        assert job.loss is not None
+        job.model.train()
+        engine = Engine(job, spec, session, device)
+        with contextlib.closing(engine.batches()) as batches:
+            for batch in batches:
+                engine.step(job.loss(job.model, batch))
+        if place.rank == 0:
+            out.mkdir(parents=True, exist_ok=True)
+            save(job.model, out)
+
+
+def _exit_code(train: Callable[[], None], last_words: "SimpleQueue[str]") -> int:
+    try:
+        train()
+    except Finished:
+        print("Training had ended before this node could join.", flush=True)
+    except Stopped:
+        return STOPPED
+    except (TrainingError, UserError) as error:
+        last_words.put(" ".join(str(error).split())[:2000])
+        return 1
+    except Exception as error:
+        traceback.print_exc()
+        last_words.put(describe(error))
+        return 1
+    return 0
+
+
+def _supervise(ranks: list[Any], place: Place, last_words: "SimpleQueue[str]") -> int:
+    def forward(*_: object) -> None:
+        for rank in ranks:
+            rank.terminate()
+
+    before = signal.signal(signal.SIGTERM, forward)
+    try:
+        codes = _wait_for(ranks, place)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    for local_rank, code in codes.items():
+        if code < 0 and code != -signal.SIGTERM:
+            hint = " The host may have run out of memory." if code == -signal.SIGKILL else ""
+            rank = replace(place, local_rank=local_rank).rank
+            raise TrainingError(
+                f"Rank {rank} on {place.name} was killed by {signal.Signals(-code).name}.{hint}"
+            )
+    if {STOPPED, -signal.SIGTERM} & set(codes.values()):
+        return STOPPED
+    if not last_words.empty():
+        raise TrainingError(last_words.get())
+    if failed := [code for code in codes.values() if code]:
+        raise TrainingError(f"A rank on {place.name} exited with code {failed[0]}.")
+    return 0
+
+
+def _wait_for(ranks: list[BaseProcess], place: Place) -> dict[int, int]:
+    """The exit codes of the ranks that ended by themselves. One that hangs after the others is killed."""
+    # A data loader that a rank has forked holds its sentinel open, so the wait must also time out.
+    while all(rank.exitcode is None for rank in ranks):
+        wait([rank.sentinel for rank in ranks], timeout=1)
+    began_s, codes = time.monotonic(), {}
+    for local_rank, rank in enumerate(ranks):
+        linger_s = _LEAD_LINGER_S if place.node == local_rank == 0 else _LINGER_S
+        rank.join(max(0, began_s + linger_s - time.monotonic()))
+        if rank.exitcode is None:
+            rank.kill()
+            rank.join()
+        else:
+            codes[local_rank] = rank.exitcode
+    return codes

@@ -1,0 +1,118 @@
+"""What the engine asks of a policy, and what all policies share."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpufleet.ddp_spec import DdpSpec
+
+from ..compression import ErrorFeedback
+from ..feed import Feed
+from ..ledger import Range
+from ..meter import Report, Stopwatch
+from ..net.group import Group
+from ..progress import Progress
+from ..replica import Replica
+
+
+@dataclass(frozen=True)
+class Batch:
+    data: Any
+    samples: int
+
+
+Round = Generator[Batch, None, list[Report]]
+
+
+class Policy(ABC):
+    group: Group
+
+    def __init__(
+        self, spec: DdpSpec, replica: Replica, feed: Feed, progress: Progress, stamp: Callable[[Report], None]
+    ) -> None:
+        """`stamp` adds the engine's own part to a report that is about to go out."""
+        self.spec, self.replica, self.feed, self.progress, self._stamp = spec, replica, feed, progress, stamp
+        self.feedback = ErrorFeedback(spec, replica.length, replica.device)
+        self.computing, self.waiting = Stopwatch(replica.device), Stopwatch(replica.device)
+
+    @abstractmethod
+    def round(self) -> Round:
+        """Yields this rank's batches up to the next boundary, and returns every rank's report of them.
+
+        After each batch the engine calls `backward`. A change of group raises Regroup at any other point.
+        """
+
+    def backward(self, loss: Tensor, weight: float) -> None:
+        loss.backward()
+
+    def learn(self, loss: Tensor, weight: float) -> None:
+        # A batch with no tokens to predict has a mean of 0 / 0.
+        if weight:
+            self.backward(loss, weight)
+            self.report.loss_sum += float(loss.detach()) * weight
+            self.report.loss_weight += weight
+
+    def join(self, group: Group) -> None:
+        """Starts over in a new group, whose members all hold the same committed model."""
+        self.group = group
+        self.report = Report(group.rank)
+        self.replica.drop_gradients()
+        self.computing.take()
+        self.waiting.take()
+
+    def uncommitted(self) -> list[Range]:
+        """The work that this rank can bring into a new group."""
+        return []
+
+    @contextlib.contextmanager
+    def committed(self) -> Iterator[None]:
+        """While inside, the replica holds the committed model, without this rank's own steps since."""
+        yield
+
+    def state(self) -> dict[str, Any]:
+        """What a rank needs besides the replica's state to carry on from the committed model."""
+        return {}
+
+    def load(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """The replica has just been given the committed model."""
+
+    def close(self) -> None:  # noqa: B027
+        """Leaves the model as a plain module that holds what was committed."""
+
+    def batch(self, positions: Sequence[int]) -> Batch:
+        self.report.samples += len(positions)
+        return Batch(self.feed.batch(self.progress.epoch, positions), len(positions))
+
+    def take_report(self) -> Report:
+        report, self.report = self.report, Report(self.group.rank)
+        report.lr, report.error_norm = self.replica.lr, self.feedback.norm()
+        report.changed_buffers = self.replica.changed_buffers()
+        self._stamp(report)
+        return report
+
+    def settle_buffers(self, reports: list[Report]) -> None:
+        if any(report.changed_buffers for report in reports):
+            group, buffers = self.group, self.replica.buffers
+            self.replica.agree_on_buffers(*group.run(lambda: average_buffers(group, reports, buffers)))
+
+
+def share_reports(group: Group, report: Report) -> list[Report]:
+    return [Report(**fields) for fields in group.gather(vars(report))]
+
+
+def average_buffers(
+    group: Group, reports: list[Report], buffers: list[Tensor]
+) -> tuple[list[int], Sequence[Tensor]]:
+    """Statistics such as BatchNorm's are no better for more steps, so all ranks that stepped count alike."""
+    indices = sorted({index for report in reports for index in report.changed_buffers})
+    stepped = [report.rank for report in reports if report.steps]
+    if not indices or not stepped:
+        return [], []
+    mine = torch.cat([buffers[index].detach().flatten().float() for index in indices])
+    total = group.sum_exactly(mine if group.rank in stepped else torch.zeros_like(mine))
+    return indices, (total / len(stepped)).split([buffers[index].numel() for index in indices])

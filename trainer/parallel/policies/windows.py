@@ -1,0 +1,135 @@
+"""Windows: between two boundaries, each rank takes as many steps as its speed allows."""
+
+import contextlib
+import math
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from gpufleet.ddp_spec import DdpSpec
+
+from .. import balancer
+from ..feed import Feed
+from ..meter import Report
+from ..net.group import Group
+from ..progress import Progress
+from ..replica import Replica
+from .base import Batch, Policy
+
+
+@dataclass
+class Window:
+    number: int
+    # Each batch's positions, and where in the learning-rate schedule the whole group is by then.
+    batches: deque[tuple[list[int], float]]
+    steps_taken: int = 0
+
+
+class Windowed(Policy):
+    """`base` is the committed parameters, from which the replica moves away during a window."""
+
+    divergence_limit = balancer.DIVERGENCE_LIMIT
+
+    def __init__(
+        self, spec: DdpSpec, replica: Replica, feed: Feed, progress: Progress, stamp: Callable[[Report], None]
+    ) -> None:
+        super().__init__(spec, replica, feed, progress, stamp)
+        self.base = replica.vector()
+
+    @abstractmethod
+    def train_on(self, positions: list[int]) -> Iterator[Batch]:
+        """One step."""
+
+    def join(self, group: Group) -> None:
+        super().join(group)
+        self._windows = 0
+
+    def load(self, state: dict[str, Any]) -> None:
+        # Parameters in a narrower type than float32 hold only a rounded copy of the base.
+        self.base = state["base"].to(self.replica.device) if "base" in state else self.replica.vector()
+
+    def state(self) -> dict[str, Any]:
+        rounded = any(parameter.element_size() < 4 for parameter in self.replica.parameters)
+        return {"base": self.base} if rounded else {}
+
+    @contextlib.contextmanager
+    def committed(self) -> Iterator[None]:
+        own = [parameter.detach().clone() for parameter in self.replica.parameters]
+        self.replica.assign(self.base)
+        try:
+            yield
+        finally:
+            for parameter, values in zip(self.replica.parameters, own, strict=True):
+                parameter.detach().copy_(values)
+
+    def close(self) -> None:
+        self.replica.assign(self.base)
+
+    def plan(self) -> Window:
+        """Lends every rank its part of the next window, and returns this rank's."""
+        progress, ledger, size = self.progress, self.progress.ledger, self.spec.batch_size
+        total = min(ledger.available, sum(counts := self._counts()) * size)
+        if total < sum(counts) * size:
+            counts = balancer.apportion(math.ceil(total / size), counts)
+        before = ledger.length - ledger.available
+        mine = [ledger.lend(count * size) for count in counts][self.group.index]
+        self.feed.expect(progress.epoch, mine)
+        self._windows += 1
+        batches = deque(
+            (mine[start : start + size], progress.step_at(before + total * start / len(mine)))
+            for start in range(0, len(mine), size)
+        )
+        return Window(self._windows, batches)
+
+    def _counts(self) -> list[int]:
+        progress, members = self.progress, self.group.members
+        counts = balancer.step_counts(
+            progress.pace.anchor, progress.speeds(members), self.spec.max_batch_diff
+        )
+        # A newcomer may be far slower than the rest, who would all wait out its first window.
+        return [
+            count if progress.times_s.get(rank) else min(count, self.spec.anchor)
+            for rank, count in zip(members, counts, strict=True)
+        ]
+
+    def work(self, window: Window, goes_on: Callable[[], bool] = lambda: True) -> Iterator[Batch]:
+        """A request to stop cuts the window short, so that the checkpoint need not wait for its end."""
+        while window.batches and goes_on() and not self.group.link.stopping:
+            self.group.view.check()
+            if lead := self.spec.max_batch_diff:
+                self._pace(
+                    [window.number, window.steps_taken], [window.number, window.steps_taken + 1 - lead]
+                )
+            positions, schedule_step = window.batches.popleft()
+            self.replica.schedule(schedule_step)
+            yield from self.train_on(positions)
+            window.steps_taken += 1
+            step_s = self.computing.take()
+            self.report.compute_s += step_s
+            self.report.times_s = balancer.recent(self.report.times_s, [step_s])
+
+    def finish(self, window: Window) -> Iterator[Batch]:
+        yield from self.work(window)
+        if self.spec.max_batch_diff:
+            self._pace([window.number + 1, 0], [0, 0])
+
+    def _pace(self, reached: list[int], needs: list[int]) -> None:
+        """Waits until every rank has got as far as `needs`. Both are a window and the steps taken in it."""
+        self.group.request("pace", reached=reached, needs=needs if needs[1] > 0 else [0, 0])
+
+    def commit(self, reports: list[Report]) -> None:
+        """Enters the window in the ledger, and tunes the next one."""
+        progress = self.progress
+        progress.ledger.commit(span for report in reports for span in report.ranges)
+        progress.version += 1
+        progress.record_times({report.rank: report.times_s for report in reports})
+        if divergences := [report.divergence for report in reports if report.divergence is not None]:
+            progress.pace = balancer.guarded(progress.pace, max(divergences), self.divergence_limit)
+        slowest_s = max((fmean(times) for times in progress.times_s.values() if times), default=0)
+        average_s = min((report.average_s for report in reports if report.average_s is not None), default=0)
+        progress.pace = balancer.retuned(
+            progress.pace, slowest_s, average_s, reports[0].lr, self.spec.max_anchor
+        )
