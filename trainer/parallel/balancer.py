@@ -34,16 +34,22 @@ def step_counts(anchor: int, ratios: Sequence[float], max_batch_diff: int | None
     return counts if max_batch_diff is None else [min(n, min(counts) + max_batch_diff) for n in counts]
 
 
-def apportion(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole shares that add up to `total`. Each gets one if there are enough, or it could never be timed."""
-    quotas = [total * weight / sum(weights) for weight in weights]
-    shares = [int(quota) for quota in quotas]
-    by_remainder = sorted(range(len(shares)), key=lambda index: shares[index] - quotas[index])
-    for index in by_remainder[: total - sum(shares)]:
+def apportion(total: int, weights: Sequence[float], least: int = 1) -> list[int]:
+    """Whole shares that add up to `total`.
+
+    Each is at least `least`, or a slow rank could never be timed again. If there is too little for that,
+    the lightest get nothing.
+    """
+    takers = sorted(range(len(weights)), key=lambda index: -weights[index])[: max(1, total // least)]
+    per_weight = total / sum(weights[index] for index in takers)
+    quotas = {index: weights[index] * per_weight for index in takers}
+    shares = [int(quotas.get(index, 0)) for index in range(len(weights))]
+    for index in sorted(takers, key=lambda index: shares[index] - quotas[index])[: total - sum(shares)]:
         shares[index] += 1
-    while total >= len(shares) and 0 in shares:
-        shares[shares.index(max(shares))] -= 1
-        shares[shares.index(0)] = 1
+    for index in takers:
+        while shares[index] < min(least, total):
+            shares[shares.index(max(shares))] -= 1
+            shares[index] += 1
     return shares
 
 

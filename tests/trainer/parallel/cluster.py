@@ -127,11 +127,11 @@ class Cluster:
     def last_line(self, node=0):
         return self.log(node).splitlines()[-1]
 
-    def metrics(self, key):
-        """The whole lines that have `key`."""
+    def metrics(self, key=None):
+        """The whole lines, or those of them that have `key`."""
         path = self.home() / "metrics"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [line for line in map(json.loads, lines) if key in line]
+        return [line for line in map(json.loads, lines) if key is None or key in line]
 
     def series(self, key):
         return [line[key] for line in self.metrics(key) if "ranks" not in line]

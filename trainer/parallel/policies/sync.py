@@ -61,7 +61,9 @@ class Sync(Policy):
         self.gradients.backward(loss, weight, self._last_pass)
 
     def _share_of(self, positions: list[int]) -> list[int]:
-        shares = apportion(len(positions), self.progress.speeds(self.group.members))
+        # BatchNorm refuses a batch of one.
+        least = min(2, self.spec.batch_size)
+        shares = apportion(len(positions), self.progress.speeds(self.group.members), least)
         start = sum(shares[: self.group.index])
         return positions[start : start + shares[self.group.index]]
 

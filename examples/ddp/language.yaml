@@ -1,0 +1,13 @@
+# A small language model on two nodes with a slow link between them.
+#   gpufleet submit examples/ddp/language.yaml --wait
+name: language
+kind: ddp
+code: code
+resources:
+  nodes: 2
+ddp:
+  entry: language.py:build
+  policy: cadence
+  compression: topk
+  epochs: 2
+  batch_size: 8
