@@ -17,7 +17,7 @@ from fleet.accounts.auth import PersonAuth
 from fleet.adapters import api as adapters
 from fleet.inventory import api as inventory
 from fleet.jobs import api as jobs
-from fleet.jobs import worker_api
+from fleet.jobs import sweeps_api, worker_api
 from fleet.web.errors import Refusal
 from gpufleet.errors import InvalidInput, UserError
 
@@ -41,7 +41,7 @@ class Api(NinjaAPI):
 api = Api(
     title="gpufleet", version=gpufleet.__version__, urls_namespace="api", auth=PersonAuth(), docs_url=None
 )
-for router in (accounts.router, inventory.router, jobs.router, adapters.router):
+for router in (accounts.router, inventory.router, jobs.router, sweeps_api.router, adapters.router):
     api.add_router("", router)
 api.add_router("/worker", worker_api.router)
 

@@ -42,17 +42,25 @@ class Client:
         return self.call(schemas.Job, "GET", f"/jobs/{job_id}")
 
     def submit(self, spec: JobSpec) -> schemas.Job:
-        """Sends again after a broken connection; the key makes that one job at most."""
+        return self._once(schemas.Job, "/jobs", spec)
+
+    def submit_sweep(self, spec: JobSpec) -> schemas.Sweep:
+        return self._once(schemas.Sweep, "/sweeps", spec)
+
+    def _once(self, model: type[M], path: str, spec: JobSpec) -> M:
+        """Sends again after a broken connection; the key makes that one submission at most."""
         options = {"json": spec.to_json(), "headers": {"Idempotency-Key": uuid.uuid4().hex}}
         for pause_s in range(SUBMIT_TRIES - 1):
             try:
-                return self.call(schemas.Job, "POST", "/jobs", **options)
+                return self.call(model, "POST", path, **options)
             except Unreachable:
                 time.sleep(pause_s)
-        return self.call(schemas.Job, "POST", "/jobs", **options)
+        return self.call(model, "POST", path, **options)
 
     def upload(self, file: IO[bytes], on_progress: transfer.OnProgress | None = None) -> schemas.Upload:
-        response = transfer.upload(self.http, "POST", "/uploads", file, on_progress)
+        response = transfer.upload(
+            self.http, "/uploads/resumable", file, transfer.for_a_minute(), on_progress
+        )
         return schemas.Upload.model_validate_json(response.content)
 
     def log(self, job_id: int, offset: int, attempt: int | None = None, node: str | None = None) -> bytes:

@@ -1,9 +1,12 @@
 """Phrases about a job that the CLI and the pages share."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from gpufleet import schemas
-from gpufleet.units import show_duration, show_range
+from gpufleet.states import JobState
+from gpufleet.sweeps import as_text
+from gpufleet.units import show_bytes, show_duration, show_range
 
 
 def where(attempt: schemas.Attempt) -> str:
@@ -36,3 +39,31 @@ def ran_for(timed: schemas.Job | schemas.Attempt, now: datetime) -> str:
         if timed.started_at
         else ""
     )
+
+
+def counts(sweep: schemas.Sweep) -> str:
+    return ", ".join(f"{sweep.counts[state]} {state}" for state in JobState if state in sweep.counts)
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.5g}"
+
+
+def side_by_side(adapters: Sequence[schemas.Adapter]) -> list[list[str]]:
+    """Rows of a label and each adapter's value. Of several adapters' settings, only those that differ."""
+    rows = [
+        ["name", *(one.name for one in adapters)],
+        ["validation loss", *(number(one.val_loss) for one in adapters)],
+        ["training loss", *(f"{number(one.first_loss)} to {number(one.last_loss)}" for one in adapters)],
+        ["steps trained", *(str(one.steps) for one in adapters)],
+        ["size", *(show_bytes(one.size_bytes) for one in adapters)],
+        ["data sha256", *((one.data_sha256 or "")[:12] for one in adapters)],
+        ["base revision", *((one.base_revision or "")[:12] for one in adapters)],
+    ]
+    for key in dict.fromkeys(key for one in adapters for key in one.settings):
+        values = [
+            "" if one.settings.get(key) in (None, {}) else as_text(one.settings[key]) for one in adapters
+        ]
+        if len(set(values)) > 1 or (len(values) == 1 and values[0]):
+            rows.append([key, *values])
+    return rows

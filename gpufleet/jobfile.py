@@ -17,7 +17,7 @@ def read_job_file(path: Path) -> JobSpec:
         data = textfiles.with_plain_keys(textfiles.load_document(textfiles.decode(raw)))
         if not isinstance(data, dict):
             raise UserError("this is not a job; write keys and values, such as `command: python train.py`")
-        for section in {"resources", "adapter"} & data.keys():
+        for section in {"resources", "adapter", "ddp"} & data.keys():
             data[section] = textfiles.with_plain_keys(data[section])
         return JobSpec.parse(data)
     except OSError as error:

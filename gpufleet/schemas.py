@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, Field
 
 from gpufleet.states import JobState, NodeState, Reason
+from gpufleet.units import show_size
 
 T = TypeVar("T")
 
@@ -54,6 +55,32 @@ class Progress(BaseModel):
     total_steps: float
 
 
+class Memory(BaseModel):
+    """An adapter job's estimate. `total_mb` includes a margin, and is null if none could be made."""
+
+    device: Literal["cpu", "cuda"] | None = None
+    weights_mb: int = 0
+    adapter_mb: int = 0
+    activations_mb: int = 0
+    runtime_mb: int = 0
+    total_mb: int | None = None
+    basis: str
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {
+            "base model": self.weights_mb,
+            "adapter and optimizer": self.adapter_mb,
+            "activations": self.activations_mb,
+            "runtime": self.runtime_mb,
+        }
+
+    def in_words(self) -> str:
+        listed = ", ".join(f"{name} {show_size(mb)}" for name, mb in self.parts.items())
+        kind = "VRAM" if self.device == "cuda" else "RAM"
+        return f"{show_size(self.total_mb)} of {kind} ({listed}, and a margin)"
+
+
 class AttemptCard(BaseModel):
     node: str
     index: int
@@ -77,6 +104,7 @@ class Attempt(BaseModel):
     ended_at: datetime | None
     peak_vram_mb: int | None
     peak_ram_mb: int | None
+    shared_with: list[int] = Field([], description="The other jobs on its copy of the base model.")
 
 
 class Job(BaseModel):
@@ -100,6 +128,38 @@ class Job(BaseModel):
     eta: Eta
     adapter_id: int | None
     spec: dict[str, Any]
+    sweep_id: int | None = None
+    params: dict[str, Any] = Field({}, description="Its own values in its sweep.")
+    metrics: dict[str, float] = Field({}, description="The latest value of each.")
+    memory: Memory | None = None
+
+
+class Sweep(BaseModel):
+    id: int
+    name: str
+    owner: str
+    submitted_at: datetime
+    job_ids: list[int]
+    counts: dict[JobState, int]
+    eta: Eta = Field(description="The first start and the last finish.")
+    early_stopping: bool
+    sorted_by: str | None = Field(description="The metric that ranks the leaderboard.")
+    leaderboard: list["Standing"]
+
+    @property
+    def ended(self) -> bool:
+        return all(state.ended for state in self.counts)
+
+
+class Standing(BaseModel):
+    job_id: int
+    name: str
+    state: JobState
+    reason: Reason | None
+    params: dict[str, Any]
+    progress: Progress | None
+    metrics: dict[str, float]
+    adapter_id: int | None
 
 
 class Event(BaseModel):
@@ -194,6 +254,11 @@ class Adapter(BaseModel):
     steps: int | None
     first_loss: float | None
     last_loss: float | None
+    val_loss: float | None
+    base_revision: str | None
+    data_sha256: str | None
+    settings: dict[str, Any] = Field(description="Empty for another person's.")
+    tags: list[str]
     size_bytes: int
     sha256: str
     created_at: datetime

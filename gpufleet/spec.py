@@ -215,6 +215,11 @@ class JobSpec(Strict):
         return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 
     @property
+    def trains_in_parallel(self) -> bool:
+        resources = self.resources or Resources()
+        return self.kind == "adapter" and max(resources.gpus, resources.nodes) > 1
+
+    @property
     def command_line(self) -> str:
         if self.adapter:
             return f"LoRA fine-tune of {self.adapter.base_model}"

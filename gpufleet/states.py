@@ -41,6 +41,7 @@ class Reason(StrEnum):
     """Why a launch, an attempt or a job ended."""
 
     COMPLETED = "completed"
+    STOPPED_EARLY = "stopped_early"
     EXIT_CODE = "exit_code"
     CUDA_OOM = "cuda_out_of_memory"
     HOST_OOM = "host_out_of_memory"

@@ -1,24 +1,55 @@
-"""Streaming files to and from the server."""
+"""Streaming files to and from the server. After a break, a transfer goes on from where it was."""
 
+import hashlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
 import httpx2
 
-from gpufleet.connection import Unreachable, send
+from gpufleet.connection import ApiError, Unreachable, send
 from gpufleet.units import MIB
+
+# Below this size, sending a file again is quicker than asking how much of it the server has.
+ASK_FROM_BYTES = 4 * MIB
+PATIENCE_S = 60
 
 # Called with the bytes done and the bytes in all.
 OnProgress = Callable[[int, int], None]
+# Called after a break. It pauses, and says whether to try again.
+KeepTrying = Callable[[], bool]
+
+
+def for_a_minute() -> KeepTrying:
+    """Gives up after a minute of nothing but breaks."""
+    breaks: list[float] = []
+
+    def keep_trying() -> bool:
+        now_s = time.monotonic()
+        if breaks and now_s > breaks[-1] + PATIENCE_S:
+            breaks.clear()
+        breaks.append(now_s)
+        time.sleep(1)
+        return now_s < breaks[0] + PATIENCE_S
+
+    return keep_trying
 
 
 def upload(
-    http: httpx2.Client, method: str, url: str, file: IO[bytes], on_progress: OnProgress | None = None
+    http: httpx2.Client,
+    url: str,
+    file: IO[bytes],
+    keep_trying: KeepTrying,
+    on_progress: OnProgress | None = None,
 ) -> httpx2.Response:
-    size = file.seek(0, os.SEEK_END)
     file.seek(0)
+    digest = hashlib.sha256()
+    while block := file.read(MIB):
+        digest.update(block)
+    size = file.tell()
+    whole: dict[str, str | int] = {"sha256": digest.hexdigest(), "size": size}
 
     def blocks() -> Iterator[bytes]:
         while block := file.read(min(MIB, size - file.tell())):
@@ -26,24 +57,66 @@ def upload(
             if on_progress:
                 on_progress(file.tell(), size)
 
-    headers = {"Content-Length": str(size), "Content-Type": "application/octet-stream"}
-    return send(http, http.build_request(method, url, content=blocks(), headers=headers))
+    while True:
+        try:
+            offset = 0
+            if size >= ASK_FROM_BYTES:
+                offset = send(http, http.build_request("GET", url, params=whole)).json()["received_bytes"]
+            file.seek(offset)
+            headers = {"Content-Length": str(size - offset), "Content-Type": "application/octet-stream"}
+            params = {**whole, "offset": offset}
+            return send(
+                http, http.build_request("PUT", url, params=params, content=blocks(), headers=headers)
+            )
+        except Unreachable as error:
+            if "CERTIFICATE" in str(error) or not keep_trying():
+                raise
 
 
-def download(http: httpx2.Client, url: str, target: Path, on_progress: OnProgress | None = None) -> None:
-    """`target` appears only once it is whole."""
+def download(
+    http: httpx2.Client,
+    url: str,
+    target: Path,
+    sha256: str,
+    keep_trying: KeepTrying,
+    on_progress: OnProgress | None = None,
+) -> None:
+    """`target` appears only once it is whole. What an earlier call left of it is used."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name[:100]}.partial")
-    response = send(http, http.build_request("GET", url), stream=True)
+    partial = target.with_name(f".{sha256}.partial")
+    while True:
+        try:
+            with partial.open("ab+") as file:
+                _fetch_rest(http, url, file, on_progress)
+                file.seek(0)
+                if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
+                    break
+            partial.unlink()
+            raise Unreachable(f"{target.name} arrived damaged. Try again.")
+        except Unreachable:
+            if not keep_trying():
+                raise
+    partial.replace(target)
+
+
+def _fetch_rest(http: httpx2.Client, url: str, file: IO[bytes], on_progress: OnProgress | None) -> None:
+    have = file.seek(0, os.SEEK_END)
+    request = http.build_request("GET", url, headers={"Range": f"bytes={have}-"} if have else {})
     try:
-        with partial.open("wb") as file:
-            for block in response.iter_bytes(MIB):
-                file.write(block)
-                if on_progress:
-                    on_progress(file.tell(), int(response.headers.get("Content-Length", 0)))
-        partial.replace(target)
+        response = send(http, request, stream=True)
+    except ApiError as refusal:
+        if refusal.status == 416:
+            return
+        raise
+    try:
+        if response.status_code != 206:
+            file.truncate(have := 0)
+        size = have + int(response.headers.get("Content-Length", 0))
+        for block in response.iter_bytes():
+            have += file.write(block)
+            if on_progress:
+                on_progress(have, size)
     except httpx2.TransportError as error:
         raise Unreachable(f"The download broke off ({error}). Try again.") from None
     finally:
         response.close()
-        partial.unlink(missing_ok=True)

@@ -4,17 +4,19 @@ Unknown fields are ignored and new ones have defaults, so the two sides may diff
 `PROTOCOL` rises only when that is not enough.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 from uuid import UUID
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from gpufleet.fields import Slug
 from gpufleet.states import LaunchState, Reason
+from gpufleet.tickets import Answer, Question
 
 PROTOCOL = 1
 LAUNCH_TASK = "gpufleet.launch"
 STOP_TASK = "gpufleet.stop"
+SYNC_TASK = "gpufleet.sync"
 MACHINE_HEADER = "X-Gpufleet-Machine"
 POLL_S = 25
 
@@ -28,7 +30,8 @@ def _clean(limit: int) -> BeforeValidator:
 
 Short = Annotated[str, _clean(200)]
 Sentence = Annotated[str, _clean(2000)]
-Area = Literal["output", "checkpoint"]
+# A checkpoint's files gather in an area of their own, which is sealed once all have arrived.
+OUTPUT, AREA_PATTERN = "output", "^(output|draft-[0-9a-f]{12})$"
 
 
 def queue_name(node_id: int) -> str:
@@ -65,6 +68,7 @@ class CardReading(Message):
     unified: bool = False
     mig_parent: Short = Field("", description="For a MIG slice, the UUID of its card.")
     simulated: bool = False
+    has_bf16: bool = True
     vram_total_mb: int | None = None
     vram_used_mb: int | None = None
     utilization_pct: float | None = None
@@ -95,6 +99,7 @@ class HostFacts(Message):
     version: Short
     enforcement: Short
     can_train: bool = True
+    models: list[Short] = Field([], max_length=1000, description="The base models in its cache.")
     isolates_everyone: bool = False
     isolated_users: list[Short] = []
 
@@ -136,6 +141,7 @@ class Sync(Message):
     facts: HostFacts
     reading: HostReading
     launches: list[LaunchReport]
+    answers: dict[int, Answer] = {}
 
 
 class Wanted(Message):
@@ -143,6 +149,16 @@ class Wanted(Message):
     stop: Reason | None
     log_offset: int
     metrics_offset: int
+    rivals: dict[str, dict[str, float]] = Field({}, description="In a sweep: by rung, each job's loss.")
+
+
+class Inquiry(Message):
+    """Asks the node to estimate an adapter's memory."""
+
+    id: int
+    owner: str
+    env: dict[str, str]
+    question: Question
 
 
 class SyncReply(Message):
@@ -150,6 +166,7 @@ class SyncReply(Message):
     queue: str
     broker_url: str | None = Field(description="None if the server is its own broker.")
     launches: list[Wanted] = Field(description="All that the node should have. Any other is stopped.")
+    inquiries: list[Inquiry] = []
 
 
 class Claim(Message):
@@ -167,6 +184,11 @@ class CardShare(Message):
     needs_free_mb: int
 
 
+class File(Message):
+    path: str = Field(description="Within the launch's work folder.")
+    sha256: str
+
+
 class Order(Message):
     """What a launch runs."""
 
@@ -176,10 +198,20 @@ class Order(Message):
     spec: dict[str, Any]
     cpus: float
     ram_mb: int | None
+    caps_ram: bool = Field(True, description="False if ram_mb is only an estimate.")
     cards: list[CardShare]
     lease_s: float | None
     rank: int
     nodes: int
     master_address: str
     master_port: int
-    checkpoint_files: list[str]
+    node_names: list[str] = []
+    key: str = Field("", description="The secret by which a gang's parts know each other.")
+    files: list[File] = Field([], description="Its checkpoint, and its parents' outputs.")
+    riders: int = Field(0, description="Above 0: it holds a base model for this many adapter jobs.")
+    carrier: UUID | None = Field(None, description="The launch that holds this adapter job's base model.")
+    contest: str | None = None
+
+    @property
+    def ram_cap_mb(self) -> int | None:
+        return self.ram_mb if self.caps_ram else None

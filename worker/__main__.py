@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from gpufleet.errors import UserError
 from gpufleet.files import lock_home
-from worker import containment, systemd
+from worker import containment, mps, systemd
 from worker.accounts import check_accounts
 from worker.agent import Agent, Refused
 from worker.hardware.host import Host
@@ -32,6 +32,8 @@ def start(options: dict[str, Any]) -> None:
     lock_home(home, "worker")
     for warning in check_accounts(settings, home):
         log.warning(warning)
+    if settings.mps:
+        mps.check(settings)
     connection = enrol(
         home, settings.name, options.get("server"), options.get("token"), options.get("ca_cert")
     )

@@ -12,7 +12,8 @@ from gpufleet import wire
 from gpufleet.connection import ApiError, Unreachable
 from gpufleet.errors import UserError
 from gpufleet.states import LaunchState
-from worker import containment, reports, staging, vram
+from worker import basemodels, containment, reports, staging, vram
+from worker.estimator import Estimator
 from worker.launch import Launch
 from worker.site import Site
 from worker.supervisor.folder import LaunchFolder, now_s, record_contact
@@ -20,6 +21,7 @@ from worker.supervisor.folder import LaunchFolder, now_s, record_contact
 log = logging.getLogger(__name__)
 RETRY_S = 1.0
 OUTPUT_POLL_S = 0.25
+FACTS_EVERY_S = 15.0
 
 
 class Refused(UserError):
@@ -39,6 +41,8 @@ class Agent:
         self._wanted: dict[UUID, wire.Wanted] = {}
         self._interval_s = RETRY_S
         self._trouble = ""
+        self._estimator = Estimator(site.settings, on_answer=site.news.set)
+        self._facts_due_s = 0.0
         self._told: list[object] = []
         self._facts = self._read_facts()
 
@@ -107,14 +111,20 @@ class Agent:
         if act:
             for card in reading.cards or []:
                 vram.watch(card, launches)
+        answers = self._estimator.answers()
+        if now_s() > self._facts_due_s:
+            self._facts = self._read_facts()
         # The lease counts from before the request, so it ends here no later than the server thinks.
         sent_s = now_s()
         reply = self.site.server.sync(
-            wire.Sync(protocol=wire.PROTOCOL, facts=self._facts, reading=reading, launches=told)
+            wire.Sync(
+                protocol=wire.PROTOCOL, facts=self._facts, reading=reading, launches=told, answers=answers
+            )
         )
         self._interval_s = reply.interval_s
         self._wanted = {wanted.id: wanted for wanted in reply.launches}
         self._obey(launches, told, act)
+        self._estimator.want(reply.inquiries)
         record_contact(self.site.contact_file, sent_s)
         return reply
 
@@ -133,8 +143,10 @@ class Agent:
         for wanted in self._wanted.values():
             if act:
                 self.launch(wanted.id)
-            if wanted.stop and wanted.id in self._launches:
-                self._launches[wanted.id].stop(wanted.stop)
+            if known := self._launches.get(wanted.id):
+                known.tell_of(wanted.rivals)
+                if wanted.stop:
+                    known.stop(wanted.stop)
 
     def _forget(self, launch_id: UUID) -> None:
         """The folder goes in one step, so that a crash can't leave half a launch to be run again."""
@@ -155,13 +167,14 @@ class Agent:
         )
 
     def _read_facts(self) -> wire.HostFacts:
-        settings = self.site.settings
+        settings, self._facts_due_s = self.site.settings, now_s() + FACTS_EVERY_S
         return wire.HostFacts(
             hostname=socket.gethostname(),
             address=self.site.address,
             version=gpufleet.__version__,
             enforcement=containment.describe(self.site.cgroups),
             can_train=all(importlib.util.find_spec(name) for name in ("torch", "transformers", "peft")),
+            models=basemodels.cached(settings),
             isolates_everyone=bool(settings.run_as),
             isolated_users=sorted(settings.user_map),
         )

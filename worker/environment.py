@@ -18,12 +18,12 @@ _THREAD_VARIABLES = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 _OF_THE_WORKERS_ACCOUNT = ("XDG_", "SSH_", "SUDO_", "DBUS_", "MAIL", "HF_TOKEN")
 
 
-def command_of(spec: JobSpec, folder: LaunchFolder) -> list[str]:
-    if spec.kind == "adapter":
-        # -P keeps a trainer.py in the job's own folder from standing in for ours.
-        return [sys.executable, "-P", "-m", "trainer", str(folder.data / "job.json")]
-    assert spec.command is not None
-    return ["/bin/sh", "-c", spec.command] if isinstance(spec.command, str) else spec.command
+def of_account(account: Account | None) -> dict[str, str]:
+    env = inherited_environment()
+    if account is None:
+        return env
+    env = {name: value for name, value in env.items() if not name.startswith(_OF_THE_WORKERS_ACCOUNT)}
+    return env | {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
 
 
 def environment_of(
@@ -35,10 +35,7 @@ def environment_of(
     address: str,
 ) -> dict[str, str]:
     """The worker's environment, then our defaults, then the job's own, then what the job may not change."""
-    env = inherited_environment()
-    if account:
-        env = {name: value for name, value in env.items() if not name.startswith(_OF_THE_WORKERS_ACCOUNT)}
-        env |= {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
+    env = of_account(account)
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
     env["PYTHONUNBUFFERED"] = "1"
     env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(spec.grace))
@@ -54,6 +51,7 @@ def environment_of(
         "GPUFLEET_METRICS_FILE": str(folder.metrics),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "CUDA_VISIBLE_DEVICES": visible_devices(cards),
+        **({"GPUFLEET_INPUT_DIR": str(folder.inputs)} if folder.inputs.exists() else {}),
         **({"GPUFLEET_SIMULATED": "1"} if any(card.simulated for card in cards) else {}),
     }
 
@@ -74,6 +72,11 @@ def _rendezvous(order: Order, address: str) -> dict[str, str]:
     env = shared | {f"PET_{name}": value for name, value in shared.items()}
     env["PET_NPROC_PER_NODE"] = str(max(1, len(order.cards)))
     if order.nodes > 1:
+        env["GPUFLEET_ATTEMPT_KEY"], env["GPUFLEET_NODES"] = (
+            order.key,
+            ",".join(order.node_names[: order.nodes]),
+        )
+        env["GPUFLEET_NODE"] = order.node_names[order.rank]
         for interface, addresses in psutil.net_if_addrs().items():
             if any(entry.address == address for entry in addresses):
                 # To NCCL a bare name is a prefix, so eth1 would also match eth10.

@@ -27,8 +27,9 @@ from gpufleet.hostmemory import read_memory
 from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
 from gpufleet.units import MIB
-from worker import admission, environment, jobfiles, staging
-from worker.accounts import account_for
+from worker import admission, environment, mps, programs, staging
+from worker.accounts import Account, account_for
+from worker.courier import Courier
 from worker.site import Site
 from worker.supervisor import processes
 from worker.supervisor.cgroups import Cgroup
@@ -62,9 +63,10 @@ class Launch:
         self.ending: dict[str, Any] | None = None
         self.finished = threading.Event()
         self._stop: dict[str, Any] | None = folder.read("stop")
+        self._rivals: dict[str, dict[str, float]] = {}
         self._stop_lock = threading.Lock()
         self._interrupted = threading.Event()
-        self._unwanted = False
+        self._unwanted = threading.Event()
 
     def begin(self) -> None:
         threading.Thread(target=self._run, name=f"launch-{self.id}", daemon=True).start()
@@ -86,7 +88,7 @@ class Launch:
 
     def disown(self) -> None:
         """The server has no use for this launch or its results."""
-        self._unwanted = True
+        self._unwanted.set()
         if not self.finished.is_set():
             self.stop(Reason.CANCELLED)
 
@@ -94,6 +96,12 @@ class Launch:
         if key not in self.notices:
             self.notices[key] = text
             self.site.news.set()
+
+    def tell_of(self, rivals: dict[str, dict[str, float]]) -> None:
+        if rivals != self._rivals:
+            with contextlib.suppress(OSError):
+                programs.write_rivals(self.folder, rivals)
+                self._rivals = rivals
 
     def supervisor(self) -> processes.Process | None:
         started = self.folder.read("started")
@@ -119,7 +127,7 @@ class Launch:
                     self._spawn(lock.fileno())
                 except NotStarted as refusal:
                     return self._record(refusal.ending)
-        with self._lock():
+        with self._courier().shipping_checkpoints(), self._lock():
             ending = self.folder.read("exit") or self._record(self._without_supervisor())
         if cgroup := self._cgroup():
             cgroup.remove()
@@ -141,24 +149,23 @@ class Launch:
             spec = JobSpec.parse(order.spec)
             account = account_for(order.owner, self.site.settings)
             self.job_uid = account.uid if account else None
-            cwd = self._patiently(
-                lambda: staging.stage(self.site.server, self.id, self.folder, order, spec, account)
-            )
+            argv, cwd = self._stage(order, spec, account)
             cards = self._admit(order, spec)
             if order.nodes > 1:
                 self._wait_for_peers()
+            env = environment.environment_of(spec, order, self.folder, cards, account, self.site.address)
             run = {
-                "argv": environment.command_of(spec, self.folder),
+                "argv": argv,
                 "cwd": str(cwd),
-                "env": environment.environment_of(
-                    spec, order, self.folder, cards, account, self.site.address
-                ),
+                "env": env
+                | (mps.environment(self.site.home, order, cards) if self.site.settings.mps else {}),
                 "account": account and asdict(account),
                 "cgroup": self._make_cgroup(order),
                 "cpus": order.cpus,
-                "ram_mb": order.ram_mb,
-                "time_limit_s": spec.time_limit,
-                "silence_limit_s": spec.silence_limit,
+                "ram_mb": order.ram_cap_mb,
+                # Each rider has its own limits in time.
+                "time_limit_s": None if order.riders else spec.time_limit,
+                "silence_limit_s": None if order.riders else spec.silence_limit,
                 "grace_s": spec.grace,
                 "lease_s": order.lease_s,
                 "contact_file": str(self.site.contact_file),
@@ -170,6 +177,22 @@ class Launch:
             raise NotStarted(Reason.SETUP_FAILED, str(error)) from None
         except OSError as error:
             raise NotStarted(Reason.NODE_FAULT, f"The node could not set it up: {error}.") from None
+
+    def _stage(self, order: wire.Order, spec: JobSpec, account: Account | None) -> tuple[list[str], Path]:
+        """The command line and the working directory."""
+
+        def fetch(sha256: str, target: Path) -> None:
+            server, pause = self.site.server, self._interrupted.wait
+            self._patiently(lambda: server.fetch(self.id, sha256, target, lambda: not pause(1)))
+
+        carrier = LaunchFolder(self.folder.path.with_name(str(order.carrier)))
+        while order.carrier and not carrier.has("started"):
+            self._patiently(lambda: self._interrupted.wait(0.05))
+        cwd = staging.stage(fetch, self.folder, order, spec)
+        argv = programs.prepare(fetch, self.folder, carrier if order.carrier else None, order, spec, account)
+        if account:
+            staging.hand_over(self.folder, account)
+        return argv, cwd
 
     def _claim(self) -> wire.Order:
         claim = self.folder.read("nonce") or {"nonce": secrets.token_hex(16)}
@@ -227,7 +250,7 @@ class Launch:
             return None
         arguments = self.site.cgroups.child(str(self.id))
         try:
-            Cgroup(**arguments).create(order.cpus, order.ram_mb)
+            Cgroup(**arguments).create(order.cpus, order.ram_cap_mb)
         except OSError as error:
             Cgroup(**arguments).remove()
             self.say("no_cgroup", f"Its limits are enforced by watching, as its cgroup failed: {error}.")
@@ -277,47 +300,13 @@ class Launch:
         detail = f"Its supervisor was killed, so the job was stopped too. {last_words}"
         return {"reason": Reason.SUPERVISOR_LOST.value, "detail": detail.strip()}
 
-    def _deliver(self) -> None:
-        """Send the output folder, and the checkpoint of a job that may want to go on from it."""
-        assert self.ending
-        if not self.folder.has("started") or self.folder.has("delivered"):
-            return
-        areas: dict[wire.Area, Path] = {"output": self.folder.output}
-        if self.ending["reason"] != Reason.COMPLETED:
-            areas["checkpoint"] = self.folder.checkpoint
-        refused = [
-            path.relative_to(self.folder.work).as_posix()
-            for area, top in areas.items()
-            for path in jobfiles.walk(top)
-            if not self._deliver_file(area, top, path)
-        ]
-        if refused and not self._unwanted:
-            kept = self.site.home / "kept" / str(self.id)
-            kept.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for top in areas.values():
-                top.rename(kept / top.name)
-            self.say(
-                "files_kept",
-                f"{len(refused)} of its files were not sent: links out of the folder, special files, or over "
-                f"the size limit ({', '.join(refused[:5])}). They are kept on the node, in {kept}.",
-            )
-        with contextlib.suppress(OSError):
-            self.folder.write("delivered", {}, durable=False)
+    def _courier(self) -> Courier:
+        return Courier(self.site, self.id, self.folder, self.job_uid, self._unwanted)
 
-    def _deliver_file(self, area: wire.Area, top: Path, path: Path) -> bool:
-        name = os.fsencode(path.relative_to(top)).decode(errors="backslashreplace")
-        file = jobfiles.open_inside(path, top, self.job_uid)
-        if file is None:
-            return False
-        with file:
-            while not self._unwanted:
-                try:
-                    self.site.server.deliver(self.id, area, name, file)
-                    break
-                except Unreachable:
-                    time.sleep(1)
-                except ApiError as refusal:
-                    if refusal.status in (413, 422):
-                        return False
-                    time.sleep(1)
-        return True
+    def _deliver(self) -> None:
+        assert self.ending
+        if self.folder.has("started") and not self.folder.has("delivered"):
+            if notice := self._courier().deliver(with_checkpoint=self.ending["reason"] != Reason.COMPLETED):
+                self.say("files_kept", notice)
+            with contextlib.suppress(OSError):
+                self.folder.write("delivered", {}, durable=False)

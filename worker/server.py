@@ -13,6 +13,7 @@ import httpx2
 from gpufleet import transfer, wire
 from gpufleet.connection import ApiError, Connection, Unreachable, clean_url, send
 from gpufleet.errors import UserError
+from gpufleet.transfer import KeepTrying
 from worker.supervisor.processes import boot_id
 
 M = TypeVar("M", bound=wire.Message)
@@ -100,14 +101,15 @@ class Server:
         messages: list[object] = send(self.http, request).json()
         return messages
 
-    def fetch_upload(self, launch: UUID, digest: str, target: Path) -> None:
-        transfer.download(self.http, f"/worker/launches/{launch}/uploads/{digest}", target)
+    def fetch(self, launch: UUID, sha256: str, target: Path, keep_trying: KeepTrying) -> None:
+        transfer.download(self.http, f"/worker/launches/{launch}/blobs/{sha256}", target, sha256, keep_trying)
 
-    def fetch_checkpoint(self, launch: UUID, path: str, target: Path) -> None:
-        transfer.download(self.http, f"/worker/launches/{launch}/checkpoint/{quote(path)}", target)
+    def deliver(self, launch: UUID, area: str, path: str, file: IO[bytes], keep_trying: KeepTrying) -> None:
+        transfer.upload(self.http, f"/worker/launches/{launch}/files/{area}/{quote(path)}", file, keep_trying)
 
-    def deliver(self, launch: UUID, area: wire.Area, path: str, file: IO[bytes]) -> None:
-        transfer.upload(self.http, "PUT", f"/worker/launches/{launch}/files/{area}/{quote(path)}", file)
+    def seal(self, launch: UUID, area: str) -> None:
+        """Make the files of this area the launch's checkpoint."""
+        _post(self.http, f"/worker/launches/{launch}/checkpoints/{area}", wire.Message(), wire.Message)
 
     def local_address(self) -> str:
         """This host's address on the way to the server. Connecting a UDP socket sends nothing."""

@@ -30,6 +30,7 @@ class Settings(Strict):
     run_as: str | None = None
     user_map: dict[str, str] = {}
     cgroups: bool = True
+    mps: bool = False
     memory_wait: Seconds = 20
     log_cap: SizeMb = 2048
 

@@ -1,11 +1,10 @@
 """Putting a job's code, data and checkpoint in its folder."""
 
-import json
 import os
 import shutil
 import tarfile
+from collections.abc import Callable
 from pathlib import Path
-from uuid import UUID
 
 from gpufleet.errors import UserError
 from gpufleet.files import relative_parts
@@ -13,42 +12,38 @@ from gpufleet.spec import JobSpec, upload_digest
 from gpufleet.units import show_bytes
 from gpufleet.wire import Order
 from worker.accounts import Account
-from worker.server import Server
 from worker.supervisor.folder import LaunchFolder
 
+Fetch = Callable[[str, Path], None]
+"""Takes a SHA-256, and where its file goes."""
 
-def stage(
-    server: Server, launch: UUID, folder: LaunchFolder, order: Order, spec: JobSpec, account: Account | None
-) -> Path:
+
+def stage(fetch: Fetch, folder: LaunchFolder, order: Order, spec: JobSpec) -> Path:
     """Returns the job's working directory. Starts afresh, so it may be repeated after a crash."""
     remove_tree(folder.work)
     folder.work.mkdir(mode=0o700)
     for path in (folder.code, folder.data, folder.output, folder.checkpoint):
         path.mkdir(mode=0o700)
     folder.metrics.touch(mode=0o600)
-    if digest := upload_digest(spec.code):
+    if not order.carrier and (digest := upload_digest(spec.code)):
         archive = folder.data / "code.tar"
-        server.fetch_upload(launch, digest, archive)
+        fetch(digest, archive)
         unpack(archive, folder.code)
         archive.unlink()
-    if spec.adapter:
-        job = spec.to_json()
-        if digest := upload_digest(spec.adapter.dataset):
-            job["adapter"]["dataset"] = str(folder.data / "dataset.jsonl")
-            server.fetch_upload(launch, digest, folder.data / "dataset.jsonl")
-        (folder.data / "job.json").write_text(json.dumps(job))
-    for name in order.checkpoint_files:
-        server.fetch_checkpoint(launch, name, folder.checkpoint.joinpath(*relative_parts(name)))
-    if account:
-        # `work` itself stays the worker's, so a job can't swap its output folder for a link.
-        for path in folder.work.rglob("*"):
-            os.chown(path, account.uid, account.gid, follow_symlinks=False)
-        folder.work.chmod(0o711)
+    for file in order.files:
+        fetch(file.sha256, folder.work.joinpath(*relative_parts(file.path)))
     if spec.workdir and not os.path.isdir(spec.workdir):
         raise UserError(
             f"workdir {spec.workdir} is no folder on this node. Pin a node that has it, or use code."
         )
     return Path(spec.workdir or folder.code)
+
+
+def hand_over(folder: LaunchFolder, account: Account) -> None:
+    """`work` itself stays the worker's, so a job can't swap its output folder for a link."""
+    for path in folder.work.rglob("*"):
+        os.chown(path, account.uid, account.gid, follow_symlinks=False)
+    folder.work.chmod(0o711)
 
 
 def unpack(archive: Path, target: Path) -> None:

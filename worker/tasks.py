@@ -32,14 +32,15 @@ def run_celery(agent: Agent, hello: wire.SyncReply) -> None:
     def launch(launch_id: str) -> None:
         agent.launch(UUID(launch_id))
 
-    def stop(launch_id: str) -> None:
+    def sync(_: str) -> None:
         agent.site.news.set()
 
     def keep_our_logging(**_: Any) -> None:
         """Celery leaves logging alone when this signal has a receiver."""
 
     app.task(name=wire.LAUNCH_TASK)(launch)
-    app.task(name=wire.STOP_TASK)(stop)
+    app.task(name=wire.STOP_TASK)(sync)
+    app.task(name=wire.SYNC_TASK)(sync)
     signals.setup_logging.connect(keep_our_logging, weak=False)
     # Celery warns about root because of pickled messages, which this app refuses. --run-as needs root.
     warnings.filterwarnings("ignore", category=SecurityWarning)

@@ -1,27 +1,54 @@
-from typing import Any
+import json
+from typing import Annotated, Any
 
-from django.db.models import QuerySet
+from django.db.models import QuerySet, TextField
+from django.db.models.functions import Cast
 from django.http import HttpRequest, StreamingHttpResponse
 from django.utils.text import slugify
-from ninja import Query, Router
+from ninja import Query, Router, Status
+from pydantic import Field
 
-from fleet.adapters import registry
+from fleet import news
+from fleet.accounts.auth import person
+from fleet.accounts.models import User
+from fleet.adapters import actions, registry
 from fleet.adapters.models import Adapter
-from fleet.jobs import access
+from fleet.jobs import access, present, submission
 from fleet.web.errors import find
 from fleet.web.files import as_download
 from fleet.web.paging import Paging, responses
 from gpufleet import schemas
+from gpufleet.fields import Count, Slug, Strict, Text
+from gpufleet.spec import JobSpec
 
 router = Router(tags=["adapters"])
+_NEW_JOB = responses(schemas.Job, 201)
 _ZIP = {"content": {"application/zip": {"schema": {"type": "string", "format": "binary"}}}}
+
+
+class AdapterFilter(Paging):
+    tag: Slug | None = None
+
+
+class Tags(Strict):
+    tags: list[Slug] = Field(max_length=20)
+
+
+class Prompt(Strict):
+    prompt: Annotated[Text, Field(min_length=1, max_length=20_000)]
+    max_new_tokens: Count = Field(128, ge=1, le=4096)
+
+
+class Changes(Strict):
+    adapter: dict[str, Any] = Field({}, description="Settings to change, such as steps, lr or dataset.")
 
 
 def adapters() -> QuerySet[Adapter]:
     return Adapter.objects.select_related("job__owner", "weights")
 
 
-def show_adapter(adapter: Adapter) -> schemas.Adapter:
+def show_adapter(adapter: Adapter, viewer: User) -> schemas.Adapter:
+    settings = adapter.job.parsed.adapter
     return schemas.Adapter(
         id=adapter.pk,
         name=adapter.name,
@@ -32,27 +59,45 @@ def show_adapter(adapter: Adapter) -> schemas.Adapter:
         steps=adapter.steps,
         first_loss=adapter.first_loss,
         last_loss=adapter.last_loss,
+        val_loss=adapter.val_loss,
+        base_revision=adapter.base_revision or None,
+        data_sha256=adapter.data_sha256 or None,
+        settings=settings.model_dump(mode="json") if settings and adapter.job.is_open_to(viewer) else {},
+        tags=adapter.tags,
         size_bytes=adapter.weights.size_bytes,
         sha256=adapter.weights.sha256,
         created_at=adapter.created_at,
     )
 
 
-def _adapter(adapter_id: int) -> Adapter:
+def any_adapter(adapter_id: int) -> Adapter:
     return find(
         adapters(), f"There is no adapter {adapter_id}. `gpufleet adapters` lists them.", pk=adapter_id
     )
 
 
+def own_adapter(request: HttpRequest, adapter_id: int) -> Adapter:
+    adapter = any_adapter(adapter_id)
+    access.own_job(request, adapter.job_id)
+    return adapter
+
+
+def tagged(tag: str | None) -> QuerySet[Adapter]:
+    """A tag is a plain name, so it can be looked for in the list's JSON on any database."""
+    if not tag:
+        return adapters()
+    return adapters().annotate(text=Cast("tags", TextField())).filter(text__contains=json.dumps(tag.lower()))
+
+
 @router.get("/adapters", response=responses(schemas.Page[schemas.Adapter]))
-def list_adapters(request: HttpRequest, query: Query[Paging]) -> dict[str, Any]:
+def list_adapters(request: HttpRequest, query: Query[AdapterFilter]) -> dict[str, Any]:
     """Newest first."""
-    return query.page(adapters(), show_adapter, newest_first=True)
+    return query.page(tagged(query.tag), lambda one: show_adapter(one, person(request)), newest_first=True)
 
 
 @router.get("/adapters/{adapter_id}", response=responses(schemas.Adapter))
 def get_adapter(request: HttpRequest, adapter_id: int) -> schemas.Adapter:
-    return show_adapter(_adapter(adapter_id))
+    return show_adapter(any_adapter(adapter_id), person(request))
 
 
 @router.get(
@@ -60,7 +105,40 @@ def get_adapter(request: HttpRequest, adapter_id: int) -> schemas.Adapter:
 )
 def download_adapter(request: HttpRequest, adapter_id: int) -> StreamingHttpResponse:
     """A zip with `adapter_config.json` and `adapter_model.safetensors` at its top."""
-    adapter = _adapter(adapter_id)
-    access.own_job(request, adapter.job_id)
+    adapter = own_adapter(request, adapter_id)
     response = StreamingHttpResponse(registry.zip_of(adapter), content_type="application/zip")
     return as_download(response, f"{slugify(adapter.name) or 'adapter'}.zip")
+
+
+@router.put("/adapters/{adapter_id}/tags", response=responses(schemas.Adapter))
+def set_tags(request: HttpRequest, adapter_id: int, body: Tags) -> schemas.Adapter:
+    adapter = own_adapter(request, adapter_id)
+    adapter.tags = sorted({tag.lower() for tag in body.tags})
+    adapter.save(update_fields=["tags"])
+    news.changed("adapters")
+    return show_adapter(adapter, person(request))
+
+
+@router.post("/adapters/{adapter_id}/continue", response=_NEW_JOB)
+def continue_adapter(request: HttpRequest, adapter_id: int, body: Changes = Changes()) -> Status[schemas.Job]:  # noqa: B008
+    """A job that trains on from this adapter, and registers a new one."""
+    return _submitted(request, actions.continuing(own_adapter(request, adapter_id), body.adapter))
+
+
+@router.post("/adapters/{adapter_id}/merge", response=_NEW_JOB)
+def merge_adapter(request: HttpRequest, adapter_id: int) -> Status[schemas.Job]:
+    """A job whose artifacts are the base model with the adapter merged in."""
+    return _submitted(request, actions.merging(own_adapter(request, adapter_id)))
+
+
+@router.post("/adapters/{adapter_id}/try", response=_NEW_JOB)
+def try_adapter(request: HttpRequest, adapter_id: int, body: Prompt) -> Status[schemas.Job]:
+    """A job whose artifact `answers.json` holds what the base and the adapter answer."""
+    return _submitted(
+        request, actions.trying(own_adapter(request, adapter_id), body.prompt, body.max_new_tokens)
+    )
+
+
+def _submitted(request: HttpRequest, spec: JobSpec) -> Status[schemas.Job]:
+    job = submission.submit(person(request), spec)
+    return Status(201, present.show_job(access.any_job(job.pk), person(request)))

@@ -1,4 +1,5 @@
 from django.db import models
+from django.urls import reverse
 
 from fleet.jobs.models import Artifact, Job
 
@@ -10,13 +11,20 @@ class Adapter(models.Model):
     weights = models.ForeignKey(Artifact, models.PROTECT, related_name="+")
     name = models.CharField(max_length=200)
     base_model = models.CharField(max_length=500)
+    base_revision = models.CharField(max_length=64, blank=True, help_text="Its commit on the Hub.")
+    data_sha256 = models.CharField(max_length=64, blank=True)
+    tags = models.JSONField(default=list, blank=True)
     rank = models.PositiveIntegerField()
     steps = models.PositiveIntegerField(null=True, blank=True)
     first_loss = models.FloatField(
         null=True, blank=True, help_text="The mean over the first tenth of the steps."
     )
     last_loss = models.FloatField(null=True, blank=True, help_text="The mean over the last tenth.")
+    val_loss = models.FloatField(null=True, blank=True, help_text="On the held-out examples, at the end.")
     created_at = models.DateTimeField(auto_now_add=True)
 
     def __str__(self) -> str:
         return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("adapter", args=[self.pk])

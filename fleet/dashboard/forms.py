@@ -41,7 +41,9 @@ class SubmitForm(forms.Form):
     base_model = _text(
         "Base model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name, or a folder on the hosts."
     )
-    dataset = _text("Data set", "/nfs/me/train.jsonl", "JSON Lines with text, or question and answer.")
+    dataset = _text(
+        "Data set", "/nfs/me/train.jsonl", "JSONL, JSON, CSV, Parquet or text; or hf://datasets/OWNER/NAME."
+    )
     steps = _text("Steps", "3 epochs")
     batch_size = _text("Batch size", "4")
     max_length = _text("Max length", "512")
@@ -63,6 +65,11 @@ class SubmitForm(forms.Form):
     retries = _text("Retries", "0")
     after = _text("After jobs", "12, 13")
     env = _lines("Environment", "SEED=1", "NAME=value, one a line.")
+    sweep = _lines(
+        "Sweep", "lr = 1e-4, 3e-4", "NAME = values, one a line: an adapter setting, or {NAME} in the command."
+    )
+    early_stopping = forms.BooleanField(required=False, label="Stop the sweep's losers early")
+    format = forms.CharField(widget=forms.HiddenInput, required=False)
     preemptible = forms.BooleanField(
         required=False, label="Preemptible: an urgent job may stop and requeue it"
     )
@@ -82,6 +89,13 @@ class SubmitForm(forms.Form):
                 raise InvalidInput(("labels", str(error))) from None
         if "env" in given:
             given["env"] = _variables(given["env"])
+        if "sweep" in given:
+            grid = _variables(given["sweep"], "sweep")
+            given["sweep"] = {
+                name: [one.strip() for one in values.split(",")] for name, values in grid.items()
+            }
+        if given["kind"] != "adapter":
+            given.pop("early_stopping", None)
         if "after" in given:
             given["after"] = given["after"].replace(",", " ").split()
         if "command" in given:
@@ -94,12 +108,14 @@ class SubmitForm(forms.Form):
 
     def blame(self, error: InvalidInput) -> None:
         for where, what in error.problems:
-            field = next((part for part in where.split(".") if part in self.fields), None)
+            field = next(
+                (part for part in where.split(".") if part in self.fields and part != "format"), None
+            )
             self.add_error(field, what[0].upper() + what[1:] if field else f"{where}: {what}")
 
 
-def _variables(text: str) -> dict[str, str]:
+def _variables(text: str, field: str = "env") -> dict[str, str]:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if bad := next((line for line in lines if "=" not in line), None):
-        raise InvalidInput(("env", f"{bad!r:.60} has no =; write NAME=value"))
+        raise InvalidInput((field, f"{bad!r:.60} has no =; write NAME=value"))
     return {name.strip(): value for name, _, value in (line.partition("=") for line in lines)}

@@ -1,7 +1,7 @@
 from django.urls import path
 from django.views.generic import RedirectView
 
-from fleet.dashboard.views import accuracy, jobs, nodes, submit, timeline
+from fleet.dashboard.views import accuracy, adapters, jobs, nodes, submit, sweeps, timeline
 
 urlpatterns = [
     path("", nodes.fleet, name="fleet"),
@@ -15,7 +15,13 @@ urlpatterns = [
     path("jobs/<int:job_id>/cancel", jobs.cancel, name="cancel"),
     path("submit", submit.submit, name="submit"),
     path("submit/preview", submit.preview, name="preview"),
-    path("adapters", jobs.adapters, name="adapters"),
+    path("sweeps/<int:sweep_id>", sweeps.sweep, name="sweep"),
+    path("sweeps/<int:sweep_id>/cancel", sweeps.cancel, name="cancel-sweep"),
+    path("curves", sweeps.curves, name="curves"),
+    path("adapters", adapters.adapters, name="adapters"),
+    path("adapters/compare", adapters.compare, name="compare"),
+    path("adapters/<int:adapter_id>", adapters.adapter, name="adapter"),
+    path("adapters/<int:adapter_id>/act", adapters.act, name="act-on-adapter"),
     path("timeline", timeline.timeline, name="timeline"),
     path("accuracy", accuracy.accuracy, name="accuracy"),
 ]

@@ -33,7 +33,7 @@ def _of_node(view: NodeView) -> Iterator[tuple[bool, str, str]]:
     if view.state == NodeState.OFFLINE:
         if node.last_seen_at:
             silent = show_duration((timezone.now() - node.last_seen_at).total_seconds())
-            jobs = f" It keeps its {len(view.launches)} job(s)." if view.launches else ""
+            jobs = f" It keeps its {view.jobs} job(s)." if view.launches else ""
             yield True, f"Offline for {silent}: {view.reason}.{jobs}", "Check the host and its worker."
         return
     if view.state == NodeState.UNHEALTHY:

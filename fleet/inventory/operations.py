@@ -9,7 +9,6 @@ from django.utils import timezone
 from fleet import news
 from fleet.accounts.models import User
 from fleet.inventory.models import Gpu, Node
-from fleet.inventory.overview import holding_launches
 from fleet.jobs import lifecycle
 from fleet.locking import exclusive
 from fleet.web.errors import Refusal
@@ -81,7 +80,7 @@ def declare_dead(node: Node, by: User) -> None:
 def retire(node: Node, by: User) -> None:
     """Take it out of the inventory. Its jobs, events and readings stay."""
     with _changing(node):
-        if holding_launches().filter(node=node, abandoned=False).exists() or (
+        if node.launches.holding().filter(abandoned=False).exists() or (
             node.online and node.launches.live().exists()
         ):
             remedy = "Drain it" if node.online else "Declare it dead"

@@ -11,7 +11,7 @@ from fleet.inventory import declared
 from fleet.inventory.models import CardSpeed, Gpu, Node
 from fleet.jobs.models import Launch, Reservation
 from gpufleet import wire
-from gpufleet.states import LaunchState, NodeState
+from gpufleet.states import NodeState
 from gpufleet.units import show_size
 
 FULL_DISK_MB = 200
@@ -117,6 +117,14 @@ class NodeView:
         return self.reading.ram_total_mb if self.reading else self.node.declared_ram_mb
 
     @property
+    def jobs(self) -> int:
+        return sum(not launch.base_key for launch in self.launches)
+
+    @property
+    def has_slot(self) -> bool:
+        return self.node.slots is None or self.jobs < self.node.slots
+
+    @property
     def reserved_cpus(self) -> float:
         return sum(launch.cpus for launch in self.launches)
 
@@ -171,10 +179,6 @@ class NodeView:
         return NodeState.ONLINE, ""
 
 
-def holding_launches() -> QuerySet[Launch]:
-    return Launch.objects.filter(state__in=[LaunchState.PENDING, LaunchState.PREPARING, LaunchState.RUNNING])
-
-
 def type_speeds() -> dict[str, float]:
     rows = sorted(CardSpeed.objects.all(), key=lambda row: row.speed is not None)
     return {scheduler.canonical_type(row.type): speed for row in rows if (speed := row.speed or row.measured)}
@@ -188,8 +192,9 @@ def load_fleet(nodes: QuerySet[Node] | None = None) -> list[NodeView]:
         gpus[gpu.node_id].append(gpu)
     launches: dict[int, list[Launch]] = defaultdict(list)
     reservations: dict[int, list[Reservation]] = defaultdict(list)
-    for launch in (
-        holding_launches().filter(node__in=nodes).prefetch_related("reservations", "attempts__job__owner")
+    holding = Launch.objects.holding().filter(node__in=nodes)
+    for launch in holding.prefetch_related(
+        "reservations", "attempts__job__owner", "riders__attempts__job__owner"
     ):
         launches[launch.node_id].append(launch)
         for reservation in launch.reservations.all():

@@ -14,8 +14,10 @@ from fleet.jobs.models import (
     Event,
     Job,
     Launch,
+    MemoryEstimate,
     Project,
     Reservation,
+    Sweep,
     Upload,
     Usage,
 )
@@ -55,6 +57,8 @@ for model, columns in {
     Event: ("at", "job", "kind", "text"),
     Artifact: ("path", "area", "launch", "size_bytes"),
     Upload: ("sha256", "size_bytes", "uploaded_by", "uploaded_at"),
+    Sweep: ("id", "name", "owner", "submitted_at"),
+    MemoryEstimate: ("__str__", "answer", "peaks_mb", "created_at"),
     Usage: ("user", "card_seconds", "at"),
 }.items():
     admin.site.register(model, ReadOnlyAdmin, list_display=columns, ordering=["-pk"])

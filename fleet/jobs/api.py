@@ -8,7 +8,7 @@ from ninja import Field, Header, Query, Router, Schema, Status
 from fleet.accounts.auth import person
 from fleet.jobs import access, lifecycle, present, streams, submission
 from fleet.jobs.models import Upload
-from fleet.web import files
+from fleet.web import files, resumable
 from fleet.web.errors import find
 from fleet.web.paging import Paging, responses
 from gpufleet import schemas
@@ -128,7 +128,7 @@ def list_artifacts(request: HttpRequest, job_id: int, query: Query[FilePage]) ->
 def get_artifact(request: HttpRequest, job_id: int, path: str, query: Query[Files]) -> FileResponse:
     found = access.files_of(access.own_job(request, job_id), query.attempt, query.checkpoint)
     file = find(found, f"Job {job_id} has no such file. GET /jobs/{job_id}/artifacts lists them.", path=path)
-    return files.send_blob(file.sha256, path.rpartition("/")[2])
+    return files.send_blob(request, file.sha256, path.rpartition("/")[2])
 
 
 @router.post("/uploads", response=responses(schemas.Upload, 201), openapi_extra={"requestBody": files.BINARY})
@@ -141,6 +141,30 @@ def upload(request: HttpRequest) -> Status[schemas.Upload]:
         blocks = request.FILES.getlist(next(iter(request.FILES)))[0].chunks()
     else:
         blocks = files.body_blocks(request, settings.MAX_UPLOAD_BYTES)
-    sha256, size = files.store_blob(blocks)
+    return Status(201, _register_upload(request, *files.store_blob(blocks)))
+
+
+@router.get("/uploads/resumable", response=responses(resumable.Received))
+def get_upload_progress(request: HttpRequest, whole: Query[resumable.Whole]) -> resumable.Received:
+    """How much of this file the server has from you."""
+    return resumable.received(f"user-{person(request).pk}", whole, _has_uploaded(request, whole))
+
+
+@router.put(
+    "/uploads/resumable", response=responses(schemas.Upload, 201), openapi_extra={"requestBody": files.BINARY}
+)
+def resume_upload(request: HttpRequest, rest: Query[resumable.Rest]) -> Status[schemas.Upload]:
+    """The body is the file from `offset` on. What arrives before a break is kept for a day."""
+    if not (rest.offset == rest.size and _has_uploaded(request, rest)):
+        sender = f"user-{person(request).pk}"
+        files.keep(resumable.receive(request, sender, rest, settings.MAX_UPLOAD_BYTES), rest.sha256)
+    return Status(201, _register_upload(request, rest.sha256, rest.size))
+
+
+def _has_uploaded(request: HttpRequest, whole: resumable.Whole) -> bool:
+    return Upload.objects.filter(pk=whole.sha256, size_bytes=whole.size, uploaded_by=person(request)).exists()
+
+
+def _register_upload(request: HttpRequest, sha256: str, size: int) -> schemas.Upload:
     Upload.objects.get_or_create(sha256=sha256, defaults={"size_bytes": size, "uploaded_by": person(request)})
-    return Status(201, schemas.Upload(ref=UPLOAD_PREFIX + sha256, sha256=sha256, size_bytes=size))
+    return schemas.Upload(ref=UPLOAD_PREFIX + sha256, sha256=sha256, size_bytes=size)

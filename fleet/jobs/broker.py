@@ -20,7 +20,15 @@ STALE_AFTER_S = 60
 
 def send(task: str, launch: Launch) -> None:
     """Sent after the commit, from another thread: a broker that is down must not stall anyone."""
-    message = (task, str(launch.pk), wire.queue_name(launch.node_id), time.monotonic())
+    _after_commit(task, str(launch.pk), launch.node_id)
+
+
+def ask_for_sync(node_id: int) -> None:
+    _after_commit(wire.SYNC_TASK, "", node_id)
+
+
+def _after_commit(task: str, argument: str, node_id: int) -> None:
+    message = (task, argument, wire.queue_name(node_id), time.monotonic())
     transaction.on_commit(lambda: _outbox().put(message))
 
 

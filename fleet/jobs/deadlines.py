@@ -51,7 +51,8 @@ class Watch:
             partial(self._of_silent_node, launch, now) for launch in waited_for.filter(node__online=False)
         ]
         steps += [
-            partial(_drain, launch) for launch in waited_for.filter(node__drain_at__lte=now, stop_reason="")
+            partial(_drain, launch)
+            for launch in waited_for.of_jobs().filter(node__drain_at__lte=now, stop_reason="")
         ]
         # A worker that reports but can't even make a launch's folder never claims it.
         unclaimed_since = cutoff - timedelta(seconds=CLAIM_S)
@@ -94,7 +95,9 @@ def _mark_offline(node: Node, cutoff: datetime) -> None:
         if Node.objects.filter(pk=node.pk, online=True, last_seen_at__lt=cutoff).update(online=False):
             node.note("Went offline.")
             news.changed("nodes", f"node.{node.pk}", plan=True)
-            for launch in node.launches.live().filter(abandoned=False).exclude(state=LaunchState.PENDING):
+            for launch in (
+                node.launches.live().of_jobs().filter(abandoned=False).exclude(state=LaunchState.PENDING)
+            ):
                 fate = (
                     "moves if its lease runs out" if launch.lease_s else "stays there, as it has no retries"
                 )

@@ -20,7 +20,7 @@ def still_fits(view: NodeView, allocation: Allocation) -> bool:
     ram_mb = allocation.ram_mb + sum(launch.ram_mb for launch in view.launches)
     return (
         view.state == NodeState.ONLINE
-        and (view.node.slots is None or len(view.launches) < view.node.slots)
+        and view.has_slot
         and view.reserved_cpus + allocation.cpus <= (view.cpus or 0) + 1e-6
         and ram_mb <= (view.ram_mb or ram_mb)
         and all(use.index in cards and _has_room(cards[use.index], use) for use in allocation.cards)

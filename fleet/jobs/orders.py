@@ -1,36 +1,83 @@
 """What a worker is told once it has claimed a launch."""
 
 from django.db.models import QuerySet
+from django.utils.crypto import salted_hmac
 
 from fleet.inventory.models import Node
+from fleet.jobs.artifacts import CHECKPOINT, own_path
 from fleet.jobs.models import Artifact, Launch, Reservation
 from gpufleet import wire
 from gpufleet.connection import is_loopback
-from gpufleet.states import LaunchState
+from gpufleet.spec import upload_digest
+from gpufleet.states import JobState
 
 # A whole card counts as free while a desktop holds up to this much of it.
 DESKTOP_MB = 1024
+# A rider reserves nothing, but its process needs a limit.
+RIDER_CPUS = 1
 
 
 def order_for(launch: Launch) -> wire.Order:
     attempt = launch.attempt
     job = attempt.job
     parts = list(attempt.launches.select_related("node"))
+    nodes = attempt.request["nodes"]
+    is_contest = job.sweep and job.sweep.spec.get("early_stopping")
     return wire.Order(
         job_id=job.pk,
         attempt=attempt.number,
         owner=job.owner.username,
         spec=job.spec,
-        cpus=launch.cpus,
+        cpus=launch.cpus or RIDER_CPUS,
         ram_mb=launch.ram_mb or None,
+        caps_ram=launch.caps_ram,
         cards=[_share(reservation) for reservation in launch.reservations.select_related("gpu")],
         lease_s=launch.lease_s,
         rank=launch.rank,
-        nodes=len(parts),
-        master_address=_address(parts[0].node) if len(parts) > 1 else "127.0.0.1",
+        nodes=nodes,
+        node_names=[part.node.name for part in parts],
+        master_address=_address(parts[0].node) if nodes > 1 else "127.0.0.1",
         master_port=attempt.master_port,
-        checkpoint_files=[_own_path(file) for file in checkpoint_for(launch).select_related("launch")],
+        key=salted_hmac("attempt", str(parts[0].pk), algorithm="sha256").hexdigest(),
+        files=[] if launch.base_key else _files(launch),
+        riders=launch.riders.holding().count(),
+        carrier=launch.carrier_id,
+        contest=str(job.sweep_id) if is_contest else None,
     )
+
+
+def may_fetch(launch: Launch, sha256: str) -> bool:
+    spec = launch.job.parsed
+    if sha256 in (upload_digest(spec.code), spec.adapter and upload_digest(spec.adapter.dataset)):
+        return True
+    return any(found.filter(sha256=sha256).exists() for found in _sources(launch).values())
+
+
+def _files(launch: Launch) -> list[wire.File]:
+    return [
+        wire.File(
+            path=f"{folder}/{own_path(file) if file.area == CHECKPOINT else file.path}", sha256=file.sha256
+        )
+        for folder, found in _sources(launch).items()
+        for file in found.select_related("launch")
+    ]
+
+
+def _sources(launch: Launch) -> dict[str, QuerySet[Artifact]]:
+    """By the folder that they go to: its checkpoint, its parents' outputs and the adapter it goes on from."""
+    attempt, job = launch.attempt, launch.job
+    earlier = {"launch__attempts__job": job, "launch__attempts__number__lt": attempt.number}
+    sources = {"checkpoint": Artifact.objects.filter(**earlier, launch__rank=launch.rank, area=CHECKPOINT)}
+    for parent in job.parents.all():
+        if parent.is_open_to(job.owner):
+            sources[f"inputs/{parent.pk}"] = _outputs(launch__attempts__job=parent)
+    if job.parsed.adapter and job.parsed.adapter.init_from:
+        sources["inputs/adapter"] = _outputs(launch__attempts__job__adapter=job.parsed.adapter.init_from)
+    return sources
+
+
+def _outputs(**of: object) -> QuerySet[Artifact]:
+    return Artifact.objects.filter(**of, launch__attempts__state=JobState.SUCCEEDED, area=wire.OUTPUT)
 
 
 def _share(reservation: Reservation) -> wire.CardShare:
@@ -50,29 +97,3 @@ def _address(node: Node) -> str:
     """A worker beside the server knows only its loopback address, so the inventory's is better there."""
     address: str = node.facts.get("address", "")
     return node.host if node.host and (not address or is_loopback(address)) else address
-
-
-def checkpoint_for(launch: Launch) -> QuerySet[Artifact]:
-    """The checkpoint folder as this rank left it in the latest earlier attempt that sent all of one."""
-    attempt = launch.attempt
-    source = (
-        Launch.objects.filter(
-            attempts__job=attempt.job_id,
-            attempts__number__lt=attempt.number,
-            rank=launch.rank,
-            state=LaunchState.ENDED,
-            artifacts__area="checkpoint",
-        )
-        .order_by("-attempts__number")
-        .first()
-    )
-    return source.artifacts.filter(area="checkpoint") if source else Artifact.objects.none()
-
-
-def stored_path(launch: Launch, path: str) -> str:
-    """In a gang, each rank but the first has a folder of its own among the job's files."""
-    return f"rank-{launch.rank}/{path}" if launch.rank else path
-
-
-def _own_path(file: Artifact) -> str:
-    return file.path.removeprefix(stored_path(file.launch, ""))

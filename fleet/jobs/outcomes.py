@@ -70,7 +70,11 @@ def _with_more_memory(
         if most_mb and (ram_mb := scheduler.grow_after_oom(request.ram_mb, attempt.peak_ram_mb, most_mb)):
             return replace(request, ram_mb=ram_mb), f", now asking for {show_size(ram_mb)} of RAM"
     elif request.gpus and (most_mb := scheduler.largest_vram_mb(request, nodes)):
-        held = [reservation for launch in attempt.launches.all() for reservation in launch.reservations.all()]
+        held = [
+            reservation
+            for launch in attempt.launches.all()
+            for reservation in launch.holder.reservations.all()
+        ]
         whole = any(reservation.whole for reservation in held)
         had_mb = min(scheduler.nominal_mb(r.gpu.vram_total_mb or 0) if r.whole else r.vram_mb for r in held)
         # After a whole card, any larger one is the next step.

@@ -1,23 +1,36 @@
 """Turning a job's `resources`, or their absence, into a request to the scheduler."""
 
-import re
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import scheduler
-from fleet.jobs.models import Job
+from fleet.inventory.overview import NodeView
+from fleet.jobs.models import Job, Upload
 from fleet.jobs.planning import snapshots, terms
-from gpufleet.spec import AdapterSpec, Resources
-from gpufleet.units import show_size
+from gpufleet.spec import Resources, upload_digest
+from gpufleet.units import MIB, show_size
 
 _Nodes = tuple[scheduler.Node, ...]
-ADAPTER_CPUS = (4, 2, 1)
 
 
-def request_for(job: Job, nodes: _Nodes, working: _Nodes) -> tuple[scheduler.Request, list[str]]:
-    """The request, and notes on whatever was chosen for the user. `working` are the enrolled nodes."""
+@dataclass
+class Sized:
+    request: scheduler.Request
+    notes: list[str] = field(default_factory=list)
+    """On whatever was chosen for the user."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    fleet: list[NodeView]
+    nodes: _Nodes
+
+    @classmethod
+    def of(cls, fleet: list[NodeView]) -> "Hardware":
+        return cls(fleet, terms.nodes_of(fleet))
+
+
+def as_asked(job: Job, nodes: _Nodes) -> Sized:
     spec = job.parsed
-    if spec.adapter and spec.resources is None:
-        return _for_adapter(spec.adapter, working)
     asked = spec.resources or Resources()
     request = scheduler.Request(
         nodes=asked.nodes,
@@ -26,20 +39,22 @@ def request_for(job: Job, nodes: _Nodes, working: _Nodes) -> tuple[scheduler.Req
         cpus=asked.cpus,
         ram_mb=asked.ram or 0,
         gpu_types=tuple(asked.gpu_types),
-        labels={**asked.labels, **(terms.TRAINER_LABEL if spec.adapter else {})},
+        labels={**asked.labels, **(terms.TRAINER_LABEL if spec.kind != "command" else {})},
         node=next(
             (node.name for node in nodes if node.name.lower() == (asked.node or "").lower()), asked.node
         ),
+        files=scheduler.Files(disk_mb=_uploads_mb(job)),
     )
-    if asked.vram != "auto":
-        return request, []
+    if asked.vram != "auto" or spec.adapter:
+        return Sized(request)
     learned = learned_memory(job, request, nodes)
     if learned is None or learned.vram_mb is None:
-        return request, [
-            "vram: auto has no earlier peak to go by, so this run takes whole cards and is measured."
-        ]
+        note = "vram: auto has no earlier peak to go by, so this run takes whole cards and is measured."
+        return Sized(request, [note])
     vram_mb = min(learned.vram_mb, scheduler.largest_vram_mb(request, nodes) or learned.vram_mb)
-    return replace(request, vram_mb=vram_mb), [f"vram: auto chose {show_size(vram_mb)}: {learned.basis}."]
+    return Sized(
+        replace(request, vram_mb=vram_mb), [f"vram: auto chose {show_size(vram_mb)}: {learned.basis}."]
+    )
 
 
 def learned_memory(job: Job, request: scheduler.Request, nodes: _Nodes) -> scheduler.MemorySuggestion | None:
@@ -49,29 +64,10 @@ def learned_memory(job: Job, request: scheduler.Request, nodes: _Nodes) -> sched
     return experience.memory(terms.work_of(job, terms.write_request(request)), simulated)
 
 
-def _for_adapter(adapter: AdapterSpec, nodes: _Nodes) -> tuple[scheduler.Request, list[str]]:
-    trainers = [node for node in nodes if terms.TRAINER_LABEL.items() <= node.labels.items()]
-    request = scheduler.Request(labels=terms.TRAINER_LABEL)
-    note = "No resources were given, and no node that can train has a card, so it runs on the CPU."
-    if any(node.cards for node in trainers):
-        sizes_known = any(card.total_mb for node in trainers for card in node.cards)
-        least_mb = least_vram_mb(adapter) if sizes_known else None
-        request = replace(request, gpus=1, vram_mb=least_mb, exclusive=least_mb is not None)
-        size = (
-            f" of at least {show_size(least_mb)}, going by the size in the model's name" if least_mb else ""
-        )
-        note = f"No resources were given, so it takes a whole card{size}."
-    choices = [replace(request, cpus=cpus) for cpus in ADAPTER_CPUS if cpus <= 2 or not request.gpus]
-    return next((one for one in choices if not scheduler.check_fit(one, nodes)), choices[-1]), [note]
-
-
-def least_vram_mb(adapter: AdapterSpec) -> int | None:
-    """The 16-bit weights plus a fifth and the CUDA runtime, if the name gives a size such as 135M or 8x7B."""
-    name = adapter.base_model.rstrip("/").rpartition("/")[2]
-    match = re.search(
-        r"(?<![a-z0-9.])(?:([0-9]{1,3})x)?([0-9]{1,4}(?:\.[0-9]+)?)([mb])(?![a-z0-9])", name.lower()
-    )
-    if not match:
-        return None
-    millions = int(match[1] or 1) * float(match[2]) * (1000 if match[3] == "b" else 1)
-    return round(millions * 1e6 * 2 * 1.2 / 2**20) + 1024
+def _uploads_mb(job: Job) -> int:
+    """Twice their size: code is unpacked, and a data set is tokenised."""
+    spec = job.parsed
+    digests = [upload_digest(spec.code), spec.adapter and upload_digest(spec.adapter.dataset)]
+    if not any(digests):
+        return 0
+    return 2 * sum(Upload.objects.filter(pk__in=digests).values_list("size_bytes", flat=True)) // MIB

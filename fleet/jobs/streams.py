@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -81,6 +82,17 @@ def read_metrics(
             if (point := parse_point(line)) is not None:
                 points.append(point)
     return points, offset, False
+
+
+def sample_metrics(launch: UUID, most: int) -> list[dict[str, Any]]:
+    """About `most` points from all over the file. Points of a rare kind, such as evaluations, all stay."""
+    lines = b"".join(read(launch, "metrics", 0, size_of(launch, "metrics"))).splitlines()
+    by_fields: dict[int, list[int]] = defaultdict(list)
+    for number, line in enumerate(lines):
+        by_fields[hash(tuple(line.split(b'"')[1::2][:8]))].append(number)
+    share = max(1, most // max(1, len(by_fields)))
+    kept = sorted(number for same in by_fields.values() for number in same[:: -(len(same) // share + 1)])
+    return [point for number in kept[:most] if (point := parse_point(lines[number])) is not None]
 
 
 def parse_point(line: bytes) -> dict[str, Any] | None:

@@ -2,48 +2,92 @@
 
 import hashlib
 import json
-import tarfile
 import time
 from dataclasses import replace
+from typing import TypeVar
+
+from django.db.models import QuerySet
 
 import scheduler
 from fleet.accounts.models import User
-from fleet.inventory.overview import NodeView, load_fleet
-from fleet.jobs import lifecycle, sizing
-from fleet.jobs.models import Job, Project, Upload
+from fleet.adapters import registry
+from fleet.inventory.overview import load_fleet
+from fleet.jobs import estimates, lifecycle, sizing, uploads
+from fleet.jobs.models import Job, MemoryEstimate, Project, Sweep
 from fleet.jobs.planning import snapshots, terms
+from fleet.jobs.sizing import Hardware
 from fleet.locking import exclusive
 from fleet.web.errors import Refusal
-from fleet.web.files import blob_path
-from gpufleet import schemas
-from gpufleet.datasets import read_examples
+from gpufleet import schemas, sweeps
 from gpufleet.errors import InvalidInput
 from gpufleet.fields import MAX_ID
-from gpufleet.spec import JobSpec, upload_digest
+from gpufleet.spec import JobSpec
 from gpufleet.states import JobState
 from gpufleet.units import show_size
+
+Sent = TypeVar("Sent", Job, Sweep)
 
 
 def submit(owner: User, spec: JobSpec, key: str = "") -> Job:
     """Once this returns, the job is on disk. The same `key` gives the same job again."""
-    if earlier := _sent_before(owner, spec, key):
+    if spec.sweep:
+        raise InvalidInput(("sweep", "makes several jobs; send it to POST /api/v1/sweeps"))
+    if earlier := _sent_before(owner.jobs.all(), spec, key):
         return earlier
-    _check_uploads(spec)
-    job, notes = _draft(owner, spec, load_fleet())
+    uploads.check(spec)
+    job, notes = _draft(owner, spec, Hardware.of(load_fleet()))
     job.idempotency_key = key
     with exclusive():
-        if earlier := _sent_before(owner, spec, key):
+        return _sent_before(owner.jobs.all(), spec, key) or _store(job, notes)
+
+
+def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
+    """All of its jobs are stored, or none."""
+    if not spec.sweep:
+        raise InvalidInput(("sweep", "is required; give values to try, such as {lr: [1e-4, 3e-4]}"))
+    if earlier := _sent_before(owner.sweeps.all(), spec, key):
+        return earlier
+    hardware, drafts = Hardware.of(load_fleet()), []
+    for point, variant in spec.variants():
+        uploads.check(variant)
+        job, notes = _draft(owner, variant, hardware)
+        job.name, job.params = variant.name or f"{_default_name(spec)} {sweeps.label(point)}"[:200], point
+        drafts.append((job, notes))
+    with exclusive():
+        if earlier := _sent_before(owner.sweeps.all(), spec, key):
             return earlier
-        job.project, _ = Project.objects.get_or_create(name=spec.project)
-        lifecycle.enqueue(job, spec.after, notes)
+        name = spec.name or _default_name(spec)
+        sweep = owner.sweeps.create(name=name, spec=spec.to_json(), idempotency_key=key)
+        for job, notes in drafts:
+            job.sweep = sweep
+            _store(job, notes)
+    return sweep
+
+
+def _store(job: Job, notes: list[str]) -> Job:
+    job.project, _ = Project.objects.get_or_create(name=job.parsed.project)
+    if job.estimate and job.estimate.pk is None:
+        # Another job of the sweep may have asked the same meanwhile.
+        job.estimate = (
+            MemoryEstimate.objects.filter(key=job.estimate.key, answer__isnull=True).first() or job.estimate
+        )
+        job.estimate.save()
+    lifecycle.enqueue(job, job.parsed.after, notes)
+    if job.estimate and not job.memory:
+        estimates.catch_up(job)
     return job
 
 
 def preview(owner: User, spec: JobSpec) -> schemas.Preview:
     """Stores nothing, and needs nothing to have been uploaded yet."""
     fleet, now_s = load_fleet(), time.time()
-    job, notes = _draft(owner, spec, fleet)
-    snapshot = snapshots.shared().take(fleet, now_s)
+    variants = [variant for _, variant in spec.variants()] if spec.sweep else [spec]
+    job, notes = _draft(owner, variants[0], Hardware.of(fleet))
+    if spec.sweep:
+        notes.append(f"This is the first of the sweep's {len(variants)} jobs.")
+    if job.estimate and not job.memory:
+        notes.append("Once it is submitted, a node estimates its memory.")
+    snapshot, _ = snapshots.shared().take(fleet, now_s)
     work = terms.work_of(job)
     simulated = snapshots.runs_simulated(work.request, snapshots.real_card_types(snapshot.nodes))
     parents = list(
@@ -57,7 +101,7 @@ def preview(owner: User, spec: JobSpec) -> schemas.Preview:
         after=tuple(parents),
     )
     answer = scheduler.preview(snapshot, newcomer, now_s)
-    if learned := sizing.learned_memory(job, work.request, snapshot.nodes):
+    if not spec.adapter and (learned := sizing.learned_memory(job, work.request, snapshot.nodes)):
         sizes = {"vram": learned.vram_mb, "ram": learned.ram_mb}
         enough = " and ".join(f"{name}: {show_size(mb)}" for name, mb in sizes.items() if mb)
         notes.append(f"Earlier runs suggest {enough} ({learned.basis}).")
@@ -72,67 +116,36 @@ def fingerprint(spec: JobSpec) -> str:
     return hashlib.sha256(json.dumps(spec.model_dump(mode="json"), sort_keys=True).encode()).hexdigest()
 
 
-def _sent_before(owner: User, spec: JobSpec, key: str) -> Job | None:
-    job = owner.jobs.filter(idempotency_key=key).first() if key else None
-    if job and fingerprint(job.parsed) != fingerprint(spec):
-        raise Refusal(
-            f"Idempotency-Key: was used for job {job.pk}, which differs from this one; send a new key"
-        )
-    return job
+def _sent_before(rows: QuerySet[Sent], spec: JobSpec, key: str) -> Sent | None:
+    earlier = rows.filter(idempotency_key=key).first() if key else None
+    if earlier and fingerprint(JobSpec.parse(earlier.spec)) != fingerprint(spec):
+        what = f"{earlier._meta.verbose_name} {earlier.pk}"
+        raise Refusal(f"Idempotency-Key: was used for {what}, which differs from this one; send a new key")
+    return earlier
 
 
-def _draft(owner: User, spec: JobSpec, fleet: list[NodeView]) -> tuple[Job, list[str]]:
+def _draft(owner: User, spec: JobSpec, hardware: Hardware) -> tuple[Job, list[str]]:
     """An unsaved job, and notes for its owner."""
     if unknown := set(spec.after) - set(Job.objects.filter(pk__in=spec.after).values_list("pk", flat=True)):
         raise InvalidInput(("after", f"there is no job {min(unknown)}; `gpufleet jobs` lists them"))
+    if spec.adapter and spec.adapter.init_from:
+        registry.check_start(owner, spec.adapter)
     job = Job(owner=owner, name=spec.name or _default_name(spec), spec=spec.to_json(), priority=spec.priority)
-    nodes = terms.nodes_of(fleet)
-    enrolled = tuple(node for node, view in zip(nodes, fleet, strict=True) if view.node.credential_digest)
-    request, notes = sizing.request_for(job, nodes, enrolled)
-    if not spec.wait_for_hardware and (misfit := scheduler.check_fit(request, nodes)):
-        chosen = f"{notes[0]} " if notes else ""
+    sized = estimates.size(job, hardware) if spec.adapter else sizing.as_asked(job, hardware.nodes)
+    if not spec.wait_for_hardware and (misfit := scheduler.check_fit(sized.request, hardware.nodes)):
         advice = "To queue it all the same, set wait_for_hardware: true."
-        raise InvalidInput((f"resources.{misfit.field}", f"{chosen}{misfit.message} {advice}"))
-    job.request = terms.write_request(request)
+        raise InvalidInput((f"resources.{misfit.field}", " ".join([misfit.message, *sized.notes, advice])))
+    job.request = terms.write_request(sized.request)
     if spec.ignored_variables:
-        notes.append(f"env: gpufleet sets {', '.join(spec.ignored_variables)} itself, so yours is ignored.")
-    return job, notes
+        sized.notes.append(
+            f"env: gpufleet sets {', '.join(spec.ignored_variables)} itself, so yours is ignored."
+        )
+    return job, sized.notes
 
 
 def _default_name(spec: JobSpec) -> str:
     if spec.adapter:
-        return f"{spec.adapter.base_model.rstrip('/').rpartition('/')[2]}-r{spec.adapter.rank}"[:200]
+        model = spec.adapter.base_model.rstrip("/").rpartition("/")[2][:150]
+        return model if spec.sweep else f"{model}-r{spec.adapter.rank}"
     words = spec.command if isinstance(spec.command, list) else [spec.command or ""]
     return "".join(char for char in " ".join(" ".join(words).split()) if char.isprintable())[:60] or "job"
-
-
-def _check_uploads(spec: JobSpec) -> None:
-    if spec.code is not None:
-        upload = _upload("code", spec.code)
-        if not tarfile.is_tarfile(blob_path(upload.pk)):
-            raise InvalidInput(("code", "that upload is not a tar archive; upload a .tar or .tar.gz"))
-    if spec.adapter is None:
-        return
-    dataset = spec.adapter.dataset
-    if upload_digest(dataset) is not None or not (dataset.startswith("/") or spec.code or spec.workdir):
-        _check_dataset(_upload("adapter.dataset", dataset))
-
-
-def _upload(field: str, reference: str) -> Upload:
-    upload = Upload.objects.filter(pk=upload_digest(reference)).first()
-    if upload is None:
-        other = ", or an absolute path on the hosts" if field != "code" else ""
-        advice = f"give the ref that POST /api/v1/uploads returns{other}; `gpufleet submit` uploads for you"
-        raise InvalidInput((field, f"{reference!r:.80} is not an upload; {advice}"))
-    return upload
-
-
-def _check_dataset(upload: Upload) -> None:
-    if upload.examples is None:
-        try:
-            upload.examples = sum(1 for _ in read_examples(blob_path(upload.pk)))
-        except InvalidInput as error:
-            raise InvalidInput(
-                *(("adapter.dataset", f"{where} {what}".strip()) for where, what in error.problems)
-            ) from None
-        upload.save(update_fields=["examples"])

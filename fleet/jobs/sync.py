@@ -8,7 +8,7 @@ from fleet import news
 from fleet.adapters import registry
 from fleet.inventory import discovery, enrolment
 from fleet.inventory.models import Node
-from fleet.jobs import lifecycle, progress, streams
+from fleet.jobs import digests, estimates, lifecycle, progress, streams, sweeps
 from fleet.jobs.models import Attempt, Launch
 from fleet.locking import exclusive
 from gpufleet import wire
@@ -43,6 +43,8 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
         for launch in launches:
             if launch.pk in arrivals:
                 _apply(launch, arrivals[launch.pk])
+        estimates.take_answers(node, message.answers)
+    rivals = sweeps.rivals_on(node) if any(launch.carrier_id for launch in launches) else {}
     return wire.SyncReply(
         interval_s=settings.SYNC_INTERVAL_S,
         queue=wire.queue_name(node.pk),
@@ -53,10 +55,12 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
                 stop=Reason(launch.stop_reason) if launch.stop_reason else None,
                 log_offset=streams.size_of(launch.pk, "log"),
                 metrics_offset=streams.size_of(launch.pk, "metrics"),
+                rivals=rivals.get(launch.pk, {}),
             )
             for launch in launches
             if launch.state != LaunchState.ENDED
         ],
+        inquiries=estimates.inquiries_of(node),
     )
 
 
@@ -71,8 +75,12 @@ def _store(launch: Launch, report: wire.LaunchReport) -> _Arrival:
         and streams.size_of(launch.pk, "metrics") >= report.metrics.size
     )
     succeeded = complete and report.ending and report.ending.reason == Reason.COMPLETED
-    flaw = registry.flaw_in(launch) if succeeded and launch.job.parsed.kind == "adapter" else ""
+    flaw = registry.flaw_in(launch) if succeeded and _makes_an_adapter(launch) else ""
     return _Arrival(report, log_grew, metrics_grew, complete, flaw)
+
+
+def _makes_an_adapter(launch: Launch) -> bool:
+    return not launch.base_key and launch.rank == 0 and launch.job.parsed.kind == "adapter"
 
 
 def _apply(launch: Launch, arrival: _Arrival) -> None:
@@ -83,7 +91,8 @@ def _apply(launch: Launch, arrival: _Arrival) -> None:
         return
     if report.age_s is not None and launch.state == LaunchState.PREPARING:
         lifecycle.started(launch, report.age_s)
-    attempts = [] if launch.abandoned else list(launch.attempts.filter(state=JobState.RUNNING))
+    served = Attempt.objects.filter(launches__carrier=launch) if launch.base_key else launch.attempts.all()
+    attempts = [] if launch.abandoned else list(served.filter(state=JobState.RUNNING))
     for attempt in attempts:
         _measure(attempt, launch, arrival)
     _take_notices(launch, attempts, report)
@@ -100,9 +109,12 @@ def _measure(attempt: Attempt, launch: Launch, arrival: _Arrival) -> None:
     fields: dict[str, object] = {
         name: peak
         for name in ("peak_ram_mb", "peak_vram_mb")
-        if (peak := getattr(report, name)) is not None and peak > (getattr(attempt, name) or -1)
+        # A rider's memory is its carrier's.
+        if not launch.carrier_id and (peak := getattr(report, name)) and peak > (getattr(attempt, name) or 0)
     }
-    if launch.rank == 0:
+    if launch.rank == 0 and not launch.base_key:
+        if arrival.metrics_grew or arrival.complete:
+            fields["metrics"] = digests.update(attempt.metrics, launch.pk, arrival.complete)
         latest = progress.update(attempt.progress, launch.pk, arrival.log_grew, arrival.metrics_grew)
         if latest != attempt.progress:
             fields["progress"] = latest

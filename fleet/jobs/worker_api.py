@@ -1,36 +1,44 @@
 """The routes that workers call. They are gpufleet's own protocol, so OpenAPI leaves them out."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 from uuid import UUID
 
 from django.conf import settings
 from django.http import FileResponse, Http404, HttpRequest, HttpResponse
 from django.utils import timezone
-from ninja import Router
+from ninja import Path, Query, Router
 from pydantic import BaseModel, ValidationError
 
 from fleet.inventory import enrolment
 from fleet.inventory.models import Node
-from fleet.jobs import lifecycle, orders, sync
-from fleet.jobs.models import Artifact, Launch
-from fleet.web import files
+from fleet.jobs import artifacts, lifecycle, orders, sync
+from fleet.jobs.models import Launch
+from fleet.web import files, resumable
 from fleet.web.errors import Unauthorized, find
 from gpufleet import __version__, schemas, wire
 from gpufleet.errors import InvalidInput
 from gpufleet.files import relative_parts
-from gpufleet.spec import upload_digest
 
 M = TypeVar("M", bound=wire.Message)
 router = Router()
-_INTERNAL: dict[str, Any] = {"auth": None, "include_in_schema": False}
+Area = Annotated[str, Path(pattern=wire.AREA_PATTERN)]
+_FILE = "/launches/{launch_id}/files/{area}/{path:path}"
 
 
 def _secret(request: HttpRequest) -> str:
     return request.headers.get("Authorization", "").removeprefix("Bearer ")
 
 
-def _node(request: HttpRequest) -> Node:
+def _authenticate(request: HttpRequest) -> Node:
     return enrolment.node_of(_secret(request))
+
+
+_INTERNAL: dict[str, Any] = {"auth": _authenticate, "include_in_schema": False}
+
+
+def _node(request: HttpRequest) -> Node:
+    node: Node = request.auth  # type: ignore[attr-defined]
+    return node
 
 
 def _launch(request: HttpRequest, launch_id: UUID) -> Launch:
@@ -51,7 +59,7 @@ def _write(message: BaseModel) -> HttpResponse:
     return HttpResponse(message.model_dump_json(), content_type="application/json")
 
 
-@router.post("/enrol", **_INTERNAL)
+@router.post("/enrol", auth=None, include_in_schema=False)
 def enrol(request: HttpRequest) -> HttpResponse:
     if not _secret(request):
         raise Unauthorized("Send a join token as `Authorization: Bearer TOKEN`.")
@@ -87,32 +95,39 @@ def ready(request: HttpRequest, launch_id: UUID) -> HttpResponse:
     return _write(wire.Readiness(waiting_for=[part.node.name for part in parts if not part.ready]))
 
 
-@router.get("/launches/{launch_id}/uploads/{digest}", **_INTERNAL)
-def get_upload(request: HttpRequest, launch_id: UUID, digest: str) -> FileResponse:
-    spec = _launch(request, launch_id).job.parsed
-    if digest not in (upload_digest(spec.code), spec.adapter and upload_digest(spec.adapter.dataset)):
-        raise Http404("This launch's job names no such upload.")
-    return files.send_blob(digest, digest)
+@router.get("/launches/{launch_id}/blobs/{sha256}", **_INTERNAL)
+def get_blob(request: HttpRequest, launch_id: UUID, sha256: str) -> FileResponse:
+    if not orders.may_fetch(_launch(request, launch_id), sha256):
+        raise Http404("This launch's job needs no such file.")
+    return files.send_blob(request, sha256, sha256)
 
 
-@router.get("/launches/{launch_id}/checkpoint/{path:path}", **_INTERNAL)
-def get_checkpoint_file(request: HttpRequest, launch_id: UUID, path: str) -> FileResponse:
+@router.get(_FILE, response=resumable.Received, **_INTERNAL)
+def get_progress(
+    request: HttpRequest, launch_id: UUID, area: str, path: str, whole: Query[resumable.Whole]
+) -> resumable.Received:
     launch = _launch(request, launch_id)
-    file = find(
-        orders.checkpoint_for(launch), f"The checkpoint has no {path}.", path=orders.stored_path(launch, path)
-    )
-    return files.send_blob(file.sha256, "checkpoint")
+    return resumable.received(launch.pk.hex, whole, _has_sent(launch, whole))
 
 
-@router.put("/launches/{launch_id}/files/{area}/{path:path}", **_INTERNAL)
-def put_file(request: HttpRequest, launch_id: UUID, area: wire.Area, path: str) -> HttpResponse:
+@router.put(_FILE, **_INTERNAL)
+def put_file(
+    request: HttpRequest, launch_id: UUID, area: Area, path: str, rest: Query[resumable.Rest]
+) -> HttpResponse:
     launch = _launch(request, launch_id)
     relative_parts(path)
-    sha256, size = files.store_blob(files.body_blocks(request, settings.MAX_ARTIFACT_BYTES))
-    Artifact.objects.update_or_create(
-        launch=launch,
-        area=area,
-        path=orders.stored_path(launch, path),
-        defaults={"sha256": sha256, "size_bytes": size},
-    )
+    arrived = None
+    if not (rest.offset == rest.size and _has_sent(launch, rest)):
+        arrived = resumable.receive(request, launch.pk.hex, rest, settings.MAX_ARTIFACT_BYTES)
+    artifacts.add(launch, area, path, rest, arrived)
+    return _write(wire.Message())
+
+
+def _has_sent(launch: Launch, whole: resumable.Whole) -> bool:
+    return launch.artifacts.filter(sha256=whole.sha256, size_bytes=whole.size).exists()
+
+
+@router.post("/launches/{launch_id}/checkpoints/draft-{draft}", **_INTERNAL)
+def seal_checkpoint(request: HttpRequest, launch_id: UUID, draft: str) -> HttpResponse:
+    artifacts.seal(_launch(request, launch_id), f"draft-{draft}")
     return _write(wire.Message())

@@ -18,7 +18,7 @@ _LIMITS = {
     "/admin/inventory/node/import": 16 * MIB,
 }
 # These check the sender first, then the length, and stream the body to disk.
-_STREAMED = re.compile(r"/api/v1/uploads$|/api/v1/worker/launches/[^/]+/files/")
+_STREAMED = re.compile(r"/api/v1/uploads(/resumable)?$|/api/v1/worker/launches/[^/]+/files/")
 
 
 def header(scope: Scope, name: str) -> str:

@@ -34,6 +34,10 @@ class TooLarge(Refusal):
     status = 413
 
 
+class OutOfRange(Refusal):
+    status = 416
+
+
 def find(rows: QuerySet[M], missing: str, **lookup: Any) -> M:
     """The one row, or a 404 that says `missing`."""
     storable = not any(isinstance(value, str) and "\0" in value for value in lookup.values())

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from django.core.files.storage import default_storage
 from django.http import FileResponse, HttpRequest, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
-from fleet.web.errors import LengthRequired, TooLarge
+from fleet.web.errors import LengthRequired, OutOfRange, TooLarge
 from gpufleet.errors import InvalidInput
 from gpufleet.units import MIB, show_bytes
 
@@ -59,18 +60,31 @@ def store_blob(blocks: Iterable[bytes]) -> tuple[str, int]:
             file.flush()
             os.fsync(file.fileno())
             size = file.tell()
-        target = blob_path(digest.hexdigest())
-        target.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(name, target)
+        keep(Path(name), digest.hexdigest())
     finally:
         Path(name).unlink(missing_ok=True)
     return digest.hexdigest(), size
 
 
-def send_blob(sha256: str, filename: str) -> FileResponse:
+def keep(file: Path, sha256: str) -> None:
+    blob_path(sha256).parent.mkdir(parents=True, exist_ok=True)
+    os.replace(file, blob_path(sha256))
+
+
+def send_blob(request: HttpRequest, sha256: str, filename: str) -> FileResponse:
     """Always a download: a job's file must never be rendered as a page of this site."""
-    response = FileResponse(blob_path(sha256).open("rb"), content_type="application/octet-stream")
+    size = blob_path(sha256).stat().st_size
+    rest = re.fullmatch(r"bytes=([0-9]{1,18})-", request.headers.get("Range", ""))
+    start = int(rest[1]) if rest and request.headers.get("If-Range", f'"{sha256}"') == f'"{sha256}"' else 0
+    if start and start >= size:
+        raise OutOfRange(f"Range: the file has only {size} bytes")
+    file = blob_path(sha256).open("rb")
+    file.seek(start)
+    response = FileResponse(file, content_type="application/octet-stream", status=206 if start else 200)
     response.block_size = MIB
+    response["Accept-Ranges"], response["ETag"] = "bytes", f'"{sha256}"'
+    if start:
+        response["Content-Range"] = f"bytes {start}-{size - 1}/{size}"
     return as_download(response, filename)  # type: ignore[return-value]
 
 

@@ -1,7 +1,8 @@
 """Following a job to its end: its log, gpufleet's notices, and a progress bar."""
 
 import time
-from typing import BinaryIO
+from collections.abc import Callable
+from typing import BinaryIO, TypeVar
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
 
@@ -11,8 +12,65 @@ from gpufleet.client import Client
 from gpufleet.connection import Unreachable
 from gpufleet.states import JobState
 
+T = TypeVar("T")
+
 POLL_S = 0.25
 OUTAGE_PATIENCE_S = 1800
+
+
+def _poll(step: Callable[[], T | None]) -> T:
+    """Until `step` gives something. Waits out a restart of the server."""
+    down_since = None
+    while True:
+        try:
+            if result := step():
+                return result
+            down_since = None
+        except Unreachable as error:
+            if down_since is None:
+                down_since = time.monotonic()
+                remark(f"{error} Jobs are not affected; waiting.")
+            if time.monotonic() > down_since + OUTAGE_PATIENCE_S:
+                raise
+        time.sleep(POLL_S)
+
+
+def follow_sweep(client: Client, sweep: schemas.Sweep) -> schemas.Sweep:
+    def step() -> schemas.Sweep | None:
+        now = client.call(schemas.Sweep, "GET", f"/sweeps/{sweep.id}")
+        done = sum(
+            1 if one.state.ended else one.progress.step / one.progress.total_steps if one.progress else 0
+            for one in now.leaderboard
+        )
+        bar.update(
+            task, completed=done, description=f"{describe.counts(now)}; ends: {describe.finishes(now.eta)}"
+        )
+        if now.ended:
+            return now
+        time.sleep(0.75)
+        return None
+
+    with _new_bar() as bar:
+        task = bar.add_task("", total=len(sweep.job_ids))
+        try:
+            return _poll(step)
+        except KeyboardInterrupt:
+            remark(f"Sweep {sweep.id} goes on. `gpufleet sweeps cancel {sweep.id}` stops it.")
+            raise
+
+
+def _new_bar() -> Progress:
+    return Progress(
+        SpinnerColumn(),
+        BarColumn(bar_width=24),
+        TaskProgressColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=remarks,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not remarks.is_terminal,
+    )
 
 
 class Follower:
@@ -25,35 +83,12 @@ class Follower:
         self._offset = self._events_seen = 0
         self._line_is_open = False
         self._said_wait = ""
-        self._bar = Progress(
-            SpinnerColumn(),
-            BarColumn(bar_width=24),
-            TaskProgressColumn(),
-            TextColumn("{task.description}", markup=False),
-            console=remarks,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-            disable=not remarks.is_terminal,
-        )
+        self._bar = _new_bar()
         self._task = self._bar.add_task("", total=None)
 
     def follow(self) -> schemas.Job:
-        """Waits out a restart of the server."""
-        down_since = None
         try:
-            while True:
-                try:
-                    if job := self._step():
-                        return job
-                    down_since = None
-                except Unreachable as error:
-                    if down_since is None:
-                        down_since = time.monotonic()
-                        remark(f"{error} The job is not affected; waiting.")
-                    if time.monotonic() > down_since + OUTAGE_PATIENCE_S:
-                        raise
-                time.sleep(POLL_S)
+            return _poll(self._step)
         except KeyboardInterrupt:
             remark(f"Job {self._job_id} goes on. `gpufleet cancel {self._job_id}` stops it.")
             raise

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpufleet.cli.options import Attempt, JobId, Json, connect
+from gpufleet.cli.options import Attempt, JobId, Json, Limit, connect
 from gpufleet.errors import UserError
 from gpufleet.states import JobState
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from gpufleet import schemas
 
 app = typer.Typer()
-Limit = Annotated[int, typer.Option(min=1, help="How many to show, newest first.")]
 
 
 @app.command()
@@ -82,6 +81,8 @@ def status(
         ("Placement", job.placement.summary),
         ("When", _when(job)),
         ("Basis", job.eta.basis),
+        ("Memory", job.memory and job.memory.total_mb and job.memory.in_words()),
+        ("Sweep", job.sweep_id),
         ("Adapter", job.adapter_id),
     ]
     for attempt in job.attempts:
@@ -182,24 +183,6 @@ def download(
     for file in files:
         with output.transfer_bar(file.path) as on_progress:
             url = f"/jobs/{job_id}/artifacts/{quote(file.path)}?{urlencode(which)}"
-            transfer.download(client.http, url, out.joinpath(*relative_parts(file.path)), on_progress)
+            target = out.joinpath(*relative_parts(file.path))
+            transfer.download(client.http, url, target, file.sha256, transfer.for_a_minute(), on_progress)
     print(f"Saved {len(files)} file{'s' if len(files) > 1 else ''} in {out}")
-
-
-@app.command()
-def adapters(limit: Limit = 50, as_json: Json = False) -> None:
-    """List trained adapters. `download JOB` fetches one."""
-    from gpufleet import schemas
-    from gpufleet.cli import output
-
-    found = list(islice(connect().items(schemas.Adapter, "/adapters"), limit))
-    if as_json:
-        output.print_json(found)
-    elif found:
-        rows = (
-            (a.id, a.name, a.job_id, a.base_model, a.rank, a.steps, a.last_loss and f"{a.last_loss:.3f}")
-            for a in found
-        )
-        output.print_table(("ID", "NAME", "JOB", "BASE MODEL", "RANK", "STEPS", "LOSS"), rows)
-    else:
-        output.remark("No adapters yet. Submit a job with `kind: adapter`.")

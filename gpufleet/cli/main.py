@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import gpufleet
-from gpufleet.cli import account, doctor, jobs, nodes, programs, submitting
+from gpufleet.cli import account, adapters, doctor, jobs, nodes, programs, submitting, sweeps
 from gpufleet.errors import UserError
 
 app = typer.Typer(
@@ -17,7 +17,8 @@ app = typer.Typer(
 )
 for part in (programs, account, submitting, jobs, doctor):
     app.add_typer(part.app)
-app.add_typer(nodes.app, name="nodes")
+for name, part in {"sweeps": sweeps, "adapters": adapters, "nodes": nodes}.items():
+    app.add_typer(part.app, name=name)
 
 
 def _show_version(wanted: bool) -> None:

@@ -11,7 +11,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 from rich.table import Table
 from rich.text import Text
 
-from gpufleet import describe, schemas
+from gpufleet import describe, schemas, sweeps
+from gpufleet.states import Reason
 from gpufleet.transfer import OnProgress
 
 _COLOURS = {
@@ -44,7 +45,7 @@ def print_json(data: BaseModel | Iterable[BaseModel]) -> None:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=None, pad_edge=False, show_header=any(header), header_style="bold")
     for title in header:
-        table.add_column(title, overflow="fold")
+        table.add_column(Text(title), overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(cell), _COLOURS.get(str(cell), "")) for cell in row))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
@@ -62,6 +63,25 @@ def print_placement(placement: schemas.Placement, eta: schemas.Eta | None) -> No
         )
     if placement.others:
         print(plain(placement.others))
+
+
+def print_leaderboard(sweep: schemas.Sweep) -> None:
+    board = sweep.leaderboard
+    params = list(dict.fromkeys(key for one in board for key in one.params))
+    metrics = list(dict.fromkeys(name for one in board for name in one.metrics))[:8]
+    rows = (
+        (
+            one.job_id,
+            one.reason.label if one.reason == Reason.STOPPED_EARLY else one.state,
+            *(sweeps.as_text(one.params.get(key, "")) for key in params),
+            one.progress and f"{one.progress.step:g}/{one.progress.total_steps:g}",
+            *(describe.number(one.metrics.get(name)) for name in metrics),
+            one.adapter_id,
+        )
+        for one in board
+    )
+    with_adapters = "ADAPTER" if any(one.adapter_id for one in board) else ""
+    print_table(("JOB", "STATE", *map(plain, params), "STEP", *map(plain, metrics), with_adapters), rows)
 
 
 def _candidate_row(one: schemas.Candidate) -> tuple[object, ...]:

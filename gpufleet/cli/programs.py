@@ -80,6 +80,7 @@ def worker(
     cgroups: Annotated[
         bool | None, typer.Option(help="Whether to use cgroups where it may. [default: yes]")
     ] = None,
+    mps: Annotated[bool | None, typer.Option(help="Run jobs that share a card under NVIDIA MPS.")] = None,
     memory_wait: Annotated[
         Text, typer.Option(help="How long a launch waits for memory. [default: 20s]")
     ] = None,
@@ -99,6 +100,7 @@ def worker(
         "simulate": simulate,
         "run_as": run_as,
         "cgroups": cgroups,
+        "mps": mps,
         "memory_wait": memory_wait,
         "log_cap": log_cap,
         "user_map": pairs("--user-map", user_map.split(",")) if user_map and user_map != "none" else user_map,

@@ -3,11 +3,10 @@ from typing import Annotated
 
 import typer
 
-from gpufleet.cli.options import Json
+from gpufleet.cli.options import Json, Wait
 from gpufleet.cli.programs import pairs
 
 app = typer.Typer()
-Wait = Annotated[bool, typer.Option("--wait", "-w", help="Follow the job, and exit with its status.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show where and when it would run; submit nothing.")]
 Text = str | None
 

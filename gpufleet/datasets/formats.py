@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from gzip import BadGzipFile
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 from gpufleet import textfiles
 from gpufleet.datasets import jsonrows
@@ -20,7 +20,7 @@ from gpufleet.units import MIB
 __all__ = ["BY_SUFFIX", "BadGzipFile", "NeedsPyarrow", "rows"]
 
 # Other formats show in a file's content. These two can be mistaken for each other.
-BY_SUFFIX = {".txt": "text", ".md": "text", ".csv": "csv", ".tsv": "csv"}
+BY_SUFFIX: dict[str, Literal["text", "csv"]] = {".txt": "text", ".md": "text", ".csv": "csv", ".tsv": "csv"}
 HEADER_WITHIN_LINES = 50
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"

@@ -1,5 +1,6 @@
 """A person and a worker, each talking to the server through its real routes."""
 
+import hashlib
 import secrets
 
 from django.test import Client
@@ -70,17 +71,20 @@ class Host:
 
     def call(self, path, body, token=None, method="post", content_type="application/json"):
         headers = {"Authorization": f"Bearer {token or self.credential}", wire.MACHINE_HEADER: self.machine}
-        return getattr(Client(headers=headers), method)(f"/api/v1/worker{path}", body, content_type)
+        sent = (body, content_type) if method != "get" else ()
+        return getattr(Client(headers=headers), method)(f"/api/v1/worker{path}", *sent)
 
     def enrol(self, token):
         body = {"protocol": wire.PROTOCOL, "name": self.name, "credential": self.credential}
         response = self.call("/enrol", body, token)
         assert response.status_code == 200, response.json()
 
-    def send(self, *reports):
+    def send(self, *reports, **more):
         cards = [{"uuid": f"GPU-{self.name}-{one['index']}", **one} for one in self.cards]
         reading = {"cpus": 8, "ram_total_mb": 65536, "ram_available_mb": 60000, "cards": cards} | self.reading
-        message = wire.Sync(protocol=wire.PROTOCOL, facts=self.facts, reading=reading, launches=reports)
+        message = wire.Sync(
+            protocol=wire.PROTOCOL, facts=self.facts, reading=reading, launches=reports, **more
+        )
         return self.call("/sync", message.model_dump_json())
 
     def sync(self, *reports):
@@ -94,9 +98,10 @@ class Host:
         started = []
         for launch in [launch for launch in self.wanted if launch not in self.launches.values()]:
             order = self.call(f"/launches/{launch}/claim", {"nonce": "one folder"}).json()
-            self.orders[order["job_id"]], self.launches[order["job_id"]] = order, launch
-            self.report(order["job_id"])
-            started.append(order["job_id"])
+            key = f"carrier {launch}" if order["riders"] else order["job_id"]
+            self.orders[key], self.launches[key] = order, launch
+            self.report(key)
+            started += [] if order["riders"] else [key]
         return started
 
     def report(self, job_id, state="running", log=b"", metrics=b"", offset=0, launch=None, **fields):
@@ -114,8 +119,32 @@ class Host:
         plan()
 
     def put(self, job_id, path, data, area="output"):
-        url = f"/launches/{self.launches[job_id]}/files/{area}/{path}"
+        whole = f"sha256={hashlib.sha256(data).hexdigest()}&size={len(data)}"
+        url = f"/launches/{self.launches[job_id]}/files/{area}/{path}?{whole}"
         assert self.call(url, data, method="put", content_type="application/octet-stream").status_code == 200
+
+    def checkpoint(self, job_id, files, seal=True):
+        draft = f"draft-{secrets.token_hex(6)}"
+        for path, data in files.items():
+            self.put(job_id, path, data, draft)
+        if seal:
+            assert self.call(f"/launches/{self.launches[job_id]}/checkpoints/{draft}", {}).status_code == 200
+
+    def files_for(self, job_id):
+        """All that its order says to fetch."""
+        url = f"/launches/{self.launches[job_id]}/blobs"
+        found = self.orders[job_id]["files"]
+        return {
+            file["path"]: b"".join(self.call(f"{url}/{file['sha256']}", None, method="get")) for file in found
+        }
+
+    def answer(self, **answer):
+        """Answer every open question about memory alike. Returns the questions."""
+        plan()
+        inquiries = self.send().json()["inquiries"]
+        self.send(answers=dict.fromkeys((inquiry["id"] for inquiry in inquiries), answer))
+        plan()
+        return [inquiry["question"] for inquiry in inquiries]
 
     def told_to_stop(self, job_id):
         self.sync()

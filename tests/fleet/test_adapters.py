@@ -1,5 +1,6 @@
 import hashlib
 import io
+import json
 import zipfile
 
 import numpy as np
@@ -19,7 +20,11 @@ def trained(api, host):
         node.put(job, "adapter_config.json", b'{"r": 2}')
         if weights is not None:
             node.put(job, "adapter_model.safetensors", weights)
+        node.put(
+            job, "training.json", json.dumps({"steps": 5, "val_loss": 1.5, "data_sha256": "ab"}).encode()
+        )
         node.end(job)
+        train.node = node
         return api.job(job)
 
     return train
@@ -52,3 +57,47 @@ def test_training_that_exits_0_with_a_bad_file_fails_and_registers_nothing(api, 
     assert (job["state"], job["reason"], job["adapter_id"]) == ("failed", "bad_adapter", None)
     assert words in job["detail"]
     assert api.get("/adapters").json()["items"] == []
+
+
+def test_an_adapter_keeps_its_record_and_is_found_by_its_tags(api, trained):
+    trained(SOUND)
+    assert (
+        api.client.put("/api/v1/adapters/1/tags", {"tags": ["Best", "v2"]}, "application/json").status_code
+        == 200
+    )
+    [found] = api.get("/adapters", tag="best").json()["items"]
+    assert (found["tags"], found["val_loss"], found["data_sha256"]) == (["best", "v2"], 1.5, "ab")
+    assert found["settings"]["rank"] == 2
+    assert api.get("/adapters", tag="v").json()["items"] == []
+    assert "best v2" in api.page("/adapters/1")
+
+
+@pytest.mark.parametrize(
+    ("action", "body", "folder"),
+    [
+        ("continue", {"adapter": {"steps": 9}}, "adapter"),
+        ("merge", {}, "1"),
+        ("try", {"prompt": "$(x)"}, "1"),
+    ],
+)
+def test_a_job_made_from_an_adapter_gets_its_files_and_is_its_owners_to_make(
+    api, person, trained, action, body, folder
+):
+    trained(SOUND)
+    assert person("ann").post(f"/adapters/1/{action}", body).status_code == 403
+    job = api.post(f"/adapters/1/{action}", body).json()["id"]
+    trained.node.answer(weights_mb=1)
+    assert trained.node.start() == [job]
+    assert trained.node.files_for(job)[f"inputs/{folder}/adapter_model.safetensors"] == SOUND
+
+
+def test_another_person_cant_get_at_an_adapter_through_a_job(api, person, trained):
+    parent, ann = trained(SOUND), person("ann")
+    adapter = {"base_model": "lab/tiny", "dataset": "/data", "rank": 2, "init_from": 1}
+    assert (
+        "you have no adapter 1" in ann.post("/jobs", {"kind": "adapter", "adapter": adapter}).json()["detail"]
+    )
+    child = ann.submit(after=[parent["id"]])
+    assert trained.node.start() == [child]
+    assert trained.node.files_for(child) == {}
+    assert ann.get("/adapters/1").json()["settings"] == {}

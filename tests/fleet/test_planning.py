@@ -110,12 +110,12 @@ def test_a_preempted_job_is_requeued_at_no_cost_with_its_checkpoint(api, host):
     node.start()
     urgent = api.submit(resources={"gpus": 1}, priority=90)
     assert node.told_to_stop(victim) == "preempted"
-    node.put(victim, "state/model.pt", b"weights", "checkpoint")
+    node.checkpoint(victim, {"state/model.pt": b"weights"})
     node.end(victim, "preempted", 143)
     assert node.start() == [urgent]
     node.end(urgent)
     assert node.start() == [victim]
-    assert node.orders[victim]["checkpoint_files"] == ["state/model.pt"]
+    assert node.files_for(victim) == {"checkpoint/state/model.pt": b"weights"}
 
 
 def test_history_gives_an_eta_and_a_queued_job_starts_when_the_running_one_should_end(api, host):

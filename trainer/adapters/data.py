@@ -47,6 +47,7 @@ class Data:
                 f"None of the {self.skipped} examples has an answer token within {self.max_length} tokens. "
                 "Raise adapter.max_length, and check that they have answers."
             )
+        self.prompt_format: str = self._store.notes["format"]
         # The split doesn't depend on the job's seed, so that a sweep's losses can be compared.
         count = held_out_count(settings.validation, len(self._store))
         self._held_out = np.sort(_permutation(len(self._store), 2**32 - 1)[:count])
@@ -87,6 +88,7 @@ class Data:
                         notes["skipped"] += 1
                     else:
                         notes["cut"] += was_cut
+                        notes.setdefault("format", tokens.prompt_format(example, self._tokenizer))
                         yield sample.stored
             except InvalidInput as error:
                 raise TrainingError(

@@ -39,6 +39,7 @@ class Engine:
         self._base, self._schedule = base, schedule
         self._scorer, self._room, self._contests = Scorer(base), Room(base, limit_mb), Contests()
         self.members: list[Member] = []
+        self._admitted = 0
 
     def run(self, arrivals: queue.Queue[Seat | None]) -> None:
         """Train the jobs as they arrive. After a None, return once none is left."""
@@ -61,8 +62,7 @@ class Engine:
         except Exception as error:
             seat.say(last_words(error))
             return seat.leave(1)
-        for member in self.members:
-            member.most_neighbours = max(member.most_neighbours, len(self.members) - 1)
+        self._admitted += 1
         return self._room.forget()
 
     def turn(self) -> None:
@@ -173,7 +173,7 @@ class Engine:
         with self._guarding(member):
             if why_early:
                 member.seat.say(why_early)
-            member.save(self._room.measured())
+            member.save({"shared_with": self._admitted - 1, **self._room.measured()})
             self._part_with(member, 0)
 
     @contextlib.contextmanager

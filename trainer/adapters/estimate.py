@@ -3,6 +3,7 @@
 python -m trainer.adapters.estimate < QUESTIONS    (a JSON list in; one JSON answer a line out)
 """
 
+import gc
 import sys
 from unittest import mock
 
@@ -75,6 +76,7 @@ def _make_fake(model: torch.nn.Module) -> None:
 
 
 def main() -> None:
+    gc.freeze()
     for question in TypeAdapter(list[Question]).validate_json(sys.stdin.read()):
         try:
             answer = estimate(question)

@@ -16,7 +16,7 @@ from gpufleet.adapter_spec import AdapterSpec
 
 from .. import checkpoints
 from ..errors import TrainingError
-from . import files, tokens
+from . import files
 from .base import Base
 from .data import Data
 from .lora import Lora
@@ -73,7 +73,6 @@ class Member:
         self.optimizer = optimizer_for(self.lora, self.settings)
         self.total_steps = self.settings.total_steps(self.data.examples)
         self.progress = Progress()
-        self.most_neighbours = 0
         self._introduce()
         self._resume()
 
@@ -155,8 +154,7 @@ class Member:
             "examples_cut": data.cut,
             "examples_skipped": data.skipped,
             "data_sha256": data.sha256,
-            "prompt_format": tokens.prompt_format(self.base.tokenizer),
-            "shared_with": self.most_neighbours,
+            "prompt_format": data.prompt_format,
             **measured,
         }
         files.save(self.ticket.out, self.ticket.name, self.lora, self.base, self.settings, results)

@@ -1,6 +1,6 @@
 """The process that holds a base model on a host, and trains the jobs that connect to it.
 
-python -m trainer.adapters.serving TICKET SOCKET [--expect JOBS] [--limit-mb MIB]
+python -m trainer.adapters.serving TICKET SOCKET [--expect JOBS] [--vram-mb MIB] [--ram-mb MIB]
 
 Each job is a small process of its own (`rider`), which sends the path of its ticket, prints the lines that
 it is sent, and exits with the status that it is given. So every job keeps its own log, limits and ending.
@@ -109,7 +109,8 @@ def main() -> None:
     parser.add_argument("ticket", type=Path)
     parser.add_argument("socket", type=Path)
     parser.add_argument("--expect", type=int, default=1)
-    parser.add_argument("--limit-mb", type=int)
+    parser.add_argument("--vram-mb", type=int)
+    parser.add_argument("--ram-mb", type=int)
     arguments = parser.parse_args()
     settings = Ticket.model_validate_json(arguments.ticket.read_bytes()).settings
     door = Door(arguments.socket, f"Loading {settings.base_model}")
@@ -121,7 +122,9 @@ def main() -> None:
         from .engine import Engine, last_words
 
     try:
-        engine = Engine(load_base(settings, choose_device()), settings.schedule, arguments.limit_mb)
+        device = choose_device()
+        limit_mb = arguments.vram_mb if device.type == "cuda" else arguments.ram_mb
+        engine = Engine(load_base(settings, device), settings.schedule, limit_mb)
     except Exception as error:
         print(cause := last_words(error), file=sys.stderr)
         while seat := door.arrivals.get():

@@ -12,9 +12,10 @@ from gpufleet.datasets import Example
 from gpufleet.datasets.examples import Turn
 
 # It names the cached samples, so it rises with any change to what this module gives.
-VERSION = 1
+VERSION = 2
 # No token is longer than this, so the rest of an enormous example needn't be tokenised just to be cut.
 MAX_CHARS_PER_TOKEN = 64
+PLAIN = "plain text"
 
 _Spans = list[tuple[int, int]]
 
@@ -41,7 +42,9 @@ class Sample:
         return int(self.mask[1:].sum())
 
 
-def prompt_format(tokenizer: Any) -> str:
+def prompt_format(example: Example, tokenizer: Any) -> str:
+    if not example.turns:
+        return PLAIN
     return "the model's chat template" if tokenizer.chat_template else "each turn followed by a line break"
 
 

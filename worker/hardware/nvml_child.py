@@ -14,6 +14,7 @@ import pynvml
 
 MIB = 1024**2
 _UNIFIED_NAMES = re.compile(r"\b(GB10|Jetson|Orin|Xavier|Thor|Tegra|nvgpu)\b", re.IGNORECASE)
+_AMPERE = (8, 0)
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _FATAL = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus; reboot the host",
@@ -49,6 +50,7 @@ class Device:
             "uuid": self.ask(pynvml.nvmlDeviceGetUUID) or "",
             "type": name,
             "unified": bool(_UNIFIED_NAMES.search(name)),
+            "has_bf16": (self.ask(pynvml.nvmlDeviceGetCudaComputeCapability) or _AMPERE) >= _AMPERE,
             "vram_total_mb": total_mb,
             "vram_used_mb": _mb(memory.used) if total_mb else None,
             "utilization_pct": rates and rates.gpu,

@@ -7,9 +7,10 @@ started.json   written before the job starts, so that it never starts twice
 status.json    memory use and notices while it runs
 stop.json      the worker's request to stop
 exit.json      written once every process is gone
+shipped.json   the last checkpoint that the server was sent while it ran
 delivered.json the server has its files
 log            standard output and error
-work/          the job's own: code, data, output, checkpoint, metrics.jsonl
+work/          the job's own: code, data, inputs, output, checkpoint, metrics.jsonl
 """
 
 import json
@@ -30,8 +31,10 @@ class LaunchFolder:
         self.log = path / "log"
         self.lock = path / "supervisor.lock"
         self.work = path / "work"
+        self.socket = self.work / "data" / "socket"
         self.code = self.work / "code"
         self.data = self.work / "data"
+        self.inputs = self.work / "inputs"
         self.output = self.work / "output"
         self.checkpoint = self.work / "checkpoint"
         self.metrics = self.work / "metrics.jsonl"

@@ -8,11 +8,15 @@ from django.utils import timezone
 
 from fleet.inventory.overview import CardView
 from fleet.jobs.planning import terms
-from gpufleet import describe, schemas, units
+from gpufleet import describe, schemas, sweeps, units
 
 register = template.Library()
 register.filter("size", units.show_size)
 register.filter("bytes", units.show_bytes)
+register.filter("counts", describe.counts)
+register.filter("number", describe.number)
+register.filter("label", sweeps.label)
+register.filter("as_text", sweeps.as_text)
 register.filter("where", describe.where)
 register.filter("starts", describe.starts)
 register.filter("finishes", describe.finishes)

@@ -5,7 +5,6 @@ from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
 from fleet.accounts.auth import person
-from fleet.adapters import api as adapters_api
 from fleet.dashboard.views.live import render_live
 from fleet.jobs import access, lifecycle, present
 from fleet.jobs.models.jobs import ACTIVE
@@ -54,10 +53,3 @@ def cancel(request: HttpRequest, job_id: int) -> HttpResponse:
     row = access.own_job(request, job_id)
     lifecycle.cancel(row, person(request))
     return redirect(row)
-
-
-def adapters(request: HttpRequest) -> HttpResponse:
-    page = Paginator(adapters_api.adapters().order_by("-pk"), PAGE_SIZE).get_page(request.GET.get("adapters"))
-    return render_live(
-        request, "adapters", {"rows": page, "adapters": [adapters_api.show_adapter(row) for row in page]}
-    )

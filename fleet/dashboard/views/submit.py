@@ -20,7 +20,8 @@ def submit(request: HttpRequest) -> HttpResponse:
             spec = form.spec()
             # A double click is one job. A form that was edited and sent again is another.
             key = form.cleaned_data["key"] and f"{form.cleaned_data['key']}:{submission.fingerprint(spec)}"
-            return redirect(submission.submit(person(request), spec, key))
+            send = submission.submit_sweep if spec.sweep else submission.submit
+            return redirect(send(person(request), spec, key))
         except InvalidInput as error:
             form.blame(error)
     return render(

@@ -78,13 +78,17 @@ def _placed(from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
     attempts = (
         Attempt.objects.filter(Q(ended_at=None) | Q(ended_at__gt=datetime.fromtimestamp(from_s, UTC)))
         .select_related("job__owner")
-        .prefetch_related("launches__node", "launches__reservations__gpu")
+        .prefetch_related(
+            "launches__node", "launches__reservations__gpu", "launches__carrier__reservations__gpu"
+        )
     )
     for attempt in attempts.order_by("-pk")[:MAX_JOBS]:
         expected_s = attempt.job.forecast.get("finish_p50")
         end_s = attempt.ended_at.timestamp() if attempt.ended_at else expected_s and max(expected_s, now_s)
         for launch in attempt.launches.all():
-            indices: list[int | None] = [reservation.gpu.index for reservation in launch.reservations.all()]
+            indices: list[int | None] = [
+                reservation.gpu.index for reservation in launch.holder.reservations.all()
+            ]
             for index in indices or [None]:
                 yield (
                     (launch.node.name, index),

@@ -9,7 +9,7 @@ class Upload(models.Model):
 
     sha256 = models.CharField(max_length=64, primary_key=True)
     size_bytes = models.BigIntegerField()
-    examples = models.BigIntegerField(null=True, blank=True, help_text="Once it was checked as a data set.")
+    readable_as = models.JSONField(default=list, blank=True, help_text="The formats and columns checked.")
     uploaded_by = models.ForeignKey(User, models.PROTECT)
     uploaded_at = models.DateTimeField(auto_now_add=True)
 
@@ -21,9 +21,9 @@ class Artifact(models.Model):
     """A file from a launch's output or checkpoint folder."""
 
     launch = models.ForeignKey(Launch, models.CASCADE, related_name="artifacts")
-    area = models.CharField(max_length=20, choices=[("output", "output"), ("checkpoint", "checkpoint")])
+    area = models.CharField(max_length=20, help_text="output, checkpoint, or a checkpoint's draft.")
     path = models.CharField(max_length=1100)
-    sha256 = models.CharField(max_length=64)
+    sha256 = models.CharField(max_length=64, db_index=True)
     size_bytes = models.BigIntegerField()
 
     class Meta:

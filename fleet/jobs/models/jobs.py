@@ -7,6 +7,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from fleet.accounts.models import User
+from fleet.jobs.models.estimates import MemoryEstimate
 from gpufleet.spec import JobSpec
 from gpufleet.states import JobState, Reason
 
@@ -46,6 +47,29 @@ class Usage(models.Model):
         return f"usage of {self.user}"
 
 
+class Sweep(models.Model):
+    """Jobs that were submitted as one, and differ in a few values."""
+
+    name = models.CharField(max_length=200)
+    owner = models.ForeignKey(User, models.PROTECT, related_name="sweeps")
+    spec = models.JSONField(help_text="As submitted.")
+    idempotency_key = models.CharField(max_length=200, blank=True)
+    submitted_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["owner", "idempotency_key"], condition=~Q(idempotency_key=""), name="sweep_key_once"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"sweep {self.pk}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("sweep", args=[self.pk])
+
+
 class Job(models.Model):
     name = models.CharField(max_length=200)
     owner = models.ForeignKey(User, models.PROTECT, related_name="jobs")
@@ -55,6 +79,10 @@ class Job(models.Model):
     priority = models.PositiveSmallIntegerField()
     parents = models.ManyToManyField("self", symmetrical=False, related_name="children", blank=True)
     idempotency_key = models.CharField(max_length=200, blank=True)
+    sweep = models.ForeignKey(Sweep, models.PROTECT, null=True, blank=True, related_name="jobs")
+    params = models.JSONField(default=dict, blank=True, help_text="Its own values in its sweep.")
+    estimate = models.ForeignKey(MemoryEstimate, models.SET_NULL, null=True, blank=True, related_name="jobs")
+    memory = models.JSONField(default=dict, blank=True, help_text="An adapter's estimate, once it is known.")
 
     state = models.CharField(max_length=20, choices=choices(JobState), default=JobState.QUEUED.value)
     reason = models.CharField(max_length=40, choices=reason_choices, blank=True)
@@ -129,6 +157,8 @@ class Attempt(models.Model):
     ended_at = models.DateTimeField(null=True, blank=True, db_index=True)
     duration_s = models.FloatField(null=True, blank=True)
     progress = models.JSONField(default=dict, blank=True)
+    metrics = models.JSONField(default=dict, blank=True, help_text="A digest of its metrics file.")
+    sharers = models.PositiveIntegerField(default=1, help_text="The most jobs on its base model at once.")
     peak_vram_mb = models.PositiveIntegerField(null=True, blank=True)
     peak_ram_mb = models.PositiveIntegerField(null=True, blank=True)
 

@@ -14,11 +14,20 @@ class Launches(models.QuerySet["Launch"]):
     def live(self) -> "Launches":
         return self.filter(state__in=LIVE)
 
+    def holding(self) -> "Launches":
+        """Those whose processes aren't gone yet."""
+        return self.filter(state__in=[LaunchState.PENDING, LaunchState.PREPARING, LaunchState.RUNNING])
+
+    def of_jobs(self) -> "Launches":
+        return self.filter(base_key="")
+
 
 class Launch(models.Model):
     """One supervised process tree on one node. It owns its reservations.
 
-    A gang's attempt has a launch on each node, and one launch may serve several attempts.
+    A gang's attempt has a launch on each node. An adapter's attempt has a rider: a launch with its own log,
+    files and ending, which reserves nothing. The carrier that it rides on holds the base model and the
+    reservation for all its riders, and has no attempt of its own.
     """
 
     id = models.UUIDField(primary_key=True, default=uuid.uuid4, editable=False)
@@ -27,6 +36,11 @@ class Launch(models.Model):
     rank = models.PositiveIntegerField(default=0)
     cpus = models.FloatField()
     ram_mb = models.PositiveIntegerField(default=0)
+    caps_ram = models.BooleanField(default=True, help_text="Not where the RAM is only an estimate.")
+    carrier = models.ForeignKey("self", models.PROTECT, null=True, blank=True, related_name="riders")
+    base_key = models.CharField(
+        max_length=64, blank=True, help_text="Of a carrier: which jobs may ride on it."
+    )
     lease_s = models.FloatField(null=True, blank=True, help_text="Only a job that may move has one.")
 
     # Desired
@@ -56,8 +70,19 @@ class Launch(models.Model):
 
     @property
     def attempt(self) -> Attempt:
-        """The attempt that it was started for."""
+        """For a carrier, that of its oldest rider, if possible one that is still there."""
+        if self.base_key:
+            return min(self.riders.all(), key=lambda rider: (rider.has_exited, rider.attempt.pk)).attempt
         return min(self.attempts.all(), key=lambda attempt: attempt.pk)
+
+    @property
+    def riding(self) -> int:
+        return sum(not rider.has_exited for rider in self.riders.all())
+
+    @property
+    def holder(self) -> "Launch":
+        """The launch whose reservations it runs on."""
+        return self.carrier or self
 
     @property
     def job(self) -> Job:

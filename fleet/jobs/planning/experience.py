@@ -28,6 +28,7 @@ def run_of(attempt: Attempt) -> scheduler.Run:
     duration_s = None
     if attempt.ended_at:
         duration_s = attempt.duration_s or (attempt.ended_at - attempt.started_at).total_seconds()
+        duration_s /= attempt.sharers
     out_of_vram = attempt.reason in (Reason.CUDA_OOM, Reason.VRAM_OVERRUN)
     return scheduler.Run(
         id=attempt.pk,
@@ -39,8 +40,8 @@ def run_of(attempt: Attempt) -> scheduler.Run:
         speed=None if attempt.simulated else attempt.speed,
         card_type=attempt.card_type,
         simulated=attempt.simulated,
-        peak_vram_mb=attempt.peak_vram_mb,
-        peak_ram_mb=attempt.peak_ram_mb,
+        peak_vram_mb=attempt.peak_vram_mb if attempt.sharers == 1 else None,
+        peak_ram_mb=attempt.peak_ram_mb if attempt.sharers == 1 else None,
         out_of_memory="vram" if out_of_vram else "ram" if attempt.reason == Reason.HOST_OOM else "",
     )
 

@@ -26,11 +26,11 @@ def refresh() -> None:
     if not Job.objects.filter(state__in=ACTIVE).exists():
         return
     now_s = time.time()
-    snapshot = snapshots.shared().take(load_fleet(), now_s, RE_ESTIMATES)
-    etas = scheduler.forecast(snapshot, now_s)
-    states = {job.id: JobState.QUEUED for job in snapshot.queued} | {
-        r.job.id: JobState.RUNNING for r in snapshot.running
-    }
+    snapshot, groups = snapshots.shared().take(load_fleet(), now_s, RE_ESTIMATES)
+    etas = dict(scheduler.forecast(snapshot, now_s))
+    etas |= {pk: etas[first] for first, group in groups.items() if first in etas for pk in group.riders}
+    running = {run.job.id for run in snapshot.running}
+    states = {pk: JobState.RUNNING if pk in running else JobState.QUEUED for pk in etas}
     changes = []
     for pk, old, quoted in Job.objects.filter(state__in=ACTIVE).values_list("pk", "forecast", "quote__at"):
         if pk in etas and _differs(old, new := _absolute(etas[pk], now_s), now_s):

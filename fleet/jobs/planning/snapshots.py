@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from uuid import UUID
 
 from django.conf import settings
 from django.db.models import TextField
@@ -14,8 +15,9 @@ from fleet.accounts.models import User
 from fleet.inventory.overview import NodeView
 from fleet.jobs import progress
 from fleet.jobs.models import Attempt, Job, Launch, Project
-from fleet.jobs.planning import terms, usage
+from fleet.jobs.planning import sharing, terms, usage
 from fleet.jobs.planning.experience import Experience
+from fleet.jobs.planning.sharing import Group, Rider
 from gpufleet.states import JobState
 
 JOB_MIX = 300
@@ -29,6 +31,7 @@ class _Known:
     work: scheduler.Work
     job: scheduler.Job
     avoid: dict[str, float]
+    rider: Rider | None
     estimated_after: int = -1
 
 
@@ -42,24 +45,32 @@ class Snapshots:
         self._remaining: dict[int, tuple[float, scheduler.Estimate | None]] = {}
         self._recent: dict[int, scheduler.Request] = {}
 
-    def take(self, fleet: list[NodeView], now_s: float, re_estimate: int = 0) -> scheduler.Snapshot:
-        """New jobs always get an estimate; up to `re_estimate` others get a newer one."""
+    def take(
+        self, fleet: list[NodeView], now_s: float, re_estimate: int = 0
+    ) -> tuple[scheduler.Snapshot, dict[scheduler.JobId, Group]]:
+        """New jobs always get an estimate; up to `re_estimate` others get a newer one.
+
+        Of adapter jobs that will share a base, only the first is in the snapshot; its group has them all.
+        """
         nodes = terms.nodes_of(fleet)
         self.experience.catch_up()
         with self._lock:
             running = self._running(fleet, now_s, bool(re_estimate))
             held = {run.job.id for run in running}
-            queued = tuple(job for job in self._queue(nodes, now_s, re_estimate) if job.id not in held)
+            waiting = [job for job in self._queue(nodes, now_s, re_estimate) if job.id not in held]
+            riders = {pk: known.rider for pk, known in self._queued.items() if known.rider}
             recent = self._job_mix()
-        return scheduler.Snapshot(
+        queued, groups = sharing.gather(waiting, riders, nodes)
+        snapshot = scheduler.Snapshot(
             nodes=nodes,
             running=running,
-            queued=queued,
+            queued=tuple(queued),
             usage=usage.current(running, now_s),
             quotas=_quotas(),
             recent=recent,
             settings=scheduler.Settings(policy=settings.POLICY),
         )
+        return snapshot, groups
 
     def work_of(self, job_id: int) -> scheduler.Work | None:
         known = self._queued.get(job_id)
@@ -77,7 +88,7 @@ class Snapshots:
         new = rows.select_related("owner").defer("wait", "forecast", "quote")
         for pk, job in new.in_bulk(list(stamps.keys() - self._queued.keys())).items():
             work = terms.work_of(job)
-            self._queued[pk] = _Known(stamps[pk], work, terms.job_of(job, work), job.avoid)
+            self._queued[pk] = _Known(stamps[pk], work, terms.job_of(job, work), job.avoid, Rider.of(job))
         self._estimate(nodes, now_s, re_estimate)
         parents: dict[int, list[int]] = defaultdict(list)
         links = Job.parents.through.objects.filter(from_job__state=JobState.QUEUED)
@@ -107,37 +118,49 @@ class Snapshots:
     def _running(self, fleet: list[NodeView], now_s: float, refresh: bool) -> tuple[scheduler.Running, ...]:
         parts: dict[Attempt, list[tuple[NodeView, Launch]]] = defaultdict(list)
         for view in fleet:
+            carried = {launch.carrier_id for launch in view.launches}
             for launch in view.launches:
-                parts[launch.attempt].append((view, launch))
+                if launch.pk not in carried:
+                    parts[launch.attempt].append((view, launch))
         self._remaining = {a.pk: self._remaining[a.pk] for a in parts if a.pk in self._remaining}
-        running = []
+        running: list[scheduler.Running] = []
+        aboard: dict[UUID, list[scheduler.Running]] = defaultdict(list)
         for attempt, launches in parts.items():
             work = terms.work_of(attempt.job, attempt.request)
-            job = terms.job_of(attempt.job, work)
-            if attempt.state != JobState.RUNNING:
-                # Its job has moved on, but its silent node may still be running it.
+            job, first = terms.job_of(attempt.job, work), launches[0][1]
+            if attempt.state != JobState.RUNNING or first.base_key:
+                # Its job has moved on, but a silent node may still be running it, or a carrier ending.
                 job = replace(job, id=-attempt.pk, preemptible=False)
-            running.append(
-                scheduler.Running(
-                    job=job,
-                    allocations=tuple(terms.allocation_of(view, launch) for view, launch in launches),
-                    started_s=(attempt.started_at or attempt.placed_at).timestamp(),
-                    stopping=all(launch.stop_reason and view.node.online for view, launch in launches),
-                    remaining=self._left(attempt, work, now_s, refresh),
-                )
+            run = scheduler.Running(
+                job=job,
+                allocations=tuple(terms.allocation_of(view, launch) for view, launch in launches),
+                started_s=(attempt.started_at or attempt.placed_at).timestamp(),
+                stopping=all(launch.stop_reason and view.node.online for view, launch in launches),
+                remaining=self._left(attempt, work, now_s, refresh),
             )
+            (aboard[first.carrier_id] if first.carrier_id else running).append(run)
+        carriers = {
+            launch.pk: (view, launch) for view in fleet for launch in view.launches if launch.base_key
+        }
+        for pk, riders in aboard.items():
+            running += _charged_once(riders, terms.allocation_of(*carriers[pk])) if pk in carriers else riders
         return tuple(running)
 
     def _left(
         self, attempt: Attempt, work: scheduler.Work, now_s: float, refresh: bool
     ) -> scheduler.Estimate | None:
         if refresh or now_s > self._remaining.get(attempt.pk, (0, None))[0] + FRESH_S:
-            elapsed_s = now_s - attempt.started_at.timestamp() if attempt.started_at else 0
+            elapsed_s = max(0, now_s - attempt.started_at.timestamp()) if attempt.started_at else 0
+            reported = progress.of(attempt, now_s)
+            # History is in the time of a job that is alone. Live progress is in its own.
+            sharers = 1 if reported and reported.per_s else attempt.sharers
             left = self.experience.remaining(
-                work, now_s, attempt.simulated, max(0, elapsed_s), attempt.speed, progress.of(attempt, now_s)
+                work, now_s, attempt.simulated, elapsed_s / sharers, attempt.speed, reported
             )
-            self._remaining[attempt.pk] = (now_s, left)
-        return self._remaining[attempt.pk][1]
+            self._remaining[attempt.pk] = (now_s, sharing.stretched(left, sharers))
+        made_s, left = self._remaining[attempt.pk]
+        age_s = now_s - made_s
+        return left and replace(left, p50_s=max(1, left.p50_s - age_s), p90_s=max(1, left.p90_s - age_s))
 
     def _job_mix(self) -> tuple[scheduler.Request, ...]:
         new = Job.objects.filter(pk__gt=max(self._recent, default=0)).order_by("-pk")[:JOB_MIX]
@@ -149,6 +172,20 @@ class Snapshots:
 @cache
 def shared() -> Snapshots:
     return Snapshots()
+
+
+def _charged_once(riders: list[scheduler.Running], held: scheduler.Allocation) -> list[scheduler.Running]:
+    """The carrier's room goes with the rider that should end last. The others hold a job slot each."""
+    last = max(
+        riders, key=lambda run: (not run.stopping, run.remaining.p50_s if run.remaining else 0, run.job.id)
+    )
+    nothing = scheduler.Request(cpus=0)
+    return [
+        replace(run, allocations=(held,))
+        if run is last
+        else replace(run, job=replace(run.job, request=nothing, preemptible=False))
+        for run in riders
+    ]
 
 
 def _as_of(known: _Known, parents: list[int], admins: set[str], now_s: float) -> scheduler.Job:

@@ -5,11 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 import scheduler
-from fleet.inventory.overview import CardView, NodeView
+from fleet.inventory.overview import FULL_DISK_MB, CardView, NodeView
 from fleet.jobs import ledger
 from fleet.jobs.models import Job, Launch
 from gpufleet import schemas
-from gpufleet.states import NodeState
+from gpufleet.states import LaunchState, NodeState
 
 # Adapter jobs ask for this label, which a node has unless its worker lacks the train extra.
 TRAINER_LABEL = {"trainer": "installed"}
@@ -17,11 +17,13 @@ _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types
 
 
 def write_request(request: scheduler.Request) -> dict[str, Any]:
-    return {name: getattr(request, name) for name in _STORED}
+    files = {"files": asdict(request.files)} if request.files != scheduler.Files() else {}
+    return {name: getattr(request, name) for name in _STORED} | files
 
 
 def read_request(stored: dict[str, Any]) -> scheduler.Request:
-    return scheduler.Request(**{**stored, "gpu_types": tuple(stored["gpu_types"])})
+    files = {"files": scheduler.Files(**stored["files"])} if "files" in stored else {}
+    return scheduler.Request(**stored | {"gpu_types": tuple(stored["gpu_types"])} | files)
 
 
 def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
@@ -32,7 +34,7 @@ def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
     size = None
     if adapter := spec.adapter:
         command = ("adapter:" + adapter.base_model.strip("/").replace("/", ":"),)
-        size = adapter.steps and adapter.steps * adapter.batch_size
+        size = adapter.steps and adapter.steps * adapter.samples_per_step
     return scheduler.Work(
         user=job.owner.username,
         project=spec.project,
@@ -71,9 +73,20 @@ def nodes_of(fleet: list[NodeView]) -> tuple[scheduler.Node, ...]:
             labels={**(TRAINER_LABEL if view.node.facts.get("can_train", True) else {}), **view.node.labels},
             unavailable="" if view.state == NodeState.ONLINE else f"{view.state} ({view.reason.rstrip('.')})",
             open_to=view.open_to,
+            disk_free_mb=_disk_free_mb(view),
+            models=frozenset(view.node.facts.get("models", ())),
         )
         for view in fleet
     )
+
+
+def _disk_free_mb(view: NodeView) -> int | None:
+    """Less the room at which the node would be cordoned, and what its jobs have yet to fetch."""
+    if view.reading is None or view.reading.disk_free_mb is None:
+        return None
+    starting = {launch.attempt for launch in view.launches if launch.state != LaunchState.RUNNING}
+    promised_mb = sum(read_request(attempt.request).files.disk_mb for attempt in starting)
+    return max(0, view.reading.disk_free_mb - FULL_DISK_MB - promised_mb)
 
 
 def _card(card: CardView) -> scheduler.Card:

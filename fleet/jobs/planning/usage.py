@@ -15,7 +15,7 @@ def charge(attempt: Attempt) -> None:
     held_s = (attempt.ended_at - attempt.placed_at).total_seconds()
     earlier = scheduler.accrue_usage(row.card_seconds, (attempt.ended_at - row.at).total_seconds())
     row.card_seconds = earlier + scheduler.accrue_usage(
-        0, held_s, scheduler.cards_held(terms.read_request(attempt.request))
+        0, held_s, scheduler.cards_held(terms.read_request(attempt.request)) / attempt.sharers
     )
     row.at = attempt.ended_at
     row.save()

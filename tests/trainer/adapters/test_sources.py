@@ -14,6 +14,11 @@ from trainer.adapters import sources
 from trainer.errors import TrainingError
 
 FILES = {"README.md": b"", "main/test-0.jsonl": b"no", "main/train-0.jsonl": b"a", "main/train-1.jsonl": b"b"}
+PRINT_FILES = """
+import sys
+from trainer.adapters.sources import files_of
+print(*[path.read_text() for path in files_of(sys.argv[1], None)])
+"""
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -33,7 +38,6 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 def test_a_hub_data_set_gives_the_files_of_its_train_split(tmp_path):
-    code = "import sys, trainer.adapters.sources as s; print(*[p.read_text() for p in s.files_of(sys.argv[1], 0)])"
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {
@@ -43,7 +47,10 @@ def test_a_hub_data_set_gives_the_files_of_its_train_split(tmp_path):
         }
         found, missing = (
             subprocess.run(
-                [sys.executable, "-c", code, f"hf://datasets/{name}"], env=env, capture_output=True, text=True
+                [sys.executable, "-c", PRINT_FILES, f"hf://datasets/{name}"],
+                env=env,
+                capture_output=True,
+                text=True,
             )
             for name in ("lab/sums", "lab/other")
         )

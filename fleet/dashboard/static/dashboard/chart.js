@@ -28,6 +28,7 @@ export class Chart {
           stroke: COLOURS[n % COLOURS.length],
           width: 1.75,
           spanGaps: !time,
+          dash: n < COLOURS.length ? [] : [6, 4],
           value: (_, value) => short(value),
         })),
       ],

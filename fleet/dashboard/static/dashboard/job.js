@@ -31,7 +31,7 @@ class MetricsView {
     const step = typeof point.step === "number" ? point.step : this.count + 1;
     this.count += 1;
     for (const [name, value] of Object.entries(point)) {
-      if (typeof value !== "number" || name === "step" || name === "total_steps") continue;
+      if (typeof value !== "number" || ["step", "total_steps", "rung"].includes(name)) continue;
       if (!this.series.has(name)) {
         if (this.series.size === MAX_CHARTS) continue;
         charts.hidden = false;

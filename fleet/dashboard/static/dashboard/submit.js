@@ -24,6 +24,7 @@ file.addEventListener("change", () => {
     send.disabled = false;
     const stored = request.status === 201;
     if (stored) form.elements.dataset.value = request.response.ref;
+    form.elements.format.value = /\.(txt|md)$/i.test(chosen.name) ? "text" : "";
     status.textContent = stored ? `Uploaded ${chosen.name}.` : (request.response?.detail ?? "The upload broke off. Try again.");
   };
   send.disabled = true;

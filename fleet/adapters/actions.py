@@ -1,0 +1,77 @@
+"""The jobs that are made from a registered adapter."""
+
+import json
+from typing import Any
+
+from fleet.adapters.models import Adapter
+from fleet.adapters.sizing import MARGIN
+from fleet.jobs.models import Artifact, Job
+from fleet.jobs.planning import terms
+from fleet.web.files import blob_path
+from gpufleet import schemas
+from gpufleet.spec import JobSpec
+from gpufleet.units import MIB, exact_size
+
+_USE = ["python", "-P", "-m", "trainer.adapters.use"]
+ANSWERS = "answers.json"
+
+
+def continuing(adapter: Adapter, changes: dict[str, Any]) -> JobSpec:
+    """The same job again from the adapter's weights. By default its data comes in a new order."""
+    job = {key: value for key, value in adapter.job.spec.items() if key != "after"}
+    settings = {**job["adapter"], "seed": (job["adapter"].get("seed", 0) + 1) % 2**31}
+    if "epochs" in changes:
+        settings.pop("steps", None)
+    if adapter.base_revision:
+        settings["revision"] = adapter.base_revision
+    name = f"{adapter.name.removesuffix(', continued')[:180]}, continued"
+    return JobSpec.parse({**job, "name": name, "adapter": settings | changes | {"init_from": adapter.pk}})
+
+
+def merging(adapter: Adapter) -> JobSpec:
+    return _using(adapter, "merge", [], {})
+
+
+def trying(adapter: Adapter, prompt: str, max_new_tokens: int) -> JobSpec:
+    """On a share of a card if it was trained on one. A quantised base is tried in full."""
+    trained, resources = adapter.job, {}
+    if trained.request["gpus"]:
+        resources = {"gpus": 1, "gpu_types": trained.request["gpu_types"]}
+        memory = schemas.Memory(**trained.memory) if trained.memory else None
+        if (
+            memory
+            and memory.total_mb
+            and trained.parsed.adapter
+            and trained.parsed.adapter.quantize == "none"
+        ):
+            resources["vram"] = exact_size(int(MARGIN * (memory.weights_mb + 2 * memory.runtime_mb)))
+    return _using(adapter, "try", [f"--prompt={prompt}", f"--max-new-tokens={max_new_tokens}"], resources)
+
+
+def _using(adapter: Adapter, action: str, options: list[str], resources: dict[str, Any]) -> JobSpec:
+    """The adapter reaches the job as its parent's output. A model's folder may be on one node alone."""
+    trained = adapter.job
+    place = {"node": trained.request["node"], "labels": trained.request["labels"] | terms.TRAINER_LABEL}
+    return JobSpec.parse(
+        {key: trained.spec.get(key) for key in ("project", "env", "code", "workdir")}
+        | {
+            "name": f"{action} {adapter.name}"[:200],
+            "command": [*_USE, action, trained.pk, *options],
+            "after": [trained.pk],
+            "resources": {"cpus": min(2, trained.request["cpus"]), **place, **resources},
+        }
+    )
+
+
+def is_a_try(job: Job) -> bool:
+    command = job.spec.get("command")
+    return isinstance(command, list) and command[: len(_USE) + 1] == [*_USE, "try"]
+
+
+def answers_of(job: Job) -> dict[str, str] | None:
+    """The prompt of a try that has succeeded, with what the base and the adapter said."""
+    file = Artifact.objects.filter(launch__attempts__job=job, path=ANSWERS, size_bytes__lt=MIB).last()
+    try:
+        return dict(json.loads(blob_path(file.sha256).read_bytes())) if file and is_a_try(job) else None
+    except (ValueError, TypeError):
+        return None

@@ -1,0 +1,133 @@
+"""What an adapter job asks the scheduler for: by its memory estimate, or by its model's name until then."""
+
+import math
+import re
+from dataclasses import replace
+
+import scheduler
+from fleet.jobs.models import Job, MemoryEstimate
+from fleet.jobs.planning import terms
+from fleet.jobs.sizing import Hardware, Sized, as_asked
+from gpufleet import schemas
+from gpufleet.tickets import RUNTIME_MB, Answer, Question
+from gpufleet.units import MIB, show_size
+
+# For the allocator's rounding and fragments.
+MARGIN = 1.1
+CPUS = {"cuda": (2, 1), "cpu": (4, 2, 1)}
+
+
+def is_automatic(job: Job) -> bool:
+    resources = job.parsed.resources
+    return resources is None or resources.vram == "auto"
+
+
+def outline(job: Job, hardware: Hardware) -> tuple[scheduler.Request, Question]:
+    """Its request, memory aside; and the question whose answer gives that."""
+    settings, request = job.parsed.adapter, as_asked(job, hardware.nodes).request
+    assert settings
+    trainers = [
+        (view, node)
+        for view, node in zip(hardware.fleet, hardware.nodes, strict=True)
+        if view.node.credential_digest and terms.TRAINER_LABEL.items() <= node.labels.items()
+    ]
+    cards = [
+        card
+        for view, node in trainers
+        for card in view.cards
+        if request.node in (None, node.name) and scheduler.type_matches(card.gpu.type, request.gpu_types)
+    ]
+    if job.parsed.resources is None:
+        nodes = [node for _, node in trainers]
+        choices = [replace(request, gpus=int(bool(cards)), cpus=n) for n in CPUS["cuda" if cards else "cpu"]]
+        request = next((one for one in choices if not scheduler.check_fit(one, nodes)), choices[-1])
+    modern = sorted({card.gpu.type for card in cards if not card.reading or card.reading.has_bf16})
+    has_old = any(card.reading and not card.reading.has_bf16 for card in cards)
+    if request.gpus and modern and has_old and is_automatic(job) and settings.precision != "fp32":
+        # A card without bf16 would train in fp32, and need twice what was estimated.
+        request = replace(request, gpu_types=tuple(modern))
+    request = replace(request, files=replace(request.files, model=settings.base_model))
+    has_bf16 = bool(request.gpus and (modern or not has_old))
+    return request, Question.about(settings, "cuda" if request.gpus else "cpu", has_bf16)
+
+
+def by_name(job: Job, request: scheduler.Request, hardware: Hardware) -> Sized:
+    """With no estimate, a whole card that holds at least the weights."""
+    if not is_automatic(job):
+        return Sized(request)
+    if not request.gpus:
+        return Sized(request, ["No node that can train has a card, so it runs on the CPU."])
+    assert job.parsed.adapter
+    least_mb = weights_mb_by_name(job.parsed.adapter.base_model)
+    if not (least_mb and any(card.total_mb for node in hardware.nodes for card in node.cards)):
+        return Sized(request)
+    least_mb = least_mb // (4 if job.parsed.adapter.quantize == "4bit" else 1) + RUNTIME_MB["cuda"]
+    note = f"Going by its name, the model needs a card of at least {show_size(least_mb)}."
+    return Sized(replace(request, vram_mb=least_mb, exclusive=True), [note])
+
+
+def weights_mb_by_name(base_model: str) -> int | None:
+    """In 16 bits, if the name gives a size such as 135M or 8x7B."""
+    name = base_model.rstrip("/").rpartition("/")[2].lower()
+    match = re.search(r"(?<![a-z0-9.])(?:([0-9]{1,3})x)?([0-9]{1,4}(?:\.[0-9]+)?)([mb])(?![a-z0-9])", name)
+    if not match:
+        return None
+    return round(int(match[1] or 1) * float(match[2]) * (1e9 if match[3] == "b" else 1e6) * 2 / MIB)
+
+
+def memory_of(job: Job, estimate: MemoryEstimate) -> schemas.Memory:
+    """The estimate, corrected by what runs of the same settings were measured to take."""
+    assert job.parsed.adapter
+    answer, question = Answer.model_validate(estimate.answer), Question.model_validate(estimate.question)
+    if answer.error:
+        return schemas.Memory(basis=f"Its memory could not be estimated. {answer.error}")
+    fixed_mb = answer.weights_mb + answer.adapter_mb + RUNTIME_MB[question.device]
+    activations_mb, shape = answer.activations_mb, f"{question.batch_size} x {question.max_length} tokens"
+    basis = f"traced for {shape} in {question.precision}"
+    # Shorter examples need less, so only a run on the same data can lower the estimate.
+    peak_mb = estimate.peaks_mb.get(job.parsed.adapter.dataset)
+    if peak_mb or (peak_mb := max(estimate.peaks_mb.values(), default=0)) > fixed_mb + activations_mb:
+        activations_mb = max(activations_mb / question.batch_size / 4, peak_mb - fixed_mb)
+        basis += f", and corrected by a measured peak of {show_size(peak_mb)}"
+    return schemas.Memory(
+        device=question.device,
+        weights_mb=math.ceil(answer.weights_mb),
+        adapter_mb=math.ceil(answer.adapter_mb),
+        activations_mb=math.ceil(activations_mb),
+        runtime_mb=RUNTIME_MB[question.device],
+        total_mb=math.ceil((fixed_mb + activations_mb) * MARGIN),
+        basis=basis,
+    )
+
+
+def by_estimate(
+    job: Job, request: scheduler.Request, estimate: MemoryEstimate, hardware: Hardware
+) -> tuple[Sized, schemas.Memory]:
+    memory, settings = memory_of(job, estimate), job.parsed.adapter
+    assert settings
+    if memory.total_mb is None:
+        sized = by_name(job, request, hardware)
+        return Sized(sized.request, [memory.basis, *sized.notes]), memory
+    # Two checkpoints while one replaces the other, and the adapter itself.
+    disk_mb = request.files.disk_mb + 3 * memory.adapter_mb
+    download_mb = math.ceil(Answer.model_validate(estimate.answer).download_mb)
+    files = scheduler.Files(
+        disk_mb, settings.base_model, 0 if settings.base_model[0] in "/." else download_mb
+    )
+    request, note = replace(request, files=files), f"It needs {memory.in_words()}."
+    if not is_automatic(job):
+        given_mb = request.vram_mb if request.gpus else request.ram_mb
+        if given_mb and given_mb * MARGIN < memory.total_mb:
+            note += f" That is more than the {show_size(given_mb)} that it asks for."
+        return Sized(request, [note]), memory
+
+    largest = scheduler.largest_vram_mb if request.gpus else scheduler.largest_ram_mb
+    wanted_mb, most_mb = memory.total_mb, largest(request, hardware.nodes) or 0
+    one_row_mb = wanted_mb - memory.activations_mb * (1 - 1 / settings.batch_size) * MARGIN
+    if wanted_mb > most_mb >= one_row_mb and request.gpus:
+        wanted_mb = most_mb
+        note += " No card has that, so each batch goes through in parts, with the same result."
+    elif wanted_mb > most_mb:
+        note += " To need less, set quantize: 4bit or gradient_checkpointing: true, or lower max_length."
+    request = replace(request, vram_mb=wanted_mb) if request.gpus else replace(request, ram_mb=wanted_mb)
+    return Sized(request, [note]), memory

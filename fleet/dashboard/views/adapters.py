@@ -1,0 +1,81 @@
+from django.contrib import messages
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
+from pydantic import ValidationError
+
+from fleet.accounts.auth import person
+from fleet.adapters import actions, api, registry
+from fleet.dashboard.views.live import render_live
+from fleet.dashboard.views.sweeps import CURVES, is_id
+from fleet.jobs import present, submission
+from gpufleet import describe
+from gpufleet.errors import InvalidInput, UserError
+
+PAGE_SIZE = 50
+TRIES_SHOWN = 5
+
+
+def adapters(request: HttpRequest) -> HttpResponse:
+    tag = request.GET.get("tag", "")[:63]
+    page = Paginator(api.tagged(tag).order_by("-pk"), PAGE_SIZE).get_page(request.GET.get("adapters"))
+    shown = [api.show_adapter(row, person(request)) for row in page]
+    return render_live(request, "adapters", {"rows": page, "adapters": shown, "tag": tag})
+
+
+def adapter(request: HttpRequest, adapter_id: int) -> HttpResponse:
+    row, user = api.any_adapter(adapter_id), person(request)
+    shown = api.show_adapter(row, user)
+    context = {"adapter": shown, "facts": describe.side_by_side([shown])[4:], "own": row.job.is_open_to(user)}
+    if context["own"]:
+        children = present.jobs().filter(parents=row.job).order_by("-pk")[:50]
+        tries = [job for job in children if actions.is_a_try(job) and job.is_open_to(user)][:TRIES_SHOWN]
+        context |= {
+            "tries": [(present.show_job(job, user), actions.answers_of(job)) for job in tries],
+            "card": registry.card_of(row),
+        }
+    return render_live(request, "adapter", context, parts=("tries",))
+
+
+def compare(request: HttpRequest) -> HttpResponse:
+    ids = [word for word in request.GET.getlist("id")[:CURVES] if is_id(word)]
+    found = [
+        api.show_adapter(row, person(request)) for row in api.adapters().filter(pk__in=ids).order_by("pk")
+    ]
+    if len(found) < 2:
+        messages.error(request, "Tick two or more adapters to compare.")
+        return redirect("adapters")
+    context = {
+        "page": "adapters",
+        "adapters": found,
+        "rows": describe.side_by_side(found)[1:],
+        "charted": [one.job_id for one in found],
+        "other_data": len({one.data_sha256 for one in found}) > 1,
+    }
+    return render(request, "dashboard/compare.html", context)
+
+
+@require_POST
+def act(request: HttpRequest, adapter_id: int) -> HttpResponse:
+    row, form, user = api.own_adapter(request, adapter_id), request.POST, person(request)
+    try:
+        match form.get("action"):
+            case "tag":
+                api.set_tags(
+                    request, adapter_id, api.Tags(tags=form.get("tags", "").replace(",", " ").split())
+                )
+            case "try":
+                api.try_adapter(
+                    request, adapter_id, api.Prompt(prompt=form.get("prompt", "").replace("\r\n", "\n"))
+                )
+            case "merge":
+                return redirect(submission.submit(user, actions.merging(row)))
+            case "continue":
+                changes = {name: form[name] for name in ("steps", "lr") if form.get(name)}
+                return redirect(submission.submit(user, actions.continuing(row, changes)))
+    except ValidationError as error:
+        messages.error(request, str(InvalidInput.from_pydantic(error.errors())))
+    except UserError as error:
+        messages.error(request, str(error))
+    return redirect(row)

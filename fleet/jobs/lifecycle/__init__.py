@@ -1,0 +1,44 @@
+"""The only code that changes the state of a job, an attempt or a launch.
+
+Every function takes the lock, moves state by conditional UPDATE and records an event, so a repeated or
+late call changes nothing.
+"""
+
+from fleet.jobs.lifecycle.jobs import enqueue, record, refuse, resize, revive
+from fleet.jobs.lifecycle.launches import (
+    abandon,
+    cancel,
+    claim,
+    ended,
+    exited,
+    fail_results,
+    preempt,
+    started,
+    stop,
+    take_back,
+    write_off,
+)
+from fleet.jobs.lifecycle.starts import Placed, board, start, start_carrier
+
+__all__ = [
+    "Placed",
+    "abandon",
+    "board",
+    "cancel",
+    "claim",
+    "ended",
+    "enqueue",
+    "exited",
+    "fail_results",
+    "preempt",
+    "record",
+    "refuse",
+    "resize",
+    "revive",
+    "start",
+    "start_carrier",
+    "started",
+    "stop",
+    "take_back",
+    "write_off",
+]

@@ -1,0 +1,124 @@
+"""A job: joining the queue, going back to it, and ending."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.utils import timezone
+
+from fleet import news
+from fleet.adapters import registry
+from fleet.jobs import artifacts, outcomes
+from fleet.jobs.models import Attempt, Event, Job
+from fleet.jobs.planning import usage
+from fleet.locking import exclusive
+from gpufleet.states import JobState, Reason
+
+QUEUED, RUNNING = JobState.QUEUED, JobState.RUNNING
+
+
+def record(job_id: int, kind: str, text: str) -> None:
+    Event.objects.create(job_id=job_id, kind=kind, text=text)
+    news.changed("jobs", f"job.{job_id}")
+
+
+def enqueue(job: Job, parent_ids: Sequence[int], notes: Sequence[str]) -> None:
+    with exclusive():
+        job.save()
+        record(job.pk, "submitted", f"Submitted by {job.owner}.")
+        for note in notes:
+            record(job.pk, "notice", note)
+        if parent_ids:
+            job.parents.set(parent_ids)
+            # Under the lock, a parent that fails now is seen either here or by its own ending.
+            for parent in job.parents.filter(state__in=[JobState.FAILED, JobState.CANCELLED]):
+                cancel_descendants(parent)
+            job.refresh_from_db()
+        news.changed(plan=True)
+
+
+def resize(job_id: int, request: dict[str, Any], memory: dict[str, Any], note: str) -> None:
+    """Its memory estimate has come. A job that has started keeps what it has."""
+    with exclusive():
+        if Job.objects.filter(pk=job_id, memory={}).update(memory=memory):
+            Job.objects.filter(pk=job_id, state=QUEUED).update(request=request, queued_at=timezone.now())
+            record(job_id, "notice", note)
+            news.changed(plan=True)
+
+
+def refuse(job_id: int, detail: str) -> None:
+    """A queued job turns out to fit no node."""
+    with exclusive():
+        if end_job(job_id, QUEUED, JobState.FAILED, Reason.SETUP_FAILED, detail):
+            cancel_descendants(Job.objects.get(pk=job_id))
+
+
+def revive(job_id: int, note: str) -> None:
+    """Queue a failed job again because its node was at fault. This happens to a job once at most."""
+    with exclusive():
+        if Job.objects.filter(
+            pk=job_id, state=JobState.FAILED, cancel_requested=False, revived=False
+        ).exists():
+            cleared = {"reason": "", "detail": "", "exit_code": None, "ended_at": None}
+            _requeue(job_id, JobState.FAILED, note, revived=True, **cleared)
+            news.changed(plan=True)
+
+
+def conclude(attempt: Attempt) -> None:
+    job = attempt.job
+    if not attempt.reason:
+        attempt.reason, attempt.exit_code = Reason.COMPLETED, 0
+    reason = Reason(attempt.reason)
+    state = {Reason.COMPLETED: JobState.SUCCEEDED, Reason.CANCELLED: JobState.CANCELLED}.get(
+        reason, JobState.FAILED
+    )
+    attempt.ended_at = timezone.now()
+    if not Attempt.objects.filter(pk=attempt.pk, state=RUNNING).update(
+        state=state, reason=reason, exit_code=attempt.exit_code, ended_at=attempt.ended_at
+    ):
+        return
+    usage.charge(attempt)
+    outcome = outcomes.outcome_of(job, attempt)
+    if outcome.state == QUEUED:
+        _requeue(job.pk, RUNNING, f"{attempt.detail} {outcome.note}".strip(), **outcome.changes)
+    elif outcome.state == JobState.SUCCEEDED:
+        detail = ""
+        if job.parsed.kind == "adapter" and (detail := registry.register(attempt)):
+            reason = Reason.STOPPED_EARLY
+        end_job(job.pk, RUNNING, outcome.state, reason, detail, 0)
+        job.children.filter(state=QUEUED).update(queued_at=timezone.now())
+        artifacts.drop_checkpoints(job.pk)
+    else:
+        reason = Reason.CANCELLED if outcome.state == JobState.CANCELLED else reason
+        end_job(job.pk, RUNNING, outcome.state, reason, attempt.detail, attempt.exit_code)
+        job.state = outcome.state
+        cancel_descendants(job)
+    news.changed(plan=True)
+
+
+def _requeue(job_id: int, was: JobState, note: str, **changes: Any) -> None:
+    if Job.objects.filter(pk=job_id, state=was).update(
+        state=QUEUED, queued_at=timezone.now(), forecast={}, **changes
+    ):
+        record(job_id, "requeued", note)
+
+
+def end_job(
+    job_id: int, was: JobState, state: JobState, reason: Reason, detail: str, exit_code: int | None = None
+) -> bool:
+    moved = Job.objects.filter(pk=job_id, state=was).update(
+        state=state, reason=reason, detail=detail, exit_code=exit_code, ended_at=timezone.now(), forecast={}
+    )
+    if moved:
+        record(job_id, state, detail or "Succeeded.")
+        news.changed(plan=True)
+    return bool(moved)
+
+
+def cancel_descendants(job: Job) -> None:
+    ended_badly = [(job.pk, job.state)]
+    for parent_id, state in ended_badly:
+        fate = "failed" if state == JobState.FAILED else "was cancelled"
+        detail = f"It was to run after job {parent_id}, which {fate}."
+        for child_id in Job.objects.filter(parents=parent_id, state=QUEUED).values_list("pk", flat=True):
+            if end_job(child_id, QUEUED, JobState.CANCELLED, Reason.PARENT_FAILED, detail):
+                ended_badly.append((child_id, JobState.CANCELLED))

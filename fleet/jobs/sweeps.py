@@ -1,0 +1,100 @@
+"""A sweep's standings."""
+
+import math
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from uuid import UUID
+
+from fleet.accounts.models import User
+from fleet.inventory.models import Node
+from fleet.jobs import present
+from fleet.jobs.models import Attempt, Job, Sweep
+from fleet.jobs.planning import forecasts
+from gpufleet import schemas
+from gpufleet.states import JobState, Reason
+
+_PREFERRED = ("val_loss", "eval_loss", "loss")
+_HIGHER_IS_BETTER = re.compile(
+    r"acc|f1|auc|bleu|rouge|reward|score|precision|recall|iou|map\b|r2\b", re.IGNORECASE
+)
+
+_Rivals = dict[str, dict[str, float]]
+
+
+def show_sweep(sweep: Sweep, viewer: User, sort: str | None = None) -> schemas.Sweep:
+    """`sort` is a metric, with a minus before it for the reverse of its usual order."""
+    jobs = list(sweep.jobs.select_related("adapter").prefetch_related("attempts").order_by("pk"))
+    is_open = viewer.is_superuser or viewer.pk == sweep.owner_id
+    board = [_standing(job) for job in jobs] if is_open else []
+    names = list(dict.fromkeys(name for standing in board for name in standing.metrics))
+    sort = sort or next((name for name in (*_PREFERRED, *names) if name in names), None)
+    if sort:
+        metric = sort.removeprefix("-")
+        sign = (-1 if _HIGHER_IS_BETTER.search(metric) else 1) * (-1 if sort != metric else 1)
+        board.sort(
+            key=lambda one: (
+                _fell_out(one),
+                sign * one.metrics[metric] if metric in one.metrics else math.inf,
+            )
+        )
+    return schemas.Sweep(
+        id=sweep.pk,
+        name=sweep.name if is_open or sweep.spec.get("name") else f"sweep of {sweep.owner}",
+        owner=sweep.owner.username,
+        submitted_at=sweep.submitted_at,
+        job_ids=[job.pk for job in jobs],
+        counts=Counter(JobState(job.state) for job in jobs),
+        eta=_eta([forecasts.eta_of(job, time.time()) for job in jobs if job.active]),
+        early_stopping=bool(sweep.spec.get("early_stopping")),
+        sorted_by=sort,
+        leaderboard=board,
+    )
+
+
+def _standing(job: Job) -> schemas.Standing:
+    return schemas.Standing(
+        job_id=job.pk,
+        name=job.name,
+        state=JobState(job.state),
+        reason=Reason(job.reason) if job.reason else None,
+        params=job.params,
+        progress=present.progress_of(job),
+        metrics=job.latest.metrics.get("latest", {}) if job.latest else {},
+        adapter_id=job.adapter.pk if hasattr(job, "adapter") else None,
+    )
+
+
+def _fell_out(standing: schemas.Standing) -> bool:
+    """A job that failed can't be the winner, whatever it last reported."""
+    return standing.state in (JobState.FAILED, JobState.CANCELLED)
+
+
+def _eta(etas: list[schemas.Eta]) -> schemas.Eta:
+    def first(values: Iterable[float | None]) -> float | None:
+        return min((value for value in values if value is not None), default=None)
+
+    def last(values: list[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return max(known) if known and len(known) == len(values) else None
+
+    return schemas.Eta(
+        start_p50_s=first(eta.start_p50_s for eta in etas),
+        start_p90_s=first(eta.start_p90_s for eta in etas),
+        finish_p50_s=last([eta.finish_p50_s for eta in etas]),
+        finish_p90_s=last([eta.finish_p90_s for eta in etas]),
+        basis=max(etas, key=lambda eta: eta.finish_p50_s or math.inf).basis if etas else None,
+    )
+
+
+def rivals_on(node: Node) -> dict[UUID, _Rivals]:
+    """For each launch here whose sweep stops its losers: the sweep's losses at each rung."""
+    contests = node.launches.holding().filter(attempts__job__sweep__spec__early_stopping=True)
+    sweep_of = dict(contests.values_list("pk", "attempts__job__sweep"))
+    losses: dict[int, _Rivals] = defaultdict(lambda: defaultdict(dict))
+    attempts = Attempt.objects.filter(job__sweep__in=set(sweep_of.values()))
+    for sweep_id, job_id, metrics in attempts.values_list("job__sweep", "job", "metrics"):
+        for rung, loss in metrics.get("rungs", {}).items():
+            losses[sweep_id][rung][str(job_id)] = loss
+    return {launch: losses[sweep_id] for launch, sweep_id in sweep_of.items()}

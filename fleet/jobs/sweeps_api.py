@@ -1,0 +1,65 @@
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest
+from ninja import Field, Header, Query, Router, Schema, Status
+
+from fleet.accounts.auth import person
+from fleet.jobs import lifecycle, submission
+from fleet.jobs.api import Once
+from fleet.jobs.models import Sweep
+from fleet.jobs.models.jobs import ACTIVE
+from fleet.jobs.sweeps import show_sweep
+from fleet.locking import exclusive
+from fleet.web.errors import find
+from fleet.web.paging import Paging, responses
+from gpufleet import schemas
+from gpufleet.fields import Line
+from gpufleet.spec import JobSpec
+
+router = Router(tags=["sweeps"])
+
+
+class Order(Schema):
+    sort: Line | None = Field(None, description="A metric; with a minus before it, the worst come first.")
+
+
+def any_sweep(sweep_id: int) -> Sweep:
+    missing = f"There is no sweep {sweep_id}. `gpufleet sweeps` lists them."
+    return find(Sweep.objects.select_related("owner"), missing, pk=sweep_id)
+
+
+def own_sweep(request: HttpRequest, sweep_id: int) -> Sweep:
+    sweep = any_sweep(sweep_id)
+    if not (person(request).is_superuser or person(request) == sweep.owner):
+        raise PermissionDenied(f"Sweep {sweep_id} belongs to {sweep.owner}. Ask them, or an admin.")
+    return sweep
+
+
+@router.post("/sweeps", response=responses(schemas.Sweep, 201))
+def submit_sweep(request: HttpRequest, spec: JobSpec, headers: Header[Once]) -> Status[schemas.Sweep]:
+    """A job with a `sweep`."""
+    return Status(
+        201, show_sweep(submission.submit_sweep(person(request), spec, headers.key), person(request))
+    )
+
+
+@router.get("/sweeps", response=responses(schemas.Page[schemas.Sweep]))
+def list_sweeps(request: HttpRequest, query: Query[Paging]) -> dict[str, Any]:
+    """Newest first."""
+    sweeps = Sweep.objects.select_related("owner")
+    return query.page(sweeps, lambda sweep: show_sweep(sweep, person(request)), newest_first=True)
+
+
+@router.get("/sweeps/{sweep_id}", response=responses(schemas.Sweep))
+def get_sweep(request: HttpRequest, sweep_id: int, query: Query[Order]) -> schemas.Sweep:
+    return show_sweep(any_sweep(sweep_id), person(request), query.sort)
+
+
+@router.post("/sweeps/{sweep_id}/cancel", response=responses(schemas.Sweep))
+def cancel_sweep(request: HttpRequest, sweep_id: int) -> schemas.Sweep:
+    sweep = own_sweep(request, sweep_id)
+    with exclusive():
+        for job in sweep.jobs.filter(state__in=ACTIVE):
+            lifecycle.cancel(job, person(request))
+    return show_sweep(sweep, person(request))

@@ -1,0 +1,57 @@
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from gpufleet.cli.options import Json, Limit, connect
+
+app = typer.Typer(help="List sweeps, show one's leaderboard, or cancel one.")
+
+SweepId = Annotated[int, typer.Argument(metavar="SWEEP")]
+
+
+@app.callback(invoke_without_command=True)
+def list_sweeps(context: typer.Context, limit: Limit = 20, as_json: Json = False) -> None:
+    if context.invoked_subcommand:
+        return
+    from gpufleet import describe, schemas
+    from gpufleet.cli import output
+
+    found = list(islice(connect().items(schemas.Sweep, "/sweeps", limit=min(limit, 100)), limit))
+    if as_json:
+        output.print_json(found)
+    elif found:
+        rows = (
+            (
+                one.id,
+                one.name,
+                one.owner,
+                describe.counts(one),
+                "" if one.ended else describe.finishes(one.eta),
+            )
+            for one in found
+        )
+        output.print_table(("ID", "NAME", "OWNER", "JOBS", "ENDS"), rows)
+    else:
+        output.remark("No sweeps yet. Submit a job file with a `sweep`, such as examples/sweep.yaml.")
+
+
+@app.command()
+def show(
+    sweep_id: SweepId,
+    sort: Annotated[str | None, typer.Option(metavar="METRIC", help="By default, validation loss.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a sweep's jobs, best first."""
+    from gpufleet import schemas
+    from gpufleet.cli import output
+
+    sweep = connect().call(schemas.Sweep, "GET", f"/sweeps/{sweep_id}", params={"sort": sort})
+    (output.print_json if as_json else output.print_leaderboard)(sweep)
+
+
+@app.command()
+def cancel(sweep_id: SweepId) -> None:
+    """Cancel all of a sweep's jobs that have not ended."""
+    connect().request("POST", f"/sweeps/{sweep_id}/cancel")
+    print(f"Sweep {sweep_id} is cancelled.")

@@ -1,0 +1,33 @@
+"""A TCP relay on loopback that cuts every connection after so many bytes."""
+
+import contextlib
+import select
+import socket
+import socketserver
+import threading
+
+
+@contextlib.contextmanager
+def flaky_relay(url, cut_after):
+    """Gives the relay. Its `url` stands for `url`; `passed` counts the bytes, and `cuts` the cuts."""
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            port = int(url.rpartition(":")[2])
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as server:
+                other, left = {self.request: server, server: self.request}, cut_after
+                while left > 0:
+                    ready = select.select(list(other), [], [])[0][0]
+                    if not (data := ready.recv(65536)):
+                        return
+                    other[ready].sendall(data)
+                    left, relay.passed = left - len(data), relay.passed + len(data)
+                relay.cuts += 1
+
+    relay = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
+    relay.daemon_threads, relay.passed, relay.cuts = True, 0, 0
+    relay.url = f"http://127.0.0.1:{relay.server_address[1]}"
+    threading.Thread(target=relay.serve_forever, daemon=True).start()
+    with relay:
+        yield relay
+        relay.shutdown()

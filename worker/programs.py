@@ -1,0 +1,83 @@
+"""The command line of each kind of launch, and the files that it reads."""
+
+import fcntl
+import json
+import os
+import sys
+from pathlib import Path
+
+from gpufleet.spec import JobSpec, upload_digest
+from gpufleet.tickets import Ticket
+from gpufleet.wire import Order
+from worker.accounts import Account
+from worker.staging import Fetch
+from worker.supervisor.folder import LaunchFolder, private
+
+
+def trainer(module: str, *arguments: object) -> list[str]:
+    # -P keeps a trainer.py in the job's own folder from standing in for ours.
+    return [sys.executable, "-P", "-m", f"trainer.{module}", *map(str, arguments)]
+
+
+def prepare(
+    fetch: Fetch,
+    folder: LaunchFolder,
+    carrier: LaunchFolder | None,
+    order: Order,
+    spec: JobSpec,
+    account: Account | None,
+) -> list[str]:
+    if spec.command is not None:
+        return ["/bin/sh", "-c", spec.command] if isinstance(spec.command, str) else spec.command
+    assert spec.adapter
+    settings, digest = spec.adapter, upload_digest(spec.adapter.dataset)
+    if digest and not order.riders:
+        dataset = _fetch_once(fetch, digest, carrier or folder, account)
+        settings = settings.model_copy(update={"dataset": str(dataset)})
+    ticket = Ticket(
+        job=str(order.job_id),
+        name=spec.name or f"Adapter of job {order.job_id}",
+        settings=settings,
+        folder=Path(spec.workdir or (carrier or folder).code),
+        out=folder.output,
+        checkpoints=folder.checkpoint,
+        metrics=folder.metrics,
+        start_from=folder.inputs / "adapter" if settings.init_from else None,
+        contest=order.contest,
+        rivals=_rivals_file(folder),
+    )
+    path = folder.data / "ticket.json"
+    path.write_text(ticket.model_dump_json(exclude_defaults=True))
+    if carrier:
+        return trainer("adapters.rider", path, carrier.socket)
+    limits = {
+        "--vram-mb": next((share.vram_mb for share in order.cards if not share.whole), None),
+        "--ram-mb": order.ram_cap_mb,
+    }
+    options = [f"{name}={mb}" for name, mb in limits.items() if mb]
+    return trainer("adapters.serving", path, folder.socket, f"--expect={order.riders}", *options)
+
+
+def _fetch_once(fetch: Fetch, sha256: str, folder: LaunchFolder, account: Account | None) -> Path:
+    """Adapters over one base mostly have one data set. It is kept where no job can write."""
+    path = folder.path / "datasets" / sha256
+    path.parent.mkdir(mode=0o711, exist_ok=True)
+    with open(path.with_suffix(".lock"), "w", opener=private) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            fetch(sha256, path)
+            path.chmod(0o400)
+            if account:
+                os.chown(path, account.uid, account.gid)
+    return path
+
+
+def _rivals_file(folder: LaunchFolder) -> Path:
+    return folder.path / "rivals.json"
+
+
+def write_rivals(folder: LaunchFolder, rivals: dict[str, dict[str, float]]) -> None:
+    partial = _rivals_file(folder).with_suffix(".partial")
+    partial.write_text(json.dumps(rivals))
+    partial.chmod(0o644)
+    partial.replace(_rivals_file(folder))
