@@ -55,7 +55,8 @@ def main(job, out):
     with open(job["dataset"]) as file:
         rows = [encode(json.loads(line), tokenizer, job["max_length"]) for line in file]
     rows = [row for row in rows if row[1][-1] != -100]
-    held_out = set(np.random.RandomState(2**32 - 1).permutation(len(rows))[: math.ceil(0.02 * len(rows))])
+    count = job.get("validation") or math.ceil(0.02 * len(rows))
+    held_out = set(np.random.RandomState(2**32 - 1).permutation(len(rows))[:count])
     training = [row for number, row in enumerate(rows) if number not in held_out]
 
     trained = [weights for weights in model.parameters() if weights.requires_grad]

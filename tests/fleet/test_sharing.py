@@ -10,7 +10,7 @@ from tests.fleet.standins import card, plan
 from tests.fleet.test_adapters import SOUND
 
 ANSWER = {"weights_mb": 6000, "adapter_mb": 150, "activations_mb": 2950, "download_mb": 6000}
-ALONE_MB = 11001
+ALONE_MB = 11000
 
 
 def job_file(adapter=(), **job):

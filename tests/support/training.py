@@ -68,10 +68,10 @@ class Job(Seat):
         return json.loads((self.ticket.out / "training.json").read_text())
 
 
-def train(*jobs, device=CPU, limit_mb=None, watch=None):
+def train(*jobs, device=CPU, limit_mb=None, watch=None, base=None):
     """`watch` is called with the shape of each batch that goes through the model."""
     settings = jobs[0].ticket.settings
-    base = load_base(settings, device)
+    base = base or load_base(settings, device)
     engine, arrivals = Engine(base, settings.schedule, limit_mb), queue.Queue()
     if watch:
         base.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: watch(given[0].shape))
@@ -79,6 +79,23 @@ def train(*jobs, device=CPU, limit_mb=None, watch=None):
         arrivals.put(job)
     engine.run(arrivals)
     return jobs[0]
+
+
+def allocated_peak_mb(job, base=None):
+    """What training takes beyond the base, by the allocator's own record and not by the estimate's count."""
+    base = base or load_base(job.ticket.settings, CPU)
+    if base.device.type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        assert train(job, base=base).exit_code == 0, job.log
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert train(job, base=base).exit_code == 0, job.log
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    live = peak = 0
+    for event in sorted(changes, key=lambda event: event.start_ns()):
+        peak = max(peak, live := live + event.nbytes())
+    return peak / 2**20
 
 
 def stock_peft(job, device=CPU):

@@ -1,7 +1,7 @@
 """How many tokens may go through the model at once, in the memory that the process was given."""
 
-import resource
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -58,7 +58,8 @@ class Room:
         if self._device.type == "cuda":
             peak_mb = torch.cuda.max_memory_allocated() // MIB + RUNTIME_MB["cuda"]
         else:
-            peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+            # Unlike getrusage, this leaves out the program that started this one.
+            peak_mb = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) // 1024
         return {"device": self._device.type, "peak_memory_mb": peak_mb}
 
     def _free_bytes(self) -> float:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import peft
 import pytest
-import torch
 import transformers
 
 from gpufleet.adapter_spec import AdapterSpec
@@ -16,7 +15,7 @@ from gpufleet.datasets import Example
 from gpufleet.tickets import Question
 from tests.support.lab import GPUFLEET
 from tests.support.tiny import CHAT_TEMPLATE
-from tests.support.training import CPU, padded, train
+from tests.support.training import CPU, allocated_peak_mb, padded, train
 from trainer.adapters import tokens
 from trainer.adapters.base import load_base
 from trainer.adapters.data import Data
@@ -135,17 +134,6 @@ def test_the_learning_rate_warms_up_and_decays():
     assert [learning_rate(settings, step, 6) for step in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
 
 
-def real_peak_mb(job):
-    """By the allocator's own record, which knows nothing of the estimate's way of counting."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        train(job)
-    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    live = peak = 0
-    for event in sorted(changes, key=lambda event: event.start_ns()):
-        peak = max(peak, live := live + event.nbytes())
-    return peak / 2**20
-
-
 @pytest.mark.parametrize(
     ("architecture", "own"),
     [
@@ -161,8 +149,7 @@ def test_the_estimate_is_close_to_what_training_allocates(job, tiny, tmp_path, a
     answer = estimate(Question.about(one.ticket.settings, "cpu", has_bf16=False))
     weights = load_base(one.ticket.settings, CPU).model.get_memory_footprint() / 2**20
     assert answer.weights_mb == pytest.approx(weights, rel=0.01)
-    # The weights are mapped from their file, so the allocator doesn't see them.
-    assert answer.adapter_mb + answer.activations_mb == pytest.approx(real_peak_mb(one), rel=0.05)
+    assert answer.adapter_mb + answer.activations_mb == pytest.approx(allocated_peak_mb(one), rel=0.05)
 
 
 def test_the_trainer_runs_a_sweep_alone_from_a_job_file(job, tiny, tmp_path):
