@@ -3,12 +3,14 @@
 Both sides run the same `build`, and are timed from rank 0's first batch to the end of its training.
 """
 
+import contextlib
+import ctypes
 import math
 import os
 import runpy
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -39,7 +41,15 @@ def example(name: str, params: dict[str, Any]) -> dict[str, Any]:
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))["build"](params)
 
 
+def _keep_freed_memory() -> None:
+    """As a card's caching allocator does. Otherwise page faults take up to a third of a step, erratically."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 1024**3)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 1024**2)
+
+
 def _timed_example(name: str, params: dict[str, Any]) -> dict[str, Any]:
+    _keep_freed_memory()
     built = example(name, params)
 
     def loss(model: torch.nn.Module, batch: Any) -> Any:
@@ -83,30 +93,31 @@ def stock(build: Callable[..., Any], spec: DdpSpec) -> int:
             scheduler.step()
     if rank == 0:
         _save(job.model, Path(os.environ["GPUFLEET_OUTPUT_DIR"]))
-    dist.destroy_process_group()
-    return 0
+    dist.barrier()
+    # Tearing down DDP's reducer together with its gloo group can deadlock.
+    os._exit(0)
 
 
-def measure(
-    name: str,
-    run: Callable[..., int],
-    nodes: int = 2,
-    *,
-    slowed_by: Path | None = None,
-    network: Network | None = None,
-    **options: Any,
-) -> Result:
-    """`slowed_by` is a control group for the last node."""
+@contextlib.contextmanager
+def two_nodes(
+    name: str, run: Callable[..., int], slowed_by: Path | None = None, **options: Any
+) -> Iterator[Cluster]:
+    """`slowed_by` is a control group for the second node."""
     env = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", "")}
-    build, before = partial(_timed_example, name), network.bytes_sent() if network else 0
     with (
         tempfile.TemporaryDirectory() as folder,
-        Cluster(Path(folder), build, nodes, run=run, network=network, env=env, **options) as cluster,
+        Cluster(Path(folder), partial(_timed_example, name), run=run, env=env, **options) as cluster,
     ):
-        for node in range(nodes):
-            cluster.start(node, cgroup=slowed_by if node == nodes - 1 else None)
-        state = cluster.succeeds(timeout_s=900)
+        yield cluster.start(0).start(1, cgroup=slowed_by)
+
+
+def measure(name: str, run: Callable[..., int], network: Network | None = None, **options: Any) -> Result:
+    before = network.bytes_sent() if network else 0
+    with two_nodes(name, run, network=network, **options) as cluster:
+        state = cluster.succeeds(timeout_s=240)
         seconds = float((cluster.home() / "output" / "seconds").read_text())
+        if os.environ.get("DBG") and run is ours:
+            print(cluster.account())
     return Result(seconds, _quality(name, state), network.bytes_sent() - before if network else 0)
 
 

@@ -1,4 +1,4 @@
-"""Two single-threaded CPU ranks on the digits example, one held to a third of a core, beside stock DDP.
+"""Two single-threaded CPU ranks on the digits example, one slowed 3 times, beside stock DDP.
 
 python -m benchmarks.parallel_mixed [--seeds 0 1 2]
 
@@ -8,16 +8,26 @@ It needs root, cgroup v1's CPU controller and two idle cores. A CPU quota stands
 import argparse
 import contextlib
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from benchmarks.parallel_common import Result, example, measure, ours, stock
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from benchmarks.parallel_common import Result, example, measure, ours, stock, two_nodes
 from gpufleet.cgroupfs import own_group
+from gpufleet.ddp_spec import DdpSpec
+from trainer.parallel.job import Job
 
 SLOWDOWN = 3
-# The shortest that the kernel allows, so that a rank is slow all through a step and can't save up for one.
-QUOTA_US = 1000
+BATCH_SIZE = 64
+APART_S = 4
+# Short beside a step, so that a rank is slow all through one and can't save up for it.
+PERIOD_US = 4000
 
 
 @contextlib.contextmanager
@@ -28,41 +38,61 @@ def cpu_quota() -> Iterator[Path]:
     folder = group.folder / f"gpufleet-benchmark-{os.getpid()}"
     folder.mkdir()
     try:
-        (folder / "cpu.cfs_period_us").write_text(str(SLOWDOWN * QUOTA_US))
-        (folder / "cpu.cfs_quota_us").write_text(str(QUOTA_US))
+        (folder / "cpu.cfs_period_us").write_text(str(PERIOD_US))
+        quota_us = PERIOD_US // SLOWDOWN
+        (folder / "cpu.cfs_quota_us").write_text(str(quota_us))
+        # Being stopped and started has a cost of its own, so a third of a core is more than 3 times slower.
+        (folder / "cpu.cfs_quota_us").write_text(str(round(quota_us * slowdown(folder) / SLOWDOWN)))
         yield folder
     finally:
         folder.rmdir()
 
 
+def apart(build: Callable[..., Any], spec: DdpSpec) -> int:
+    """Both ranks train at the same time, exchanging nothing, and each prints its steps a second."""
+    job = Job.from_built(build(spec.params))
+    optimizer = job.make_optimizer(list(job.model.parameters()))
+    dist.init_process_group("gloo", rank=int(os.environ["NODE_RANK"]), world_size=2)
+    dist.barrier()
+    times_s: list[float] = []
+    while not times_s or times_s[-1] < times_s[0] + APART_S:
+        job.loss(job.model, next(iter(DataLoader(job.dataset, spec.batch_size)))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        times_s.append(time.monotonic())
+    print((len(times_s) - 1) / (times_s[-1] - times_s[0]), flush=True)
+    dist.barrier()
+    os._exit(0)
+
+
+def slowdown(quota: Path) -> float:
+    with two_nodes("digits", apart, quota, batch_size=BATCH_SIZE) as cluster:
+        assert cluster.exit_codes() == [0, 0], cluster.logs()
+        return float(cluster.last_line(0)) / float(cluster.last_line(1))
+
+
 def one_seed(seed: int, epochs: int, quota: Path) -> dict[str, Result]:
-    common = {"seed": seed, "epochs": epochs, "batch_size": 64}
-    briefly = common | {"epochs": 1}
+    run = partial(measure, "digits", seed=seed, epochs=epochs, batch_size=BATCH_SIZE)
     return {
-        "fast rank alone, 1 epoch": measure("digits", stock, 1, **briefly),
-        "slow rank alone, 1 epoch": measure("digits", stock, 1, slowed_by=quota, **briefly),
-        "mixed: stock": measure("digits", stock, slowed_by=quota, **common),
-        "mixed: sync": measure("digits", ours, slowed_by=quota, **common),
-        "mixed: cadence": measure("digits", ours, slowed_by=quota, policy="cadence", **common),
-        "equal: stock": measure("digits", stock, **common),
-        "equal: sync": measure("digits", ours, **common),
+        "mixed: sync": run(ours, slowed_by=quota),
+        "mixed: stock": run(stock, slowed_by=quota),
+        "mixed: cadence": run(ours, slowed_by=quota, policy="cadence"),
+        "equal: stock": run(stock),
+        "equal: sync": run(ours),
     }
 
 
-def show(runs: list[dict[str, Result]], epochs: int) -> None:
-    seconds = {name: fmean(run[name].seconds for run in runs) for name in runs[0]}
-    fast_s, slow_s = seconds["fast rank alone, 1 epoch"], seconds["slow rank alone, 1 epoch"]
-    ratio = slow_s / fast_s
-    print(f"The slow rank is {ratio:.2f} times slower; the ceiling is {(ratio + 1) / 2:.2f} times stock DDP.")
+def show(runs: list[dict[str, Result]], ratio: float) -> None:
+    seconds, ceiling = {name: fmean(run[name].seconds for run in runs) for name in runs[0]}, (ratio + 1) / 2
+    print(f"The slow rank is {ratio:.2f} times slower, so the ceiling is {ceiling:.2f} times stock DDP.")
     for name, taken_s in seconds.items():
-        line = f"{name:26}{taken_s:6.2f} s  accuracy {fmean(r[name].quality['accuracy'] for r in runs):.2%}"
+        line = f"{name:16}{taken_s:6.2f} s  accuracy {fmean(r[name].quality['accuracy'] for r in runs):.2%}"
         ranks, _, policy = name.partition(": ")
-        if policy in ("sync", "cadence"):
+        if policy != "stock":
             gain = seconds[f"{ranks}: stock"] / taken_s
-            line += f"  {gain:.3f} times stock"
-            if ranks == "mixed":
-                line += f", {gain / ((ratio + 1) / 2):.0%} of that ceiling;"
-                line += f" {epochs * fast_s / taken_s / (1 + 1 / ratio):.0%} of both ranks' speeds alone"
+            line += f"  {gain:.3f} times stock" + f", {gain / ceiling:.0%} of the ceiling" * (
+                ranks == "mixed"
+            )
         print(line, flush=True)
 
 
@@ -72,14 +102,15 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=5)
     arguments = parser.parse_args()
     example("digits", {})  # Downloads the data before anything is timed.
-    runs = []
+    runs, ratios = [], []
     with cpu_quota() as quota:
         for seed in arguments.seeds:
+            ratios.append(slowdown(quota))
             runs.append(one_seed(seed, arguments.epochs, quota))
             print(f"\nSeed {seed}")
-            show(runs[-1:], arguments.epochs)
+            show(runs[-1:], ratios[-1])
     print("\nMean")
-    show(runs, arguments.epochs)
+    show(runs, fmean(ratios))
 
 
 if __name__ == "__main__":

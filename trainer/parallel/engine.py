@@ -96,7 +96,7 @@ class Engine:
             # What rank 0 has committed is sound whatever became of its peers, so the restart loses nothing.
             if self._metrics and self.progress.version:
                 state.write_checkpoint(self._policy, self._policy.feedback.error)
-            if self._terminated:
+            if self._terminated or self._session.link.stopping:
                 raise Stopped from None
             raise
 
@@ -124,8 +124,13 @@ class Engine:
                 progress.next_epoch()
             else:
                 self._at_boundary((yield from self._policy.round()), group)
+        # Past this, every rank holds the final model.
+        group.gather(None)
+        self._await_the_leads_word(group)
+
+    def _await_the_leads_word(self, group: Group) -> None:
+        """Rank 0 ends the job once all is saved. A rank that left sooner would be taken for lost."""
         if not self._metrics:
-            # Rank 0 may yet need this rank, if its last round broke. Its word that all is saved ends this.
             group.view.over.result()
             raise Regroup
 
@@ -138,6 +143,7 @@ class Engine:
         if stop or reports[0].wants_checkpoint:
             self._checkpoint(group)
         if stop:
+            self._await_the_leads_word(group)
             print(f"Stopped on request, at step {self.progress.step}.", flush=True)
             raise Stopped
         every = self._spec.eval_every

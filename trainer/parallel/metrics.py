@@ -58,9 +58,6 @@ class Metrics:
         self._generation = generation
         for rank, card in cards.items():
             self._accounts.setdefault(rank, Account(card["node"], card["card"], self._elapsed_s))
-        for rank, account in self._accounts.items():
-            if rank not in cards and account.left_s is None:
-                account.left_s = self._elapsed_s
         ranks = ", ".join(f"{rank} ({card['card']} on {card['node']})" for rank, card in cards.items())
         print(f"From step {self._progress.step}, the ranks are {ranks}.", flush=True)
         self.write_ranks()
@@ -79,6 +76,9 @@ class Metrics:
         self._write({f"eval_{name}": value for name, value in means.items()}, aloud=True)
 
     def write_ranks(self) -> None:
+        for rank, account in self._accounts.items():
+            if account.left_s is None and self._hub.has_lost(rank):
+                account.left_s = self._elapsed_s
         samples = sum(account.samples for account in self._accounts.values())
         together, alone = self._speeds()
         line: dict[str, Any] = {

@@ -51,7 +51,7 @@ def convolution(inputs, outputs):
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.ReLU())
 
 
-def make_model(width=32):
+def make_model(width=16):
     return nn.Sequential(
         convolution(1, width),
         nn.MaxPool2d(2),
@@ -78,7 +78,7 @@ def evaluate(model, batch):
 def build(params):
     training, validation = load()
     return {
-        "model": make_model(params.get("width", 32)),
+        "model": make_model(params.get("width", 16)),
         "dataset": training,
         "loss": loss,
         "optimizer": lambda parameters: torch.optim.AdamW(parameters, lr=params.get("lr", 1e-3)),

@@ -68,6 +68,9 @@ class Hub:
     def bytes_sent(self) -> int:
         return sum(channel.bytes_sent for rank, channel in list(self._channels.items()) if rank)
 
+    def has_lost(self, rank: int) -> bool:
+        return self._node_of(rank) in self._lost
+
     def at_boundary(self) -> None:
         """A round is committed, so this is the time for waiting nodes to join."""
         with self._lock:

@@ -39,6 +39,7 @@ class Policy(ABC):
         self.spec, self.replica, self.feed, self.progress, self._stamp = spec, replica, feed, progress, stamp
         self.feedback = ErrorFeedback(spec, replica.length, replica.device)
         self.computing, self.waiting = Stopwatch(replica.device), Stopwatch(replica.device)
+        self._warm = False
 
     @abstractmethod
     def round(self) -> Round:
@@ -87,6 +88,11 @@ class Policy(ABC):
     def batch(self, positions: Sequence[int]) -> Batch:
         self.report.samples += len(positions)
         return Batch(self.feed.batch(self.progress.epoch, positions), len(positions))
+
+    def is_warm(self) -> bool:
+        """False when first asked. The first step loads kernels and grows the allocator, so it is not timed."""
+        warm, self._warm = self._warm, True
+        return warm
 
     def take_report(self) -> Report:
         report, self.report = self.report, Report(self.group.rank)

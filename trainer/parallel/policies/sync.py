@@ -22,7 +22,6 @@ _STEPS_READ_AHEAD = 2
 
 class Sync(Policy):
     _gradients: Gradients | None = None
-    _warm = False
 
     @property
     def gradients(self) -> Gradients:
@@ -69,10 +68,8 @@ class Sync(Policy):
 
     def _timed_report(self) -> Report:
         report = self.take_report()
-        # The first step pays for loading kernels and growing the allocator, and says little about speed.
-        if report.samples and self._warm:
+        if report.samples and self.is_warm():
             report.times_s = [report.compute_s / report.samples]
-        self._warm = self._warm or bool(report.samples)
         return report
 
     def _step(self, share: list[int], global_batch: list[int]) -> Iterator[Batch]:

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -18,6 +19,8 @@ from ..net.group import Group
 from ..progress import Progress
 from ..replica import Replica
 from .base import Batch, Policy
+
+_STEPS_TO_TIME = 2
 
 
 @dataclass
@@ -71,16 +74,21 @@ class Windowed(Policy):
     def plan(self) -> Window:
         """Lends every rank its part of the next window, and returns this rank's."""
         progress, ledger, size = self.progress, self.progress.ledger, self.spec.batch_size
-        total = min(ledger.available, sum(counts := self._counts()) * size)
-        if total < sum(counts) * size:
-            counts = balancer.apportion(math.ceil(total / size), counts)
+        counts = self._counts()
+        total = min(ledger.available, sum(counts) * size)
+        # An epoch's last window is shared out by the sample, or a slow rank's one batch could outlast it.
+        shares = [count * size for count in counts]
+        if total < sum(shares):
+            shares = balancer.apportion(total, counts, least=min(2, size))
         before = ledger.length - ledger.available
-        mine = [ledger.lend(count * size) for count in counts][self.group.index]
+        mine = [ledger.lend(share) for share in shares][self.group.index]
         self.feed.expect(progress.epoch, mine)
         self._windows += 1
+        steps = math.ceil(len(mine) / size)
+        edges = [len(mine) * step // steps for step in range(steps)] + [len(mine)]
         batches = deque(
-            (mine[start : start + size], progress.step_at(before + total * start / len(mine)))
-            for start in range(0, len(mine), size)
+            (mine[start:end], progress.step_at(before + total * start / len(mine)))
+            for start, end in pairwise(edges)
         )
         return Window(self._windows, batches)
 
@@ -89,9 +97,11 @@ class Windowed(Policy):
         counts = balancer.step_counts(
             progress.pace.anchor, progress.speeds(members), self.spec.max_batch_diff
         )
-        # A newcomer may be far slower than the rest, who would all wait out its first window.
+        if not self.spec.balance or len(members) == 1:
+            return counts
+        # A rank that is not timed yet may be far slower than the rest, who would all wait out its window.
         return [
-            count if progress.times_s.get(rank) else min(count, self.spec.anchor)
+            count if progress.times_s.get(rank) else min(count, _STEPS_TO_TIME)
             for rank, count in zip(members, counts, strict=True)
         ]
 
@@ -109,7 +119,9 @@ class Windowed(Policy):
             window.steps_taken += 1
             step_s = self.computing.take()
             self.report.compute_s += step_s
-            self.report.times_s = balancer.recent(self.report.times_s, [step_s])
+            if self.is_warm() and 2 * len(positions) > self.spec.batch_size:
+                whole_step_s = step_s * self.spec.batch_size / len(positions)
+                self.report.times_s = balancer.recent(self.report.times_s, [whole_step_s])
 
     def finish(self, window: Window) -> Iterator[Batch]:
         yield from self.work(window)
