@@ -65,9 +65,8 @@ def speed(bench):
     print(f"Eight PEFT processes in a row: {sum(times):.0f} s, {sum(times) / sweep_s:.2f}x as long")
     print(f"Validation losses differ by {statistics.median(gaps):.4f} (median), {max(gaps):.4f} at most")
     alone_s, _ = bench.ours()
-    print(
-        f"One adapter: {alone_s:.0f} s; PEFT {statistics.median(times):.0f} s ({min(times):.0f} to {max(times):.0f})"
-    )
+    spread = f"{min(times):.0f} to {max(times):.0f}"
+    print(f"One adapter: {alone_s:.0f} s; PEFT {statistics.median(times):.0f} s ({spread})", flush=True)
     bench.full = sweep
 
 

@@ -5,6 +5,7 @@ import signal
 
 import psutil
 import pytest
+import torch
 import transformers
 from playwright.sync_api import expect
 from safetensors.torch import load_file
@@ -134,7 +135,7 @@ def test_an_adapter_is_continued_merged_and_tried(lab, settings, browser, tmp_pa
 def test_an_adapter_outlives_its_host_and_a_preemption_and_ends_as_if_uninterrupted(
     new_lab, settings, tmp_path
 ):
-    lab, own = new_lab(), settings | {"steps": 1500, "checkpoint_every": "1s"}
+    lab, own = new_lab(), settings | {"steps": 600, "checkpoint_every": "0.3s"}
     lab.add_worker("birch", "--cpus", 1)
     file = job_file(tmp_path, own, retries=1, preemptible=True, resources={"cpus": 1})
     job = lab.cli_json("submit", file)["id"]
@@ -150,5 +151,6 @@ def test_an_adapter_outlives_its_host_and_a_preemption_and_ends_as_if_uninterrup
     lab.run("true", priority=90)
     ended = lab.ended(job, 180)
     assert [attempt["reason"] for attempt in ended["attempts"]] == ["node_lost", "preempted", "completed"]
+    torch.set_num_threads(1)  # As the job had: sums in another order would drift apart.
     whole = train(Job(tmp_path / "whole", **own))
-    assert distance(weights_of(lab, job, tmp_path / "got"), whole.weights) < 1e-3
+    assert distance(weights_of(lab, job, tmp_path / "got"), whole.weights) == 0
