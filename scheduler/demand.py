@@ -7,7 +7,7 @@ import numpy as np
 
 from .cards import is_mig, nominal_mb, type_matches
 from .fleet import CPU, EVERY_NODE, RAM, SLOTS, CardKind, Columns, Flags, Fleet, Floats, Ints, millis
-from .model import Allocation, CardUse, Request
+from .model import NO_FILES, Allocation, CardUse, Request
 
 
 class Ask(NamedTuple):
@@ -96,7 +96,17 @@ class Demand:
     def eligible(self) -> Flags:
         """The nodes that may take it now, room aside."""
         eligible: Flags = self.wanted & self.fleet.up & self.fleet.open_to(self.ask.user)
+        if self.request.files.disk_mb or self.request.files.model_mb:
+            eligible = eligible & self.has_disk
         return eligible & ~self.fleet.named(self.ask.avoid) if self.ask.avoid else eligible
+
+    @cached_property
+    def has_disk(self) -> Flags:
+        return self.fleet.has_disk_for(self.request.files)
+
+    @cached_property
+    def has_model(self) -> Flags:
+        return self.fleet.holding(self.request.files.model)
 
     def fitting_cards(self, room: Floats, at: Columns = EVERY_NODE) -> Flags:
         fleet = self.fleet
@@ -173,5 +183,5 @@ def family_of(request: Request, user: str | None, avoid: frozenset[str], most_pa
     return (
         request.vram_mb is None, request.gpu_fraction is None, request.exclusive, request.gpus,
         request.gpu_types, frozenset(request.labels.items()) if request.labels else None, request.node,
-        user, avoid, most_part,
+        None if request.files is NO_FILES else request.files, user, avoid, most_part,
     )  # fmt: skip

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .cards import canonical_type, default_usable_mb, table_speed
-from .model import Card, Labels, Node, Settings
+from .model import Card, Files, Labels, Node, Settings
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
@@ -85,6 +85,14 @@ class Fleet:
             takes = [user is None or node.open_to is None or user in node.open_to for node in self.nodes]
             self._open[user] = np.array(takes, dtype=bool)
         return self._open[user]
+
+    def has_disk_for(self, files: Files) -> Flags:
+        return np.array(
+            [n.disk_free_mb is None or files.needs_mb(n) <= n.disk_free_mb for n in self.nodes], dtype=bool
+        )
+
+    def holding(self, model: str) -> Flags:
+        return np.array([model in node.models for node in self.nodes], dtype=bool)
 
     def named(self, names: Iterable[str]) -> Flags:
         flags = np.zeros(len(self.nodes), dtype=bool)

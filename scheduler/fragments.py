@@ -12,7 +12,7 @@ import numpy as np
 
 from .demand import card_terms, part_of_card
 from .fleet import CPU, RAM, SLOTS, Fleet, Floats, Ints, millis
-from .model import Request
+from .model import NO_FILES, Request
 
 _MOST_CLASSES = 64
 
@@ -58,4 +58,4 @@ class JobMix:
 
 
 def _card_shape(request: Request) -> Request:
-    return replace(request, nodes=1, gpus=min(request.gpus, 2), cpus=0, ram_mb=0, labels={})
+    return replace(request, nodes=1, gpus=min(request.gpus, 2), cpus=0, ram_mb=0, labels={}, files=NO_FILES)

@@ -48,6 +48,24 @@ class Node:
     """Why it takes no jobs now ("offline"), to follow "is". It still counts for `check_fit`."""
     open_to: frozenset[str] | None = None
     """The users whose jobs may run here, besides admins. None means everyone."""
+    disk_free_mb: int | None = None
+    models: frozenset[str] = frozenset()
+    """The base models that it has downloaded."""
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    """What a job puts on a node's disk: `disk_mb`, and `model_mb` more where `model` isn't there yet."""
+
+    disk_mb: int = 0
+    model: str = ""
+    model_mb: int = 0
+
+    def needs_mb(self, node: Node) -> int:
+        return self.disk_mb + (0 if self.model in node.models else self.model_mb)
+
+
+NO_FILES = Files()
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +85,7 @@ class Request:
     node: str | None = None
     gpu_fraction: float | None = None
     """Instead of `vram_mb`: this share of each card's usable memory, as traces give it."""
+    files: Files = NO_FILES
 
     def __hash__(self) -> int:
         return hash(

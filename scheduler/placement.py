@@ -66,7 +66,7 @@ class Placer:
         if len(at) < wanted:
             return None
         if len(at) > _FEW_NODES:
-            at = self._without_twins(room, at, wanted)
+            at = self._without_twins(room, at, demand)
         options = self._options(demand, room, fit, at)
         factors = self._policy(demand, options, self._job_mix, self._fill(room))
         # Rounding lets equal spots tie exactly, so that the first by name wins on every machine.
@@ -83,9 +83,12 @@ class Placer:
         free = self.fleet.free_parts(room)[self._in_service]
         return 1 - float(free.sum()) / max(len(free), 1)
 
-    def _without_twins(self, room: Floats, at: Ints, keep: int) -> Ints:
+    def _without_twins(self, room: Floats, at: Ints, demand: Demand) -> Ints:
         """The first `keep` of each set of nodes with the same cards and room: the rest score alike."""
         state = ((room * self._salt[:, None]).sum(axis=0) + self._build)[at]
+        keep = demand.request.nodes
+        if demand.request.files.model:
+            state += np.e * demand.has_model[at]
         order = state.argsort(kind="stable")
         state = state[order]
         kept = np.ones(len(at), dtype=bool)

@@ -16,6 +16,8 @@ _SLOW_WHEN_EMPTY = 4.0
 _CROWDED = 0.75
 _FAR_SLOWER = 0.02
 _TIGHTNESS = 0.003
+# Sparing a download outweighs a card that is a tenth faster, and most differences in fragments.
+_HAS_MODEL = 0.6
 
 
 class Options(NamedTuple):
@@ -43,13 +45,17 @@ def balanced(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: 
     slow = (care * slowness + _FAR_SLOWER * slowness**3) * demand.gpus
     left = demand.fleet.free_parts(after, at).sum(axis=0)
     score = -lost - slow - _TIGHTNESS * left
-    return {
+    factors = {
         "score": score,
         "speed": options.speed,
         "slowness": slow,
         "useful_cards_taken": lost,
         "cards_left": left,
     }
+    if demand.request.files.model:
+        has_model = demand.has_model[at].astype(float)
+        factors |= {"score": score + _HAS_MODEL * has_model, "has_base_model": has_model}
+    return factors
 
 
 def speed(demand: Demand, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:

@@ -8,7 +8,7 @@ from .. import wording
 from ..cards import is_mig, nominal_mb, type_matches
 from ..demand import Demand
 from ..fleet import CPU, RAM, SLOTS, Floats
-from ..model import Card
+from ..model import NO_FILES, Card
 from ..reservations import Holds
 from ..results import Candidate
 from ..wording import count, reading, size
@@ -24,10 +24,11 @@ class Cause(IntEnum):
     CARDS = 4
     SLOTS = 5
     AVOIDED = 6
-    CLOSED = 7
-    DOWN = 8
-    UNSUITABLE = 9
-    UNWANTED = 10
+    DISK = 7
+    CLOSED = 8
+    DOWN = 9
+    UNSUITABLE = 10
+    UNWANTED = 11
 
 
 _IN_BULK = {
@@ -38,6 +39,7 @@ _IN_BULK = {
     Cause.CARDS: "short of free cards",
     Cause.SLOTS: "at the job limit",
     Cause.AVOIDED: "avoided for now",
+    Cause.DISK: "short of disk",
     Cause.CLOSED: "not open to this user",
     Cause.DOWN: "out of service",
     Cause.UNSUITABLE: "without suitable cards",
@@ -62,6 +64,7 @@ class Rejections:
             (Cause.CARDS, self._card_count < demand.gpus),
             (Cause.SLOTS, room[SLOTS] < 1),
             (Cause.AVOIDED, ~demand.eligible),
+            (Cause.DISK, False if demand.request.files is NO_FILES else ~demand.has_disk),
             (Cause.CLOSED, ~fleet.open_to(demand.ask.user)),
             (Cause.DOWN, ~fleet.up),
             (Cause.UNSUITABLE, demand.suitable.sum(axis=0) < demand.gpus),
@@ -123,6 +126,9 @@ class Rejections:
                 return f"is at its limit of {count(node.slots or 0, 'job')} at once"
             case Cause.AVOIDED:
                 return "is avoided for now, after trouble with this job there"
+            case Cause.DISK:
+                free, needed = reading(node.disk_free_mb or 0), size(request.files.needs_mb(node))
+                return f"has {free} of disk to spare, of the {needed} needed"
             case Cause.CLOSED:
                 whose = " and those of " + wording.listed(sorted(node.open_to)) if node.open_to else ""
                 return (

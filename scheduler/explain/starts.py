@@ -99,6 +99,9 @@ def _advantage(choice: Choice) -> str:
             else "these are the fastest suitable cards"
         )
         return f"{cards} with room"
+    has_model = choice.factors.get("has_base_model")
+    if has_model is not None and has_model[choice.won].min() > has_model.min():
+        return "it has the base model already"
     return "the places with room are all equally good" if score.min() == score.max() else _WINS_BY[policy]
 
 

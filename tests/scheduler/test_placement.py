@@ -9,6 +9,7 @@ from scheduler import (
     Allocation,
     Card,
     CardUse,
+    Files,
     Node,
     Request,
     Running,
@@ -200,3 +201,22 @@ def test_card_types_match_by_whole_words():
     assert type_matches("NVIDIA A100-SXM4-80GB", ["h100", "A100"])
     assert not type_matches("NVIDIA A100-SXM4-80GB", ["a10"])
     assert not type_matches("V100M16", ["V100M32"])
+
+
+@pytest.mark.parametrize("count", [2, 40])
+def test_a_node_that_has_the_base_model_is_preferred_among_equals(count):
+    nodes = [
+        replace(node(f"n{n:02}"), models=frozenset({"lab/base"} if n == count - 1 else ()))
+        for n in range(count)
+    ]
+    start = only_start(nodes, replace(job(1), request=Request(gpus=1, files=Files(model="lab/base"))))
+    assert start.allocations[0].node == nodes[-1].name
+    assert "it has the base model already" in start.explanation.summary
+
+
+def test_a_node_needs_disk_for_the_base_model_unless_it_has_it():
+    wants = replace(job(1), request=Request(files=Files(disk_mb=GIB, model="lab/base", model_mb=14 * GIB)))
+    tight = replace(node("a"), disk_free_mb=10 * GIB)
+    [wait] = plan(snapshot([tight], [wants]), 0).waits
+    assert "of disk to spare, of the 15 GiB needed" in wait.explanation.summary
+    assert only_start([replace(tight, models=frozenset({"lab/base"}))], wants).job_id == 1
