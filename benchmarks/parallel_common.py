@@ -116,8 +116,6 @@ def measure(name: str, run: Callable[..., int], network: Network | None = None, 
     with two_nodes(name, run, network=network, **options) as cluster:
         state = cluster.succeeds(timeout_s=240)
         seconds = float((cluster.home() / "output" / "seconds").read_text())
-        if os.environ.get("DBG") and run is ours:
-            print(cluster.account())
     return Result(seconds, _quality(name, state), network.bytes_sent() - before if network else 0)
 
 

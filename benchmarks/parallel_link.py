@@ -24,7 +24,7 @@ def one_seed(seed: int, steps: int, network: Network) -> None:
     options = load_document((EXAMPLES.parent / "language.yaml").read_text())["ddp"] | {"seed": seed}
     baseline = measure("language", stock, network=network, steps=steps, **options)
     show("stock", steps, baseline)
-    for allowed in range(steps, 3 * steps, steps // 10):
+    for allowed in range(steps, 3 * steps, steps // 3):
         result = measure("language", ours, network=network, steps=allowed, **options)
         show(f"{options['policy']}, {options['compression']}", allowed, result)
         if result.quality["loss"] <= baseline.quality["loss"]:

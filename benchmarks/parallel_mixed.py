@@ -42,7 +42,9 @@ def cpu_quota() -> Iterator[Path]:
         quota_us = PERIOD_US // SLOWDOWN
         (folder / "cpu.cfs_quota_us").write_text(str(quota_us))
         # Being stopped and started has a cost of its own, so a third of a core is more than 3 times slower.
-        (folder / "cpu.cfs_quota_us").write_text(str(round(quota_us * slowdown(folder) / SLOWDOWN)))
+        for _ in range(2):
+            quota_us = max(1000, round(quota_us * slowdown(folder) / SLOWDOWN))
+            (folder / "cpu.cfs_quota_us").write_text(str(quota_us))
         yield folder
     finally:
         folder.rmdir()

@@ -9,5 +9,5 @@ ddp:
   entry: language.py:build
   policy: cadence
   compression: topk
-  epochs: 2
-  batch_size: 8
+  epochs: 1
+  batch_size: 4

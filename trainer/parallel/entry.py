@@ -42,6 +42,8 @@ def _give_way_to(folders: list[str]) -> None:
                 # A folder with no __init__.py would lose to an installed package, wherever it is on the path.
                 spec.submodule_search_locations = list(spec.submodule_search_locations or ())
                 sys.modules[name] = importlib.util.module_from_spec(spec)
+                # `inspect` remembers our file under this name, and would fail on finding None in its place.
+                vars(sys.modules[name]).pop("__file__", None)
 
 
 def _import_file(path: Path) -> object:

@@ -54,7 +54,7 @@ def warm_up(optimizer):
 
 
 def build(params):
-    context = params.get("context", 64)
+    context = params.get("context", 32)
     training, validation = load(context)
     return {
         "model": ByteModel(context, params.get("width", 128), params.get("depth", 4)),

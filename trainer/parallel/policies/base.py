@@ -90,7 +90,7 @@ class Policy(ABC):
         return Batch(self.feed.batch(self.progress.epoch, positions), len(positions))
 
     def is_warm(self) -> bool:
-        """False when first asked. The first step loads kernels and grows the allocator, so it is not timed."""
+        """False when first asked. A first step loads kernels and grows the allocator, so is not timed."""
         warm, self._warm = self._warm, True
         return warm
 
