@@ -98,12 +98,19 @@ def stock(build: Callable[..., Any], spec: DdpSpec) -> int:
     os._exit(0)
 
 
+def _on_own_core(run: Callable[..., int], build: Callable[..., Any], spec: DdpSpec) -> int:
+    """As on separate hosts, one rank's threads never take the other's time."""
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["NODE_RANK"])]])
+    return run(build, spec)
+
+
 @contextlib.contextmanager
 def two_nodes(
     name: str, run: Callable[..., int], slowed_by: Path | None = None, **options: Any
 ) -> Iterator[Cluster]:
     """`slowed_by` is a control group for the second node."""
     env = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", "")}
+    run = partial(_on_own_core, run)
     with (
         tempfile.TemporaryDirectory() as folder,
         Cluster(Path(folder), partial(_timed_example, name), run=run, env=env, **options) as cluster,

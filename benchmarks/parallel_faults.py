@@ -53,8 +53,9 @@ def one_run(fault: str, policy: str, backend: str, liveness: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--liveness", default="30s")
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=FAULTS)
     arguments = parser.parse_args()
-    for fault in FAULTS:
+    for fault in arguments.faults:
         for policy, backend in STRATEGIES:
             one_run(fault, policy, backend, arguments.liveness)
 

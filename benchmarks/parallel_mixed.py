@@ -25,9 +25,9 @@ from trainer.parallel.job import Job
 
 SLOWDOWN = 3
 BATCH_SIZE = 64
-APART_S = 4
-# Short beside a step, so that a rank is slow all through one and can't save up for it.
-PERIOD_US = 4000
+APART_S = 3
+# Short beside a step, so that a rank is slow all through one. Shorter still, and the switching costs a lot.
+PERIOD_US = 12_000
 
 
 @contextlib.contextmanager
@@ -39,12 +39,7 @@ def cpu_quota() -> Iterator[Path]:
     folder.mkdir()
     try:
         (folder / "cpu.cfs_period_us").write_text(str(PERIOD_US))
-        quota_us = PERIOD_US // SLOWDOWN
-        (folder / "cpu.cfs_quota_us").write_text(str(quota_us))
-        # Being stopped and started has a cost of its own, so a third of a core is more than 3 times slower.
-        for _ in range(2):
-            quota_us = max(1000, round(quota_us * slowdown(folder) / SLOWDOWN))
-            (folder / "cpu.cfs_quota_us").write_text(str(quota_us))
+        (folder / "cpu.cfs_quota_us").write_text(str(PERIOD_US // SLOWDOWN))
         yield folder
     finally:
         folder.rmdir()
@@ -107,8 +102,9 @@ def main() -> None:
     runs, ratios = [], []
     with cpu_quota() as quota:
         for seed in arguments.seeds:
-            ratios.append(slowdown(quota))
+            before = slowdown(quota)
             runs.append(one_seed(seed, arguments.epochs, quota))
+            ratios.append(fmean([before, slowdown(quota)]))
             print(f"\nSeed {seed}")
             show(runs[-1:], ratios[-1])
     print("\nMean")

@@ -9,5 +9,8 @@ ddp:
   entry: language.py:build
   policy: cadence
   compression: topk
+  topk_ratio: 0.1
+  anchor: 40
+  max_anchor: 40
   epochs: 1
   batch_size: 4
