@@ -38,7 +38,7 @@ SHAPES = {"cpu": [(1, 64), (4, 64), (1, 384)], "cuda": [(1, 128), (4, 512), (16,
 
 def estimate(folder):
     device = choose_device()
-    (folder / "long.txt").write_text(f"{'word ' * 400}\n" * 40)
+    (folder / "long.txt").write_text("".join(f"{n} {'word ' * 400}\n" for n in range(40)))
     for name, shape in MODELS.items():
         model = save_tiny_model(folder / name, name, **shape)
         for batch_size, max_length in SHAPES[device.type]:

@@ -1,17 +1,24 @@
 """Settings that must be made before torch is imported."""
 
 import contextlib
+import ctypes
 import gc
 import os
 from collections.abc import Iterator
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextlib.contextmanager
 def prepare() -> Iterator[None]:
     """Import torch and transformers inside this."""
-    # By default OpenMP's threads spin while they wait for each other. On a host where one of them must
-    # share its core, that makes a step many times slower.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # By default OpenMP's threads spin for long while they wait for each other. On a host where one of them
+    # must share its core, that makes a step many times slower; with no spinning, a tenth is lost on any host.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # Each step would hand its activations back to the kernel, and fault them in again page by page.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
     # Passes of ever-changing shapes would otherwise fragment a card's memory.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # The imports make millions of objects and no garbage, so looking for some only costs time.

@@ -45,6 +45,9 @@ class Base:
             for name, module in model.named_modules()
             if isinstance(module, torch.nn.Linear | Conv1D) and module is not self.head
         ]
+        # What a pass costs whatever its size, in tokens: reading the weights, or launching the kernels.
+        weights = sum(layer.inputs * layer.outputs for layer in self.layers)
+        self.pass_cost = 64 if self.device.type == "cpu" else 1e12 / max(1, weights)
         if gradient_checkpointing:
             _recompute_in_backward(model)
 

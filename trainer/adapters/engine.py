@@ -134,7 +134,7 @@ class Engine:
         while rows:
             measuring = train and len(members) > 1 and self._room.bytes_per_token is None
             most = self._room.tokens([member.batch_tokens for member in members])
-            planned = passes.cut([len(row.sample) for row in rows], most, self._room.pass_cost)
+            planned = passes.cut([len(row.sample) for row in rows], most, self._base.pass_cost)
             # After the pass that is measured, the rest may be cut more generously.
             later = [rows[at] for part in planned[1:] for at in part] if measuring else []
             for part in planned[:1] if measuring else planned:

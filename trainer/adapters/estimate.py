@@ -43,7 +43,7 @@ def estimate(question: Question) -> Answer:
         base = Base(model, None, settings.gradient_checkpointing)
         lora, scorer = Lora(base, settings), Scorer(base, LOGIT_CHUNK[question.device])
         length = base.max_length(settings)
-        rows = [Row(lora, Sample.of([0] * length, [True] * length), 1.0)] * settings.batch_size
+        rows = [Row(lora, Sample.of([n] * length, [True] * length), 1) for n in range(settings.batch_size)]
         with Tracker() as tracker:
             scorer.score(rows, train=True)
         weights = bytes_of([*model.parameters(), *model.buffers()])

@@ -60,6 +60,10 @@ class Block:
     dropout_seeds: Sequence[int] | None
     """None for evaluation."""
 
+    @property
+    def drops(self) -> bool:
+        return self.dropout_seeds is not None and any(lora.dropout for lora in self.loras)
+
 
 class _Stacked:
     """A block's weights, side by side."""
@@ -70,14 +74,13 @@ class _Stacked:
         b = torch.stack([(lora.b * lora.scale).to(dtype) for lora in block.loras]).split(first.b_sizes, dim=1)
         self.weights = {layer.name: pair for layer, *pair in zip(first.layers, a, b, strict=True)}
         self.rank = first.rank
-        self.drops = block.dropout_seeds is not None and any(lora.dropout for lora in block.loras)
 
     def add_to(self, layer: Layer, position: int, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         if layer.name not in self.weights:
             return y
         a, b = self.weights[layer.name]
         x = x.reshape(self.count, -1, layer.inputs).to(a.dtype)
-        if self.drops:
+        if self.block.drops:
             x = x * self._mask(x, position)
         low = torch.bmm(x, a.view(self.count, self.rank, -1).mT)
         total = torch.baddbmm(
@@ -102,6 +105,8 @@ class Router:
         self._stacks: list[_Stacked] = []
         self._rows: list[int] = []
         self._length = 0
+        self.compacted: list[int] | None = None
+        """While a layer gets one row of chosen tokens: how many are each block's."""
         for position, layer in enumerate(base.layers):
             layer.module.register_forward_hook(partial(self._add, layer, position))
 
@@ -109,21 +114,19 @@ class Router:
         """Until the next call, batches are these blocks' rows, each of this length."""
         self._stacks = [_Stacked(block, self._dtype) for block in blocks]
         self._rows = [len(block.loras) * block.rows_each for block in blocks]
-        self._length = length
+        self._length, self.compacted = length, None
 
     def _add(self, layer: Layer, position: int, _: Any, inputs: Any, y: torch.Tensor) -> torch.Tensor:
         x, stacks = inputs[0], self._stacks
         if not any(layer.name in stack.weights for stack in stacks):
             return y
-        if len(stacks) > 1 or stacks[0].count > 1:
+        if not self.compacted and (len(stacks) > 1 or stacks[0].count > 1):
             rows = sum(self._rows)
-            if (
-                x.shape[:-1] not in ((rows, self._length), (rows * self._length,))
-                or ".experts." in layer.name
-            ):
+            in_order = x.shape[:-1] in ((rows, self._length), (rows * self._length,))
+            if not in_order or ".experts." in layer.name:
                 raise CantFuse
         if len(stacks) == 1:
             return stacks[0].add_to(layer, position, x, y)
-        sizes = [rows * len(x) // sum(self._rows) for rows in self._rows]
-        parts = zip(stacks, x.split(sizes), y.split(sizes), strict=True)
-        return torch.cat([stack.add_to(layer, position, *part) for stack, *part in parts])
+        sizes = self.compacted or [rows * self._length for rows in self._rows]
+        parts = zip(stacks, x.flatten(0, -2).split(sizes), y.flatten(0, -2).split(sizes), strict=True)
+        return torch.cat([stack.add_to(layer, position, *part) for stack, *part in parts]).view(y.shape)

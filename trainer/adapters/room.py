@@ -25,9 +25,6 @@ class Room:
         self._ceiling = float("inf")
         self.bytes_per_token: float | None = None
         self.can_fuse = True
-        # What a pass costs whatever its size, in tokens: reading the weights, or launching the kernels.
-        weights = sum(layer.inputs * layer.outputs for layer in base.layers)
-        self.pass_cost = 32 if self._device.type == "cpu" else 1e12 / max(1, weights)
         if limit_mb and self._device.type == "cuda":
             # The allocator then gives back its cache before it would outgrow the share.
             share = max(1, limit_mb - RUNTIME_MB["cuda"]) * MIB / torch.cuda.mem_get_info()[1]

@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from .base import Base
+from .compacting import Compactor
 from .lora import Block, Lora, Router
 from .tokens import Sample
 
@@ -29,6 +30,7 @@ class Row:
 class Scorer:
     def __init__(self, base: Base, logit_chunk: int | None = None) -> None:
         self._base, self._router = base, Router(base)
+        self._compactor = Compactor(base, self._router)
         self._chunk = logit_chunk or LOGIT_CHUNK[base.device.type]
         self._head_is_last = self._probe_head()
 
@@ -46,9 +48,11 @@ class Scorer:
         try:
             with torch.set_grad_enabled(train):
                 self._router.route(blocks, tokens.shape[1])
+                self._compactor.plan(blocks, [row.sample.ids[:-1] for row in rows])
                 losses = self._token_losses(tokens, where, labels, weights)
         finally:
             self._router.route()
+            self._compactor.plan()
         counts: dict[Lora, int] = defaultdict(int)
         for row in rows:
             counts[row.lora] += row.sample.scored

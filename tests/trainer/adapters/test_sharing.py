@@ -1,11 +1,14 @@
 """An adapter ends up as it would have alone, whoever it shares the base with."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.training import distance, stock_peft, train
+from tests.support.training import CPU, distance, stock_peft, train
 from trainer.adapters import passes
+from trainer.adapters.base import load_base
 
 TOLERANCE = 2e-4
 UNLIKE = [
@@ -54,6 +57,22 @@ def test_adapters_are_fused_unless_told_otherwise_or_memory_is_short(job, way, m
     own = {"batch_size": 1, "max_length": 50, "validation": 0, "schedule": way.get("schedule")}
     train(*(job(**own) for _ in range(4)), watch=shapes.append, limit_mb=limit_mb)
     assert max(rows for rows, _ in shapes) == most_rows
+
+
+def test_feed_forward_blocks_skip_padding_and_repeated_openings_with_the_same_result(job, tmp_path):
+    rows = [{"system": "Be brief. " * 5, "question": f"{n}?", "answer": "!" * n} for n in range(1, 21)]
+    (tmp_path / "alike.json").write_text(json.dumps(rows))
+    shared = [
+        job(dataset=str(tmp_path / "alike.json"), batch_size=4, seed=seed, rank=4 + seed // 2)
+        for seed in range(3)
+    ]
+    base, batches, seen = load_base(shared[0].ticket.settings, CPU), [], []
+    base.model.model.layers[0].mlp.act_fn.register_forward_pre_hook(
+        lambda _, x: seen.append(x[0].shape[:2].numel())
+    )
+    train(*shared, base=base, watch=batches.append)
+    assert sum(seen) < 0.7 * sum(shape.numel() for shape in batches)
+    assert max(distance(one.weights, stock_peft(one)[0]) for one in shared) < TOLERANCE
 
 
 def test_the_priority_schedule_serves_the_worst_validation_loss(job):

@@ -144,7 +144,7 @@ def test_the_learning_rate_warms_up_and_decays():
     ],
 )
 def test_the_estimate_is_close_to_what_training_allocates(job, tiny, tmp_path, architecture, own):
-    (tmp_path / "long.txt").write_text(f"{'word ' * 100}\n" * 20)
+    (tmp_path / "long.txt").write_text("".join(f"{n} {'word ' * 100}\n" for n in range(20)))
     one = job(base_model=tiny(architecture), dataset=str(tmp_path / "long.txt"), steps=2, **own)
     answer = estimate(Question.about(one.ticket.settings, "cpu", has_bf16=False))
     weights = load_base(one.ticket.settings, CPU).model.get_memory_footprint() / 2**20

@@ -1,0 +1,85 @@
+"""Sparing the feed-forward blocks, which are most of the work, the tokens that they needn't see.
+
+They treat each token alone. So padding can be left out, and where an adapter's rows open alike, as they do
+under a chat template or a system prompt, one row's opening stands for all. Loss and gradients are the same.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .base import Base
+from .lora import Block, Router
+
+
+@dataclass(frozen=True)
+class _Indices:
+    shape: tuple[int, int]
+    kept: torch.Tensor
+    spread: torch.Tensor
+    sizes: list[int]
+    """The number of kept tokens of each block."""
+
+
+class Compactor:
+    def __init__(self, base: Base, router: Router) -> None:
+        self._base, self._router = base, router
+        self._indices: _Indices | None = None
+        for name, module in base.model.named_modules():
+            if name.endswith(".mlp") and type(module).__name__.endswith("MLP"):
+                module.register_forward_pre_hook(self._keep)
+                module.register_forward_hook(self._spread, always_call=True)
+
+    def plan(self, blocks: Sequence[Block] = (), inputs: Sequence[NDArray[np.int32]] = ()) -> None:
+        """Until the next call, batches are these rows of tokens, in the blocks' order."""
+        self._indices = None
+        length = max(map(len, inputs), default=0)
+        spread = np.zeros((len(inputs), length), np.int64)
+        kept: list[NDArray[np.int64]] = []
+        sizes, row = [], 0
+        for block in blocks:
+            starts = range(row, row := row + len(block.loras) * block.rows_each, block.rows_each)
+            alike = not block.drops
+            found = [_distinct(inputs[at : at + block.rows_each], length, alike) for at in starts]
+            # A batched product needs as many tokens from each adapter.
+            each = max(len(places) for places, _ in found)
+            for at, (places, sources) in zip(starts, found, strict=True):
+                spread[at : at + block.rows_each] = sources + sum(map(len, kept))
+                kept.append(np.resize(places, each) + at * length)
+            sizes.append(each * len(block.loras))
+        if spread.size - sum(sizes) > self._base.pass_cost / 4:
+            tensors = (
+                torch.tensor(one, device=self._base.device) for one in (np.concatenate(kept), spread.ravel())
+            )
+            self._indices = _Indices((len(inputs), length), next(tensors), next(tensors), sizes)
+
+    def _keep(self, _: Any, given: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if not (self._indices and given and given[0].shape[:-1] == self._indices.shape):
+            return None
+        self._router.compacted = self._indices.sizes
+        return given[0].flatten(0, 1).index_select(0, self._indices.kept)[None], *given[1:]
+
+    def _spread(self, _: Any, __: Any, result: torch.Tensor | None) -> torch.Tensor | None:
+        """With no result, a recomputation has stopped inside the block."""
+        was_compacted, self._router.compacted = self._router.compacted, None
+        if not (self._indices and was_compacted) or result is None:
+            return None
+        return result[0].index_select(0, self._indices.spread).view(*self._indices.shape, -1)
+
+
+def _distinct(
+    rows: Sequence[NDArray[np.int32]], length: int, share_openings: bool
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The places of one adapter's distinct tokens; and for each place, which of those stands for it."""
+    sources, places, count = np.zeros((len(rows), length), np.int64), [], 0
+    for number, row in enumerate(rows):
+        both = min(len(row), len(rows[0])) if number and share_openings else 0
+        shared = int(np.append(row[:both] == rows[0][:both], False).argmin())
+        sources[number, :shared] = np.arange(shared)
+        sources[number, shared : len(row)] = np.arange(count, count := count + len(row) - shared)
+        places.append(number * length + np.arange(shared, len(row)))
+    return np.concatenate(places), sources
