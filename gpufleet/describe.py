@@ -67,3 +67,20 @@ def side_by_side(adapters: Sequence[schemas.Adapter]) -> list[list[str]]:
         if len(set(values)) > 1 or (len(values) == 1 and values[0]):
             rows.append([key, *values])
     return rows
+
+
+def gain(parallel: schemas.Parallel) -> str:
+    """Whether the ranks together beat the fastest of them. Empty until there is something to go by."""
+    together, alone = parallel.together_samples_per_s, parallel.fastest_alone_samples_per_s
+    if not (together and alone) or len(parallel.ranks) < 2:
+        return ""
+    speeds = f"{together:,.1f} samples a second against {alone:,.1f}"
+    if together >= alone:
+        return f"Together the ranks are {together / alone:.1f}x as fast as the fastest alone: {speeds}."
+    averaging_s, idle_s = (
+        sum(getattr(one, kind) for one in parallel.ranks) for kind in ("average_s", "idle_s")
+    )
+    advice = (
+        "Try policy cadence, or compression" if averaging_s > idle_s else "Try a larger batch, or fewer ranks"
+    )
+    return f"The fastest card alone would be quicker. Together they do {speeds} for it alone. {advice}."

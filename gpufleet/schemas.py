@@ -1,7 +1,7 @@
 """What the REST API answers. The server writes these models and the client reads them."""
 
 from datetime import datetime
-from typing import Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -90,6 +90,37 @@ class AttemptCard(BaseModel):
     simulated: bool
 
 
+_Amount = Annotated[float, Field(ge=0, le=1e18)]
+_Name = Annotated[str, Field(max_length=200, pattern=r"^[^\x00]*$")]
+
+
+class Rank(BaseModel):
+    """Times and bytes are totals for the attempt."""
+
+    rank: int = Field(ge=0, le=10**9)
+    node: _Name
+    card: _Name
+    samples_per_s: _Amount = Field(description="While it computes.")
+    share: _Amount
+    compute_s: _Amount
+    average_s: _Amount
+    idle_s: _Amount
+    bytes_sent: int = Field(ge=0, le=10**18)
+    alive: bool
+
+
+class Parallel(BaseModel):
+    """How a data-parallel attempt is going."""
+
+    ranks: list[Rank] = Field(min_length=1)
+    elapsed_s: _Amount
+    anchor: _Amount | None = None
+    divergence: _Amount | None = None
+    together_samples_per_s: _Amount
+    fastest_alone_samples_per_s: _Amount
+    lost_nodes: list[Annotated[int, Field(ge=0, le=10**9)]] = []
+
+
 class Attempt(BaseModel):
     number: int
     state: JobState
@@ -104,6 +135,7 @@ class Attempt(BaseModel):
     ended_at: datetime | None
     peak_vram_mb: int | None
     peak_ram_mb: int | None
+    parallel: Parallel | None = None
     shared_with: list[int] = Field([], description="The other jobs on its copy of the base model.")
 
 

@@ -16,6 +16,7 @@ from pydantic import (
 
 from gpufleet import sweeps, units
 from gpufleet.adapter_spec import AdapterSpec
+from gpufleet.ddp_spec import DdpSpec
 from gpufleet.errors import InvalidField, InvalidInput
 from gpufleet.fields import (
     ANY_CASE,
@@ -37,9 +38,20 @@ UPLOAD_PREFIX = "upload:"
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 
 _NOT_YET = {
-    "ddp": "run your torchrun script as a command job instead",
     "secrets": "set the variable in the worker's environment instead",
 }
+_SET_BY_THE_ADAPTER = (
+    "entry",
+    "params",
+    "epochs",
+    "steps",
+    "batch_size",
+    "seed",
+    "max_grad_norm",
+    "eval_every",
+    "checkpoint_every",
+    "push",
+)
 _ASSIGNED_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
@@ -92,7 +104,7 @@ class Resources(Strict):
 class JobSpec(Strict):
     name: Line = ""
     project: Slug = "default"
-    kind: Annotated[Literal["command", "adapter"], ANY_CASE] = "command"
+    kind: Annotated[Literal["command", "adapter", "ddp"], ANY_CASE] = "command"
     command: list[Text] | Text | None = Field(None, description="A list runs as it is; a string runs in sh.")
     code: Text | None = Field(None, description="upload:<sha256> of a tar archive; the working directory.")
     workdir: Text | None = Field(None, max_length=4000)
@@ -110,6 +122,7 @@ class JobSpec(Strict):
     sweep: Grid | list[Point] | None = Field(None, description="A grid of values, or a list of settings.")
     early_stopping: bool = Field(False, description="Stop a sweep's losing adapters by successive halving.")
     adapter: AdapterSpec | None = None
+    ddp: DdpSpec | None = None
 
     @classmethod
     def parse(cls, data: object) -> Self:
@@ -122,7 +135,7 @@ class JobSpec(Strict):
     def advice_for(cls, key: str) -> str:
         if key in _NOT_YET:
             return f"this version has no {key}; {_NOT_YET[key]}"
-        for section, model in (("resources", Resources), ("adapter", AdapterSpec)):
+        for section, model in (("resources", Resources), ("adapter", AdapterSpec), ("ddp", DdpSpec)):
             if key in model.model_fields:
                 return f"it belongs under {section}"
         return super().advice_for(key)
@@ -183,12 +196,13 @@ class JobSpec(Strict):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.kind == "command" and self.adapter:
+        if self.kind != "adapter" and self.adapter:
             raise InvalidField(("kind", "must be adapter for a job with adapter settings"))
-        if self.kind == "command" and self.command is None:
-            raise InvalidField(("command", "is required; say what to run, such as [python, train.py]"))
-        if self.kind == "adapter":
-            self._check_adapter_job()
+        if self.kind != "command" and self.command is not None:
+            raise InvalidField(("command", f"can't be used with kind {self.kind}; remove it"))
+        {"command": self._check_command, "adapter": self._check_adapter, "ddp": self._check_ddp}[self.kind]()
+        if self.min_nodes and self.min_nodes > (self.resources or Resources()).nodes:
+            raise InvalidField(("ddp.min_nodes", "is above resources.nodes; lower it, or ask for more nodes"))
         if self.early_stopping and not (self.sweep and self.adapter and self.adapter.validation != 0):
             raise InvalidField(
                 ("early_stopping", "needs a sweep of adapters with a validation split; remove it")
@@ -201,14 +215,43 @@ class JobSpec(Strict):
             )
         return self
 
-    def _check_adapter_job(self) -> None:
+    def _check_command(self) -> None:
+        if self.ddp and self.ddp.model_fields_set - {"min_nodes"}:
+            raise InvalidField(
+                ("kind", "must be ddp for a job with ddp settings; a command takes only min_nodes")
+            )
+        if self.command is None:
+            raise InvalidField(("command", "is required; say what to run, such as [python, train.py]"))
+
+    def _check_adapter(self) -> None:
         if self.adapter is None:
             raise InvalidField(("adapter", "is required for kind adapter; give base_model and dataset"))
-        if self.command is not None:
-            raise InvalidField(("command", "can't be used with kind adapter; remove it"))
-        for key in ("gpus", "nodes"):
-            if self.resources and getattr(self.resources, key) > 1:
-                raise InvalidField((f"resources.{key}", "an adapter trains on one card of one node; set 1"))
+        if self.ddp and not self.trains_in_parallel:
+            raise InvalidField(
+                ("ddp", "needs several cards or nodes; raise resources.gpus or resources.nodes")
+            )
+        for key in _SET_BY_THE_ADAPTER:
+            if self.ddp and key in self.ddp.model_fields_set:
+                raise InvalidField((f"ddp.{key}", "comes from the adapter's own settings; remove it"))
+        if self.trains_in_parallel and self.early_stopping:
+            raise InvalidField(("early_stopping", "works for adapters on one card each; remove it"))
+        if self.trains_in_parallel and self.adapter.gradient_accumulation > 1:
+            advice = "on several cards, the step is batch_size for each of them; remove it"
+            raise InvalidField(("adapter.gradient_accumulation", advice))
+
+    def _check_ddp(self) -> None:
+        if self.ddp is None or self.ddp.entry is None:
+            raise InvalidField(
+                ("ddp.entry", "is required for kind ddp; name a function, such as model.py:build")
+            )
+        file = self.ddp.entry.rpartition(":")[0]
+        if file.endswith(".py") and not (file.startswith("/") or self.code or self.workdir):
+            raise InvalidField(("code", f"is needed to bring {file:.60} to the nodes; give it, or workdir"))
+
+    @property
+    def min_nodes(self) -> int | None:
+        """Set if the job carries on without some of its nodes."""
+        return self.ddp.min_nodes if self.ddp else None
 
     def to_json(self) -> dict[str, Any]:
         """Only what was set, in a form that `parse` reads back."""
@@ -223,6 +266,8 @@ class JobSpec(Strict):
     def command_line(self) -> str:
         if self.adapter:
             return f"LoRA fine-tune of {self.adapter.base_model}"
+        if self.ddp and self.ddp.entry:
+            return f"{self.ddp.entry}, by {self.ddp.policy} over the {self.ddp.backend} backend"
         return shlex.join(self.command) if isinstance(self.command, list) else self.command or ""
 
     @property

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import queue
 import re
 import shutil
@@ -25,7 +26,7 @@ from .runtime import prepare
 def seats_of(file: Path, out: Path, start_from: Path | None = None) -> list[LocalSeat]:
     spec = read_job_file(file)
     if spec.adapter is None:
-        raise TrainingError(f"{file} is not of kind adapter.")
+        raise TrainingError(f"{file} is not of kind adapter or ddp.")
     seats = []
     for number, (point, job) in enumerate(spec.variants() if spec.sweep else [({}, spec)], start=1):
         assert job.adapter
@@ -116,14 +117,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="gpufleet train", description="Train adapters here, with no server."
     )
-    parser.add_argument("job", type=Path, help="a job file of kind adapter, with or without a sweep")
-    parser.add_argument(
-        "--out", type=Path, default="adapter", help="where the adapter goes (default: adapter)"
-    )
+    parser.add_argument("job", type=Path, help="a job file of kind adapter or ddp")
+    parser.add_argument("--out", type=Path, help="where the result goes (default: adapter, or output)")
     parser.add_argument("--start-from", type=Path, help="the folder of an adapter to go on from")
     parser.add_argument("--estimate", action="store_true", help="print the memory needed, and train nothing")
     arguments = parser.parse_args()
-    seats = seats_of(arguments.job, arguments.out, arguments.start_from)
+    if read_job_file(arguments.job).kind == "ddp":
+        out = ["--out", str(arguments.out or "output")]
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "trainer.parallel", str(arguments.job), *out])
+    seats = seats_of(arguments.job, arguments.out or Path("adapter"), arguments.start_from)
     with prepare():
         from .adapters import engine  # noqa: F401
 

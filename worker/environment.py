@@ -71,12 +71,13 @@ def _rendezvous(order: Order, address: str) -> dict[str, str]:
     }
     env = shared | {f"PET_{name}": value for name, value in shared.items()}
     env["PET_NPROC_PER_NODE"] = str(max(1, len(order.cards)))
+    if order.nodes > 1 or len(order.cards) > 1:
+        env["GPUFLEET_NODE"] = order.node_names[order.rank]
     if order.nodes > 1:
         env["GPUFLEET_ATTEMPT_KEY"], env["GPUFLEET_NODES"] = (
             order.key,
             ",".join(order.node_names[: order.nodes]),
         )
-        env["GPUFLEET_NODE"] = order.node_names[order.rank]
         for interface, addresses in psutil.net_if_addrs().items():
             if any(entry.address == address for entry in addresses):
                 # To NCCL a bare name is a prefix, so eth1 would also match eth10.

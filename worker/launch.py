@@ -151,7 +151,8 @@ class Launch:
             self.job_uid = account.uid if account else None
             argv, cwd = self._stage(order, spec, account)
             cards = self._admit(order, spec)
-            if order.nodes > 1:
+            # A replacement has a rank past those of the first nodes, and waits for nobody.
+            if order.nodes > 1 and order.rank < order.nodes:
                 self._wait_for_peers()
             env = environment.environment_of(spec, order, self.folder, cards, account, self.site.address)
             run = {

@@ -29,7 +29,10 @@ def prepare(
 ) -> list[str]:
     if spec.command is not None:
         return ["/bin/sh", "-c", spec.command] if isinstance(spec.command, str) else spec.command
-    assert spec.adapter
+    job_file = folder.data / "job.json"
+    job_file.write_text(json.dumps(spec.to_json()))
+    if spec.adapter is None:
+        return trainer("parallel", job_file)
     settings, digest = spec.adapter, upload_digest(spec.adapter.dataset)
     if digest and not order.riders:
         dataset = _fetch_once(fetch, digest, carrier or folder, account)
@@ -48,6 +51,8 @@ def prepare(
     )
     path = folder.data / "ticket.json"
     path.write_text(ticket.model_dump_json(exclude_defaults=True))
+    if spec.trains_in_parallel:
+        return trainer("adapters.parallel", path, job_file)
     if carrier:
         return trainer("adapters.rider", path, carrier.socket)
     limits = {

@@ -35,7 +35,8 @@ def launch_of(job: Job, number: int | None, node: str | None) -> Launch | None:
     """By default, on the attempt's first node."""
     attempt = attempt_of(job, number)
     launches = list(attempt.launches.all()) if attempt else []
-    for launch in launches:
+    # A node that an elastic job lost and got back has had two launches.
+    for launch in reversed(launches) if node else launches:
         if not node or launch.node.name.lower() == node.lower():
             return launch
     if launches:

@@ -73,6 +73,8 @@ class Watch:
                 time.sleep(0.1)
 
     def _of_silent_node(self, launch: Launch, now: datetime) -> None:
+        if launch.is_dispensable and launch.attempt.launches.get(rank=0).has_exited:
+            lifecycle.abandon(launch, f"{launch.node} is silent, and training is over.")
         if launch.state != LaunchState.PENDING and launch.lease_s is None:
             return  # Silence is not death: without retries, a job stays with its node.
         with exclusive():
@@ -108,6 +110,4 @@ def _mark_offline(node: Node, cutoff: datetime) -> None:
 
 def _drain(launch: Launch) -> None:
     if not launch.has_exited:
-        lifecycle.stop(
-            launch.job.pk, Reason.DRAINED, f"{launch.node} was drained: {launch.node.cordon_reason}."
-        )
+        lifecycle.drain(launch, f"{launch.node} was drained: {launch.node.cordon_reason}.")

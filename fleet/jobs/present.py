@@ -96,6 +96,7 @@ def _show_attempt(attempt: Attempt, in_full: bool) -> schemas.Attempt:
         ended_at=attempt.ended_at,
         peak_vram_mb=attempt.peak_vram_mb,
         peak_ram_mb=attempt.peak_ram_mb,
+        parallel=attempt.metrics.get("parallel"),
         shared_with=sorted(
             {rider.attempt.job_id for one in launches if one.carrier for rider in one.carrier.riders.all()}
             - {attempt.job_id}

@@ -147,5 +147,7 @@ def _default_name(spec: JobSpec) -> str:
     if spec.adapter:
         model = spec.adapter.base_model.rstrip("/").rpartition("/")[2][:150]
         return model if spec.sweep else f"{model}-r{spec.adapter.rank}"
+    if spec.ddp and spec.ddp.entry:
+        return spec.ddp.entry[:60]
     words = spec.command if isinstance(spec.command, list) else [spec.command or ""]
     return "".join(char for char in " ".join(" ".join(words).split()) if char.isprintable())[:60] or "job"

@@ -8,7 +8,7 @@ from fleet import news
 from fleet.adapters import registry
 from fleet.inventory import discovery, enrolment
 from fleet.inventory.models import Node
-from fleet.jobs import digests, estimates, lifecycle, progress, streams, sweeps
+from fleet.jobs import digests, elastic, estimates, lifecycle, progress, streams, sweeps
 from fleet.jobs.models import Attempt, Launch
 from fleet.locking import exclusive
 from gpufleet import wire
@@ -120,6 +120,8 @@ def _measure(attempt: Attempt, launch: Launch, arrival: _Arrival) -> None:
             fields["progress"] = latest
     if fields:
         Attempt.objects.filter(pk=attempt.pk).update(**fields)
+    if "metrics" in fields and attempt.job.parsed.min_nodes:
+        elastic.give_up_lost_nodes(Attempt.objects.get(pk=attempt.pk))
     if fields or arrival.log_grew or arrival.metrics_grew:
         news.changed(f"job.{attempt.job_id}", *(["jobs"] if "progress" in fields else []))
 

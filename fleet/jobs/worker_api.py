@@ -91,7 +91,7 @@ def claim(request: HttpRequest, launch_id: UUID) -> HttpResponse:
 def ready(request: HttpRequest, launch_id: UUID) -> HttpResponse:
     launch = _launch(request, launch_id)
     Launch.objects.filter(pk=launch.pk, ready=False).update(ready=True)
-    parts = launch.attempt.launches.select_related("node")
+    parts = launch.attempt.launches.filter(rank__lt=launch.attempt.request["nodes"]).select_related("node")
     return _write(wire.Readiness(waiting_for=[part.node.name for part in parts if not part.ready]))
 
 

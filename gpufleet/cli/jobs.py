@@ -92,6 +92,13 @@ def status(
             *(f"peak {name} {show_size(mb)}" for name, mb in peaks.items() if mb),
         ]
         rows.append((f"Attempt {attempt.number}", ", ".join(facts)))
+    if parallel := job.attempts[-1].parallel if job.attempts else None:
+        for rank in parallel.ranks:
+            doing = f"{rank.samples_per_s:,.1f} samples a second, {rank.share:.0%} of the work"
+            rows.append(
+                (f"Rank {rank.rank}", f"{rank.card} on {rank.node}: {doing}{'' if rank.alive else ', lost'}")
+            )
+        rows.append(("Gain", describe.gain(parallel) or None))
     return output.print_table(("", ""), (row for row in rows if row[1] is not None))
 
 

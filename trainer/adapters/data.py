@@ -60,6 +60,28 @@ class Data:
     def held_out_count(self) -> int:
         return len(self._held_out)
 
+    def __len__(self) -> int:
+        return self.examples
+
+    def __getitem__(self, number: int) -> bytes:
+        return self.sample(number).stored
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "examples": self.examples,
+            "examples_held_out": self.held_out_count,
+            "examples_cut": self.cut,
+            "examples_skipped": self.skipped,
+            "data_sha256": self.sha256,
+            "prompt_format": self.prompt_format,
+        }
+
+    def in_words(self) -> str:
+        return (
+            f"{self.examples:,} examples to train on and {self.held_out_count} held out; {self.cut:,} cut "
+            f"to {self.max_length} tokens; {self.skipped:,} skipped for having no answer token"
+        )
+
     def sample(self, number: int) -> Sample:
         """One of the `examples` that are not held out."""
         skipped = np.searchsorted(self._held_out - np.arange(len(self._held_out)), number, side="right")

@@ -149,12 +149,7 @@ class Member:
             "first_loss": statistics.mean(progress.first_losses),
             "last_loss": statistics.mean(progress.last_losses),
             "val_loss": progress.val_loss,
-            "examples": data.examples,
-            "examples_held_out": data.held_out_count,
-            "examples_cut": data.cut,
-            "examples_skipped": data.skipped,
-            "data_sha256": data.sha256,
-            "prompt_format": data.prompt_format,
+            **data.facts(),
             **measured,
         }
         files.save(self.ticket.out, self.ticket.name, self.lora, self.base, self.settings, results)
@@ -168,10 +163,7 @@ class Member:
 
     def _introduce(self) -> None:
         data, device = self.data, self.base.device
-        self.seat.say(
-            f"{data.examples:,} examples to train on and {data.held_out_count} held out; {data.cut:,} cut "
-            f"to {data.max_length} tokens; {data.skipped:,} skipped for having no answer token"
-        )
+        self.seat.say(data.in_words())
         if self.ticket.contest and not data.held_out_count:
             self.seat.say("With nothing held out, it can't be stopped early. Set adapter.validation.")
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"

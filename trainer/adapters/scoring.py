@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 from .base import Base
 from .compacting import Compactor
@@ -43,13 +44,10 @@ class Scorer:
 
     def score(self, rows: Sequence[Row], train: bool) -> dict[Lora, torch.Tensor]:
         """Each adapter's weighted loss. In training, its gradients are added to those that it has."""
-        blocks, rows = _in_blocks(rows, train)
-        tokens, where, labels, weights = self._batch(rows)
         try:
             with torch.set_grad_enabled(train):
-                self._router.route(blocks, tokens.shape[1])
-                self._compactor.plan(blocks, [row.sample.ids[:-1] for row in rows])
-                losses = self._token_losses(tokens, where, labels, weights)
+                rows, *scored = self._forward_rows(rows, train)
+                losses = self._losses_and_gradients(*scored)
         finally:
             self._router.route()
             self._compactor.plan()
@@ -59,6 +57,18 @@ class Scorer:
         return {
             lora: part.sum() for lora, part in zip(counts, losses.split(list(counts.values())), strict=True)
         }
+
+    def loss(self, rows: Sequence[Row]) -> torch.Tensor:
+        """For a caller that runs the backward pass itself. It must do so before the next call."""
+        _, scored, labels, weights = self._forward_rows(rows, torch.is_grad_enabled())
+        if not self._head_is_last:
+            return _weighted(scored, labels, weights).sum()
+
+        def of_chunk(hidden: torch.Tensor, *targets: torch.Tensor) -> torch.Tensor:
+            return _weighted(self._base.head(hidden), *targets).sum()
+
+        chunks = zip(*(each.split(self._chunk) for each in (scored, labels, weights)), strict=True)
+        return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
     def _batch(self, rows: Sequence[Row]) -> list[torch.Tensor]:
         """Padding follows the real tokens, which never attend to it, so it needs no mask and no pad token."""
@@ -78,9 +88,17 @@ class Scorer:
         logits: torch.Tensor = self._base.model(input_ids=tokens, use_cache=False).logits
         return logits
 
-    def _token_losses(
-        self, tokens: torch.Tensor, where: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor
-    ) -> torch.Tensor:
+    def _forward_rows(
+        self, rows: Sequence[Row], train: bool
+    ) -> tuple[list[Row], torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The rows in their new order; then each scored token's input to the head, label and weight.
+
+        Where the head can't be run apart, its logits stand in place of its input.
+        """
+        blocks, ordered = _in_blocks(rows, train)
+        tokens, where, labels, weights = self._batch(ordered)
+        self._router.route(blocks, tokens.shape[1])
+        self._compactor.plan(blocks, [row.sample.ids[:-1] for row in ordered])
         chosen: list[torch.Tensor] = []
 
         def keep_scored_tokens(_: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -89,10 +107,16 @@ class Scorer:
 
         with self._base.head.register_forward_pre_hook(keep_scored_tokens):
             logits = self._forward(tokens).flatten(0, 1)
-        if not self._head_is_last:
-            return _weighted_losses(logits if chosen else logits[where], labels, weights)
+        if self._head_is_last:
+            return ordered, chosen[0], labels, weights
+        return ordered, logits if chosen else logits[where], labels, weights
 
-        hidden, losses, gradients = chosen[0], [], []
+    def _losses_and_gradients(
+        self, hidden: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        if not self._head_is_last:
+            return _weighted_losses(hidden, labels, weights)
+        losses, gradients = [], []
         for part, *targets in zip(
             *(each.split(self._chunk) for each in (hidden.detach(), labels, weights)), strict=True
         ):
@@ -105,8 +129,13 @@ class Scorer:
         return torch.cat(losses)
 
 
+def _weighted(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return cross_entropy(logits.float(), labels, reduction="none") * weights
+
+
 def _weighted_losses(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    losses = cross_entropy(logits.float(), labels, reduction="none") * weights
+    """Runs the backward pass too, with the logits let go before it."""
+    losses = _weighted(logits, labels, weights)
     del logits
     if losses.requires_grad:
         losses.sum().backward()

@@ -6,12 +6,14 @@ from django.views.decorators.http import require_POST
 
 from fleet.accounts.auth import person
 from fleet.dashboard.views.live import render_live
+from fleet.dashboard.views.ranks import timelines
 from fleet.jobs import access, lifecycle, present
 from fleet.jobs.models.jobs import ACTIVE
 from gpufleet.states import JobState
 
 PAGE_SIZE = 50
 FILES_SHOWN = 200
+RANKS_SHOWN = 64
 
 
 def queue(request: HttpRequest) -> HttpResponse:
@@ -35,7 +37,16 @@ def queue(request: HttpRequest) -> HttpResponse:
 def job(request: HttpRequest, job_id: int) -> HttpResponse:
     row = access.any_job(job_id)
     shown = present.show_job(row, person(request))
-    context = {"job": shown, "row": row, "latest": shown.attempts[-1] if shown.attempts else None}
+    context: dict[str, object] = {
+        "job": shown,
+        "row": row,
+        "latest": shown.attempts[-1] if shown.attempts else None,
+    }
+    if row.latest and (parallel := shown.attempts[-1].parallel):
+        context |= {
+            "parallel": parallel,
+            "ranks": timelines(parallel, row.latest.metrics["moments"])[:RANKS_SHOWN],
+        }
     if row.is_open_to(person(request)):
         files, checkpoint = access.files_of(row, None), access.files_of(row, None, checkpoint=True)
         context |= {

@@ -9,6 +9,7 @@ from fleet.jobs.lifecycle.launches import (
     abandon,
     cancel,
     claim,
+    drain,
     ended,
     exited,
     fail_results,
@@ -18,7 +19,7 @@ from fleet.jobs.lifecycle.launches import (
     take_back,
     write_off,
 )
-from fleet.jobs.lifecycle.starts import Placed, board, start, start_carrier
+from fleet.jobs.lifecycle.starts import Placed, board, reinforce, start, start_carrier
 
 __all__ = [
     "Placed",
@@ -26,6 +27,7 @@ __all__ = [
     "board",
     "cancel",
     "claim",
+    "drain",
     "ended",
     "enqueue",
     "exited",
@@ -33,6 +35,7 @@ __all__ = [
     "preempt",
     "record",
     "refuse",
+    "reinforce",
     "resize",
     "revive",
     "start",

@@ -53,6 +53,16 @@ def stop(job_id: int, reason: Reason, detail: str) -> None:
             _stop_launch(launch, reason, detail)
 
 
+def drain(launch: Launch, detail: str) -> None:
+    """An elastic job gives up just this node, if it can spare one."""
+    with exclusive():
+        staying = launch.attempt.launches.holding().filter(stop_reason="").exclude(pk=launch.pk).count()
+        if launch.is_dispensable and staying >= (launch.job.parsed.min_nodes or 0):
+            _stop_launch(launch, Reason.DRAINED, detail)
+        else:
+            stop(launch.job.pk, Reason.DRAINED, detail)
+
+
 def preempt(job_id: int, detail: str) -> None:
     """A carrier's room is free only once all its riders have gone."""
     with exclusive():
@@ -102,7 +112,12 @@ def exited(launch: Launch, ending: wire.Ending) -> None:
     """The launch's processes are gone, so its cards are free. Its log and files may still be on their way."""
     with exclusive():
         if not _advance(
-            launch, LaunchState.EXITED, reason=ending.reason, exit_code=ending.exit_code, stuck=""
+            launch,
+            LaunchState.EXITED,
+            reason=ending.reason,
+            exit_code=ending.exit_code,
+            stuck="",
+            exited_at=timezone.now(),
         ):
             return
         ledger.release(launch)
@@ -110,12 +125,15 @@ def exited(launch: Launch, ending: wire.Ending) -> None:
         _part_company(launch, ending)
         if launch.abandoned:
             return
-        if ending.duration_s is not None:
+        if ending.duration_s is not None and launch.rank == 0:
             launch.attempts.filter(state=RUNNING).update(duration_s=ending.duration_s)
         if ending.reason != Reason.COMPLETED:
             # A job that fails while it is being stopped has been stopped.
             reason = Reason(launch.stop_reason or ending.reason)
             _blame(launch, reason, launch.stop_detail or ending.detail, ending.exit_code)
+        elif launch.rank == 0 and not launch.base_key and launch.job.parsed.min_nodes:
+            for spare in launch.attempt.launches.holding().filter(rank__gte=launch.attempt.request["nodes"]):
+                _stop_launch(spare, Reason.COMPLETED, "")
 
 
 def _part_company(launch: Launch, ending: wire.Ending) -> None:
@@ -173,6 +191,10 @@ def _advance(launch: Launch, state: LaunchState, **fields: Any) -> bool:
 
 def _blame(launch: Launch, reason: Reason, detail: str, exit_code: int | None) -> None:
     """Keep the first cause, and stop the rest of the gang."""
+    if launch.is_dispensable:
+        if launch.stop_reason in ("", Reason.NODE_LOST, Reason.DRAINED):
+            record(launch.job.pk, "notice", f"It lost its part on {launch.node}. {detail}")
+        return
     for attempt in launch.attempts.filter(state=RUNNING, reason=""):
         peers = list(attempt.launches.exclude(pk=launch.pk))
         named = f"On {launch.node}: {detail}" if peers and not launch.stop_reason else detail

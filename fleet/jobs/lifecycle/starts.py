@@ -63,6 +63,19 @@ def board(placed: Placed, view: NodeView, carrier: Launch) -> bool:
     return True
 
 
+def reinforce(attempt: Attempt, view: NodeView, allocation: scheduler.Allocation) -> bool:
+    """Give a running elastic attempt one more node."""
+    with exclusive():
+        leads = attempt.launches.holding().filter(rank=0, stop_reason="").exists()
+        if not (leads and ledger.still_fits(view, allocation)):
+            return False
+        rank = attempt.launches.count()
+        attempt.launches.add(_launch(view, allocation, rank=rank, lease_s=_lease_s(attempt.job)))
+        record(attempt.job_id, "placed", f"{view.node} joins it, in place of a node that it lost.")
+        news.changed("nodes")
+    return True
+
+
 def _new_attempt(placed: Placed, cards: Sequence[CardView]) -> Attempt | None:
     job_id, placement, quote = placed
     if not Job.objects.filter(pk=job_id, state=QUEUED).update(state=RUNNING, wait={}):

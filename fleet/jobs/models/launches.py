@@ -53,6 +53,7 @@ class Launch(models.Model):
     nonce = models.CharField(max_length=64, blank=True, help_text="Of the one worker folder that claimed it.")
     ready = models.BooleanField(default=False)
     reason = models.CharField(max_length=40, choices=reason_choices, blank=True)
+    exited_at = models.DateTimeField(null=True, blank=True)
     exit_code = models.IntegerField(null=True, blank=True)
     stuck = models.TextField(blank=True)
     ram_used_mb = models.PositiveIntegerField(null=True, blank=True)
@@ -74,6 +75,12 @@ class Launch(models.Model):
         if self.base_key:
             return min(self.riders.all(), key=lambda rider: (rider.has_exited, rider.attempt.pk)).attempt
         return min(self.attempts.all(), key=lambda attempt: attempt.pk)
+
+    @property
+    def is_dispensable(self) -> bool:
+        """Once an elastic job trains, only its coordinator decides whether it goes on."""
+        attempt = self.attempt
+        return bool(self.rank and attempt.job.parsed.min_nodes and attempt.metrics.get("parallel"))
 
     @property
     def riding(self) -> int:

@@ -10,7 +10,7 @@ import scheduler
 from fleet import news
 from fleet.inventory.models import Node
 from fleet.inventory.overview import NodeView, load_fleet
-from fleet.jobs import estimates, ledger, lifecycle
+from fleet.jobs import elastic, estimates, ledger, lifecycle
 from fleet.jobs.models import Job, Launch
 from fleet.jobs.planning import snapshots, terms
 from fleet.jobs.planning.boarding import Boarding
@@ -32,7 +32,8 @@ class Planner:
         self._explained_all_s = 0.0
 
     def run_once(self) -> None:
-        if not (Job.objects.filter(state=JobState.QUEUED).exists() or estimates.are_open()):
+        short = elastic.short_of_nodes()
+        if not (short or Job.objects.filter(state=JobState.QUEUED).exists() or estimates.are_open()):
             news.reforecast.set()
             return
         now_s = time.time()
@@ -46,7 +47,9 @@ class Planner:
         news.reforecast.set()
         if out_of_date:
             time.sleep(0.1)
-        if plan.more or out_of_date:
+        # One at a time, and only while the snapshot is still true.
+        grew = not plan.starts and any(elastic.offer_replacement(one, snapshot, plan, now_s) for one in short)
+        if plan.more or out_of_date or grew:
             news.replan.set()
 
     def _to_explain(self, snapshot: scheduler.Snapshot, now_s: float) -> list[scheduler.JobId] | None:

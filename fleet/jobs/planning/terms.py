@@ -31,7 +31,9 @@ def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
     command: str | tuple[str, ...] = (
         tuple(spec.command) if isinstance(spec.command, list) else spec.command or ""
     )
-    size = None
+    size: float | None = None
+    if spec.ddp and spec.ddp.entry:
+        command, size = ("ddp:" + spec.ddp.entry.replace("/", ":"),), spec.ddp.steps
     if adapter := spec.adapter:
         command = ("adapter:" + adapter.base_model.strip("/").replace("/", ":"),)
         size = adapter.steps and adapter.steps * adapter.samples_per_step

@@ -28,6 +28,7 @@ class MetricsView {
   }
 
   add(point, changed) {
+    if (point.ranks) return;
     const step = typeof point.step === "number" ? point.step : this.count + 1;
     this.count += 1;
     for (const [name, value] of Object.entries(point)) {

@@ -1,0 +1,47 @@
+"""An adapter on several cards or nodes, through the data-parallel engine. Only the adapter travels.
+
+python -m trainer.adapters.parallel TICKET JOB_FILE
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from gpufleet.ddp_spec import DdpSpec
+from gpufleet.errors import UserError
+from gpufleet.tickets import Ticket
+
+from ..errors import TrainingError
+
+
+def spec_for(ticket: Ticket, given: dict[str, Any]) -> DdpSpec:
+    settings = ticket.settings
+    shared = ("epochs", "steps", "batch_size", "seed", "max_grad_norm", "eval_every", "checkpoint_every")
+    own = settings.model_dump(mode="json", include=set(shared))
+    # The samples are in a mapped file already, and a pass must be no larger than what was estimated.
+    own["sample_cache"] = False
+    if given.get("policy", "sync") == "sync":
+        own["max_batch_size"] = settings.batch_size
+    return DdpSpec.model_validate(own | given)
+
+
+def main() -> int:
+    ticket = Ticket.model_validate_json(Path(sys.argv[1]).read_bytes())
+    spec = spec_for(ticket, json.loads(Path(sys.argv[2]).read_bytes()).get("ddp", {}))
+    # OpenMP's threads spin while they wait, which starves the threads that exchange tensors.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    print(f"Loading {ticket.settings.base_model}", flush=True)
+    from ..parallel.node import run_node
+    from .replica import Replica
+
+    replica = Replica(ticket)
+    return run_node(replica.build, spec, replica.save, ticket.out)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (TrainingError, UserError) as error:
+        sys.exit(f"TrainingError: {'; '.join(str(error).splitlines())}")
