@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import math
 import re
 import shlex
@@ -34,6 +35,10 @@ def checked(job: _Job) -> _Job:
         raise InvalidField(("sweep", "must be a grid such as {lr: [1e-4, 3e-4]}, or a list of settings"))
     if not 0 < count <= MAX_JOBS:
         raise InvalidField(("sweep", f"makes {count:,} jobs; give values that make 1 to {MAX_JOBS:,}"))
+    try:
+        json.dumps(sweep, allow_nan=False)
+    except (ValueError, TypeError, RecursionError):
+        raise InvalidField(("sweep", "has a value that is no text or finite number; quote it")) from None
     job = copy.deepcopy({**job, "sweep": sweep})
     for key in dict.fromkeys(key for point in _points(sweep) for key in point):
         if not (_path(job, key) or any(f"{{{key}}}" in text for text in _texts(job))):

@@ -86,7 +86,7 @@ def _keep_peak(attempt: Attempt, summary: dict[str, Any]) -> None:
 
 def check_start(owner: User, settings: AdapterSpec) -> None:
     """Refuse an `init_from` that the job could not go on from."""
-    start = Adapter.objects.select_related("job").filter(pk=settings.init_from).first()
+    start = Adapter.objects.select_related("job").filter(pk=settings.init_from or 0).first()
     if start is None or not start.job.is_open_to(owner):
         advice = "`gpufleet adapters` lists them"
         raise InvalidInput(("adapter.init_from", f"you have no adapter {settings.init_from}; {advice}"))

@@ -40,7 +40,7 @@ def size(job: Job, hardware: Hardware) -> Sized:
 
 def catch_up(job: Job) -> None:
     """The answer may have come between `size` and the job's saving."""
-    if estimate := MemoryEstimate.objects.filter(pk=job.estimate_id).exclude(answer__isnull=True).first():
+    if estimate := MemoryEstimate.objects.filter(jobs=job).exclude(answer__isnull=True).first():
         _resize(job, estimate, Hardware.of(load_fleet()))
 
 

@@ -85,6 +85,12 @@ def test_a_batch_too_large_for_any_card_goes_through_in_parts_and_a_model_too_la
     assert api.post("/jobs", job_file({"base_model": "lab/huge"})).status_code == 422
 
 
+def test_a_job_that_no_node_is_open_to_is_told_so_and_not_that_it_is_being_estimated(host, person):
+    host(cards=[card()], isolates=False)
+    ann = person("ann")
+    assert "takes only admins' jobs" in ann.job(submit(ann))["placement"]["summary"]
+
+
 def test_without_an_estimate_a_job_takes_a_whole_card(api, node):
     job = submit(api)
     node.answer(error="This model can't be traced.")

@@ -49,6 +49,7 @@ def test_a_list_gives_just_its_settings():
         ({**ADAPTER, "sweep": dict.fromkeys(("lr", "seed", "rank"), [1] * 1000)}, "makes 1,000,000,000 jobs"),
         ({**ADAPTER, "sweep": {"adapter.lrr": [1]}}, "did you mean lr"),
         ({**ADAPTER, "sweep": {"rank": [2, -1]}}, r"adapter.rank: .* \(with rank=-1\)"),
+        ({"command": "f {x}", "sweep": {"x": [float("nan")]}}, "finite number"),
         ({**ADAPTER, "sweep": "lr"}, "must be a grid"),
         ({**ADAPTER, "early_stopping": True}, "needs a sweep"),
     ],

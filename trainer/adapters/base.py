@@ -84,9 +84,7 @@ def _recompute_in_backward(model: torch.nn.Module) -> None:
     if not blocks:
         raise TrainingError("adapter.gradient_checkpointing: this model does not support it. Turn it off.")
     for block in blocks:
-        block.forward = partial(  # type: ignore[method-assign]
-            checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
-        )
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
 
 def choose_device() -> torch.device:
@@ -152,7 +150,7 @@ def load_base(settings: AdapterSpec, device: torch.device) -> Base:
         for layer in model.modules():
             # Its fastest CPU kernel repacks the weights for inference, and has no backward pass.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
-                layer.support_avx512bf16_for_cpu = False
+                layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
     base = Base(model, tokenizer, settings.gradient_checkpointing)
     if not os.path.isdir(settings.base_model):
         cached = try_to_load_from_cache(settings.base_model, "config.json", revision=settings.revision)

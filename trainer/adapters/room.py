@@ -61,6 +61,7 @@ class Room:
 
     def _free_bytes(self) -> float:
         limit = (self._limit_mb or float("inf")) * MIB
+        free: float
         if self._device.type == "cuda":
             used = torch.cuda.memory_allocated()
             free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - used

@@ -81,7 +81,7 @@ class Scorer:
             where.append(number * length + scored)
             labels.append(ids[scored + 1].astype(np.int64))
             weights.append(np.full(len(scored), row.weight, np.float32))
-        arrays = (tokens, *map(np.concatenate, (where, labels, weights)))
+        arrays = (tokens, np.concatenate(where), np.concatenate(labels), np.concatenate(weights))
         return [torch.tensor(array, device=self._base.device) for array in arrays]
 
     def _forward(self, tokens: torch.Tensor) -> torch.Tensor:

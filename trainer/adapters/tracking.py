@@ -13,7 +13,7 @@ class Tracker(TorchDispatchMode):
     """`peak` is the most that the tensors made under it have held at once."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = 0
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 

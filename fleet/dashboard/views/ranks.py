@@ -19,7 +19,8 @@ class Slice:
 
 def timelines(parallel: schemas.Parallel, moments: list[Any]) -> list[tuple[schemas.Rank, list[Slice]]]:
     now = {str(one.rank): [one.compute_s, one.average_s, one.idle_s] for one in parallel.ranks}
-    spans = list(pairwise([[0, {}], *moments, [parallel.elapsed_s, now]]))
+    every: list[Any] = [[0, {}], *moments, [parallel.elapsed_s, now]]
+    spans = list(pairwise(every))
     whole_s = parallel.elapsed_s or 1
     found = []
     for rank in parallel.ranks:

@@ -122,7 +122,8 @@ def gather(
 
 def _awaits_estimate(job: scheduler.Job, rider: Rider, alike: int, nodes: tuple[scheduler.Node, ...]) -> bool:
     """Only where the answer could change where it goes, or what it reserves."""
-    able = [node for node in nodes if not node.unavailable and "trainer" in node.labels]
+    open_nodes = (node for node in nodes if job.admin or node.open_to is None or job.user in node.open_to)
+    able = [node for node in open_nodes if not node.unavailable and "trainer" in node.labels]
     if rider.memory or not able:
         return False
     if rider.automatic:

@@ -22,8 +22,10 @@ def write_request(request: scheduler.Request) -> dict[str, Any]:
 
 
 def read_request(stored: dict[str, Any]) -> scheduler.Request:
-    files = {"files": scheduler.Files(**stored["files"])} if "files" in stored else {}
-    return scheduler.Request(**stored | {"gpu_types": tuple(stored["gpu_types"])} | files)
+    fields: dict[str, Any] = {**stored, "gpu_types": tuple(stored["gpu_types"])}
+    if "files" in stored:
+        fields["files"] = scheduler.Files(**stored["files"])
+    return scheduler.Request(**fields)
 
 
 def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
