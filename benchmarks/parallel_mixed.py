@@ -68,6 +68,12 @@ def slowdown(quota: Path) -> float:
         return float(cluster.last_line(0)) / float(cluster.last_line(1))
 
 
+def calibrate(quota: Path) -> None:
+    """Being throttled has a cost of its own, so a third of a core is more than three times slower."""
+    file = quota / "cpu.cfs_quota_us"
+    file.write_text(str(round(int(file.read_text()) * slowdown(quota) / SLOWDOWN)))
+
+
 def one_seed(seed: int, epochs: int, quota: Path) -> dict[str, Result]:
     run = partial(measure, "digits", seed=seed, epochs=epochs, batch_size=BATCH_SIZE)
     return {
@@ -101,6 +107,7 @@ def main() -> None:
     example("digits", {})  # Downloads the data before anything is timed.
     runs, ratios = [], []
     with cpu_quota() as quota:
+        calibrate(quota)
         for seed in arguments.seeds:
             before = slowdown(quota)
             runs.append(one_seed(seed, arguments.epochs, quota))

@@ -1,6 +1,6 @@
 """One queue and a live dashboard for a lab's mixed GPU machines.
 
-`report` is the public Python interface. Everything else in this distribution is internal.
+`report` and `gpufleet.train` are the public Python interface. All else in this distribution is internal.
 """
 
 from gpufleet.injob import report

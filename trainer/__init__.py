@@ -1,1 +1,1 @@
-"""Adapter training. It uses relative imports, so that it can be loaded under another name."""
+"""Adapter and data-parallel training. Its imports are relative, so that it can load under another name."""

@@ -1,7 +1,7 @@
 # An image classifier on two nodes of unlike speed. It carries on if one of them is lost.
 #   gpufleet submit examples/ddp/digits.yaml --wait
 # Or on this machine alone:
-#   python -m trainer.parallel examples/ddp/digits.yaml
+#   gpufleet train examples/ddp/digits.yaml
 name: digits
 kind: ddp
 code: code

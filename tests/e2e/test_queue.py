@@ -1,13 +1,19 @@
 """The planner, on a live fleet of simulated cards."""
 
+import contextlib
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import log_in
 from tests.support.lab import gate
+from tests.support.netns import Network
+from tests.support.programs import needs_root, program
+from tests.support.relays import relay_to
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ALL_REDUCE = """
@@ -51,10 +57,24 @@ def test_a_preempted_job_resumes_from_its_checkpoint_on_another_node(new_lab, br
     assert resumed_at >= lab.get(f"/jobs/{victim}/metrics", attempt=1)["items"][-1]["step"] > 3
 
 
-def test_a_bare_torchrun_spans_two_nodes_and_one_failing_part_stops_all(new_lab, tmp_path):
-    lab = new_lab()
-    for name in ("birch", "cedar"):
-        lab.add_worker(name)
+@pytest.fixture
+def two_hosts(new_lab):
+    """A lab whose workers each have a network of their own, with eno1 on one and eth0 on the other."""
+    needs_root("make network namespaces")
+    ip, lab = program("ip", "iproute2"), new_lab()
+    with contextlib.ExitStack() as stack:
+        network = stack.enter_context(Network(2))
+        for words in ("eth0 down", "eth0 name eno1 up"):
+            subprocess.run([ip, "-n", network.namespaces[0], "link", "set", *words.split()], check=True)
+        for host, (name, namespace) in enumerate(zip(("birch", "cedar"), network.namespaces, strict=True)):
+            relay = stack.enter_context(relay_to(lab.url, namespace=namespace))
+            options = ["--server", relay.url, "--address", network.address(host)]
+            lab.add_worker(name, *options, prefix=[ip, "netns", "exec", namespace])
+        yield lab
+
+
+def test_a_bare_torchrun_spans_two_hosts_and_one_failing_part_stops_all(two_hosts, tmp_path):
+    lab = two_hosts
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "train.py").write_text(ALL_REDUCE)
     run = ["run", "--nodes", 2, "--code", tmp_path / "code", "--wait", "--json", "--", "torchrun", "train.py"]

@@ -1,7 +1,7 @@
 import hashlib
 import os
 
-from tests.support.flaky import flaky_relay
+from tests.support.relays import relay_to
 
 MIB = 2**20
 
@@ -11,7 +11,7 @@ def test_large_files_get_through_a_link_that_keeps_breaking_without_starting_ove
     lab, data = new_lab(), os.urandom(24 * MIB)
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "big").write_bytes(data)
-    with flaky_relay(lab.url, cut_after=10 * MIB) as relay:
+    with relay_to(lab.url, cut_after=10 * MIB) as relay:
         lab.add_worker("birch", "--server", relay.url)
         through = {"GPUFLEET_URL": relay.url, "GPUFLEET_TOKEN": lab.connection.token}
         lab.cli("run", "--code", tmp_path / "code", "--wait", 'cp big "$GPUFLEET_OUTPUT_DIR"', env=through)

@@ -99,9 +99,9 @@ class Lab:
     def printed_link(self):
         return re.findall(r"Log in .*: (\S+)", self.server.output)[-1]
 
-    def add_worker(self, name, *options, env=None, home=None):
+    def add_worker(self, name, *options, env=None, home=None, prefix=()):
         joining = ["--server", self.url, "--token", self.post("/join-tokens")["token"], "--name", name]
-        argv = [self.program, "worker", "--home", home or self.folder / name, *joining, *options]
+        argv = [*prefix, self.program, "worker", "--home", home or self.folder / name, *joining, *options]
         process = self.workers[name] = Process(argv, self.env | (env or {}), self.folder / f"{name}.log")
 
         def reporting():

@@ -15,7 +15,7 @@ def _run(command):
 
 
 def enter(namespace):
-    """Moves this process, which must have one thread, into the namespace."""
+    """Moves this thread into the namespace."""
     with open(f"/run/netns/{namespace}") as file:
         if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

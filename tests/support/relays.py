@@ -1,14 +1,17 @@
-"""A TCP relay on loopback that cuts every connection after so many bytes."""
+"""A TCP relay on loopback, which can cut its connections or listen in another network namespace."""
 
 import contextlib
 import select
 import socket
 import socketserver
 import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support import netns
 
 
 @contextlib.contextmanager
-def flaky_relay(url, cut_after):
+def relay_to(url, cut_after=float("inf"), namespace=None):
     """Gives the relay. Its `url` stands for `url`; `passed` counts the bytes, and `cuts` the cuts."""
 
     class Relay(socketserver.BaseRequestHandler):
@@ -24,7 +27,13 @@ def flaky_relay(url, cut_after):
                     left, relay.passed = left - len(data), relay.passed + len(data)
                 relay.cuts += 1
 
-    relay = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
+    def listen():
+        if namespace:
+            netns.enter(namespace)
+        return socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
+
+    with ThreadPoolExecutor(1) as own_thread:
+        relay = own_thread.submit(listen).result()
     relay.daemon_threads, relay.passed, relay.cuts = True, 0, 0
     relay.url = f"http://127.0.0.1:{relay.server_address[1]}"
     threading.Thread(target=relay.serve_forever, daemon=True).start()
