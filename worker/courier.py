@@ -102,7 +102,7 @@ class Courier:
         )
 
     def _send(self, area: str, top: Path, path: Path, file: BinaryIO, given_up: threading.Event) -> bool:
-        name = os.fsencode(path.relative_to(top)).decode(errors="backslashreplace")
+        name = os.fsencode(path.relative_to(top)).decode(errors="backslashreplace").replace("\n", "\\n")
         while not given_up.is_set():
             try:
                 self.site.server.deliver(self.launch, area, name, file, lambda: not given_up.wait(1))

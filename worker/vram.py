@@ -44,6 +44,7 @@ def watch(card: CardReading, launches: list[Launch]) -> None:
         )
         launch.say(f"vram_overrun_{card.index}", f"{facts}. It is stopped if a neighbour needs the room.")
         if endangered and launch is max(over, key=excess_mb.__getitem__):
-            launch.stop(
-                Reason.VRAM_OVERRUN, f"{facts}, and a neighbour needs the room. Raise resources.vram."
-            )
+            detail = f"{facts}, and a neighbour needs the room. Raise resources.vram."
+            riders = [other for other in launches if other.order and other.order.carrier == launch.id]
+            for one in (*riders, launch):
+                one.stop(Reason.VRAM_OVERRUN, detail)

@@ -5,6 +5,7 @@ from typing import Any
 
 from fleet.adapters.models import Adapter
 from fleet.adapters.sizing import MARGIN
+from fleet.jobs import submission
 from fleet.jobs.models import Artifact, Job
 from fleet.jobs.planning import terms
 from fleet.web.files import blob_path
@@ -14,6 +15,11 @@ from gpufleet.units import MIB, exact_size
 
 _USE = ["python", "-P", "-m", "trainer.adapters.use"]
 ANSWERS = "answers.json"
+
+
+def submit(adapter: Adapter, spec: JobSpec) -> Job:
+    """It runs with the code and variables of the adapter's job, so it is that owner's, whoever asks."""
+    return submission.submit(adapter.job.owner, spec)
 
 
 def continuing(adapter: Adapter, changes: dict[str, Any]) -> JobSpec:

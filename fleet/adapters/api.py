@@ -13,7 +13,7 @@ from fleet.accounts.auth import person
 from fleet.accounts.models import User
 from fleet.adapters import actions, registry
 from fleet.adapters.models import Adapter
-from fleet.jobs import access, present, submission
+from fleet.jobs import access, present
 from fleet.web.errors import find
 from fleet.web.files import as_download
 from fleet.web.paging import Paging, responses
@@ -61,7 +61,7 @@ def show_adapter(adapter: Adapter, viewer: User) -> schemas.Adapter:
         last_loss=adapter.last_loss,
         val_loss=adapter.val_loss,
         base_revision=adapter.base_revision or None,
-        data_sha256=adapter.data_sha256 or None,
+        data_sha256=adapter.data_sha256 or None if adapter.job.is_open_to(viewer) else None,
         settings=settings.model_dump(mode="json") if settings and adapter.job.is_open_to(viewer) else {},
         tags=adapter.tags,
         size_bytes=adapter.weights.size_bytes,
@@ -122,23 +122,24 @@ def set_tags(request: HttpRequest, adapter_id: int, body: Tags) -> schemas.Adapt
 @router.post("/adapters/{adapter_id}/continue", response=_NEW_JOB)
 def continue_adapter(request: HttpRequest, adapter_id: int, body: Changes = Changes()) -> Status[schemas.Job]:  # noqa: B008
     """A job that trains on from this adapter, and registers a new one."""
-    return _submitted(request, actions.continuing(own_adapter(request, adapter_id), body.adapter))
+    adapter = own_adapter(request, adapter_id)
+    return _submitted(request, adapter, actions.continuing(adapter, body.adapter))
 
 
 @router.post("/adapters/{adapter_id}/merge", response=_NEW_JOB)
 def merge_adapter(request: HttpRequest, adapter_id: int) -> Status[schemas.Job]:
     """A job whose artifacts are the base model with the adapter merged in."""
-    return _submitted(request, actions.merging(own_adapter(request, adapter_id)))
+    adapter = own_adapter(request, adapter_id)
+    return _submitted(request, adapter, actions.merging(adapter))
 
 
 @router.post("/adapters/{adapter_id}/try", response=_NEW_JOB)
 def try_adapter(request: HttpRequest, adapter_id: int, body: Prompt) -> Status[schemas.Job]:
     """A job whose artifact `answers.json` holds what the base and the adapter answer."""
-    return _submitted(
-        request, actions.trying(own_adapter(request, adapter_id), body.prompt, body.max_new_tokens)
-    )
+    adapter = own_adapter(request, adapter_id)
+    return _submitted(request, adapter, actions.trying(adapter, body.prompt, body.max_new_tokens))
 
 
-def _submitted(request: HttpRequest, spec: JobSpec) -> Status[schemas.Job]:
-    job = submission.submit(person(request), spec)
+def _submitted(request: HttpRequest, adapter: Adapter, spec: JobSpec) -> Status[schemas.Job]:
+    job = actions.submit(adapter, spec)
     return Status(201, present.show_job(access.any_job(job.pk), person(request)))

@@ -87,7 +87,8 @@ def memory_of(job: Job, estimate: MemoryEstimate) -> schemas.Memory:
     # Shorter examples need less, so only a run on the same data can lower the estimate.
     peak_mb = estimate.peaks_mb.get(job.parsed.adapter.dataset)
     if peak_mb or (peak_mb := max(estimate.peaks_mb.values(), default=0)) > fixed_mb + activations_mb:
-        activations_mb = max(activations_mb / question.batch_size / 4, peak_mb - fixed_mb)
+        # That run may not have met the longest example, so there is always room for one.
+        activations_mb = max(activations_mb / question.batch_size, peak_mb - fixed_mb)
         basis += f", and corrected by a measured peak of {show_size(peak_mb)}"
     return schemas.Memory(
         device=question.device,
@@ -124,9 +125,11 @@ def by_estimate(
     largest = scheduler.largest_vram_mb if request.gpus else scheduler.largest_ram_mb
     wanted_mb, most_mb = memory.total_mb, largest(request, hardware.nodes) or 0
     one_row_mb = wanted_mb - memory.activations_mb * (1 - 1 / settings.batch_size) * MARGIN
+    in_service_mb = largest(request, [node for node in hardware.nodes if not node.unavailable]) or 0
+    most_mb = in_service_mb if in_service_mb >= one_row_mb else most_mb
     if wanted_mb > most_mb >= one_row_mb and request.gpus:
         wanted_mb = most_mb
-        note += " No card has that, so each batch goes through in parts, with the same result."
+        note += " No card in service has that, so each batch goes through in parts, with the same result."
     elif wanted_mb > most_mb:
         note += " To need less, set quantize: 4bit or gradient_checkpointing: true, or lower max_length."
     request = replace(request, vram_mb=wanted_mb) if request.gpus else replace(request, ram_mb=wanted_mb)

@@ -56,7 +56,7 @@ for model, columns in {
     Decision: ("attempt", "__str__"),
     Event: ("at", "job", "kind", "text"),
     Artifact: ("path", "area", "launch", "size_bytes"),
-    Upload: ("sha256", "size_bytes", "uploaded_by", "uploaded_at"),
+    Upload: ("sha256", "size_bytes", "uploaded_at"),
     Sweep: ("id", "name", "owner", "submitted_at"),
     MemoryEstimate: ("__str__", "answer", "peaks_mb", "created_at"),
     Usage: ("user", "card_seconds", "at"),

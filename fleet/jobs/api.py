@@ -162,9 +162,9 @@ def resume_upload(request: HttpRequest, rest: Query[resumable.Rest]) -> Status[s
 
 
 def _has_uploaded(request: HttpRequest, whole: resumable.Whole) -> bool:
-    return Upload.objects.filter(pk=whole.sha256, size_bytes=whole.size, uploaded_by=person(request)).exists()
+    return Upload.objects.filter(pk=whole.sha256, size_bytes=whole.size, uploaders=person(request)).exists()
 
 
 def _register_upload(request: HttpRequest, sha256: str, size: int) -> schemas.Upload:
-    Upload.objects.get_or_create(sha256=sha256, defaults={"size_bytes": size, "uploaded_by": person(request)})
+    Upload.register(sha256, size, person(request))
     return schemas.Upload(ref=UPLOAD_PREFIX + sha256, sha256=sha256, size_bytes=size)

@@ -57,9 +57,7 @@ class Watch:
         # A worker that reports but can't even make a launch's folder never claims it.
         unclaimed_since = cutoff - timedelta(seconds=CLAIM_S)
         if self.listening_since < unclaimed_since:
-            for launch in waited_for.filter(
-                state=LaunchState.PENDING, attempts__placed_at__lt=unclaimed_since
-            ):
+            for launch in waited_for.filter(state=LaunchState.PENDING, placed_at__lt=unclaimed_since):
                 steps.append(
                     partial(
                         lifecycle.take_back, launch, Reason.NODE_FAULT, f"{launch.node} did not take it up."

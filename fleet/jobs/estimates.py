@@ -47,7 +47,9 @@ def catch_up(job: Job) -> None:
 def _on_record(job: Job, question: Question) -> MemoryEstimate:
     """The one on record, or else a new one that is not saved yet."""
     env = job.parsed.env
-    key = hashlib.sha256(json.dumps([question.model_dump(), env], sort_keys=True).encode()).hexdigest()
+    key = hashlib.sha256(
+        json.dumps([question.model_dump(), env, job.owner_id], sort_keys=True).encode()
+    ).hexdigest()
     known = MemoryEstimate.objects.filter(key=key).order_by("-pk").first()
     if known and known.answer is None:
         return known

@@ -34,7 +34,7 @@ def submit(owner: User, spec: JobSpec, key: str = "") -> Job:
         raise InvalidInput(("sweep", "makes several jobs; send it to POST /api/v1/sweeps"))
     if earlier := _sent_before(owner.jobs.all(), spec, key):
         return earlier
-    uploads.check(spec)
+    uploads.check(owner, spec)
     job, notes = _draft(owner, spec, Hardware.of(load_fleet()))
     job.idempotency_key = key
     with exclusive():
@@ -49,7 +49,7 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
         return earlier
     hardware, drafts = Hardware.of(load_fleet()), []
     for point, variant in spec.variants():
-        uploads.check(variant)
+        uploads.check(owner, variant)
         job, notes = _draft(owner, variant, hardware)
         job.name, job.params = variant.name or f"{_default_name(spec)} {sweeps.label(point)}"[:200], point
         drafts.append((job, notes))

@@ -2,6 +2,7 @@
 
 import tarfile
 
+from fleet.accounts.models import User
 from fleet.jobs.models import Upload
 from fleet.web.files import blob_path
 from gpufleet.adapter_spec import HUB_PREFIX, AdapterSpec, is_hub_name
@@ -14,25 +15,26 @@ from gpufleet.units import MIB
 CHECKED_CHARS = 256 * MIB
 
 
-def check(spec: JobSpec) -> None:
-    if spec.code is not None and not tarfile.is_tarfile(blob_path(_upload("code", spec.code).pk)):
+def check(owner: User, spec: JobSpec) -> None:
+    if spec.code is not None and not tarfile.is_tarfile(blob_path(_upload(owner, "code", spec.code).pk)):
         raise InvalidInput(("code", "that upload is not a tar archive; upload a .tar or .tar.gz"))
     if spec.adapter is None:
         return
     dataset = spec.adapter.dataset
     on_the_hosts = dataset.startswith(("/", HUB_PREFIX)) or spec.code or spec.workdir
     if upload_digest(dataset) is not None or not on_the_hosts:
-        _check_dataset(_upload("adapter.dataset", dataset), spec.adapter)
+        _check_dataset(_upload(owner, "adapter.dataset", dataset), spec.adapter)
 
 
-def _upload(field: str, reference: str) -> Upload:
-    upload = Upload.objects.filter(pk=upload_digest(reference)).first()
+def _upload(owner: User, field: str, reference: str) -> Upload:
+    usable = Upload.objects if owner.is_superuser else owner.uploads
+    upload = usable.filter(pk=upload_digest(reference)).first()
     if upload is None:
         other = ", or an absolute path on the hosts" if field != "code" else ""
         advice = f"give the ref that POST /api/v1/uploads returns{other}; `gpufleet submit` uploads for you"
         if other and is_hub_name(reference):
             advice = f"for a data set on the Hub, write {HUB_PREFIX}{reference}"
-        raise InvalidInput((field, f"{reference!r:.80} is not an upload; {advice}"))
+        raise InvalidInput((field, f"{reference!r:.80} is not an upload of yours; {advice}"))
     return upload
 
 

@@ -41,6 +41,15 @@ def test_the_raw_log_holds_the_jobs_bytes_whatever_they_are(lab):
     assert lab.log(job["id"], offset=25599) == b"\xff"
 
 
+def test_output_files_arrive_whatever_they_are_called(lab):
+    code = "import os; os.chdir(os.environ['GPUFLEET_OUTPUT_DIR']); [open(n, 'w') for n in ('a\\n', 'b?#%2F \\r')]"
+    job = lab.run([sys.executable, "-c", code])
+    assert {file["path"] for file in lab.get(f"/jobs/{job['id']}/artifacts")["items"]} == {
+        "a\\n",
+        "b?#%2F \r",
+    }
+
+
 def test_a_folder_with_its_own_trainer_and_scheduler_modules_runs_with_those(lab, tmp_path):
     for name in ("trainer", "scheduler", "worker"):
         (tmp_path / f"{name}.py").write_text("MINE = True")

@@ -100,4 +100,7 @@ def test_another_person_cant_get_at_an_adapter_through_a_job(api, person, traine
     child = ann.submit(after=[parent["id"]])
     assert trained.node.start() == [child]
     assert trained.node.files_for(child) == {}
-    assert ann.get("/adapters/1").json()["settings"] == {}
+    shown = ann.get("/adapters/1").json()
+    assert (shown["settings"], shown["data_sha256"]) == ({}, None)
+    theirs = {"base_model": "lab/tiny", "dataset": parent["spec"]["adapter"]["dataset"]}
+    assert "not an upload of yours" in ann.post("/jobs", {"kind": "adapter", "adapter": theirs}).text

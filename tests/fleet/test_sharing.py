@@ -175,6 +175,7 @@ def test_each_adapter_counts_as_a_job_against_limits(api, node, limit):
 
 def test_the_base_stays_until_its_last_job_has_gone_and_its_card_until_it_has(api, node):
     jobs = sweep(api, 3, resources={"gpus": 1})
+    node.answer(**ANSWER)
     node.start()
     [carrier] = carriers(node)
     api.post(f"/jobs/{jobs[0]}/cancel")
@@ -190,6 +191,22 @@ def test_the_base_stays_until_its_last_job_has_gone_and_its_card_until_it_has(ap
     assert node.start() == [waiting]
 
 
+@pytest.mark.parametrize("resources", [None, {"gpus": 1}])
+def test_a_sweep_is_split_to_fit_the_cards_that_are_in_service(api, host, node, resources):
+    host("big", cards=[card(total_mb=81920)])
+    api.post("/nodes/big/cordon", {"reason": "fans"})
+    sweep(api, 8, resources=resources)
+    node.answer(**ANSWER | {"adapter_mb": 3000})
+    assert len(node.start()) == 3
+
+
+def test_a_retry_does_not_go_back_to_the_process_that_it_failed_in(api, node):
+    jobs = sweep(api, 2, resources={"cpus": 1}, retries=1)
+    node.start()
+    node.end(jobs[0], "host_out_of_memory")
+    assert (node.start(), len(carriers(node))) == (jobs[:1], 2)
+
+
 def test_when_the_base_dies_each_job_gets_its_reason(api, node):
     jobs = sweep(api, 2, resources={"cpus": 1})
     node.start()
@@ -201,6 +218,7 @@ def test_when_the_base_dies_each_job_gets_its_reason(api, node):
 
 def test_preempting_a_base_preempts_all_its_jobs(api, node):
     jobs = sweep(api, 3, resources={"gpus": 1}, preemptible=True)
+    node.answer(**ANSWER)
     node.start()
     api.submit(resources={"gpus": 1}, priority=90)
     assert [node.told_to_stop(job) for job in jobs] == ["preempted"] * 3

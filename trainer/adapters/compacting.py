@@ -30,8 +30,10 @@ class Compactor:
         self._base, self._router = base, router
         self._indices: _Indices | None = None
         for name, module in base.model.named_modules():
-            if name.endswith(".mlp") and type(module).__name__.endswith("MLP"):
-                module.register_forward_pre_hook(self._keep)
+            # A mixture of experts returns its routing too.
+            is_routed = hasattr(module, "experts") or hasattr(module, "router")
+            if name.endswith(".mlp") and type(module).__name__.endswith("MLP") and not is_routed:
+                module.register_forward_pre_hook(self._keep, with_kwargs=True)
                 module.register_forward_hook(self._spread, always_call=True)
 
     def plan(self, blocks: Sequence[Block] = (), inputs: Sequence[NDArray[np.int32]] = ()) -> None:
@@ -57,11 +59,14 @@ class Compactor:
             )
             self._indices = _Indices((len(inputs), length), next(tensors), next(tensors), sizes)
 
-    def _keep(self, _: Any, given: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if not (self._indices and given and given[0].shape[:-1] == self._indices.shape):
+    def _keep(self, _: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """A block that takes more than the tokens, such as a residual, is left alone."""
+        if not (
+            self._indices and len(given) == 1 and not named and given[0].shape[:-1] == self._indices.shape
+        ):
             return None
         self._router.compacted = self._indices.sizes
-        return given[0].flatten(0, 1).index_select(0, self._indices.kept)[None], *given[1:]
+        return (given[0].flatten(0, 1).index_select(0, self._indices.kept)[None],), named
 
     def _spread(self, _: Any, __: Any, result: torch.Tensor | None) -> torch.Tensor | None:
         """With no result, a recomputation has stopped inside the block."""

@@ -1,5 +1,6 @@
 """Turning examples into tokens, each marked as learned or only read."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -12,11 +13,12 @@ from gpufleet.datasets import Example
 from gpufleet.datasets.examples import Turn
 
 # It names the cached samples, so it rises with any change to what this module gives.
-VERSION = 2
+VERSION = 3
 # No token is longer than this, so the rest of an enormous example needn't be tokenised just to be cut.
 MAX_CHARS_PER_TOKEN = 64
 PLAIN = "plain text"
 
+_STAND_IN = "\ue000answer\ue000"
 _Spans = list[tuple[int, int]]
 
 
@@ -121,22 +123,24 @@ def _system_folded_in(turns: Sequence[Turn]) -> Sequence[Turn]:
 
 
 def _through_template(turns: Sequence[Turn], tokenizer: Any) -> tuple[str, _Spans]:
-    text, spans, searched_to = _templated(turns, tokenizer, False), [], 0
-    for at, turn in enumerate(turns):
-        content = turn["content"].strip()
-        found_at = text.find(content, searched_to)
-        searched_to = max(searched_to, found_at + len(content)) if found_at >= 0 else searched_to
-        if turn["role"] != "assistant":
-            continue
-        before = _templated(turns[:at], tokenizer, True) if at else None
-        through = text if at == len(turns) - 1 else _templated(turns[: at + 1], tokenizer, False)
-        if before and through.startswith(before) and text.startswith(through):
-            spans.append((len(before), len(through.rstrip())))
-            searched_to = len(through)
-        elif content and found_at >= 0:
-            # Some templates rewrite earlier turns. The character after the answer starts its end marker.
-            spans.append((found_at, searched_to + 1))
-    return text, spans
+    text = _templated(turns, tokenizer, False)
+    answers = (at for at, turn in enumerate(turns) if turn["role"] == "assistant")
+    return text, [span for at in answers if (span := _span_of(at, turns, text, tokenizer))]
+
+
+def _span_of(at: int, turns: Sequence[Turn], text: str, tokenizer: Any) -> tuple[int, int] | None:
+    """From where the model would start to write this turn, through its end marker."""
+    through = text if at == len(turns) - 1 else _templated(turns[: at + 1], tokenizer, False)
+    if at and text.startswith(through):
+        # A reasoning model's prompt ends in an opening tag that its finished turns don't have.
+        return len(os.path.commonprefix([_templated(turns[:at], tokenizer, True), through])), len(
+            through.rstrip()
+        )
+    # The template rewrites earlier turns, so a stand-in shows where it puts this one.
+    marked = [*turns[:at], {**turns[at], "content": _STAND_IN}, *turns[at + 1 :]]
+    before, found, after = _templated(marked, tokenizer, False).partition(_STAND_IN)
+    is_exact = found and text.startswith(before) and text.endswith(after)
+    return (len(before), len(text) - len(after) + 1) if is_exact else None
 
 
 def _templated(turns: Sequence[Turn], tokenizer: Any, awaiting_answer: bool) -> str:

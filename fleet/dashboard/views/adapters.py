@@ -9,7 +9,7 @@ from fleet.accounts.auth import person
 from fleet.adapters import actions, api, registry
 from fleet.dashboard.views.live import render_live
 from fleet.dashboard.views.sweeps import CURVES, is_id
-from fleet.jobs import present, submission
+from fleet.jobs import present
 from gpufleet import describe
 from gpufleet.errors import InvalidInput, UserError
 
@@ -58,7 +58,7 @@ def compare(request: HttpRequest) -> HttpResponse:
 
 @require_POST
 def act(request: HttpRequest, adapter_id: int) -> HttpResponse:
-    row, form, user = api.own_adapter(request, adapter_id), request.POST, person(request)
+    row, form = api.own_adapter(request, adapter_id), request.POST
     try:
         match form.get("action"):
             case "tag":
@@ -70,10 +70,10 @@ def act(request: HttpRequest, adapter_id: int) -> HttpResponse:
                     request, adapter_id, api.Prompt(prompt=form.get("prompt", "").replace("\r\n", "\n"))
                 )
             case "merge":
-                return redirect(submission.submit(user, actions.merging(row)))
+                return redirect(actions.submit(row, actions.merging(row)))
             case "continue":
                 changes = {name: form[name] for name in ("steps", "lr") if form.get(name)}
-                return redirect(submission.submit(user, actions.continuing(row, changes)))
+                return redirect(actions.submit(row, actions.continuing(row, changes)))
     except ValidationError as error:
         messages.error(request, str(InvalidInput.from_pydantic(error.errors())))
     except UserError as error:

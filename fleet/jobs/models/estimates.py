@@ -5,12 +5,12 @@ from fleet.inventory.models import Node
 
 
 class MemoryEstimate(models.Model):
-    """A question about an adapter's memory, which a worker answers once for all jobs alike."""
+    """A question about an adapter's memory, which a worker answers once for all of a person's jobs alike."""
 
     key = models.CharField(max_length=64, db_index=True)
     question = models.JSONField()
     env = models.JSONField(default=dict, blank=True)
-    owner = models.ForeignKey(User, models.CASCADE, help_text="Of the job that asked first.")
+    owner = models.ForeignKey(User, models.CASCADE)
     created_at = models.DateTimeField(auto_now_add=True)
     node = models.ForeignKey(Node, models.SET_NULL, null=True, blank=True, related_name="inquiries")
     asked_at = models.DateTimeField(null=True, blank=True)

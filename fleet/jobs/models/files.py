@@ -10,11 +10,15 @@ class Upload(models.Model):
     sha256 = models.CharField(max_length=64, primary_key=True)
     size_bytes = models.BigIntegerField()
     readable_as = models.JSONField(default=list, blank=True, help_text="The formats and columns checked.")
-    uploaded_by = models.ForeignKey(User, models.PROTECT)
+    uploaders = models.ManyToManyField(User, related_name="uploads", help_text="Only they may use it.")
     uploaded_at = models.DateTimeField(auto_now_add=True)
 
     def __str__(self) -> str:
         return self.sha256
+
+    @classmethod
+    def register(cls, sha256: str, size_bytes: int, by: User) -> None:
+        cls.objects.get_or_create(sha256=sha256, defaults={"size_bytes": size_bytes})[0].uploaders.add(by)
 
 
 class Artifact(models.Model):

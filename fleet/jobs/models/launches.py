@@ -2,6 +2,7 @@ import uuid
 
 from django.db import models
 from django.db.models import Q
+from django.utils import timezone
 
 from fleet.inventory.models import WHOLE_CARD_PPM, Gpu, Node
 from fleet.jobs.models.jobs import Attempt, Job, choices, reason_choices
@@ -33,6 +34,7 @@ class Launch(models.Model):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4, editable=False)
     node = models.ForeignKey(Node, models.PROTECT, related_name="launches")
     attempts = models.ManyToManyField(Attempt, related_name="launches")
+    placed_at = models.DateTimeField(default=timezone.now)
     rank = models.PositiveIntegerField(default=0)
     cpus = models.FloatField()
     ram_mb = models.PositiveIntegerField(default=0)

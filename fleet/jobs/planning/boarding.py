@@ -1,5 +1,6 @@
 """Putting groups of adapter jobs on carriers: new ones where the plan says, or ones that run already."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -71,7 +72,7 @@ class Boarding:
                 placed = lifecycle.Placed(
                     job_id, placement, sharing.stretched(self.quote(job_id), len(aboard) + 1)
                 )
-                if not (fits and _within_quota(job_id) and lifecycle.board(placed, view, carrier)):
+                if not (fits and _may_join(job_id, carrier) and lifecycle.board(placed, view, carrier)):
                     break
                 aboard.append(waiting.pop(job_id))
         return next(iter(group.riders)) not in waiting
@@ -96,6 +97,12 @@ class Boarding:
             return allocation
         grown_mb = max(use.reserved_mb, min(use.reserved_mb + more_mb, card.free_mb or 0))
         return replace(allocation, cards=(replace(use, reserved_mb=grown_mb),))
+
+
+def _may_join(job_id: int, carrier: Launch) -> bool:
+    """A retry keeps away from the process that it failed in, and from a node that handed it back."""
+    avoided = Job.objects.get(pk=job_id).avoid.get(carrier.node.name, 0) > time.time()
+    return not (avoided or carrier.riders.filter(attempts__job=job_id).exists()) and _within_quota(job_id)
 
 
 def _within_quota(job_id: int) -> bool:

@@ -108,10 +108,11 @@ def gather(
             folded.append(job)
     for jobs in alike.values():
         jobs.sort(key=lambda job: job.id)
-        if any(_awaits_estimate(job, riders[int(job.id)], len(jobs), nodes) for job in jobs):
+        able = _able(jobs[0], nodes)
+        if able and any(_awaits_estimate(job, riders[int(job.id)], len(jobs), len(able)) for job in jobs):
             folded += [replace(job, held=ESTIMATING) for job in jobs]
             continue
-        most_mb = _most_mb(jobs[0].request, nodes) if len(jobs) > 1 else 0
+        most_mb = _most_mb(jobs[0].request, able) if len(jobs) > 1 else 0
         while jobs:
             first, group = _next_group(jobs, riders, most_mb)
             folded.append(first)
@@ -120,15 +121,18 @@ def gather(
     return folded, groups
 
 
-def _awaits_estimate(job: scheduler.Job, rider: Rider, alike: int, nodes: tuple[scheduler.Node, ...]) -> bool:
-    """Only where the answer could change where it goes, or what it reserves."""
+def _able(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> tuple[scheduler.Node, ...]:
     open_nodes = (node for node in nodes if job.admin or node.open_to is None or job.user in node.open_to)
-    able = [node for node in open_nodes if not node.unavailable and "trainer" in node.labels]
-    if rider.memory or not able:
+    return tuple(node for node in open_nodes if not node.unavailable and "trainer" in node.labels)
+
+
+def _awaits_estimate(job: scheduler.Job, rider: Rider, alike: int, able_nodes: int) -> bool:
+    """Only where the answer could change where it goes, or what it reserves."""
+    if rider.memory:
         return False
     if rider.automatic:
-        return bool(job.request.gpus) or len(able) > 1
-    return alike > 1 and memory_mb(job.request) > 0
+        return bool(job.request.gpus) or able_nodes > 1
+    return alike > 1 and bool(job.request.gpus or job.request.ram_mb)
 
 
 def _most_mb(request: scheduler.Request, nodes: tuple[scheduler.Node, ...]) -> int:
@@ -145,7 +149,10 @@ def _next_group(
     first, chosen = jobs[0], {int(job.id): riders[int(job.id)] for job in jobs[:count]}
     least_mb, fusing_mb = _needs_mb(jobs[:count], riders)
     if count > 1:
-        request = with_memory(first.request, least_mb) if memory_mb(first.request) else first.request
+        request = first.request
+        if least_mb:
+            is_whole = bool(request.gpus) and not memory_mb(request)
+            request = replace(with_memory(request, least_mb), exclusive=is_whole)
         limits = [job.time_limit_s for job in jobs[:count] if job.time_limit_s]
         first = replace(
             first,
@@ -161,7 +168,7 @@ def _needs_mb(jobs: Sequence[scheduler.Job], riders: Mapping[int, Rider]) -> tup
     largest, *others = sorted(jobs, key=lambda job: -memory_mb(job.request))
     asked_mb, rest = memory_mb(largest.request), [riders[int(job.id)] for job in others]
     least_mb = asked_mb + sum(rider.state_mb(asked_mb) for rider in rest)
-    if not asked_mb:  # A whole card: its riders must still fit on the largest.
+    if not asked_mb:  # A whole card: it must be one that all its riders fit on.
         own = riders[int(largest.id)].memory
         return least_mb + ((own and own.total_mb) or 0) if largest.request.gpus else 0, 0
     fusing_mb, schedule = sum(rider.activations_mb for rider in rest), riders[int(largest.id)].schedule

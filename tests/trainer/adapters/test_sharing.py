@@ -43,8 +43,11 @@ def test_neither_schedule_nor_checkpointing_changes_the_result(job, way):
     assert max(distance(one.weights, stock_peft(one)[0]) for one in shared) < TOLERANCE
 
 
-def test_a_model_whose_layers_see_flattened_tokens_fuses_too(job, tiny):
-    shared = [job(base_model=tiny("opt", ffn_dim=64, word_embed_proj_dim=32), rank=rank) for rank in (2, 4)]
+@pytest.mark.parametrize(
+    ("architecture", "shape"), [("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32}), ("bloom", {})]
+)
+def test_a_model_whose_blocks_are_called_in_other_ways_fuses_too(job, tiny, architecture, shape):
+    shared = [job(base_model=tiny(architecture, **shape), rank=rank) for rank in (2, 4)]
     train(*shared)
     assert max(distance(one.weights, stock_peft(one)[0]) for one in shared) < TOLERANCE
 

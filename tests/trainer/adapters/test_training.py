@@ -77,6 +77,22 @@ def test_awkward_examples_are_trained_on_or_skipped_and_counted(job, tiny, tmp_p
     assert "1 cut to 64 tokens; 3 skipped" in done.log
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        CHAT_TEMPLATE.replace("<assistant>{% endif %}", "<assistant>[think]{% endif %}"),
+        CHAT_TEMPLATE.replace(
+            "{{ message.content }}", "{{ '[]' if loop.last and loop.index == 2 }}{{ message.content }}"
+        ),
+    ],
+    ids=["the prompt opens a tag", "earlier turns are rewritten"],
+)
+def test_a_short_answer_is_not_mistaken_for_part_of_a_role_marker(tiny, template):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(chat_template=template))
+    turns = chat(("user", "Q"), ("assistant", "a"), ("user", "Q"), ("assistant", "s"))
+    assert learned(Example(turns=tuple(turns)), tokenizer)[1] == "a</s>s</s>"
+
+
 def test_data_with_no_answer_in_reach_is_refused(job):
     assert "Raise adapter.max_length" in train(job(max_length=4)).log
 
