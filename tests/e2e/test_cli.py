@@ -42,8 +42,7 @@ def test_the_raw_log_holds_the_jobs_bytes_whatever_they_are(lab):
 
 
 def test_output_files_arrive_whatever_they_are_called(lab):
-    code = "import os; os.chdir(os.environ['GPUFLEET_OUTPUT_DIR']); [open(n, 'w') for n in ('a\\n', 'b?#%2F \\r')]"
-    job = lab.run([sys.executable, "-c", code])
+    job = lab.run(["sh", "-c", 'cd "$GPUFLEET_OUTPUT_DIR" && touch "$@"', "sh", "a\n", "b?#%2F \r"])
     assert {file["path"] for file in lab.get(f"/jobs/{job['id']}/artifacts")["items"]} == {
         "a\\n",
         "b?#%2F \r",

@@ -133,9 +133,8 @@ def _span_of(at: int, turns: Sequence[Turn], text: str, tokenizer: Any) -> tuple
     through = text if at == len(turns) - 1 else _templated(turns[: at + 1], tokenizer, False)
     if at and text.startswith(through):
         # A reasoning model's prompt ends in an opening tag that its finished turns don't have.
-        return len(os.path.commonprefix([_templated(turns[:at], tokenizer, True), through])), len(
-            through.rstrip()
-        )
+        prompt = _templated(turns[:at], tokenizer, True)
+        return len(os.path.commonprefix([prompt, through])), len(through.rstrip())  # noqa: RUF071 (no paths)
     # The template rewrites earlier turns, so a stand-in shows where it puts this one.
     marked = [*turns[:at], {**turns[at], "content": _STAND_IN}, *turns[at + 1 :]]
     before, found, after = _templated(marked, tokenizer, False).partition(_STAND_IN)
