@@ -23,6 +23,7 @@ def changed(*topics: str, plan: bool = False) -> None:
         _topics.update(topics)
         if plan:
             replan.set()
+            reforecast.set()
 
     transaction.on_commit(announce)
 

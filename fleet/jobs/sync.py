@@ -39,7 +39,7 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
         node.refresh_from_db()
         if node.credential_digest == digest:
             discovery.record(node, machine, message.facts, message.reading)
-        launches = list(node.launches.live())
+        launches = list(node.launches.live().prefetch_related("attempts"))
         for launch in launches:
             if launch.pk in arrivals:
                 _apply(launch, arrivals[launch.pk])
@@ -92,7 +92,9 @@ def _apply(launch: Launch, arrival: _Arrival) -> None:
     if report.age_s is not None and launch.state == LaunchState.PREPARING:
         lifecycle.started(launch, report.age_s)
     served = Attempt.objects.filter(launches__carrier=launch) if launch.base_key else launch.attempts.all()
-    attempts = [] if launch.abandoned else list(served.filter(state=JobState.RUNNING))
+    attempts = (
+        [] if launch.abandoned else [attempt for attempt in served if attempt.state == JobState.RUNNING]
+    )
     for attempt in attempts:
         _measure(attempt, launch, arrival)
     _take_notices(launch, attempts, report)
@@ -118,8 +120,10 @@ def _measure(attempt: Attempt, launch: Launch, arrival: _Arrival) -> None:
         latest = progress.update(attempt.progress, launch.pk, arrival.log_grew, arrival.metrics_grew)
         if latest != attempt.progress:
             fields["progress"] = latest
+        if latest.get("per_s") and not attempt.progress.get("per_s"):
+            news.changed(plan=True)  # Its ETA needn't wait for the forecaster's next round.
     if fields:
-        Attempt.objects.filter(pk=attempt.pk).update(**fields)
+        Attempt.objects.filter(pk=attempt.pk, state=JobState.RUNNING).update(**fields)
     if "metrics" in fields and attempt.job.parsed.min_nodes:
         elastic.give_up_lost_nodes(Attempt.objects.get(pk=attempt.pk))
     if fields or arrival.log_grew or arrival.metrics_grew:

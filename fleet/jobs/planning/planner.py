@@ -34,7 +34,6 @@ class Planner:
     def run_once(self) -> None:
         short = elastic.short_of_nodes()
         if not (short or Job.objects.filter(state=JobState.QUEUED).exists() or estimates.are_open()):
-            news.reforecast.set()
             return
         now_s = time.time()
         fleet = load_fleet()
@@ -44,7 +43,8 @@ class Planner:
         simulated = terms.simulated_cards(snapshot.nodes)
         out_of_date = _commit(plan, snapshot, groups, simulated, now_s)
         self._store_waits(snapshot, groups, plan, simulated)
-        news.reforecast.set()
+        if plan.starts:
+            news.reforecast.set()
         if out_of_date:
             time.sleep(0.1)
         # One at a time, and only while the snapshot is still true.
