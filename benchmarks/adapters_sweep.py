@@ -122,9 +122,9 @@ def halving(bench):
 
 
 def quality(bench):
-    """Train on all but the last 50 rows, and score those with stock PEFT, written in three ways."""
+    """Train on all but the last 30 rows, and score those with stock PEFT, written in three ways."""
     lines = Path(bench.settings["dataset"]).read_text().splitlines()
-    (bench.lab.folder / "seen.jsonl").write_text("\n".join(lines[:-50]))
+    (bench.lab.folder / "seen.jsonl").write_text("\n".join(lines[:-30]))
     _, job = bench.ours({"dataset": "seen.jsonl"})
     bench.lab.cli("download", job["id"], "--out", "adapter")
     tokenizer = transformers.AutoTokenizer.from_pretrained(bench.settings["base_model"])
@@ -138,7 +138,7 @@ def quality(bench):
     @torch.no_grad()
     def losses(prompt_of):
         answers, wholes = [], []
-        for row in map(json.loads, lines[-50:]):
+        for row in map(json.loads, lines[-30:]):
             prompt = prompt_of(row["question"])
             ids = torch.tensor(tokenizer(prompt + row["answer"]).input_ids)
             wholes.append(

@@ -163,6 +163,8 @@ class Launch:
                 "account": account and asdict(account),
                 "cgroup": self._make_cgroup(order),
                 "cpus": order.cpus,
+                # A rider only prints, and measuring it would cost its carrier time.
+                "measured": order.carrier is None,
                 "ram_mb": order.ram_cap_mb,
                 # Each rider has its own limits in time.
                 "time_limit_s": None if order.riders else spec.time_limit,

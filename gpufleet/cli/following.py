@@ -47,7 +47,7 @@ def follow_sweep(client: Client, sweep: schemas.Sweep) -> schemas.Sweep:
         )
         if now.ended:
             return now
-        time.sleep(0.75)
+        time.sleep(1.25)
         return None
 
     with _new_bar() as bar:

@@ -16,6 +16,7 @@ from worker.supervisor.limits import Meter
 from worker.supervisor.output import Log
 
 TICK_S = 0.25
+CALM_TICK_S = 1.0
 STRAY_GRACE_S = 5.0
 STUCK_AFTER_S = 5.0
 _PR_SET_PDEATHSIG = 1
@@ -59,7 +60,7 @@ class Supervisor:
         while self._reap():
             self._enforce()
             self._write_status()
-            ready = select.select([pipe, wake], [], [], TICK_S)[0]
+            ready = select.select([pipe, wake], [], [], self._tick_s())[0]
             if wake in ready:
                 os.read(wake, 4096)
             self._copy_output(pipe)
@@ -68,6 +69,11 @@ class Supervisor:
         self.stuck = ""
         self._write_status()
         return self._ending()
+
+    def _tick_s(self) -> float:
+        """Output, a child's end and a request to stop all wake it. Only deadlines and samples need ticks."""
+        is_calm = self.exit_code is None and not self.stopped_for
+        return CALM_TICK_S if is_calm and not self.run.get("measured", True) else TICK_S
 
     def _catch_signals(self) -> int:
         wake, waker = os.pipe()
@@ -140,7 +146,8 @@ class Supervisor:
                     self.kill_at_s = now_s() + min(self.run["grace_s"], STRAY_GRACE_S)
 
     def _enforce(self) -> None:
-        self.meter.sample()
+        if self.run.get("measured", True):
+            self.meter.sample()
         if self.exit_code is None and (cause := self._over_memory()):
             self.stopped_for = self.stopped_for or cause
             self.kill_at_s = min(self.kill_at_s, now_s())
