@@ -1,6 +1,6 @@
 """Eight adapters through gpufleet, beside stock PEFT.
 
-python -m benchmarks.adapters_sweep GSM8K_JSONL [speed] [memory] [halving] [quality] [--model M] [--steps N]
+python -m benchmarks.adapters_sweep GSM8K_JSONL [sweep alone stock halving memory quality]
 
 gpufleet's times run from `gpufleet submit` to its return, with a server and a worker on this machine.
 PEFT's run from the start of its process to its end. The model is downloaded before either is timed.
@@ -31,6 +31,7 @@ RATES = [5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 1e-2]
 class Bench:
     def __init__(self, lab, settings):
         self.lab, self.settings = lab, settings
+        self.sweep_s = self.full = None
 
     def job_file(self, settings=(), **job):
         path = self.lab.folder / "job.json"
@@ -55,19 +56,24 @@ class Bench:
         return time.monotonic() - began_s, float(printed.split()[-1])
 
 
-def speed(bench):
-    # Ours goes first, so that it pays for the memory estimate and for tokenising.
-    sweep_s, sweep = bench.ours(sweep={"lr": RATES})
-    print(f"A sweep of eight: {sweep_s:.0f} s", flush=True)
+def sweep(bench):
+    """It goes first, so that it pays for the memory estimate and for tokenising."""
+    bench.sweep_s, bench.full = bench.ours(sweep={"lr": RATES})
+    print(f"A sweep of eight: {bench.sweep_s:.0f} s", flush=True)
+
+
+def alone(bench):
+    print(f"One adapter: {bench.ours()[0]:.0f} s", flush=True)
+
+
+def stock(bench):
     times, losses = zip(*map(bench.peft, RATES), strict=True)
-    ours = {one["params"]["lr"]: one["metrics"]["val_loss"] for one in sweep["leaderboard"]}
-    gaps = [abs(ours[lr] - loss) for lr, loss in zip(RATES, losses, strict=True)]
-    print(f"Eight PEFT processes in a row: {sum(times):.0f} s, {sum(times) / sweep_s:.2f}x as long")
-    print(f"Validation losses differ by {statistics.median(gaps):.4f} (median), {max(gaps):.4f} at most")
-    alone_s, _ = bench.ours()
-    spread = f"{min(times):.0f} to {max(times):.0f}"
-    print(f"One adapter: {alone_s:.0f} s; PEFT {statistics.median(times):.0f} s ({spread})", flush=True)
-    bench.full = sweep
+    print(f"Eight PEFT processes in a row: {sum(times):.0f} s, {min(times):.0f} to {max(times):.0f} each")
+    if bench.full:
+        ours = {one["params"]["lr"]: one["metrics"]["val_loss"] for one in bench.full["leaderboard"]}
+        gaps = [abs(ours[lr] - loss) for lr, loss in zip(RATES, losses, strict=True)]
+        print(f"That is {sum(times) / bench.sweep_s:.2f}x as long as the sweep")
+        print(f"Validation losses differ by {statistics.median(gaps):.4f} (median), {max(gaps):.4f} at most")
 
 
 def peak_mb(processes, is_over):
@@ -97,8 +103,8 @@ def memory(bench):
         ]
 
     few = {"steps": steps, "validation": 2}
-    sweep = lab.cli_json("submit", bench.job_file(few | {"schedule": "round_robin"}, sweep={"lr": RATES}))
-    ours_mb = peak_mb(launched, lambda: set(lab.get(f"/sweeps/{sweep['id']}")["counts"]) == {"succeeded"})
+    sent = lab.cli_json("submit", bench.job_file(few | {"schedule": "round_robin"}, sweep={"lr": RATES}))
+    ours_mb = peak_mb(launched, lambda: set(lab.get(f"/sweeps/{sent['id']}")["counts"]) == {"succeeded"})
     time.sleep(5)
     eight = [bench.start_peft(lr=lr, **few) for lr in RATES]
     theirs_mb = peak_mb(
@@ -112,9 +118,9 @@ def memory(bench):
 
 
 def halving(bench):
-    full = getattr(bench, "full", None) or bench.ours(sweep={"lr": RATES})[1]
+    full = bench.full or bench.ours(sweep={"lr": RATES})[1]
     seconds, halved = bench.ours(sweep={"lr": RATES}, early_stopping=True)
-    steps = [sum(one["progress"]["step"] for one in sweep["leaderboard"]) for sweep in (halved, full)]
+    steps = [sum(one["progress"]["step"] for one in run["leaderboard"]) for run in (halved, full)]
     winner = next(one for one in halved["leaderboard"] if one["reason"] == "completed")
     print(f"Early stopping: {steps[0] / steps[1]:.0%} of the samples, in {seconds:.0f} s")
     for name, one in (("Its winner", winner), ("The full sweep's", full["leaderboard"][0])):
@@ -159,7 +165,7 @@ def quality(bench):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, memory, halving, quality)}
+    parts = {part.__name__: part for part in (sweep, alone, stock, halving, memory, quality)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))

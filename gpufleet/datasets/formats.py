@@ -60,7 +60,8 @@ def _format_of(head: str, shapes: Shapes) -> str:
         return "json"
     if _header(head, shapes):
         return "csv"
-    if any(re.match(r'\s*\{\s*"', line) for line in first_lines):
+    # JSON under a title or a comment is refused by its line, and not learned as prose.
+    if any(re.match(r'[\s\[]*\{\s*("|$)', line) for line in first_lines):
         return "json"
     # A table with columns that we don't know must be refused, and not learned as prose.
     return "csv" if any(_is_table(first_lines, delimiter) for delimiter in _DELIMITERS) else "text"

@@ -122,6 +122,7 @@ def test_plain_text_gives_paragraphs_or_else_lines(read):
     ("content", "words"),
     [
         ('{"text": "a"}\n{"text": \n\n{"txt": "x"}\n', ["line 2: is not JSON", "line 4: needs text"]),
+        ("// exported\n" + json.dumps(ROWS, indent=1), ["line 1: is not JSON"]),
         ('My data\n{"text": "a"}\n', ["line 1: is not JSON"]),
         ('[\n{"text": "a"},\n{"text": null}\n]', ["line 3 (item 2): text must be text"]),
         ('[{"text": "a"},\n{"text" "b"}]', ["line 2: is not JSON"]),
