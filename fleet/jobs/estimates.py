@@ -76,8 +76,18 @@ def hand_out(fleet: list[NodeView]) -> None:
                 take_answers(estimate.node, {estimate.pk: Answer(error=f"{estimate.node} gave no answer.")})
         elif view := _best_node(estimate, fleet):
             with exclusive():
+                _outline_again(estimate, Hardware.of(fleet))
                 MemoryEstimate.objects.filter(pk=estimate.pk).update(node=view.node, asked_at=timezone.now())
                 broker.ask_for_sync(view.node.pk)
+
+
+def _outline_again(estimate: MemoryEstimate, hardware: Hardware) -> None:
+    """A job may have been sent before any node had said what it has."""
+    for job in estimate.jobs.filter(state=JobState.QUEUED, spec__resources__isnull=True):
+        request = terms.write_request(size(job, hardware).request)
+        assert job.estimate
+        job.estimate.save()
+        lifecycle.reoutline(job, request)
 
 
 def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | None:

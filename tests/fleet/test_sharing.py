@@ -254,3 +254,13 @@ def test_a_sweep_is_stored_whole_or_not_at_all_and_once_for_its_key(api, node):
     ]
     assert sent[0].json()["job_ids"] == sent[1].json()["job_ids"]
     assert api.post("/sweeps/1/cancel").json()["counts"] == {"cancelled": 2}
+
+
+@pytest.mark.parametrize(("cards", "gpus"), [([], 0), ([card()], 1)])
+def test_a_job_sent_before_any_node_has_reported_is_sized_for_what_comes(api, host, cards, gpus):
+    Node.objects.create(name="birch")
+    job = submit(api)
+    node = host(cards=cards, cpus=2)
+    for _ in range(2):
+        node.answer(**ANSWER)
+    assert len(api.job(job)["attempts"][0]["gpus"]) == gpus

@@ -4,7 +4,7 @@ Every function takes the lock, moves state by conditional UPDATE and records an 
 late call changes nothing.
 """
 
-from fleet.jobs.lifecycle.jobs import enqueue, record, refuse, resize, revive
+from fleet.jobs.lifecycle.jobs import enqueue, record, refuse, reoutline, resize, revive
 from fleet.jobs.lifecycle.launches import (
     abandon,
     cancel,
@@ -36,6 +36,7 @@ __all__ = [
     "record",
     "refuse",
     "reinforce",
+    "reoutline",
     "resize",
     "revive",
     "start",

@@ -45,6 +45,13 @@ def resize(job_id: int, request: dict[str, Any], memory: dict[str, Any], note: s
             news.changed(plan=True)
 
 
+def reoutline(job: Job, request: dict[str, Any]) -> None:
+    with exclusive():
+        fields = {"request": request, "estimate": job.estimate, "memory": job.memory}
+        Job.objects.filter(pk=job.pk, state=QUEUED).update(queued_at=timezone.now(), **fields)
+        news.changed(plan=True)
+
+
 def refuse(job_id: int, detail: str) -> None:
     """A queued job turns out to fit no node."""
     with exclusive():
