@@ -13,12 +13,17 @@ from ninja.errors import AuthenticationError, HttpError
 
 import gpufleet
 from fleet.accounts import api as accounts
+from fleet.accounts import people_api
 from fleet.accounts.auth import PersonAuth
 from fleet.adapters import api as adapters
 from fleet.inventory import api as inventory
+from fleet.inventory import datasets_api
 from fleet.jobs import api as jobs
-from fleet.jobs import sweeps_api, worker_api
-from fleet.web.errors import Refusal
+from fleet.jobs import projects_api, results_api, steering_api, sweeps_api, uploads_api, worker_api
+from fleet.notifications import api as notifications
+from fleet.reports import api as reports
+from fleet.vault import api as vault
+from fleet.web.errors import NotAllowed, Refusal
 from gpufleet.errors import InvalidInput, UserError
 
 
@@ -41,7 +46,18 @@ class Api(NinjaAPI):
 api = Api(
     title="gpufleet", version=gpufleet.__version__, urls_namespace="api", auth=PersonAuth(), docs_url=None
 )
-for router in (accounts.router, inventory.router, jobs.router, sweeps_api.router, adapters.router):
+for router in (
+    *(
+        jobs.router,
+        steering_api.router,
+        results_api.router,
+        uploads_api.router,
+        sweeps_api.router,
+        adapters.router,
+    ),
+    *(inventory.router, datasets_api.router, vault.router, notifications.router, reports.router),
+    *(accounts.router, people_api.router, projects_api.router),
+):
     api.add_router("", router)
 api.add_router("/worker", worker_api.router)
 
@@ -57,7 +73,7 @@ def _on_error(request: HttpRequest, error: Any) -> HttpResponse:
         case Refusal():
             return _answer(error.status, str(error))
         case InvalidInput():
-            return _answer(422, str(error), error.problems)
+            return _answer(403 if isinstance(error, NotAllowed) else 422, str(error), error.problems)
         case UserError():
             return _answer(422, str(error))
         case AuthenticationError():
@@ -92,3 +108,11 @@ def healthz(request: HttpRequest) -> HttpResponse:
     except DatabaseError:
         return _answer(503, "The database does not answer.")
     return JsonResponse({"status": "ok"})
+
+
+@login_not_required
+def metrics(request: HttpRequest) -> HttpResponse:
+    """Where Prometheus looks by default."""
+    if not PersonAuth()(request):
+        return _on_error(request, AuthenticationError())
+    return reports.get_prometheus_metrics(request)

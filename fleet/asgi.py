@@ -22,15 +22,16 @@ from fleet.jobs import mailboxes  # noqa: E402
 # own, so that no number of slow downloads makes a node look offline.
 _heartbeats = limit_bodies(WSGIMiddleware(_django, workers=4))
 _everything_else = limit_bodies(WSGIMiddleware(_django, workers=24))
+OUTSIDE_DJANGO = {("websocket", "/live"): sockets, ("http", f"{API}/worker/messages"): mailboxes.long_poll}
 
 
 async def application(scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] == "lifespan":
         await _lifespan(receive, send)
+    elif own := OUTSIDE_DJANGO.get((scope["type"], scope["path"])):
+        await own(scope, receive, send)
     elif scope["type"] == "websocket":
-        await sockets(scope, receive, send)
-    elif scope["path"] == f"{API}/worker/messages":
-        await mailboxes.long_poll(scope, receive, send)
+        await send({"type": "websocket.close"})
     elif scope["path"] == f"{API}/worker/sync":
         await _heartbeats(scope, receive, send)
     else:

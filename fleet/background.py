@@ -6,6 +6,7 @@ from fleet.jobs import deadlines
 from fleet.jobs.planning import forecasts
 from fleet.jobs.planning.planner import Planner
 from fleet.loops import Loop
+from fleet.notifications import outbox
 from fleet.web import resumable
 
 
@@ -16,6 +17,7 @@ def start() -> None:
         Loop("deadline check", deadlines.Watch().check, every_s=0.5),
         Loop("history writer", history.flush, every_s=history.FINEST_S / 2),
         Loop("history roll-up", history.roll_up, every_s=60),
+        Loop("notifier", outbox.run_once, every_s=1),
         Loop("transfer expiry", resumable.expire, every_s=3600),
     ):
         loop.start()

@@ -5,11 +5,14 @@ import importlib.util
 import os
 import secrets
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import dj_database_url
 
+from gpufleet.connection import clean_url
 from gpufleet.errors import UserError
 from gpufleet.files import data_folder, write_private
 from gpufleet.units import MIB, parse_duration, parse_size
@@ -51,13 +54,24 @@ LEASE_S = max(_read("LEASE", _seconds, "10m"), OFFLINE_AFTER_S)
 MAX_UPLOAD_BYTES = _read("MAX_UPLOAD", parse_size, "2GiB") * MIB
 MAX_ARTIFACT_BYTES = _read("MAX_ARTIFACT", parse_size, "256GiB") * MIB
 GANG_PORTS = _read("GANG_PORTS", _ports, "29500-29999")
+MAX_HOLD_S = _read("MAX_HOLD", _seconds, "24h")
+PUBLIC_URL = _read("PUBLIC_URL", lambda url: url and clean_url(url), "")
 POLICY = _read("POLICY", str, "balanced")
 REDIS_URL = _read("REDIS_URL", str, "")
 _DATABASE_URL = _read("DATABASE_URL", str, "")
 
 SECRET_KEY = _secret_key(HOME / "secret_key")
+VAULT_KEY = _read("VAULT_KEY", str, "") or _secret_key(HOME / "vault_key")
+SSO_HEADER, SSO_SECRET = _read("SSO_HEADER", str, ""), _read("SSO_SECRET", str, "")
+if SSO_HEADER and len(SSO_SECRET) < 16:
+    raise UserError(
+        "GPUFLEET_SSO_HEADER needs a GPUFLEET_SSO_SECRET of 16 characters or more, for the proxy to send."
+    )
 DEBUG = False
 ALLOWED_HOSTS = _read("ALLOWED_HOSTS", str, "localhost,127.0.0.1,[::1]").replace(" ", "").split(",")
+if PUBLIC_URL:
+    ALLOWED_HOSTS.append(urlsplit(PUBLIC_URL).hostname or "")
+    CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _read("TLS", bool, "")
 # Browsers share cookies between ports, so two servers on one host need names of their own.
 _SUFFIX = hashlib.sha256(str(HOME).encode()).hexdigest()[:8]
@@ -69,6 +83,9 @@ INSTALLED_APPS = [
     "fleet.inventory",
     "fleet.jobs",
     "fleet.adapters",
+    "fleet.vault",
+    "fleet.notifications",
+    "fleet.reports",
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
@@ -76,6 +93,7 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.staticfiles",
     "django_htmx",
+    "axes",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
@@ -85,11 +103,14 @@ MIDDLEWARE = [
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "fleet.accounts.audit.remember_address",
+    "fleet.accounts.sso.sign_in_by_header",
     # Ahead of the CSRF check, which reads the body: an anonymous upload is refused unread.
     "fleet.accounts.middleware.LoginRequired",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "axes.middleware.AxesMiddleware",
 ]
 ROOT_URLCONF = "fleet.urls"
 APPEND_SLASH = False
@@ -146,6 +167,14 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("MinimumLength", "CommonPassword", "UserAttributeSimilarity")
 ]
+LOGIN_BACKEND = "django.contrib.auth.backends.ModelBackend"
+AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", LOGIN_BACKEND]
+AXES_FAILURE_LIMIT, AXES_COOLOFF_TIME = 5, timedelta(minutes=15)
+# By name alone: a lab shares one address, and a guesser may have many. Links and tokens work meanwhile.
+AXES_LOCKOUT_PARAMETERS, SILENCED_SYSTEM_CHECKS = ["username"], ["axes.W006"]
+AXES_LOCKOUT_TEMPLATE = "accounts/locked.html"
+AXES_RESET_ON_SUCCESS = AXES_DISABLE_ACCESS_LOG = True
+AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = AXES_VERBOSE = False
 LOGIN_URL = LOGOUT_REDIRECT_URL = "login"
 LOGIN_REDIRECT_URL = "fleet"
 
@@ -166,5 +195,9 @@ LOGGING = {
     "formatters": {"plain": {"format": "%(asctime)s server: %(message)s", "datefmt": "%H:%M:%S"}},
     "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["console"], "level": "WARNING"},
-    "loggers": {"django": {"handlers": [], "level": "WARNING"}, "django.request": {"level": "ERROR"}},
+    "loggers": {
+        "django": {"handlers": [], "level": "WARNING"},
+        "django.request": {"level": "ERROR"},
+        "axes": {"level": "ERROR"},
+    },
 }

@@ -1,9 +1,25 @@
 """One queue and a live dashboard for a lab's mixed GPU machines.
 
-`report` and `gpufleet.train` are the public Python interface. All else in this distribution is internal.
+What is named here, `gpufleet.schemas` and `gpufleet.train` are the public Python interface. All else in this
+distribution is internal.
 """
 
+from typing import TYPE_CHECKING, Any
+
+from gpufleet.errors import UserError
 from gpufleet.injob import report
 
+if TYPE_CHECKING:
+    from gpufleet.client import Client
+
 __version__ = "0.1.0"
-__all__ = ["__version__", "report"]
+__all__ = ["Client", "UserError", "__version__", "report"]
+
+
+def __getattr__(name: str) -> Any:
+    """The client loads on first use, so that `report` works in an environment without its libraries."""
+    if name != "Client":
+        raise AttributeError(f"module 'gpufleet' has no attribute {name!r}")
+    from gpufleet.client import Client
+
+    return Client

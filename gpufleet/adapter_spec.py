@@ -40,7 +40,7 @@ class AdapterSpec(Strict):
     dataset: Text = Field(
         min_length=1,
         max_length=4000,
-        description=f"upload:<sha256>, a path on the hosts, or {HUB_PREFIX}OWNER/NAME.",
+        description=f"upload:<sha256>, a path on the hosts, dataset:NAME/PATH, or {HUB_PREFIX}OWNER/NAME.",
     )
     format: Format = "auto"
     columns: dict[Line, Line] = Field({}, max_length=10, description="The file's own name for each of ours.")

@@ -1,69 +1,213 @@
-"""The REST client behind the CLI."""
+"""The Python client. The CLI is built on it, and docs/api.md is its manual."""
 
 import time
-import uuid
-from collections.abc import Iterator
-from typing import IO, Any, TypeVar
-
-import httpx2
-from pydantic import BaseModel
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any, Literal, Self
+from urllib.parse import quote, urlencode
 
 from gpufleet import schemas, transfer
-from gpufleet.connection import Connection, Unreachable, find_connection, send
-from gpufleet.spec import JobSpec
+from gpufleet.connection import find_connection
+from gpufleet.errors import UserError
+from gpufleet.files import relative_parts
+from gpufleet.jobfile import read_job_file
+from gpufleet.session import Session
+from gpufleet.spec import JobSpec, upload_digest
+from gpufleet.uploading import Bar, Uploader, no_bar
 
-M = TypeVar("M", bound=BaseModel)
-SUBMIT_TRIES = 4
+JobLike = Mapping[str, Any] | JobSpec | str | Path
+"""A job's keys, or the path of a job file."""
+POLL_S = 0.5
 
 
-class Client:
-    def __init__(self, connection: Connection | None = None) -> None:
-        self.connection = connection or find_connection()
-        self.http = self.connection.open()
+class Client(Session):
+    """What is left out comes from GPUFLEET_URL and GPUFLEET_TOKEN, or else from `gpufleet login`."""
 
-    def request(self, method: str, path: str, **options: Any) -> httpx2.Response:
-        if params := options.get("params"):
-            options["params"] = {key: value for key, value in params.items() if value is not None}
-        return send(self.http, self.http.build_request(method, path, **options))
+    _bar: Bar
 
-    def call(self, model: type[M], method: str, path: str, **options: Any) -> M:
-        return model.model_validate_json(self.request(method, path, **options).content)
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, ca_cert: str | None = None
+    ) -> None:
+        super().__init__(find_connection(url, token, ca_cert))
+        self._bar = no_bar
 
-    def items(self, model: type[M], path: str, **params: Any) -> Iterator[M]:
-        """Every item of a list, fetching its pages as needed."""
-        while True:
-            page = self.request("GET", path, params=params).json()
-            yield from map(model.model_validate, page["items"])
-            if page["next"] is None:
-                return
-            params["cursor"] = page["next"]
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.http.close()
+
+    def submit(self, job: JobLike, *, base: str | Path = ".") -> schemas.Job:
+        """Uploads its code and a local data set. Their paths are relative to the job file, or to `base`."""
+        return self._once(schemas.Job, "/jobs", self._resolved(job, base))
+
+    def submit_sweep(self, job: JobLike, *, base: str | Path = ".") -> schemas.Sweep:
+        return self._once(schemas.Sweep, "/sweeps", self._resolved(job, base))
+
+    def preview(self, job: JobLike, *, base: str | Path = ".") -> schemas.Preview:
+        return self.call(schemas.Preview, "POST", "/jobs/preview", json=self._resolved(job, base, send=False))
+
+    def _resolved(self, job: JobLike, base: str | Path, send: bool = True) -> dict[str, Any]:
+        if isinstance(job, str | Path):
+            base = Path(job).parent
+            job = read_job_file(Path(job))
+        spec = job if isinstance(job, JobSpec) else JobSpec.parse(dict(job))
+        return Uploader(Path(base), self.http if send else None, self._bar).resolve(spec).to_json()
 
     def job(self, job_id: int) -> schemas.Job:
         return self.call(schemas.Job, "GET", f"/jobs/{job_id}")
 
-    def submit(self, spec: JobSpec) -> schemas.Job:
-        return self._once(schemas.Job, "/jobs", spec)
-
-    def submit_sweep(self, spec: JobSpec) -> schemas.Sweep:
-        return self._once(schemas.Sweep, "/sweeps", spec)
-
-    def _once(self, model: type[M], path: str, spec: JobSpec) -> M:
-        """Sends again after a broken connection; the key makes that one submission at most."""
-        options = {"json": spec.to_json(), "headers": {"Idempotency-Key": uuid.uuid4().hex}}
-        for pause_s in range(SUBMIT_TRIES - 1):
-            try:
-                return self.call(model, "POST", path, **options)
-            except Unreachable:
-                time.sleep(pause_s)
-        return self.call(model, "POST", path, **options)
-
-    def upload(self, file: IO[bytes], on_progress: transfer.OnProgress | None = None) -> schemas.Upload:
-        response = transfer.upload(
-            self.http, "/uploads/resumable", file, transfer.for_a_minute(), on_progress
+    def jobs(
+        self,
+        *,
+        state: Sequence[str] = (),
+        owner: str | None = None,
+        project: str | None = None,
+        sweep: int | None = None,
+        kind: str | None = None,
+        search: str | None = None,
+    ) -> Iterator[schemas.Job]:
+        """Newest first."""
+        states = [state] if isinstance(state, str) else list(map(str, state))
+        return self.items(
+            schemas.Job, "/jobs", state=states, owner=owner, project=project, sweep=sweep, kind=kind, q=search
         )
-        return schemas.Upload.model_validate_json(response.content)
 
-    def log(self, job_id: int, offset: int, attempt: int | None = None, node: str | None = None) -> bytes:
-        """Up to 4 MiB of a log, from `offset`."""
-        params = {"offset": offset, "attempt": attempt, "node": node, "limit": 4 * 1024**2}
+    def wait(self, job_id: int, timeout_s: float | None = None) -> schemas.Job:
+        """The job, once it has ended in any way. Raises `TimeoutError`."""
+        began_s = time.monotonic()
+        while not (job := self.job(job_id)).state.ended:
+            if timeout_s is not None and time.monotonic() > began_s + timeout_s:
+                raise TimeoutError(f"Job {job_id} is still {job.state} after {timeout_s:g} s.")
+            time.sleep(POLL_S)
+        return job
+
+    def cancel(self, job_id: int) -> schemas.Job:
+        return self._act(job_id, "cancel")
+
+    def retry(self, job_id: int) -> schemas.Job:
+        """Queue a failed or cancelled job again. It goes on from its checkpoint."""
+        return self._act(job_id, "retry")
+
+    def rerun(self, job_id: int, changes: Mapping[str, Any] | None = None) -> schemas.Job:
+        """A new job like this one. Keys may be dotted: `{"resources.vram": "16GiB", "code": "."}`."""
+        changes = dict(changes or {})
+        if changes.get("code") and upload_digest(str(changes["code"])) is None:
+            changes |= Uploader(Path(), self.http, self._bar).code(changes["code"])
+        return self._once(schemas.Job, f"/jobs/{job_id}/rerun", {"changes": changes})
+
+    def pause(self, job_id: int) -> schemas.Job:
+        return self._act(job_id, "pause")
+
+    def resume(self, job_id: int) -> schemas.Job:
+        return self._act(job_id, "resume")
+
+    def set_priority(self, job_id: int, priority: int) -> schemas.Job:
+        return self._act(job_id, "priority", priority=priority)
+
+    def extend(self, job_id: int, by: str) -> schemas.Job:
+        """Make a hold last longer, such as by `2h`."""
+        return self._act(job_id, "extend", by=by)
+
+    def release(self, job_id: int) -> schemas.Job:
+        return self._act(job_id, "release")
+
+    def _act(self, job_id: int, action: str, **body: Any) -> schemas.Job:
+        return self.call(schemas.Job, "POST", f"/jobs/{job_id}/{action}", json=body)
+
+    def log(
+        self,
+        job_id: int,
+        offset: int = 0,
+        *,
+        attempt: int | None = None,
+        node: str | None = None,
+        setup: bool = False,
+    ) -> bytes:
+        """Up to 4 MiB of a log, from `offset`. Below zero, that counts from the end."""
+        params = {"offset": offset, "attempt": attempt, "node": node, "setup": setup, "limit": 4 * 1024**2}
         return self.request("GET", f"/jobs/{job_id}/logs", params=params).content
+
+    def search_log(
+        self,
+        job_id: int,
+        text: str,
+        *,
+        attempt: int | None = None,
+        node: str | None = None,
+        setup: bool = False,
+    ) -> Iterator[schemas.LogLine]:
+        path = f"/jobs/{job_id}/logs/search"
+        return self.items(schemas.LogLine, path, q=text, attempt=attempt, node=node, setup=setup, limit=1000)
+
+    def metrics(self, job_id: int, *, attempt: int | None = None) -> Iterator[dict[str, Any]]:
+        return self._listed(f"/jobs/{job_id}/metrics", {"attempt": attempt, "limit": 10_000})
+
+    def artifacts(
+        self, job_id: int, *, attempt: int | None = None, checkpoint: bool = False
+    ) -> list[schemas.Artifact]:
+        path = f"/jobs/{job_id}/artifacts"
+        return list(self.items(schemas.Artifact, path, attempt=attempt, checkpoint=checkpoint, limit=1000))
+
+    def download(
+        self,
+        job_id: int,
+        out: str | Path,
+        paths: Sequence[str] = (),
+        *,
+        attempt: int | None = None,
+        checkpoint: bool = False,
+    ) -> list[Path]:
+        """Save its files in `out`: all, or only these files and folders."""
+        if not (files := self.artifacts(job_id, attempt=attempt, checkpoint=checkpoint)):
+            when = "" if self.job(job_id).state.ended else " yet"
+            raise UserError(
+                f"Job {job_id} has no files{when}. Those in $GPUFLEET_OUTPUT_DIR are sent when it ends."
+            )
+        files = [
+            file for file in files if any(Path(file.path).is_relative_to(path) for path in paths or ["."])
+        ]
+        if not files:
+            raise UserError(f"Job {job_id} has no {', '.join(paths)}. Leave the paths out to get everything.")
+        which = urlencode(
+            {"checkpoint": str(checkpoint).lower(), **({"attempt": attempt} if attempt else {})}
+        )
+        targets = [Path(out, *relative_parts(file.path)) for file in files]
+        for file, target in zip(files, targets, strict=True):
+            with self._bar(file.path) as on_progress:
+                url = f"/jobs/{job_id}/artifacts/{quote(file.path)}?{which}"
+                transfer.download(self.http, url, target, file.sha256, transfer.for_a_minute(), on_progress)
+        return targets
+
+    def sweep(self, sweep_id: int, *, sort: str | None = None) -> schemas.Sweep:
+        return self.call(schemas.Sweep, "GET", f"/sweeps/{sweep_id}", params={"sort": sort})
+
+    def cancel_sweep(self, sweep_id: int) -> schemas.Sweep:
+        return self.call(schemas.Sweep, "POST", f"/sweeps/{sweep_id}/cancel")
+
+    def retry_sweep(self, sweep_id: int) -> schemas.Sweep:
+        """Queue its failed jobs again."""
+        return self.call(schemas.Sweep, "POST", f"/sweeps/{sweep_id}/retry")
+
+    def nodes(self) -> list[schemas.Node]:
+        return list(self.items(schemas.Node, "/nodes"))
+
+    def adapters(self, *, tag: str | None = None) -> Iterator[schemas.Adapter]:
+        return self.items(schemas.Adapter, "/adapters", tag=tag)
+
+    def set_secret(self, name: str, value: str, *, project: str | None = None) -> schemas.Secret:
+        body = {"value": value, "project": project}
+        return self.call(schemas.Secret, "PUT", f"/secrets/{quote(name, safe='')}", json=body)
+
+    def usage(
+        self,
+        by: Literal["user", "project", "day"] = "user",
+        *,
+        since: date | None = None,
+        until: date | None = None,
+        user: str | None = None,
+        project: str | None = None,
+    ) -> schemas.Usage:
+        params = {"by": by, "since": since, "until": until, "user": user, "project": project}
+        return self.call(schemas.Usage, "GET", "/usage", params=params)

@@ -82,9 +82,13 @@ def saved_path(name: str) -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "gpufleet" / f"{name}.json"
 
 
-def find_connection() -> Connection:
-    url, token = os.environ.get("GPUFLEET_URL"), os.environ.get("GPUFLEET_TOKEN", "").strip()
-    ca_cert = os.environ.get("GPUFLEET_CA_CERT")
+def find_connection(
+    url: str | None = None, token: str | None = None, ca_cert: str | None = None
+) -> Connection:
+    own_url = os.environ.get("GPUFLEET_URL")
+    if not (url and own_url) or clean_url(url) == clean_url(own_url):
+        token = token or os.environ.get("GPUFLEET_TOKEN", "").strip()
+    url, ca_cert = url or own_url, ca_cert or os.environ.get("GPUFLEET_CA_CERT")
     if url and token:
         return Connection(clean_url(url), token, ca_cert)
     for name in ("login", "local"):

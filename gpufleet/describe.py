@@ -1,12 +1,14 @@
 """Phrases about a job that the CLI and the pages share."""
 
+import shlex
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 from gpufleet import schemas
 from gpufleet.states import JobState
 from gpufleet.sweeps import as_text
-from gpufleet.units import show_bytes, show_duration, show_range
+from gpufleet.units import show_bytes, show_duration, show_range, show_size
 
 
 def where(attempt: schemas.Attempt) -> str:
@@ -39,6 +41,28 @@ def ran_for(timed: schemas.Job | schemas.Attempt, now: datetime) -> str:
         if timed.started_at
         else ""
     )
+
+
+def holding(hold: schemas.Hold, now: datetime) -> str:
+    idle = f", idle for {show_duration((now - hold.idle_since).total_seconds())}" if hold.idle_since else ""
+    return f"held for {show_duration((hold.expires_at - now).total_seconds())} more{idle}"
+
+
+def exports(hold: schemas.Hold) -> str:
+    return "export " + " ".join(f"{name}={shlex.quote(value)}" for name, value in hold.variables.items())
+
+
+def commit(git: dict[str, Any] | None) -> str:
+    if not git:
+        return ""
+    branch = f" on {git['branch']}" if git.get("branch") else ""
+    return f"commit {git['commit'][:10]}{branch}{', with uncommitted changes' if git.get('dirty') else ''}"
+
+
+def quota(project: schemas.Project) -> str:
+    ram = project.max_ram_mb and show_size(project.max_ram_mb)
+    limits = {"cards": project.max_gpus, "CPUs": project.max_cpus, "of RAM": ram, "jobs": project.max_jobs}
+    return ", ".join(f"{most} {what}" for what, most in limits.items() if most is not None) or "none"
 
 
 def counts(sweep: schemas.Sweep) -> str:

@@ -49,6 +49,18 @@ def _slug(text: str) -> str:
     return text
 
 
+def is_assigned(variable: str) -> bool:
+    """Whether gpufleet sets it itself, so that a job stays on its own cards and in its own folders."""
+    return variable.startswith("GPUFLEET_") or variable in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
+
+def _secret_name(text: str) -> str:
+    # It is not quoted, as it may be the value, typed in the wrong place.
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", text) or is_assigned(text):
+        raise ValueError("must be the name of a variable that gpufleet does not set, such as HF_TOKEN")
+    return text
+
+
 def _not_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"must be a number, not {str(value).lower()}")
@@ -72,11 +84,20 @@ Line = Annotated[
     AfterValidator(_storable),
     AfterValidator(_one_line),
 ]
-Slug = Annotated[Text, AfterValidator(_slug)]
+Slug = Annotated[
+    Text, AfterValidator(_slug), WithJsonSchema({"type": "string", "pattern": f"^{SLUG_PATTERN}$"})
+]
+SecretName = Annotated[Text, AfterValidator(_secret_name)]
+DatasetName = Annotated[Slug, AfterValidator(str.lower)]
 Count = Annotated[int, BeforeValidator(_not_bool)]
-Names = Annotated[list[Line], BeforeValidator(_as_list), Field(max_length=100)]
-SIZE_SCHEMA = WithJsonSchema({"type": "string", "examples": ["8GiB"]})
-DURATION_SCHEMA = WithJsonSchema({"type": "string", "examples": ["2h"]})
+AS_LIST = BeforeValidator(_as_list)
+Names = Annotated[list[Line], AS_LIST, Field(max_length=100)]
+SIZE_SCHEMA = WithJsonSchema(
+    {"type": "string", "pattern": "^[0-9.]+ ?[KMGTkmgt][Ii]?[Bb]?$", "examples": ["8GiB"]}
+)
+DURATION_SCHEMA = WithJsonSchema(
+    {"type": "string", "pattern": "^(([0-9.]+ ?[dhms] ?)+|[0-9]+:[0-9]{2}:[0-9]{2})$", "examples": ["2h"]}
+)
 SizeMb = Annotated[int, BeforeValidator(units.parse_size), PlainSerializer(units.exact_size), SIZE_SCHEMA]
 Seconds = Annotated[
     float, BeforeValidator(units.parse_duration), PlainSerializer(units.exact_duration), DURATION_SCHEMA

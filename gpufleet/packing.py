@@ -1,9 +1,12 @@
 """Freezing a code folder into an archive."""
 
+import contextlib
 import gzip
 import os
+import re
 import tarfile
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import IO
 
@@ -11,6 +14,7 @@ from pathspec import GitIgnoreSpec
 
 from gpufleet import textfiles
 from gpufleet.errors import UserError
+from gpufleet.files import relative_parts
 from gpufleet.units import MIB, show_bytes
 
 MAX_CODE_BYTES = 512 * MIB
@@ -25,7 +29,7 @@ def pack_folder(folder: Path, archive: IO[bytes]) -> None:
     if not folder.is_dir():
         raise UserError(f"code: {folder} is not a folder; give one, relative to the job file")
     try:
-        paths = _within_limit(folder)
+        paths = _within_limit(folder := folder.resolve())
         with (
             gzip.GzipFile("", "wb", compresslevel=3, fileobj=archive, mtime=0) as zipped,
             tarfile.open(fileobj=zipped, mode="w") as tar,
@@ -39,7 +43,7 @@ def pack_folder(folder: Path, archive: IO[bytes]) -> None:
 def _within_limit(folder: Path) -> list[Path]:
     sizes: dict[Path, int] = {}
     total = 0
-    for path in _walk(folder, []):
+    for path in _walk(folder, _inherited(folder)):
         if path.is_symlink() and (path.readlink().is_absolute() or not _leads_inside(path, folder)):
             raise UserError(
                 f"code: the link {path} leads out of the folder or is absolute; "
@@ -48,13 +52,70 @@ def _within_limit(folder: Path) -> list[Path]:
         sizes[path] = path.lstat().st_size
         total += sizes[path]
         if total > MAX_CODE_BYTES:
-            biggest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
-            names = ", ".join(f"{p.relative_to(folder)} ({show_bytes(sizes[p])})" for p in biggest)
-            raise UserError(
-                f"code: {folder} is over {show_bytes(MAX_CODE_BYTES)}. Among its biggest files: {names}. "
-                "List what the job doesn't need in .gpufleetignore."
-            )
+            raise _too_large(str(folder), {path.relative_to(folder): size for path, size in sizes.items()})
     return list(sizes)
+
+
+def _too_large(folder: str, sizes: dict[Path, int]) -> UserError:
+    biggest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
+    names = ", ".join(f"{path} ({show_bytes(sizes[path])})" for path in biggest)
+    return UserError(
+        f"code: {folder} is over {show_bytes(MAX_CODE_BYTES)}. Among its biggest files: {names}. "
+        "List what the job doesn't need in .gpufleetignore."
+    )
+
+
+def select(sizes: dict[str, int], ignore_files: dict[str, str]) -> list[str]:
+    """What `pack_folder` would take of a folder that is known only by its listing, as in a browser."""
+
+    @cache
+    def rules_in(folder: Path) -> _Rules | None:
+        """None if the folder is left out."""
+        rules: _Rules | None = []
+        if folder.parts:
+            rules = rules_in(folder.parent)
+            if rules is None or _ignored(folder, True, rules) or str(folder / "pyvenv.cfg") in sizes:
+                return None
+        texts = (ignore_files.get(str(folder / name), "") for name in IGNORE_FILES)
+        return [*(rules or ()), *((folder, _parse(text)) for text in texts if text)]
+
+    paths = {Path(*relative_parts(name)): size for name, size in sizes.items()}
+    kept = {
+        path: size
+        for path, size in paths.items()
+        if (rules := rules_in(path.parent)) is not None and not _ignored(path, False, rules)
+    }
+    if sum(kept.values()) > MAX_CODE_BYTES:
+        raise _too_large("the folder", kept)
+    return sorted(map(str, kept))
+
+
+def _parse(text: str) -> GitIgnoreSpec:
+    """Like git, it passes over a line that is no pattern."""
+    lines = []
+    for line in text.removeprefix("\ufeff").splitlines():
+        with contextlib.suppress(ValueError, re.error):
+            GitIgnoreSpec.from_lines([line])
+            lines.append(line)
+    return GitIgnoreSpec.from_lines(lines)
+
+
+def _own_rules(folder: Path) -> _Rules:
+    files = (folder / name for name in IGNORE_FILES)
+    return [(folder, _parse(_read(file))) for file in files if file.is_file()]
+
+
+def _read(file: Path) -> str:
+    raw = file.read_bytes()
+    return raw.decode(textfiles.encoding_of(raw), "replace")
+
+
+def _inherited(folder: Path) -> _Rules:
+    """Those above it in its repository, unless they would leave out the very folder that was asked for."""
+    chain = [folder, *folder.parents]
+    top = next((at for at, one in enumerate(chain) if (one / ".git").exists()), 0)
+    rules = [rule for parent in reversed(chain[1 : top + 1]) for rule in _own_rules(parent)]
+    return [rule for rule in rules if not _ignored(folder, True, [rule])]
 
 
 def _leads_inside(link: Path, folder: Path) -> bool:
@@ -62,13 +123,10 @@ def _leads_inside(link: Path, folder: Path) -> bool:
 
 
 def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
-    for file in (folder / name for name in IGNORE_FILES):
-        if file.is_file():
-            lines = textfiles.decode(file.read_bytes()).splitlines()
-            rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
+    rules = [*rules, *_own_rules(folder)]
     for path in sorted(folder.iterdir()):
         is_folder = path.is_dir() and not path.is_symlink()
-        if path.name in _NEVER or _ignored(path, is_folder, rules):
+        if _ignored(path, is_folder, rules):
             continue
         if is_folder and not (path / "pyvenv.cfg").exists():
             yield path
@@ -78,6 +136,8 @@ def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
 
 
 def _ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+    if path.name in _NEVER:
+        return True
     for base, spec in reversed(rules):
         verdict = spec.check_file(path.relative_to(base).as_posix() + ("/" if is_folder else "")).include
         if verdict is not None:

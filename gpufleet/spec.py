@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    ConfigDict,
     Field,
     PlainSerializer,
     ValidationError,
     ValidatorFunctionWrapHandler,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -17,19 +19,24 @@ from pydantic import (
 from gpufleet import sweeps, units
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.ddp_spec import DdpSpec
+from gpufleet.environment_spec import EnvironmentSpec
 from gpufleet.errors import InvalidField, InvalidInput
 from gpufleet.fields import (
     ANY_CASE,
+    AS_LIST,
     MAX_ID,
     SIZE_SCHEMA,
     Count,
+    DatasetName,
     Line,
     Names,
     Seconds,
+    SecretName,
     SizeMb,
     Slug,
     Strict,
     Text,
+    is_assigned,
 )
 from gpufleet.sweeps import Grid, Point
 
@@ -37,9 +44,20 @@ UPLOAD_PREFIX = "upload:"
 # Linux refuses a longer argument or environment entry.
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 
-_NOT_YET = {
-    "secrets": "set the variable in the worker's environment instead",
-}
+DATASET_PREFIX = "dataset:"
+HOLD_S = 4 * 3600
+OF_A_HOLD = (
+    "name",
+    "project",
+    "kind",
+    "resources",
+    "priority",
+    "time_limit",
+    "after",
+    "wait_for_hardware",
+    "notify",
+    "notify_on",
+)
 _SET_BY_THE_ADAPTER = (
     "entry",
     "params",
@@ -52,7 +70,6 @@ _SET_BY_THE_ADAPTER = (
     "checkpoint_every",
     "push",
 )
-_ASSIGNED_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
 def upload_digest(reference: str | None) -> str | None:
@@ -60,6 +77,10 @@ def upload_digest(reference: str | None) -> str | None:
     if reference and reference.startswith(UPLOAD_PREFIX):
         return reference.removeprefix(UPLOAD_PREFIX)
     return None
+
+
+def dataset_variable(name: str) -> str:
+    return "GPUFLEET_DATA_" + re.sub("[.-]", "_", name).upper()
 
 
 def _is_auto(value: object) -> bool:
@@ -70,8 +91,21 @@ Vram = Annotated[
     int | Literal["auto"],
     BeforeValidator(lambda value: "auto" if _is_auto(value) else units.parse_size(value)),
     PlainSerializer(lambda value: value if value == "auto" else units.exact_size(value)),
-    SIZE_SCHEMA,
+    WithJsonSchema({"anyOf": [SIZE_SCHEMA.json_schema, {"const": "auto"}]}),
 ]
+
+
+Happenings = Annotated[
+    list[Annotated[Literal["started", "succeeded", "failed", "cancelled"], ANY_CASE]],
+    AS_LIST,
+    Field(max_length=4),
+]
+
+
+class Git(Strict):
+    commit: Text = Field(pattern="^[0-9a-f]{7,64}$")
+    branch: Line = ""
+    dirty: bool | None = Field(None, description="Whether the folder differed from the commit, if known.")
 
 
 class Resources(Strict):
@@ -102,13 +136,21 @@ class Resources(Strict):
 
 
 class JobSpec(Strict):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"command": "nvidia-smi", "resources": {"gpus": 1}}]}
+    )
+
     name: Line = ""
     project: Slug = "default"
-    kind: Annotated[Literal["command", "adapter", "ddp"], ANY_CASE] = "command"
+    kind: Annotated[Literal["command", "adapter", "ddp", "hold"], ANY_CASE] = "command"
     command: list[Text] | Text | None = Field(None, description="A list runs as it is; a string runs in sh.")
     code: Text | None = Field(None, description="upload:<sha256> of a tar archive; the working directory.")
     workdir: Text | None = Field(None, max_length=4000)
     env: dict[Text, Text] = Field({}, max_length=1000)
+    git: Git | None = Field(None, description="Where `code` came from. The CLI fills it in.")
+    environment: EnvironmentSpec | None = None
+    secrets: Annotated[list[SecretName], AS_LIST] = Field([], max_length=100)
+    datasets: Annotated[list[DatasetName], AS_LIST] = Field([], max_length=100)
     resources: Resources | None = None
     priority: Count = Field(50, ge=0, le=100)
     preemptible: bool = False
@@ -119,7 +161,12 @@ class JobSpec(Strict):
     ram_wait: Literal["requeue", "warn"] = "requeue"
     after: list[Annotated[Count, Field(ge=1, le=MAX_ID)]] = Field([], max_length=1000)
     wait_for_hardware: bool = False
+    notify: Names | None = Field(None, description="Destinations. By default, those of your account.")
+    notify_on: Happenings | None = None
     sweep: Grid | list[Point] | None = Field(None, description="A grid of values, or a list of settings.")
+    max_parallel: Count | None = Field(
+        None, ge=1, le=10**6, description="How many of a sweep's jobs run at once."
+    )
     early_stopping: bool = Field(False, description="Stop a sweep's losing adapters by successive halving.")
     adapter: AdapterSpec | None = None
     ddp: DdpSpec | None = None
@@ -133,9 +180,13 @@ class JobSpec(Strict):
 
     @classmethod
     def advice_for(cls, key: str) -> str:
-        if key in _NOT_YET:
-            return f"this version has no {key}; {_NOT_YET[key]}"
-        for section, model in (("resources", Resources), ("adapter", AdapterSpec), ("ddp", DdpSpec)):
+        sections: dict[str, type[Strict]] = {
+            "resources": Resources,
+            "adapter": AdapterSpec,
+            "ddp": DdpSpec,
+            "environment": EnvironmentSpec,
+        }
+        for section, model in sections.items():
             if key in model.model_fields:
                 return f"it belongs under {section}"
         return super().advice_for(key)
@@ -146,6 +197,16 @@ class JobSpec(Strict):
         if isinstance(data, dict) and data.get("sweep") is not None:
             return sweeps.checked(data)
         return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_hold_has_a_card_and_an_end(cls, data: Any) -> Any:
+        if not (isinstance(data, dict) and str(data.get("kind")).strip().lower() == "hold"):
+            return data
+        resources = data.get("resources") or {}
+        if isinstance(resources, dict) and resources.get("gpus") is None:
+            resources = {**resources, "gpus": 1}
+        return {**data, "resources": resources, "time_limit": data.get("time_limit") or f"{HOLD_S}s"}
 
     def variants(self) -> list[tuple[Point, Self]]:
         """The jobs of a sweep, each with its own values."""
@@ -200,20 +261,44 @@ class JobSpec(Strict):
             raise InvalidField(("kind", "must be adapter for a job with adapter settings"))
         if self.kind != "command" and self.command is not None:
             raise InvalidField(("command", f"can't be used with kind {self.kind}; remove it"))
-        {"command": self._check_command, "adapter": self._check_adapter, "ddp": self._check_ddp}[self.kind]()
+        getattr(self, f"_check_{self.kind}")()
+        self._check_surroundings()
+        if self.max_parallel and not self.sweep:
+            raise InvalidField(("max_parallel", "is for a sweep; add one, or remove it"))
         if self.min_nodes and self.min_nodes > (self.resources or Resources()).nodes:
             raise InvalidField(("ddp.min_nodes", "is above resources.nodes; lower it, or ask for more nodes"))
         if self.early_stopping and not (self.sweep and self.adapter and self.adapter.validation != 0):
             raise InvalidField(
                 ("early_stopping", "needs a sweep of adapters with a validation split; remove it")
             )
+        return self
+
+    def _check_surroundings(self) -> None:
+        wanted = self.environment
+        if wanted and wanted.image and self.kind != "command":
+            raise InvalidField(("environment.image", "is for commands; name a venv or a requirements file"))
+        if wanted and wanted.recipe and not (self.code or self.workdir or wanted.recipe.startswith("/")):
+            raise InvalidField(
+                ("code", f"is needed to bring {wanted.recipe} to the nodes; give it, or workdir")
+            )
+        if both := sorted(self.env.keys() & self.secrets):
+            raise InvalidField((f"env.{both[0]}", "is also among the secrets; remove it here"))
+        for name in re.findall(r"\{data\.([\w.-]+)\}", f"{self.command} {self.env}"):
+            if name not in self.datasets and not self.sweep:
+                raise InvalidField(("datasets", f"lacks {name}, which {{data.{name}}} stands for; add it"))
         if self.code is not None and self.workdir is not None:
             raise InvalidField(("workdir", "can't be used with code; keep one of the two"))
         if self.workdir is not None and not self.workdir.startswith("/"):
             raise InvalidField(
                 ("workdir", "must be an absolute path on the hosts; use code to send a folder")
             )
-        return self
+
+    def _check_hold(self) -> None:
+        """It may go to any node, because nothing of its owner's is run there."""
+        if other := sorted(self.model_fields_set - set(OF_A_HOLD)):
+            raise InvalidField((other[0], "has no use in a hold, which runs nothing; remove it"))
+        if self.resources and (self.resources.nodes > 1 or self.resources.vram == "auto"):
+            raise InvalidField(("resources", "a hold is on one node, with whole cards or a given vram"))
 
     def _check_command(self) -> None:
         if self.ddp and self.ddp.model_fields_set - {"min_nodes"}:
@@ -264,6 +349,8 @@ class JobSpec(Strict):
 
     @property
     def command_line(self) -> str:
+        if self.kind == "hold":
+            return "nothing: it holds cards to use by hand"
         if self.adapter:
             return f"LoRA fine-tune of {self.adapter.base_model}"
         if self.ddp and self.ddp.entry:
@@ -272,5 +359,20 @@ class JobSpec(Strict):
 
     @property
     def ignored_variables(self) -> list[str]:
-        """Names in `env` that the fleet sets itself, so that a job stays on its own cards."""
-        return [name for name in self.env if name in _ASSIGNED_VARIABLES or name.startswith("GPUFLEET_")]
+        return [name for name in self.env if is_assigned(name)]
+
+    @property
+    def own_variables(self) -> dict[str, str]:
+        return {name: value for name, value in self.env.items() if not is_assigned(name)}
+
+    @property
+    def named_dataset(self) -> tuple[str, str] | None:
+        """The name, and the path within it, of an adapter's `dataset:NAME/PATH`."""
+        if not (self.adapter and self.adapter.dataset.startswith(DATASET_PREFIX)):
+            return None
+        name, _, within = self.adapter.dataset.removeprefix(DATASET_PREFIX).partition("/")
+        return name.lower(), within.lstrip("/")
+
+    @property
+    def all_datasets(self) -> list[str]:
+        return sorted({*self.datasets, *(self.named_dataset or ())[:1]})

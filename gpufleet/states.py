@@ -37,11 +37,21 @@ class NodeState(StrEnum):
     UNHEALTHY = "unhealthy"
 
 
+class Role(StrEnum):
+    """On the whole server, or in one project."""
+
+    VIEWER = "viewer"
+    MEMBER = "member"
+    ADMIN = "admin"
+
+
 class Reason(StrEnum):
     """Why a launch, an attempt or a job ended."""
 
     COMPLETED = "completed"
     STOPPED_EARLY = "stopped_early"
+    RELEASED = "released"
+    EXPIRED = "expired"
     EXIT_CODE = "exit_code"
     CUDA_OOM = "cuda_out_of_memory"
     HOST_OOM = "host_out_of_memory"
@@ -60,6 +70,10 @@ class Reason(StrEnum):
     PEER_FAILED = "peer_failed"
     PARENT_FAILED = "parent_failed"
     BAD_ADAPTER = "bad_adapter"
+
+    @property
+    def is_success(self) -> bool:
+        return self in (Reason.COMPLETED, Reason.STOPPED_EARLY, Reason.RELEASED, Reason.EXPIRED)
 
     @property
     def label(self) -> str:

@@ -13,7 +13,7 @@ from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.errors import InvalidField
 
 MAX_JOBS = 1000
-_OF_THE_WHOLE_SWEEP = ("sweep", "early_stopping")
+_OF_THE_WHOLE_SWEEP = ("sweep", "early_stopping", "max_parallel")
 _REQUIRED = ("base_model", "dataset", "entry")
 _SECTIONS = ("adapter", "ddp", "resources", "env")
 _SWEPT_AS_THEY_ARE = ("priority", "time_limit", "retries")
@@ -53,19 +53,23 @@ def checked(job: _Job) -> _Job:
 def expand(job: _Job) -> Iterator[tuple[Point, _Job]]:
     for point in _points(job["sweep"]):
         one = copy.deepcopy({key: value for key, value in job.items() if key not in _OF_THE_WHOLE_SWEEP})
-        if isinstance(command := one.get("command"), str):
-            one["command"] = _filled_for_sh(command, point)
-        elif command:
-            one["command"] = [_filled(word, point) for word in command]
+        if one.get("command"):
+            one["command"] = filled_command(one["command"], point)
         if "env" in one:
-            one["env"] = {name: _filled(value, point) for name, value in one["env"].items()}
+            one["env"] = {name: filled(value, point) for name, value in one["env"].items()}
         if name := one.get("name"):
-            named = _filled(name, point)
+            named = filled(name, point)
             one["name"] = (named if named != name else f"{name} {label(point)}")[:200]
         for key, value in point.items():
             if path := _path(job, key):
                 _section(one, path)[path[-1]] = value
         yield point, one
+
+
+def filled_command(command: str | list[str], point: Point) -> str | list[str]:
+    if isinstance(command, str):
+        return _filled_for_sh(command, point)
+    return [filled(word, point) for word in command]
 
 
 def label(point: Point) -> str:
@@ -110,10 +114,10 @@ def _texts(job: _Job) -> list[str]:
 
 
 def _placeholders(point: Point) -> str:
-    return "|".join(re.escape(f"{{{key}}}") for key in point)
+    return "|".join(re.escape(f"{{{key}}}") for key in point) or "(?!)"
 
 
-def _filled(text: str, point: Point) -> str:
+def filled(text: str, point: Point) -> str:
     return re.sub(_placeholders(point), lambda found: as_text(point[found[0][1:-1]]), text)
 
 

@@ -99,6 +99,7 @@ class HostFacts(Message):
     version: Short
     enforcement: Short
     can_train: bool = True
+    containers: Short = Field("", description="Docker or Podman, if it has one.")
     models: list[Short] = Field([], max_length=1000, description="The base models in its cache.")
     isolates_everyone: bool = False
     isolated_users: list[Short] = []
@@ -128,6 +129,7 @@ class LaunchReport(Message):
     age_s: float | None = Field(None, description="Since its process started; clocks need not agree.")
     log: Chunk
     metrics: Chunk
+    setup: Chunk = Chunk(offset=0, size=0)
     notices: list[Notice] = []
     ending: Ending | None = None
     stuck: Sentence = ""
@@ -149,6 +151,7 @@ class Wanted(Message):
     stop: Reason | None
     log_offset: int
     metrics_offset: int
+    setup_offset: int = 0
     rivals: dict[str, dict[str, float]] = Field({}, description="In a sweep: by rung, each job's loss.")
 
 
@@ -157,7 +160,7 @@ class Inquiry(Message):
 
     id: int
     owner: str
-    env: dict[str, str]
+    env: dict[str, str] = Field(repr=False)
     question: Question
 
 
@@ -211,6 +214,8 @@ class Order(Message):
     riders: int = Field(0, description="Above 0: it holds a base model for this many adapter jobs.")
     carrier: UUID | None = Field(None, description="The launch that holds this adapter job's base model.")
     contest: str | None = None
+    secrets: dict[str, str] = Field({}, repr=False)
+    datasets: dict[str, str] = Field({}, description="Where each lies on this node.")
 
     @property
     def ram_cap_mb(self) -> int | None:

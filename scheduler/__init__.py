@@ -19,6 +19,7 @@ from .estimates.speeds import MeasuredSpeed, refine_speeds
 from .feasibility import check_fit, largest_ram_mb, largest_vram_mb
 from .forecasting import forecast, preview
 from .model import (
+    HAS,
     Allocation,
     Card,
     CardUse,
@@ -40,6 +41,7 @@ from .usage import accrue_usage, cards_held
 
 __all__ = [
     "CPU_SPEED",
+    "HAS",
     "POLICIES",
     "Allocation",
     "Candidate",

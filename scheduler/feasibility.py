@@ -60,10 +60,15 @@ def _wrong_place(fleet: Fleet, request: Request) -> Misfit | None:
     if Demand(fleet, Ask(request)).wanted.any():
         return None
     nodes = [node for node in fleet.nodes if request.node in (None, node.name)]
-    known = sorted({f"{key}={value}" for node in nodes for key, value in node.labels.items()})
+    wanted = set(wording.labels(request.labels))
+    if labelled := [node for node in nodes if wanted <= set(wording.labels(node.labels))]:
+        lacking = min((wording.needs(request, node.labels) for node in labelled), key=len)
+        subject = f"{request.node} lacks" if request.node else "No node that could take it has"
+        return Misfit("", f"{subject} {lacking}.")
+    known = sorted({label for node in nodes for label in wording.labels(node.labels)})
     subject = f"{request.node} is not" if request.node else "No node is"
     in_use = f"the labels in use are {listed(known, 8)}" if known else "no labels are in use"
-    return Misfit("labels", f"{subject} labelled {wording.labels(request)}; {in_use}.")
+    return Misfit("labels", f"{subject} labelled {', '.join(sorted(wanted))}; {in_use}.")
 
 
 def _wrong_cards(fleet: Fleet, request: Request) -> Misfit | None:
@@ -115,7 +120,7 @@ def _too_large(field: str, request: Request, wanted: str, most: str) -> Misfit:
 def _lacks(request: Request) -> str:
     if request.node:
         return f"{request.node} can't give"
-    return f"No node labelled {wording.labels(request)} can give" if request.labels else "No node can give"
+    return f"No {wording.such_a_node(request)} can give"
 
 
 def _vram_sizes(fleet: Fleet) -> range:

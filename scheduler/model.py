@@ -8,6 +8,9 @@ JobId = int | str
 
 Labels = Mapping[str, str]
 
+HAS = "(has)"
+"""The value of a label that stands for something on the node. Its key names that: "the trainer"."""
+
 
 @dataclass(frozen=True, slots=True)
 class Card:

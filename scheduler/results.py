@@ -75,7 +75,7 @@ class Misfit:
     """Why no state of the fleet could run a request."""
 
     field: str
-    """gpus, vram, cpus, ram, nodes, gpu_types, labels or node."""
+    """gpus, vram, cpus, ram, nodes, gpu_types, labels or node; empty for what a node must have."""
     message: str
 
 

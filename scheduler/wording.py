@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .model import Request
+from .model import HAS, Labels, Request
 
 
 def size(mb: float) -> str:
@@ -27,8 +27,18 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def labels(request: Request) -> str:
-    return ", ".join(f"{key}={value}" for key, value in sorted(request.labels.items()))
+def labels(given: Labels) -> list[str]:
+    return sorted(f"{key}={value}" for key, value in given.items() if value != HAS)
+
+
+def needs(request: Request, had: Labels | None = None) -> str:
+    """What it needs on a node, less what is `had`."""
+    return listed(sorted(k for k, value in request.labels.items() if value == HAS and k not in (had or ())))
+
+
+def such_a_node(request: Request) -> str:
+    named, needed = ", ".join(labels(request.labels)), needs(request)
+    return "node" + f" labelled {named}" * bool(named) + f" with {needed}" * bool(needed)
 
 
 def cards_wanted(request: Request) -> str:

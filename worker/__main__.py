@@ -13,6 +13,7 @@ from gpufleet.files import lock_home
 from worker import containment, mps, systemd
 from worker.accounts import check_accounts
 from worker.agent import Agent, Refused
+from worker.environments import setup
 from worker.hardware.host import Host
 from worker.hardware.simulated import parse_cards
 from worker.server import Server, enrol
@@ -55,6 +56,7 @@ def start(options: dict[str, Any]) -> None:
     hello = agent.connect()
     log.info("Online at %s. Limits are enforced by %s.", connection.url, containment.describe(cgroups))
     threading.Thread(target=_keep_syncing, args=[agent], name="sync", daemon=True).start()
+    threading.Thread(target=setup.keep_expiring, args=[home], name="expiry", daemon=True).start()
     run_celery(agent, hello)
     return log.info("Stopped. Running jobs go on, and are picked up at the next start.")
 

@@ -5,6 +5,7 @@ import logging
 import socket
 import threading
 import time
+from pathlib import Path
 from uuid import UUID
 
 import gpufleet
@@ -13,6 +14,7 @@ from gpufleet.connection import ApiError, Unreachable
 from gpufleet.errors import UserError
 from gpufleet.states import LaunchState
 from worker import basemodels, containment, reports, staging, vram
+from worker.environments import containers
 from worker.estimator import Estimator
 from worker.launch import Launch
 from worker.site import Site
@@ -137,7 +139,9 @@ class Agent:
             if wanted is None and report.state == LaunchState.ENDED:
                 self._forget(report.id)
             elif wanted and (
-                report.log.size > wanted.log_offset or report.metrics.size > wanted.metrics_offset
+                report.log.size > wanted.log_offset
+                or report.metrics.size > wanted.metrics_offset
+                or report.setup.size > wanted.setup_offset
             ):
                 self.site.news.set()
         for wanted in self._wanted.values():
@@ -174,6 +178,7 @@ class Agent:
             version=gpufleet.__version__,
             enforcement=containment.describe(self.site.cgroups),
             can_train=all(importlib.util.find_spec(name) for name in ("torch", "transformers", "peft")),
+            containers=Path(containers.engine() or "").name,
             models=basemodels.cached(settings),
             isolates_everyone=bool(settings.run_as),
             isolated_users=sorted(settings.user_map),

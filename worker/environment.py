@@ -1,4 +1,4 @@
-"""The command line and the environment that a job starts with."""
+"""The variables that a job starts with."""
 
 import math
 import os
@@ -7,7 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from gpufleet.spec import JobSpec
+from gpufleet import sweeps
+from gpufleet.spec import JobSpec, dataset_variable
 from gpufleet.wire import CardReading, Order
 from worker.accounts import Account
 from worker.settings import inherited_environment
@@ -26,22 +27,21 @@ def of_account(account: Account | None) -> dict[str, str]:
     return env | {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
 
 
-def environment_of(
-    spec: JobSpec,
-    order: Order,
-    folder: LaunchFolder,
-    cards: list[CardReading],
-    account: Account | None,
-    address: str,
-) -> dict[str, str]:
-    """The worker's environment, then our defaults, then the job's own, then what the job may not change."""
+def on_host(account: Account | None) -> dict[str, str]:
     env = of_account(account)
-    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
-    env["PYTHONUNBUFFERED"] = "1"
+    return env | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])}
+
+
+def variables_of(
+    spec: JobSpec, order: Order, folder: LaunchFolder, cards: list[CardReading], address: str
+) -> dict[str, str]:
+    """Our defaults, then the job's own, then what the job may not change."""
+    env = {"PYTHONUNBUFFERED": "1"}
     env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(spec.grace))
     env |= {f"{library}_NUM_THREADS": str(math.ceil(order.cpus)) for library in _THREAD_VARIABLES}
     env |= _rendezvous(order, address)
-    env |= {name: value for name, value in spec.env.items() if name not in spec.ignored_variables}
+    env |= {name: sweeps.filled(value, data_paths(order)) for name, value in spec.own_variables.items()}
+    env |= {dataset_variable(name): path for name, path in order.datasets.items()}
     return env | {
         LAUNCH_VARIABLE: folder.path.name,
         "GPUFLEET_JOB_ID": str(order.job_id),
@@ -54,6 +54,11 @@ def environment_of(
         **({"GPUFLEET_INPUT_DIR": str(folder.inputs)} if folder.inputs.exists() else {}),
         **({"GPUFLEET_SIMULATED": "1"} if any(card.simulated for card in cards) else {}),
     }
+
+
+def data_paths(order: Order) -> dict[str, str]:
+    """What `{data.NAME}` stands for."""
+    return {f"data.{name}": path for name, path in order.datasets.items()}
 
 
 def visible_devices(cards: list[CardReading]) -> str:

@@ -5,17 +5,11 @@ worker simply runs every launch again from the top.
 """
 
 import contextlib
-import fcntl
 import logging
-import os
 import secrets
-import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 from uuid import UUID
@@ -26,27 +20,19 @@ from gpufleet.errors import UserError
 from gpufleet.hostmemory import read_memory
 from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
-from gpufleet.units import MIB
-from worker import admission, environment, mps, programs, staging
+from worker import admission, programs, staging, supervision
 from worker.accounts import Account, account_for
 from worker.courier import Courier
+from worker.environments import setup
+from worker.runs import Run
 from worker.site import Site
+from worker.supervision import NotStarted
 from worker.supervisor import processes
-from worker.supervisor.cgroups import Cgroup
-from worker.supervisor.folder import LaunchFolder, private
+from worker.supervisor.folder import LaunchFolder
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-STUCK_AFTER_S = 5.0
 JOIN_TIMEOUT_S = 600.0
-_START_SUPERVISOR = (
-    "import sys; sys.path.append(sys.argv[1]); from worker.supervisor.main import main; main(sys.argv[2])"
-)
-
-
-class NotStarted(Exception):
-    def __init__(self, reason: Reason, detail: str = "") -> None:
-        self.ending = {"reason": reason.value, "detail": detail}
 
 
 class Launch:
@@ -76,15 +62,8 @@ class Launch:
         with self._stop_lock:
             self._stop = self._stop or {"reason": reason.value, "detail": detail}
             self._interrupted.set()
-            if self.folder.has("stop"):
-                return
-            try:
-                self.folder.write("stop", self._stop, durable=False)
-                number = signal.SIGUSR1
-            except OSError:
-                number = signal.SIGTERM  # The disk is full. This stops the job too.
-            if supervisor := self.supervisor():
-                processes.send([supervisor], number)
+            for folder in (self.folder, self.folder.setup):
+                supervision.ask_to_stop(folder, self._stop)
 
     def disown(self) -> None:
         """The server has no use for this launch or its results."""
@@ -104,8 +83,7 @@ class Launch:
                 self._rivals = rivals
 
     def supervisor(self) -> processes.Process | None:
-        started = self.folder.read("started")
-        return processes.identified(started) if started else None
+        return supervision.supervisor_of(self.folder)
 
     def _run(self) -> None:
         while not self.finished.is_set():
@@ -119,63 +97,46 @@ class Launch:
             self.site.news.set()
 
     def _run_to_exit(self) -> dict[str, Any]:
-        # A supervisor holds the lock for life, so taking it means that none is running.
-        with self._lock() as lock:
+        with supervision.lock(self.folder) as held:
             if not self.folder.has("started") and not self.folder.has("exit"):
                 try:
-                    self._prepare()
-                    self._spawn(lock.fileno())
+                    supervision.spawn(self.folder, held, self._prepare().secrets)
                 except NotStarted as refusal:
                     return self._record(refusal.ending)
-        with self._courier().shipping_checkpoints(), self._lock():
-            ending = self.folder.read("exit") or self._record(self._without_supervisor())
-        if cgroup := self._cgroup():
+        with self._courier().shipping_checkpoints(), supervision.lock(self.folder):
+            ending = self.folder.read("exit") or self._record(
+                supervision.clear_up(self.folder, str(self.id), lambda why: setattr(self, "stuck", why))
+            )
+        if cgroup := supervision.cgroup_of(self.folder):
             cgroup.remove()
         return ending
-
-    def _lock(self) -> Any:
-        file = open(self.folder.lock, "w", opener=private)  # noqa: SIM115 (the caller's `with` closes it)
-        fcntl.flock(file, fcntl.LOCK_EX)
-        return file
 
     def _record(self, ending: dict[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(OSError):
             self.folder.write("exit", ending)
         return ending
 
-    def _prepare(self) -> None:
+    def _prepare(self) -> wire.Order:
         try:
-            order = self.order = self.order or self._claim()
+            # Its secrets are not on disk, so after a restart it is claimed again.
+            order = self.order = self._claim()
             spec = JobSpec.parse(order.spec)
             account = account_for(order.owner, self.site.settings)
             self.job_uid = account.uid if account else None
-            argv, cwd = self._stage(order, spec, account)
+            if self.folder.setup.path.exists():
+                supervision.lock(self.folder.setup).close()  # A build from before a restart uses the code.
+            run = Run(
+                self.site, self.folder, order, spec, account, self.say, *self._stage(order, spec, account)
+            )
+            run.set_up()
             cards = self._admit(order, spec)
             # A replacement has a rank past those of the first nodes, and waits for nobody.
             if order.nodes > 1 and order.rank < order.nodes:
-                self._wait_for_peers()
-            env = environment.environment_of(spec, order, self.folder, cards, account, self.site.address)
-            run = {
-                "argv": argv,
-                "cwd": str(cwd),
-                "env": env
-                | (mps.environment(self.site.home, order, cards) if self.site.settings.mps else {}),
-                "account": account and asdict(account),
-                "cgroup": self._make_cgroup(order),
-                "cpus": order.cpus,
-                # A rider only prints, and measuring it would cost its carrier time.
-                "measured": order.carrier is None,
-                "ram_mb": order.ram_cap_mb,
-                # Each rider has its own limits in time.
-                "time_limit_s": None if order.riders else spec.time_limit,
-                "silence_limit_s": None if order.riders else spec.silence_limit,
-                "grace_s": spec.grace,
-                "lease_s": order.lease_s,
-                "contact_file": str(self.site.contact_file),
-                "log_cap_bytes": self.site.settings.log_cap * MIB,
-            }
-            self.folder.write("run", run, durable=False)
+                builds = spec.environment and spec.environment.needs_setup
+                self._wait_for_peers(JOIN_TIMEOUT_S + (setup.TIME_LIMIT_S if builds else 0))
+            self.folder.write("run", run.describe(cards), durable=False)
             self.folder.set_aside_space()
+            return order
         except UserError as error:
             raise NotStarted(Reason.SETUP_FAILED, str(error)) from None
         except OSError as error:
@@ -203,8 +164,9 @@ class Launch:
         try:
             order = self._patiently(lambda: self.site.server.claim(self.id, claim["nonce"]))
         except ApiError as refusal:
-            raise NotStarted(Reason.SUPERVISOR_LOST, str(refusal)) from None
-        self.folder.write("order", order.model_dump(mode="json"), durable=False)
+            reason = Reason.SETUP_FAILED if refusal.status == 422 else Reason.SUPERVISOR_LOST
+            raise NotStarted(reason, str(refusal)) from None
+        self.folder.write("order", order.model_dump(mode="json", exclude={"secrets"}), durable=False)
         return order
 
     def _patiently(self, call: Callable[[], T]) -> T:
@@ -240,68 +202,13 @@ class Launch:
             self.say("short_of_ram", f"Warning: started as ram_wait is warn, although {short}.")
         return [card for card in cards if card.uuid in {share.uuid for share in order.cards}]
 
-    def _wait_for_peers(self) -> None:
+    def _wait_for_peers(self, patience_s: float) -> None:
         """No part of a gang starts until every part can."""
-        deadline = time.monotonic() + JOIN_TIMEOUT_S
+        deadline = time.monotonic() + patience_s
         while missing := self._patiently(lambda: self.site.server.ready(self.id)):
             if time.monotonic() > deadline:
                 raise NotStarted(Reason.HANDED_BACK, f"{', '.join(missing)} did not get ready in time.")
             self._interrupted.wait(0.2)
-
-    def _make_cgroup(self, order: wire.Order) -> dict[str, Any] | None:
-        if self.site.cgroups is None:
-            return None
-        arguments = self.site.cgroups.child(str(self.id))
-        try:
-            Cgroup(**arguments).create(order.cpus, order.ram_cap_mb)
-        except OSError as error:
-            Cgroup(**arguments).remove()
-            self.say("no_cgroup", f"Its limits are enforced by watching, as its cgroup failed: {error}.")
-            return None
-        return arguments
-
-    def _cgroup(self) -> Cgroup | None:
-        arguments = (self.folder.read("run") or {}).get("cgroup")
-        return Cgroup(**arguments) if arguments else None
-
-    def _spawn(self, lock: int) -> None:
-        packages = Path(__file__).parents[1]
-        try:
-            with open(self.folder.path / "supervisor.err", "w", opener=private) as errors:
-                subprocess.run(
-                    [sys.executable, "-I", "-S", "-c", _START_SUPERVISOR, packages, self.folder.path],
-                    stdin=subprocess.DEVNULL,
-                    stdout=errors,
-                    stderr=errors,
-                    cwd="/",
-                    env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
-                    pass_fds=[lock],
-                    start_new_session=True,
-                )
-        except OSError as error:
-            raise NotStarted(Reason.NODE_FAULT, f"The node could not start a supervisor: {error}.") from None
-
-    def _without_supervisor(self) -> dict[str, Any]:
-        """The supervisor is gone and left no exit status. Clear up after it."""
-        started = self.folder.read("started")
-        errors = self.folder.path / "supervisor.err"
-        last_words = "".join(errors.read_text(errors="replace").splitlines()[-1:]) if errors.exists() else ""
-        if not self.folder.has("started"):
-            return {
-                "reason": Reason.NODE_FAULT.value,
-                "detail": f"Its supervisor did not start. {last_words}",
-            }
-        if not started or started["boot_id"] != processes.boot_id():
-            return {"reason": Reason.NODE_LOST.value, "detail": "The host restarted while it ran."}
-        cgroup, since_s = self._cgroup(), time.monotonic()
-        while left := [*processes.marked_with(str(self.id)), *(cgroup.members() if cgroup else [])]:
-            processes.send(left, signal.SIGKILL)
-            if time.monotonic() > since_s + STUCK_AFTER_S:
-                self.stuck = f"process {left[0].pid} did not end on SIGKILL"
-            time.sleep(0.1)
-        self.stuck = ""
-        detail = f"Its supervisor was killed, so the job was stopped too. {last_words}"
-        return {"reason": Reason.SUPERVISOR_LOST.value, "detail": detail.strip()}
 
     def _courier(self) -> Courier:
         return Courier(self.site, self.id, self.folder, self.job_uid, self._unwanted)

@@ -6,9 +6,12 @@ import os
 import sys
 from pathlib import Path
 
+from gpufleet import sweeps
 from gpufleet.spec import JobSpec, upload_digest
 from gpufleet.tickets import Ticket
+from gpufleet.units import MAX_DURATION_S
 from gpufleet.wire import Order
+from worker import environment
 from worker.accounts import Account
 from worker.staging import Fetch
 from worker.supervisor.folder import LaunchFolder, private
@@ -27,8 +30,11 @@ def prepare(
     spec: JobSpec,
     account: Account | None,
 ) -> list[str]:
+    if spec.kind == "hold":
+        return ["sleep", str(MAX_DURATION_S)]
     if spec.command is not None:
-        return ["/bin/sh", "-c", spec.command] if isinstance(spec.command, str) else spec.command
+        command = sweeps.filled_command(spec.command, environment.data_paths(order))
+        return ["/bin/sh", "-c", command] if isinstance(command, str) else command
     job_file = folder.data / "job.json"
     job_file.write_text(json.dumps(spec.to_json()))
     if spec.adapter is None:
@@ -37,6 +43,8 @@ def prepare(
     if digest and not order.riders:
         dataset = _fetch_once(fetch, digest, carrier or folder, account)
         settings = settings.model_copy(update={"dataset": str(dataset)})
+    if named := spec.named_dataset:
+        settings = settings.model_copy(update={"dataset": str(Path(order.datasets[named[0]], named[1]))})
     ticket = Ticket(
         job=str(order.job_id),
         name=spec.name or f"Adapter of job {order.job_id}",

@@ -30,7 +30,7 @@ def fingerprint(launches: Iterable[Launch]) -> list[object]:
     marks: list[object] = []
     for launch in launches:
         marks.append(state_of(launch))
-        for path in (launch.folder.log, launch.folder.metrics):
+        for path in (launch.folder.log, launch.folder.metrics, launch.folder.setup.log):
             with contextlib.suppress(OSError):
                 marks.append(path.lstat().st_size)
     return marks
@@ -61,6 +61,11 @@ def _report(launch: Launch, wanted: wire.Wanted | None, budget: int) -> wire.Lau
         age_s=max(0, now_s() - started["at_s"]) if started else None,
         log=log,
         metrics=metrics,
+        setup=_chunk(
+            jobfiles.open_inside(folder.setup.log, folder.path, None),
+            wanted.setup_offset if wanted else None,
+            budget,
+        ),
         notices=[wire.Notice(key=key, text=text) for key, text in notices.items()],
         ending=wire.Ending(**launch.ending)
         if launch.ending and state.order >= LaunchState.EXITED.order

@@ -36,7 +36,21 @@ def stage(fetch: Fetch, folder: LaunchFolder, order: Order, spec: JobSpec) -> Pa
         raise UserError(
             f"workdir {spec.workdir} is no folder on this node. Pin a node that has it, or use code."
         )
+    for name, place in order.datasets.items():
+        if _is_absent(place):
+            raise UserError(
+                f"The data set {name} is not at {place} on this node. An admin can correct its path."
+            )
     return Path(spec.workdir or folder.code)
+
+
+def _is_absent(path: str) -> bool:
+    """Not if the worker may merely not look, as root on NFS: the job's own account may well."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
 
 
 def hand_over(folder: LaunchFolder, account: Account) -> None:

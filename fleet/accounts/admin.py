@@ -4,8 +4,10 @@ from django.contrib.auth.models import Group
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from fleet.accounts import tokens
-from fleet.accounts.models import Token, User
+from fleet.accounts import audit, tokens
+from fleet.accounts.auth import person
+from fleet.accounts.models import AuditEntry, Token, User
+from fleet.web.admin import ReadOnlyAdmin
 
 admin.site.unregister(Group)
 
@@ -14,7 +16,7 @@ admin.site.unregister(Group)
 class PersonAdmin(UserAdmin):  # type: ignore[type-arg]
     fieldsets = (
         (None, {"fields": ("username", "password", "first_name", "last_name", "email")}),
-        ("Access", {"fields": ("is_active", "is_superuser")}),
+        ("Access", {"fields": ("is_active", "is_superuser", "read_only", "max_priority")}),
     )
     list_display = ("username", "email", "is_active", "is_superuser", "last_login")
     list_filter = ("is_active", "is_superuser")
@@ -23,6 +25,7 @@ class PersonAdmin(UserAdmin):  # type: ignore[type-arg]
     @admin.action(description="Make a one-time login link")
     def make_login_links(self, request: HttpRequest, users: QuerySet[User]) -> None:
         for user in users:
+            audit.record(person(request), f"Made a login link for {user}")
             messages.info(request, f"{user}: {request.build_absolute_uri(tokens.issue_login_link(user))}")
 
 
@@ -35,3 +38,6 @@ class TokenAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
+
+
+admin.site.register(AuditEntry, ReadOnlyAdmin, list_display=("at", "username", "address", "text"))

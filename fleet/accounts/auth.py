@@ -9,6 +9,8 @@ from ninja.security import HttpBearer
 from fleet.accounts import tokens
 from fleet.accounts.models import User
 
+VIEWERS_LOOK = "A viewer can look, and change nothing. Ask an admin to make you a member."
+
 
 class PersonAuth(HttpBearer):
     """A token; or, for the pages' own requests, the login cookie."""
@@ -29,6 +31,12 @@ class PersonAuth(HttpBearer):
 def person(request: HttpRequest) -> User:
     assert isinstance(request.user, User)
     return request.user
+
+
+def member(request: HttpRequest) -> User:
+    if person(request).read_only:
+        raise PermissionDenied(VIEWERS_LOOK)
+    return person(request)
 
 
 def admin(request: HttpRequest) -> User:

@@ -1,15 +1,38 @@
+from functools import cached_property
 from typing import Any
 
 from django.contrib.auth.models import AbstractUser
+from django.core.validators import MaxValueValidator
 from django.db import models
+from django.utils import timezone
+
+from gpufleet.states import Role
 
 
 class User(AbstractUser):
-    """An admin is a superuser; there is no role in between."""
+    """An admin is a superuser."""
+
+    read_only = models.BooleanField("viewer", default=False, help_text="They can look, and change nothing.")
+    max_priority = models.PositiveSmallIntegerField(
+        default=50, validators=[MaxValueValidator(100)], help_text="The highest that they may give a job."
+    )
 
     def save(self, *args: Any, **kwargs: Any) -> None:
         self.is_staff = self.is_superuser
+        self.read_only &= not self.is_superuser
         super().save(*args, **kwargs)
+
+    @property
+    def role(self) -> Role:
+        return Role.ADMIN if self.is_superuser else Role.VIEWER if self.read_only else Role.MEMBER
+
+    @property
+    def highest_priority(self) -> int:
+        return 100 if self.is_superuser else self.max_priority
+
+    @cached_property
+    def project_roles(self) -> dict[int, str]:
+        return dict(self.memberships.values_list("project", "role"))
 
 
 class Token(models.Model):
@@ -23,6 +46,20 @@ class Token(models.Model):
     digest = models.CharField(max_length=64, unique=True, editable=False)
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True, blank=True)
+    last_used_at = models.DateTimeField(null=True, editable=False)
 
     def __str__(self) -> str:
         return f"{self.name} of {self.user}"
+
+
+class AuditEntry(models.Model):
+    at = models.DateTimeField(default=timezone.now)
+    username = models.CharField(max_length=150, blank=True, db_index=True)
+    text = models.TextField()
+    address = models.CharField(max_length=64, blank=True)
+
+    class Meta:
+        verbose_name_plural = "audit entries"
+
+    def __str__(self) -> str:
+        return self.text

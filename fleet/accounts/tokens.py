@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.db.models import Q, QuerySet
 from django.urls import reverse
@@ -11,6 +11,7 @@ from django.utils import timezone
 from fleet.accounts.models import Token, User
 
 LOGIN_LINK_LIFE = timedelta(hours=24)
+NOTE_USE_EVERY = timedelta(minutes=10)
 
 
 def new_secret(prefix: str) -> str:
@@ -22,9 +23,9 @@ def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def issue_token(user: User, name: str) -> str:
+def issue_token(user: User, name: str, expires_at: datetime | None = None) -> str:
     secret = new_secret("gft")
-    Token.objects.create(user=user, name=name, digest=digest_of(secret))
+    Token.objects.create(user=user, name=name, digest=digest_of(secret), expires_at=expires_at)
     return secret
 
 
@@ -42,7 +43,9 @@ def issue_login_link(user: User) -> str:
 
 
 def user_of(secret: str) -> User | None:
-    token = _valid(secret, Token.Kind.API).first()
+    token, now = _valid(secret, Token.Kind.API).first(), timezone.now()
+    if token and (token.last_used_at is None or now > token.last_used_at + NOTE_USE_EVERY):
+        Token.objects.filter(pk=token.pk).update(last_used_at=now)
     return token.user if token else None
 
 

@@ -7,6 +7,4 @@ urlpatterns = [
     path("login", LoginView.as_view(template_name="accounts/login.html"), name="login"),
     path("login/<str:secret>", views.login_link, name="login-link"),
     path("logout", LogoutView.as_view(), name="logout"),
-    path("account", views.account, name="account"),
-    path("account/tokens/<int:token_id>/revoke", views.revoke_token, name="revoke-token"),
 ]

@@ -7,7 +7,6 @@ from fleet.adapters.models import Adapter
 from fleet.adapters.sizing import MARGIN
 from fleet.jobs import submission
 from fleet.jobs.models import Artifact, Job
-from fleet.jobs.planning import terms
 from fleet.web.files import blob_path
 from gpufleet import schemas
 from gpufleet.spec import JobSpec
@@ -57,13 +56,18 @@ def trying(adapter: Adapter, prompt: str, max_new_tokens: int) -> JobSpec:
 def _using(adapter: Adapter, action: str, options: list[str], resources: dict[str, Any]) -> JobSpec:
     """The adapter reaches the job as its parent's output. A model's folder may be on one node alone."""
     trained = adapter.job
-    place = {"node": trained.request["node"], "labels": trained.request["labels"] | terms.TRAINER_LABEL}
+    place = {"node": trained.request["node"], "labels": trained.request["labels"]}
+    environment = trained.spec.get("environment")
+    if environment and trained.parsed.environment and trained.parsed.environment.recipe:
+        environment = {"inherit": True, **environment}
     return JobSpec.parse(
-        {key: trained.spec.get(key) for key in ("project", "env", "code", "workdir")}
+        {key: trained.spec.get(key) for key in ("project", "env", "secrets", "code", "workdir")}
         | {
             "name": f"{action} {adapter.name}"[:200],
             "command": [*_USE, action, trained.pk, *options],
             "after": [trained.pk],
+            "environment": environment,
+            "notify": [],
             "resources": {"cpus": min(2, trained.request["cpus"]), **place, **resources},
         }
     )

@@ -1,4 +1,5 @@
 import json
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from django.db.models import QuerySet, TextField
@@ -14,16 +15,16 @@ from fleet.accounts.models import User
 from fleet.adapters import actions, registry
 from fleet.adapters.models import Adapter
 from fleet.jobs import access, present
+from fleet.jobs.models import Job
+from fleet.web import zips
 from fleet.web.errors import find
-from fleet.web.files import as_download
-from fleet.web.paging import Paging, responses
+from fleet.web.paging import Paging, answers_with, responses
 from gpufleet import schemas
 from gpufleet.fields import Count, Slug, Strict, Text
 from gpufleet.spec import JobSpec
 
 router = Router(tags=["adapters"])
 _NEW_JOB = responses(schemas.Job, 201)
-_ZIP = {"content": {"application/zip": {"schema": {"type": "string", "format": "binary"}}}}
 
 
 class AdapterFilter(Paging):
@@ -76,9 +77,11 @@ def any_adapter(adapter_id: int) -> Adapter:
     )
 
 
-def own_adapter(request: HttpRequest, adapter_id: int) -> Adapter:
+def own_adapter(
+    request: HttpRequest, adapter_id: int, check: Callable[[HttpRequest, Job], Job] = access.owned
+) -> Adapter:
     adapter = any_adapter(adapter_id)
-    access.own_job(request, adapter.job_id)
+    check(request, adapter.job)
     return adapter
 
 
@@ -101,18 +104,17 @@ def get_adapter(request: HttpRequest, adapter_id: int) -> schemas.Adapter:
 
 
 @router.get(
-    "/adapters/{adapter_id}/download", response=responses(None), openapi_extra={"responses": {200: _ZIP}}
+    "/adapters/{adapter_id}/download", response=responses(None), openapi_extra=answers_with("application/zip")
 )
 def download_adapter(request: HttpRequest, adapter_id: int) -> StreamingHttpResponse:
     """A zip with `adapter_config.json` and `adapter_model.safetensors` at its top."""
-    adapter = own_adapter(request, adapter_id)
-    response = StreamingHttpResponse(registry.zip_of(adapter), content_type="application/zip")
-    return as_download(response, f"{slugify(adapter.name) or 'adapter'}.zip")
+    adapter = own_adapter(request, adapter_id, access.readable)
+    return zips.send(registry.blobs_of(adapter), f"{slugify(adapter.name) or 'adapter'}.zip")
 
 
 @router.put("/adapters/{adapter_id}/tags", response=responses(schemas.Adapter))
 def set_tags(request: HttpRequest, adapter_id: int, body: Tags) -> schemas.Adapter:
-    adapter = own_adapter(request, adapter_id)
+    adapter = own_adapter(request, adapter_id, access.manageable)
     adapter.tags = sorted({tag.lower() for tag in body.tags})
     adapter.save(update_fields=["tags"])
     news.changed("adapters")

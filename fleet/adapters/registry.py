@@ -1,8 +1,6 @@
 """Registering the adapter that a job trained, and handing it out."""
 
 import re
-import zipfile
-from collections.abc import Iterator
 from typing import Any
 
 from fleet import news
@@ -100,40 +98,5 @@ def card_of(adapter: Adapter) -> str:
     return blob_path(card.sha256).read_text("utf-8", "replace") if card and card.size_bytes < MIB else ""
 
 
-class _Pipe:
-    """Collects what zipfile writes. It can't seek, which makes zipfile stream."""
-
-    def __init__(self) -> None:
-        self._blocks: list[bytes] = []
-
-    def write(self, data: bytes) -> int:
-        self._blocks.append(data)
-        return len(data)
-
-    def flush(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-    def take(self) -> bytes:
-        data, self._blocks = b"".join(self._blocks), []
-        return data
-
-
-def zip_of(adapter: Adapter) -> Iterator[bytes]:
-    files = _outputs(adapter.weights.launch)
-
-    def blocks() -> Iterator[bytes]:
-        pipe = _Pipe()
-        with zipfile.ZipFile(pipe, "w") as archive:
-            for path, file in files.items():
-                entry = zipfile.ZipInfo(path, adapter.created_at.timetuple()[:6])
-                entry.file_size, entry.external_attr = file.size_bytes, 0o644 << 16
-                with blob_path(file.sha256).open("rb") as source, archive.open(entry, "w") as target:
-                    while block := source.read(MIB):
-                        target.write(block)
-                        yield pipe.take()
-        yield pipe.take()
-
-    return blocks()
+def blobs_of(adapter: Adapter) -> dict[str, str]:
+    return {path: file.sha256 for path, file in _outputs(adapter.weights.launch).items()}

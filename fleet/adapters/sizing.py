@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import scheduler
 from fleet.jobs.models import Job, MemoryEstimate
-from fleet.jobs.planning import terms
 from fleet.jobs.sizing import Hardware, Sized, as_asked
 from gpufleet import schemas
 from gpufleet.tickets import RUNTIME_MB, Answer, Question
@@ -29,7 +28,7 @@ def outline(job: Job, hardware: Hardware) -> tuple[scheduler.Request, Question]:
     trainers = [
         (view, node)
         for view, node in zip(hardware.fleet, hardware.nodes, strict=True)
-        if view.node.credential_digest and terms.TRAINER_LABEL.items() <= node.labels.items()
+        if view.node.credential_digest and request.labels.items() <= node.labels.items()
     ]
     cards = [
         card

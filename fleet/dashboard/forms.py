@@ -7,8 +7,9 @@ from django import forms
 
 from fleet.inventory.files.entries import parse_labels
 from gpufleet.adapter_spec import AdapterSpec
-from gpufleet.errors import InvalidInput
-from gpufleet.spec import JobSpec, Resources
+from gpufleet.errors import InvalidInput, UserError
+from gpufleet.jobfile import read_job
+from gpufleet.spec import OF_A_HOLD, JobSpec, Resources
 
 
 def _text(label: str, example: str = "", help_text: str = "") -> forms.CharField:
@@ -26,7 +27,12 @@ class SubmitForm(forms.Form):
         widget=forms.HiddenInput, required=False, max_length=64, initial=lambda: uuid.uuid4().hex
     )
     kind = forms.ChoiceField(
-        choices=[("command", "Run a command"), ("adapter", "Fine-tune an adapter")],
+        choices=[
+            ("command", "Command"),
+            ("adapter", "Adapter"),
+            ("hold", "Hold cards"),
+            ("file", "Job file"),
+        ],
         initial="command",
         widget=forms.RadioSelect,
     )
@@ -34,10 +40,32 @@ class SubmitForm(forms.Form):
     project = _text("Project", "default")
 
     command = _lines("Command", "python train.py --lr 1e-4", "It runs in sh.")
-    workdir = _text(
-        "Working directory", "/nfs/me/project", "On the hosts. To send a folder, use gpufleet submit."
-    )
+    workdir = _text("Or run in", "/nfs/me/project", "A folder on the hosts, in place of sending one.")
 
+    file = forms.CharField(
+        label="Job file",
+        required=False,
+        strip=False,
+        help_text="YAML or JSON, as for gpufleet submit.",
+        widget=forms.Textarea(
+            {
+                "placeholder": "command: python train.py\nresources: {gpus: 1}",
+                "rows": 16,
+                "spellcheck": "false",
+            }
+        ),
+    )
+    code = forms.CharField(widget=forms.HiddenInput, required=False)
+    git = forms.JSONField(widget=forms.HiddenInput, required=False)
+    environment = _text(
+        "Environment",
+        "the worker's own",
+        "requirements.txt, pyproject.toml, /path/to/venv, conda:NAME or image:NAME.",
+    )
+    secrets = _text("Secrets", "HF_TOKEN", "Names, from your account or the project.")
+    datasets = _text("Data sets", "imagenet", "It goes to a node that has them.")
+    max_parallel = _text("At once", "all", "Of a sweep's jobs.")
+    notify = _text("Notify", "as your account says")
     base_model = _text(
         "Base model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name, or a folder on the hosts."
     )
@@ -64,7 +92,7 @@ class SubmitForm(forms.Form):
     priority = _text("Priority", "50", "0 to 100.")
     retries = _text("Retries", "0")
     after = _text("After jobs", "12, 13")
-    env = _lines("Environment", "SEED=1", "NAME=value, one a line.")
+    env = _lines("Variables", "SEED=1", "NAME=value, one a line.")
     sweep = _lines(
         "Sweep", "lr = 1e-4, 3e-4", "NAME = values, one a line: an adapter setting, or {NAME} in the command."
     )
@@ -82,6 +110,12 @@ class SubmitForm(forms.Form):
         given: dict[str, Any] = {
             name: value for name, value in self.cleaned_data.items() if value and name != "key"
         }
+        if given["kind"] == "file":
+            return _from_file(given)
+        if given["kind"] == "hold":
+            given = {
+                name: value for name, value in given.items() if name in (*OF_A_HOLD, *Resources.model_fields)
+            }
         if "labels" in given:
             try:
                 given["labels"] = parse_labels(given["labels"])
@@ -100,6 +134,7 @@ class SubmitForm(forms.Form):
             given["after"] = given["after"].replace(",", " ").split()
         if "command" in given:
             given["command"] = given["command"].replace("\r\n", "\n")
+        given.pop("file", None)
         resources = {name: given.pop(name) for name in Resources.model_fields if name in given}
         adapter = {name: given.pop(name) for name in AdapterSpec.model_fields if name in given}
         if given["kind"] == "adapter":
@@ -107,11 +142,24 @@ class SubmitForm(forms.Form):
         return JobSpec.parse({**given, "resources": resources or None})
 
     def blame(self, error: InvalidInput) -> None:
+        shown = {field.name for field in self.visible_fields()} - {"kind"}
         for where, what in error.problems:
-            field = next(
-                (part for part in where.split(".") if part in self.fields and part != "format"), None
-            )
-            self.add_error(field, what[0].upper() + what[1:] if field else f"{where}: {what}")
+            field = next((part for part in where.split(".") if part in shown), None)
+            if field and self.data.get("kind") != "file":
+                self.add_error(field, what[0].upper() + what[1:])
+            else:
+                self.add_error(None, f"{where}: {what}" if where else what)
+
+
+def _from_file(given: dict[str, Any]) -> JobSpec:
+    """A folder that was picked takes the place of the file's own `code`."""
+    picked = {"code": given["code"], "git": given.get("git"), "workdir": None} if "code" in given else {}
+    try:
+        return read_job(given.get("file", "").removeprefix("\ufeff"), **picked)
+    except InvalidInput:
+        raise
+    except UserError as error:
+        raise InvalidInput(("", f"In the job file, {error}")) from None
 
 
 def _variables(text: str, field: str = "env") -> dict[str, str]:

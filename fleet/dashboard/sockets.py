@@ -16,7 +16,7 @@ class Changes(AsyncJsonWebsocketConsumer):  # type: ignore[misc]
     async def connect(self) -> None:
         # Browsers send our cookie along with any site's socket, so the page must be one of ours.
         same_origin = urlsplit(header(self.scope, "origin")).netloc == header(self.scope, "host")
-        if self.scope["path"] == "/live" and same_origin and self.scope["user"].is_authenticated:
+        if same_origin and self.scope["user"].is_authenticated:
             await self.accept()
         else:
             await self.close()

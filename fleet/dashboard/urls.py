@@ -1,7 +1,19 @@
 from django.urls import path
 from django.views.generic import RedirectView
 
-from fleet.dashboard.views import accuracy, adapters, jobs, nodes, submit, sweeps, timeline
+from fleet.dashboard.views import (
+    account,
+    accuracy,
+    adapters,
+    files,
+    jobs,
+    lab,
+    nodes,
+    reports,
+    submit,
+    sweeps,
+    timeline,
+)
 
 urlpatterns = [
     path("", nodes.fleet, name="fleet"),
@@ -12,11 +24,11 @@ urlpatterns = [
     path("nodes/<str:name>/operate", nodes.operate, name="operate"),
     path("jobs", jobs.queue, name="jobs"),
     path("jobs/<int:job_id>", jobs.job, name="job"),
-    path("jobs/<int:job_id>/cancel", jobs.cancel, name="cancel"),
+    path("jobs/<int:job_id>/files", files.browse, name="files"),
     path("submit", submit.submit, name="submit"),
     path("submit/preview", submit.preview, name="preview"),
     path("sweeps/<int:sweep_id>", sweeps.sweep, name="sweep"),
-    path("sweeps/<int:sweep_id>/cancel", sweeps.cancel, name="cancel-sweep"),
+    path("sweeps", sweeps.sweeps, name="sweeps"),
     path("curves", sweeps.curves, name="curves"),
     path("adapters", adapters.adapters, name="adapters"),
     path("adapters/compare", adapters.compare, name="compare"),
@@ -24,4 +36,12 @@ urlpatterns = [
     path("adapters/<int:adapter_id>/act", adapters.act, name="act-on-adapter"),
     path("timeline", timeline.timeline, name="timeline"),
     path("accuracy", accuracy.accuracy, name="accuracy"),
+    path("reports", reports.reports, name="reports"),
+    path("projects", lab.projects, name="projects"),
+    path("projects/<str:name>", lab.project, name="project"),
+    path("datasets", lab.datasets, name="datasets"),
+    path("people", lab.people, name="people"),
+    path("destinations", lab.destinations, name="destinations"),
+    path("audit", lab.audit, name="audit"),
+    path("account", account.account, name="account"),
 ]

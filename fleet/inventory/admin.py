@@ -16,7 +16,7 @@ from fleet.accounts.models import User
 from fleet.inventory import operations
 from fleet.inventory.files.entries import Labels
 from fleet.inventory.files.importing import import_nodes
-from fleet.inventory.models import CardSpeed, Gpu, JoinToken, Node, NodeEvent
+from fleet.inventory.models import CardSpeed, Dataset, DatasetPath, Gpu, JoinToken, Node, NodeEvent
 from fleet.web.admin import ReadOnlyAdmin
 from gpufleet.errors import InvalidInput, UserError
 
@@ -174,3 +174,5 @@ admin.site.register(
     list_display=("node", "index", "type", "vram_total_mb", "found", "simulated", "missing", "cordon_reason"),
     list_filter=("found", "simulated", "type"),
 )
+admin.site.register(Dataset, ReadOnlyAdmin, list_display=("name", "description"))
+admin.site.register(DatasetPath, ReadOnlyAdmin, list_display=("dataset", "node", "path"))

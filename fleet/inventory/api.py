@@ -12,7 +12,7 @@ from fleet.inventory.overview import load_fleet
 from fleet.inventory.present import show_node
 from fleet.web import files
 from fleet.web.errors import find
-from fleet.web.paging import Paging, responses
+from fleet.web.paging import Paging, answers_with, responses
 from gpufleet import schemas
 from gpufleet.fields import Count, Line, Seconds, Strict
 
@@ -70,7 +70,9 @@ def import_nodes(request: HttpRequest, dry_run: bool = False) -> schemas.ImportR
     return importing.import_nodes(request.body, admin(request), dry_run)
 
 
-@router.get("/nodes/export", response=responses(None))
+@router.get(
+    "/nodes/export", response=responses(None), openapi_extra=answers_with(*exporting.CONTENT_TYPES.values())
+)
 def export_nodes(request: HttpRequest, format: exporting.Format = "yaml") -> HttpResponse:
     admin(request)
     return HttpResponse(

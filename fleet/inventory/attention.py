@@ -9,7 +9,6 @@ from fleet.inventory.overview import CardView, NodeView
 from gpufleet.states import NodeState
 from gpufleet.units import show_duration, show_size
 
-IDLE_AFTER_S = 15 * 60
 # Less than this is what a desktop takes.
 FOREIGN_FROM_MB = 1024
 LOW_DISK_MB = 2048
@@ -60,14 +59,16 @@ def _of_card(card: CardView) -> Iterator[tuple[bool, str, str]]:
     name = f"Card {card.gpu.index}"
     if card.problem:
         yield True, f"{name} is {card.problem}.", "It takes no jobs until that clears."
-    idle_s = (timezone.now() - card.gpu.idle_since).total_seconds() if card.gpu.idle_since else 0
-    if card.reservations and idle_s > IDLE_AFTER_S:
-        job = card.reservations[0].launch.job
-        yield (
-            False,
-            f"{name} is allocated to job {job.pk} but has been idle for {show_duration(idle_s)}.",
-            f"Ask {job.owner} whether the job is stuck.",
-        )
+    if card.idle_s:
+        job, idle = card.reservations[0].launch.job, f"but has been idle for {show_duration(card.idle_s)}."
+        if job.is_hold:
+            yield False, f"{name} is held by {job.owner} (hold {job.pk}) {idle}", "Ask them to release it."
+        else:
+            yield (
+                False,
+                f"{name} is allocated to job {job.pk} {idle}",
+                f"Ask {job.owner} whether the job is stuck.",
+            )
     if (card.foreign_mb or 0) > FOREIGN_FROM_MB and not card.gpu.unified:
         holder = card.holder or "a process that can't be identified"
         yield (

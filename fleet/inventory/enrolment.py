@@ -6,6 +6,7 @@ from django.db.models import F
 from django.utils import timezone
 
 from fleet import news
+from fleet.accounts import audit
 from fleet.accounts.models import User
 from fleet.accounts.tokens import digest_of, new_secret
 from fleet.inventory.models import JoinToken, Node
@@ -20,6 +21,7 @@ def issue_join_token(by: User, uses: int = 1, life_s: float = 86400) -> schemas.
     secret = new_secret("gfj")
     expires_at = timezone.now() + timedelta(seconds=life_s)
     JoinToken.objects.create(digest=digest_of(secret), created_by=by, expires_at=expires_at, uses_left=uses)
+    audit.record(by, f"Made a join token for {uses} node(s)")
     return schemas.JoinToken(token=secret, uses=uses, expires_at=expires_at)
 
 

@@ -1,3 +1,5 @@
+from datetime import datetime, timedelta
+
 from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
 from django.db import models
@@ -6,10 +8,12 @@ from django.db.models.functions import Lower
 from django.urls import reverse
 from django.utils import timezone
 
+from fleet.accounts import audit
 from fleet.accounts.models import User
 from gpufleet.fields import SLUG_PATTERN
 
 WHOLE_CARD_PPM = 1_000_000
+IDLE_AFTER = timedelta(minutes=15)
 
 
 class Node(models.Model):
@@ -71,6 +75,8 @@ class Node(models.Model):
 
     def note(self, text: str, by: User | None = None) -> None:
         self.events.create(text=f"{text} ({by})" if by else text)
+        if by:
+            audit.record(by, f"Node {self}: {text}")
 
 
 class Gpu(models.Model):
@@ -117,6 +123,10 @@ class Gpu(models.Model):
     def __str__(self) -> str:
         return f"{self.node} card {self.index} ({self.type}{', simulated' if self.simulated else ''})"
 
+    @property
+    def long_idle_since(self) -> datetime | None:
+        return self.idle_since if self.idle_since and timezone.now() > self.idle_since + IDLE_AFTER else None
+
     def clean(self) -> None:
         twin = Gpu.objects.filter(found=False, uuid__iexact=self.uuid, node__retired_at=None).exclude(
             pk=self.pk
@@ -140,6 +150,33 @@ class CardSpeed(models.Model):
 
     def __str__(self) -> str:
         return self.type
+
+
+class Dataset(models.Model):
+    name = models.CharField(max_length=63, unique=True)
+    description = models.CharField(max_length=200, blank=True)
+
+    class Meta:
+        verbose_name = "data set"
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class DatasetPath(models.Model):
+    dataset = models.ForeignKey(Dataset, models.CASCADE, related_name="paths")
+    node = models.ForeignKey(
+        Node, models.CASCADE, null=True, blank=True, help_text="Empty: every other node."
+    )
+    path = models.CharField(max_length=1000)
+
+    class Meta:
+        verbose_name = "data set path"
+        constraints = [models.UniqueConstraint(fields=["dataset", "node"], name="dataset_once_a_node")]
+
+    def __str__(self) -> str:
+        return self.path
 
 
 class JoinToken(models.Model):

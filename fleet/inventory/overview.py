@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from django.db.models import QuerySet
+from django.utils import timezone
 
 import scheduler
-from fleet.inventory import declared
+from fleet.inventory import datasets, declared
 from fleet.inventory.models import CardSpeed, Gpu, Node
 from fleet.jobs.models import Launch, Reservation
 from gpufleet import wire
@@ -61,7 +62,19 @@ class CardView:
         if not self.attributed:
             whole = any(reservation.whole for reservation in self.reservations)
             ours_mb = self.used_mb if whole else max(ours_mb, self.reserved_mb)
+        for hold in self.holds:  # What its holder starts by hand is what it is there for.
+            ours_mb += self.used_mb if hold.whole else hold.vram_mb
         return max(0, self.used_mb - ours_mb)
+
+    @property
+    def holds(self) -> list[Reservation]:
+        return [one for one in self.reservations if one.launch.job.is_hold]
+
+    @property
+    def idle_s(self) -> float:
+        """0 until it has been booked and idle for long enough to remark on."""
+        since = self.gpu.long_idle_since if self.reservations else None
+        return (timezone.now() - since).total_seconds() if since else 0
 
     @property
     def charged_mb(self) -> int:
@@ -106,6 +119,7 @@ class NodeView:
     rows: list[Gpu]
     launches: list[Launch]
     """Those that hold resources."""
+    datasets: set[str]
     cards: list[CardView] = field(default_factory=list)
 
     @property
@@ -199,12 +213,12 @@ def load_fleet(nodes: QuerySet[Node] | None = None) -> list[NodeView]:
         launches[launch.node_id].append(launch)
         for reservation in launch.reservations.all():
             reservations[reservation.gpu_id].append(reservation)
-    speeds = type_speeds()
+    speeds, data = type_speeds(), datasets.names_by_node()
     views = []
     for node in nodes:
         reading = wire.HostReading.model_validate(node.reading) if node.reading else None
         readings = {card.uuid: card for card in (reading and reading.cards) or []}
-        view = NodeView(node, reading, gpus[node.pk], launches[node.pk])
+        view = NodeView(node, reading, gpus[node.pk], launches[node.pk], data[node.pk] | data[None])
         for gpu in (gpu for gpu in view.rows if gpu.found == node.cards_found):
             speed = (
                 gpu.speed or speeds.get(scheduler.canonical_type(gpu.type)) or scheduler.table_speed(gpu.type)

@@ -1,24 +1,43 @@
 """Finding the job, attempt and launch that a request names."""
 
+from typing import TypeVar
+
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest
 
-from fleet.accounts.auth import person
+from fleet.accounts.auth import member, person
 from fleet.jobs import present
-from fleet.jobs.models import Artifact, Attempt, Job, Launch
+from fleet.jobs.models import Artifact, Attempt, Job, Launch, Sweep
 from fleet.web.errors import find
+
+Row = TypeVar("Row", Job, Sweep)
 
 
 def any_job(job_id: int) -> Job:
     return find(present.jobs(), f"There is no job {job_id}. `gpufleet jobs` lists them.", pk=job_id)
 
 
-def own_job(request: HttpRequest, job_id: int) -> Job:
-    job = any_job(job_id)
-    if not job.is_open_to(person(request)):
-        raise PermissionDenied(f"Job {job_id} belongs to {job.owner}. Ask them, or an admin.")
-    return job
+def open_job(request: HttpRequest, job_id: int) -> Job:
+    return readable(request, any_job(job_id))
+
+
+def readable(request: HttpRequest, row: Row) -> Row:
+    return _checked(row, row.is_open_to(person(request)), f"Ask to join project {row.project}.")
+
+
+def manageable(request: HttpRequest, row: Row) -> Row:
+    return _checked(row, row.is_managed_by(member(request)), "Ask them, or an admin of its project.")
+
+
+def owned(request: HttpRequest, row: Row) -> Row:
+    return _checked(row, row.is_owned_by(member(request)), "Only they, or an admin, can run it again.")
+
+
+def _checked(row: Row, allowed: bool, remedy: str) -> Row:
+    if not allowed:
+        raise PermissionDenied(f"{type(row).__name__} {row.pk} belongs to {row.owner}. {remedy}")
+    return row
 
 
 def attempt_of(job: Job, number: int | None) -> Attempt | None:

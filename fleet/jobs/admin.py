@@ -14,6 +14,7 @@ from fleet.jobs.models import (
     Event,
     Job,
     Launch,
+    Membership,
     MemoryEstimate,
     Project,
     Reservation,
@@ -59,6 +60,7 @@ for model, columns in {
     Upload: ("sha256", "size_bytes", "uploaded_at"),
     Sweep: ("id", "name", "owner", "submitted_at"),
     MemoryEstimate: ("__str__", "answer", "peaks_mb", "created_at"),
+    Membership: ("project", "user", "role"),
     Usage: ("user", "card_seconds", "at"),
 }.items():
     admin.site.register(model, ReadOnlyAdmin, list_display=columns, ordering=["-pk"])

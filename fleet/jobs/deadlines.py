@@ -1,4 +1,4 @@
-"""What happens because time has passed: silent nodes, leases and drains."""
+"""What happens because time has passed: silent nodes, leases, drains and holds."""
 
 import logging
 import time
@@ -12,9 +12,9 @@ from django.utils import timezone
 from fleet import news
 from fleet.inventory.models import Node
 from fleet.jobs import lifecycle, quarantine
-from fleet.jobs.models import Launch
+from fleet.jobs.models import Attempt, Launch
 from fleet.locking import exclusive
-from gpufleet.states import LaunchState, Reason
+from gpufleet.states import JobState, LaunchState, Reason
 from gpufleet.units import show_duration
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,10 @@ class Watch:
         steps += [
             partial(_drain, launch)
             for launch in waited_for.of_jobs().filter(node__drain_at__lte=now, stop_reason="")
+        ]
+        holds = Attempt.objects.filter(state=JobState.RUNNING, job__kind="hold").exclude(started_at=None)
+        steps += [
+            partial(_expire_hold, hold, now) for hold in holds.select_related("job") if hold.deadline <= now
         ]
         # A worker that reports but can't even make a launch's folder never claims it.
         unclaimed_since = cutoff - timedelta(seconds=CLAIM_S)
@@ -109,3 +113,9 @@ def _mark_offline(node: Node, cutoff: datetime) -> None:
 def _drain(launch: Launch) -> None:
     if not launch.has_exited:
         lifecycle.drain(launch, f"{launch.node} was drained: {launch.node.cordon_reason}.")
+
+
+def _expire_hold(hold: Attempt, now: datetime) -> None:
+    with exclusive():
+        if Attempt.objects.get(pk=hold.pk).deadline <= now:  # It may just have been extended.
+            lifecycle.stop(hold.job_id, Reason.EXPIRED, "The hold has expired.")

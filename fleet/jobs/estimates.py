@@ -17,7 +17,9 @@ from fleet.jobs.models import Job, MemoryEstimate
 from fleet.jobs.planning import terms
 from fleet.jobs.sizing import Hardware, Sized
 from fleet.locking import exclusive
+from fleet.vault import lookup
 from gpufleet import wire
+from gpufleet.errors import InvalidInput
 from gpufleet.states import JobState, NodeState
 from gpufleet.tickets import Answer, Question
 
@@ -48,7 +50,7 @@ def _on_record(job: Job, question: Question) -> MemoryEstimate:
     """The one on record, or else a new one that is not saved yet."""
     env = job.parsed.env
     key = hashlib.sha256(
-        json.dumps([question.model_dump(), env, job.owner_id], sort_keys=True).encode()
+        json.dumps([question.model_dump(), env, job.parsed.secrets, job.owner_id], sort_keys=True).encode()
     ).hexdigest()
     known = MemoryEstimate.objects.filter(key=key).order_by("-pk").first()
     if known and known.answer is None:
@@ -114,9 +116,19 @@ def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | No
 
 def inquiries_of(node: Node) -> list[wire.Inquiry]:
     return [
-        wire.Inquiry(id=one.pk, owner=one.owner.username, env=one.env, question=one.question)
+        wire.Inquiry(
+            id=one.pk, owner=one.owner.username, env=one.env | _secrets_for(one), question=one.question
+        )
         for one in node.inquiries.filter(answer__isnull=True).select_related("owner").order_by("pk")[:50]
     ]
+
+
+def _secrets_for(estimate: MemoryEstimate) -> dict[str, str]:
+    """A gated model's config needs its token too."""
+    try:
+        return lookup.values_for(estimate.owner, estimate.jobs.earliest("pk").parsed)
+    except (InvalidInput, Job.DoesNotExist):
+        return {}
 
 
 def take_answers(node: Node, answers: dict[int, Answer]) -> None:
@@ -124,7 +136,9 @@ def take_answers(node: Node, answers: dict[int, Answer]) -> None:
         return
     with exclusive():
         for estimate in node.inquiries.filter(pk__in=answers, answer__isnull=True):
-            estimate.answer = answers[estimate.pk].model_dump()
+            estimate.answer = answer = answers[estimate.pk].model_dump()
+            for value in _secrets_for(estimate).values() if answer["error"] else ():
+                answer["error"] = answer["error"].replace(value.strip(), "***")
             estimate.save(update_fields=["answer"])
             hardware = Hardware.of(load_fleet())
             for job in estimate.jobs.filter(memory={}):

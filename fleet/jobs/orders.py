@@ -3,9 +3,11 @@
 from django.db.models import QuerySet
 from django.utils.crypto import salted_hmac
 
+from fleet.inventory import datasets
 from fleet.inventory.models import Node
 from fleet.jobs.artifacts import CHECKPOINT, own_path
 from fleet.jobs.models import Artifact, Launch, Reservation
+from fleet.vault import lookup
 from gpufleet import wire
 from gpufleet.connection import is_loopback
 from gpufleet.spec import upload_digest
@@ -42,6 +44,8 @@ def order_for(launch: Launch) -> wire.Order:
         files=[] if launch.base_key else _files(launch),
         riders=launch.riders.holding().count(),
         carrier=launch.carrier_id,
+        secrets=lookup.values_for(job.owner, job.parsed),
+        datasets=datasets.paths_on(launch.node, job.parsed.all_datasets),
         contest=str(job.sweep_id) if is_contest else None,
     )
 

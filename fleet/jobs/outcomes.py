@@ -26,7 +26,7 @@ class Outcome:
 
 def outcome_of(job: Job, attempt: Attempt) -> Outcome:
     reason = Reason(attempt.reason)
-    if reason == Reason.COMPLETED:
+    if reason.is_success:
         return Outcome(JobState.SUCCEEDED)
     again = None if reason == Reason.CANCELLED else _another_try(job, attempt, reason)
     if reason == Reason.CANCELLED or (again and job.cancel_requested):

@@ -39,7 +39,7 @@ def as_asked(job: Job, nodes: _Nodes) -> Sized:
         cpus=asked.cpus,
         ram_mb=asked.ram or 0,
         gpu_types=tuple(asked.gpu_types),
-        labels={**asked.labels, **(terms.TRAINER_LABEL if spec.kind != "command" else {})},
+        labels={**asked.labels, **terms.needs_of(spec)},
         node=next(
             (node.name for node in nodes if node.name.lower() == (asked.node or "").lower()), asked.node
         ),

@@ -1,4 +1,4 @@
-"""A launch's log and metrics file, kept as the bytes that the job wrote."""
+"""A launch's log, set-up log and metrics file, kept as the bytes that the job wrote."""
 
 import json
 import math
@@ -10,11 +10,13 @@ from typing import Any, Literal
 from uuid import UUID
 
 from fleet.web.files import stored
-from gpufleet import wire
+from gpufleet import logtext, schemas, wire
 from gpufleet.units import MIB
 
-Stream = Literal["log", "metrics"]
+Stream = Literal["log", "setup", "metrics"]
 MAX_METRICS_LINE = 64 * 1024
+SEARCHED_AT_ONCE = 64 * MIB
+AROUND_A_MATCH = 1000
 
 
 def path_of(launch: UUID, stream: Stream) -> Path:
@@ -62,6 +64,33 @@ def read(launch: UUID, stream: Stream, offset: int, length: int) -> Iterator[byt
 def tail(launch: UUID, stream: Stream, length: int) -> bytes:
     size = size_of(launch, stream)
     return b"".join(read(launch, stream, max(0, size - length), min(size, length)))
+
+
+def search(
+    launch: UUID, stream: Stream, text: str, offset: int, limit: int
+) -> tuple[list[schemas.LogLine], int | None]:
+    """Lines with `text`, ASCII letters in any case; and where to go on from, which keeps each call short."""
+    found: list[schemas.LogLine] = []
+    size, wanted = size_of(launch, stream), text.encode().lower()
+    give_up = offset + SEARCHED_AT_ONCE
+    while offset < size:
+        if offset >= give_up:
+            return found, offset
+        # With some of what lies before and after, for a match or a line that crosses the block's edge.
+        base = max(0, offset - AROUND_A_MATCH)
+        block = b"".join(read(launch, stream, base, offset - base + MIB + len(wanted) + AROUND_A_MATCH))
+        lowered, at, edge = block.lower(), offset - base, offset - base + MIB
+        while 0 <= (hit := lowered.find(wanted, at)) < edge:
+            if len(found) == limit:
+                return found, base + hit
+            low, high = max(0, hit - AROUND_A_MATCH), hit + len(wanted) + AROUND_A_MATCH
+            start = max(low, *(block.rfind(end, low, hit) + 1 for end in (b"\n", b"\r")))
+            at = min(
+                len(block), *(i for end in (b"\n", b"\r") if (i := block.find(end, hit + 1, high)) >= 0), high
+            )
+            found.append(schemas.LogLine(offset=base + start, text=logtext.plain_line(block[start:at])))
+        offset = base + max(at, edge)
+    return found, None
 
 
 def read_metrics(

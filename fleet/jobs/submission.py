@@ -9,14 +9,18 @@ from typing import TypeVar
 from django.db.models import QuerySet
 
 import scheduler
+from fleet.accounts import audit
 from fleet.accounts.models import User
 from fleet.adapters import registry
+from fleet.inventory import datasets
 from fleet.inventory.overview import load_fleet
-from fleet.jobs import estimates, lifecycle, sizing, uploads
+from fleet.jobs import estimates, lifecycle, permits, sizing, uploads
 from fleet.jobs.models import Job, MemoryEstimate, Project, Sweep
 from fleet.jobs.planning import snapshots, terms
 from fleet.jobs.sizing import Hardware
 from fleet.locking import exclusive
+from fleet.notifications import outbox
+from fleet.vault import lookup
 from fleet.web.errors import Refusal
 from gpufleet import schemas, sweeps
 from gpufleet.errors import InvalidInput
@@ -34,11 +38,15 @@ def submit(owner: User, spec: JobSpec, key: str = "") -> Job:
         raise InvalidInput(("sweep", "makes several jobs; send it to POST /api/v1/sweeps"))
     if earlier := _sent_before(owner.jobs.all(), spec, key):
         return earlier
+    _check_names(owner, spec)
     uploads.check(owner, spec)
     job, notes = _draft(owner, spec, Hardware.of(load_fleet()))
     job.idempotency_key = key
     with exclusive():
-        return _sent_before(owner.jobs.all(), spec, key) or _store(job, notes)
+        if earlier := _sent_before(owner.jobs.all(), spec, key):
+            return earlier
+        audit.record(owner, f"Submitted job {_store(job, notes).pk}")
+    return job
 
 
 def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
@@ -47,6 +55,7 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
         raise InvalidInput(("sweep", "is required; give values to try, such as {lr: [1e-4, 3e-4]}"))
     if earlier := _sent_before(owner.sweeps.all(), spec, key):
         return earlier
+    _check_names(owner, spec)
     hardware, drafts = Hardware.of(load_fleet()), []
     for point, variant in spec.variants():
         uploads.check(owner, variant)
@@ -57,11 +66,25 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
         if earlier := _sent_before(owner.sweeps.all(), spec, key):
             return earlier
         name = spec.name or _default_name(spec)
-        sweep = owner.sweeps.create(name=name, spec=spec.to_json(), idempotency_key=key)
+        project, _ = Project.objects.get_or_create(name=spec.project)
+        sweep = owner.sweeps.create(
+            name=name,
+            project=project,
+            max_parallel=spec.max_parallel,
+            spec=spec.to_json(),
+            idempotency_key=key,
+        )
         for job, notes in drafts:
             job.sweep = sweep
             _store(job, notes)
+        audit.record(owner, f"Submitted sweep {sweep.pk}, of {len(drafts)} jobs")
     return sweep
+
+
+def _check_names(owner: User, spec: JobSpec) -> None:
+    permits.check_project(owner, spec.project)
+    lookup.values_for(owner, spec)
+    outbox.check_known(spec.notify)
 
 
 def _store(job: Job, notes: list[str]) -> Job:
@@ -81,6 +104,7 @@ def _store(job: Job, notes: list[str]) -> Job:
 def preview(owner: User, spec: JobSpec) -> schemas.Preview:
     """Stores nothing, and needs nothing to have been uploaded yet."""
     fleet, now_s = load_fleet(), time.time()
+    _check_names(owner, spec)
     variants = [variant for _, variant in spec.variants()] if spec.sweep else [spec]
     job, notes = _draft(owner, variants[0], Hardware.of(fleet))
     if spec.sweep:
@@ -101,7 +125,9 @@ def preview(owner: User, spec: JobSpec) -> schemas.Preview:
         after=tuple(parents),
     )
     answer = scheduler.preview(snapshot, newcomer, now_s)
-    if not spec.adapter and (learned := sizing.learned_memory(job, work.request, snapshot.nodes)):
+    if spec.kind in ("command", "ddp") and (
+        learned := sizing.learned_memory(job, work.request, snapshot.nodes)
+    ):
         sizes = {"vram": learned.vram_mb, "ram": learned.ram_mb}
         enough = " and ".join(f"{name}: {show_size(mb)}" for name, mb in sizes.items() if mb)
         notes.append(f"Earlier runs suggest {enough} ({learned.basis}).")
@@ -130,11 +156,23 @@ def _draft(owner: User, spec: JobSpec, hardware: Hardware) -> tuple[Job, list[st
         raise InvalidInput(("after", f"there is no job {min(unknown)}; `gpufleet jobs` lists them"))
     if spec.adapter and spec.adapter.init_from:
         registry.check_start(owner, spec.adapter)
-    job = Job(owner=owner, name=spec.name or _default_name(spec), spec=spec.to_json(), priority=spec.priority)
+    datasets.check_known(spec.all_datasets)
+    if spec.kind == "hold":
+        permits.check_hold(owner, "time_limit", spec.time_limit or 0)
+    job = Job(
+        owner=owner,
+        name=spec.name or _default_name(spec),
+        is_named=bool(spec.name) or spec.kind in ("adapter", "hold"),
+        kind=spec.kind,
+        spec=spec.to_json(),
+        priority=permits.priority_of(owner, spec),
+    )
     sized = estimates.size(job, hardware) if spec.adapter else sizing.as_asked(job, hardware.nodes)
     if not spec.wait_for_hardware and (misfit := scheduler.check_fit(sized.request, hardware.nodes)):
         advice = "To queue it all the same, set wait_for_hardware: true."
-        raise InvalidInput((f"resources.{misfit.field}", " ".join([misfit.message, *sized.notes, advice])))
+        raise InvalidInput(
+            (f"resources.{misfit.field}".rstrip("."), " ".join([misfit.message, *sized.notes, advice]))
+        )
     job.request = terms.write_request(sized.request)
     if spec.ignored_variables:
         sized.notes.append(
@@ -144,6 +182,8 @@ def _draft(owner: User, spec: JobSpec, hardware: Hardware) -> tuple[Job, list[st
 
 
 def _default_name(spec: JobSpec) -> str:
+    if spec.kind == "hold":
+        return "held by hand"
     if spec.adapter:
         model = spec.adapter.base_model.rstrip("/").rpartition("/")[2][:150]
         return model if spec.sweep else f"{model}-r{spec.adapter.rank}"

@@ -11,9 +11,10 @@ from fleet.accounts.models import User
 from fleet.inventory.models import Node
 from fleet.jobs import present
 from fleet.jobs.models import Attempt, Job, Sweep
+from fleet.jobs.models.jobs import ACTIVE
 from fleet.jobs.planning import forecasts
 from gpufleet import schemas
-from gpufleet.states import JobState, Reason
+from gpufleet.states import JobState
 
 _PREFERRED = ("val_loss", "eval_loss", "loss")
 _HIGHER_IS_BETTER = re.compile(
@@ -25,9 +26,7 @@ _Rivals = dict[str, dict[str, float]]
 
 def show_sweep(sweep: Sweep, viewer: User, sort: str | None = None) -> schemas.Sweep:
     """`sort` is a metric, with a minus before it for the reverse of its usual order."""
-    jobs = list(sweep.jobs.select_related("adapter").prefetch_related("attempts").order_by("pk"))
-    is_open = viewer.is_superuser or viewer.pk == sweep.owner_id
-    board = [_standing(job) for job in jobs] if is_open else []
+    board = _standings(sweep) if sweep.is_open_to(viewer) else []
     names = list(dict.fromkeys(name for standing in board for name in standing.metrics))
     sort = sort or next((name for name in (*_PREFERRED, *names) if name in names), None)
     if sort:
@@ -39,31 +38,59 @@ def show_sweep(sweep: Sweep, viewer: User, sort: str | None = None) -> schemas.S
                 sign * one.metrics[metric] if metric in one.metrics else math.inf,
             )
         )
-    return schemas.Sweep(
-        id=sweep.pk,
-        name=sweep.name if is_open or sweep.spec.get("name") else f"sweep of {sweep.owner}",
-        owner=sweep.owner.username,
-        submitted_at=sweep.submitted_at,
-        job_ids=[job.pk for job in jobs],
-        counts=Counter(JobState(job.state) for job in jobs),
-        eta=_eta([forecasts.eta_of(job, time.time()) for job in jobs if job.active]),
-        early_stopping=bool(sweep.spec.get("early_stopping")),
-        sorted_by=sort,
-        leaderboard=board,
-    )
+    return summarise([sweep], viewer)[0].model_copy(update={"sorted_by": sort, "leaderboard": board})
 
 
-def _standing(job: Job) -> schemas.Standing:
-    return schemas.Standing(
-        job_id=job.pk,
-        name=job.name,
-        state=JobState(job.state),
-        reason=Reason(job.reason) if job.reason else None,
-        params=job.params,
-        progress=present.progress_of(job),
-        metrics=job.latest.metrics.get("latest", {}) if job.latest else {},
-        adapter_id=job.adapter.pk if hasattr(job, "adapter") else None,
-    )
+def summarise(sweeps: list[Sweep], viewer: User) -> list[schemas.Sweep]:
+    """Without leaderboards, and in a fixed number of queries."""
+    states: dict[int, dict[int, str]] = defaultdict(dict)
+    for sweep_id, pk, state in Job.objects.filter(sweep__in=sweeps).values_list("sweep", "pk", "state"):
+        states[sweep_id][pk] = state
+    open_ids = {sweep.pk for sweep in sweeps if sweep.is_open_to(viewer)}
+    etas: dict[int | None, list[schemas.Eta]] = defaultdict(list)
+    for job in Job.objects.filter(sweep__in=sweeps, state__in=ACTIVE).only("sweep", "state", "forecast"):
+        etas[job.sweep_id].append(forecasts.eta_of(job, time.time(), job.sweep_id in open_ids))
+    return [
+        schemas.Sweep(
+            id=sweep.pk,
+            name=sweep.name
+            if sweep.spec.get("name") or sweep.is_open_to(viewer)
+            else f"sweep of {sweep.owner}",
+            owner=sweep.owner.username,
+            submitted_at=sweep.submitted_at,
+            job_ids=sorted(states[sweep.pk]),
+            counts=Counter(states[sweep.pk].values()),
+            eta=_eta(etas[sweep.pk]),
+            max_parallel=sweep.max_parallel,
+            early_stopping=bool(sweep.spec.get("early_stopping")),
+            sorted_by=None,
+            leaderboard=[],
+        )
+        for sweep in sweeps
+    ]
+
+
+def _standings(sweep: Sweep) -> list[schemas.Standing]:
+    """From plain values: a thousand jobs as models would take several times as long."""
+    attempts = Attempt.objects.filter(job__sweep=sweep).order_by("number")
+    latest = {job: rest for job, *rest in attempts.values_list("job", "progress", "metrics__latest")}
+    rows = sweep.jobs.order_by("pk").values_list("pk", "name", "state", "reason", "params", "adapter")
+    board = []
+    for pk, name, state, reason, params, adapter_id in rows:
+        progress, metrics = latest.get(pk, ({}, {}))
+        board.append(
+            schemas.Standing(
+                job_id=pk,
+                name=name,
+                state=state,
+                reason=reason or None,
+                params=params,
+                progress=present.show_progress(state, progress),
+                metrics=metrics or {},
+                adapter_id=adapter_id,
+            )
+        )
+    return board
 
 
 def _fell_out(standing: schemas.Standing) -> bool:

@@ -1,23 +1,27 @@
 from typing import Any
 
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest
 from ninja import Field, Header, Query, Router, Schema, Status
 
 from fleet.accounts.auth import person
-from fleet.jobs import lifecycle, submission
+from fleet.jobs import access, lifecycle, submission
 from fleet.jobs.api import Once
 from fleet.jobs.models import Sweep
 from fleet.jobs.models.jobs import ACTIVE
-from fleet.jobs.sweeps import show_sweep
+from fleet.jobs.sweeps import show_sweep, summarise
 from fleet.locking import exclusive
 from fleet.web.errors import find
 from fleet.web.paging import Paging, responses
 from gpufleet import schemas
 from gpufleet.fields import Line
 from gpufleet.spec import JobSpec
+from gpufleet.states import JobState
 
 router = Router(tags=["sweeps"])
+
+
+class SweepPaging(Paging):
+    limit: int = Field(20, ge=1, le=1000)
 
 
 class Order(Schema):
@@ -29,13 +33,6 @@ def any_sweep(sweep_id: int) -> Sweep:
     return find(Sweep.objects.select_related("owner"), missing, pk=sweep_id)
 
 
-def own_sweep(request: HttpRequest, sweep_id: int) -> Sweep:
-    sweep = any_sweep(sweep_id)
-    if not (person(request).is_superuser or person(request) == sweep.owner):
-        raise PermissionDenied(f"Sweep {sweep_id} belongs to {sweep.owner}. Ask them, or an admin.")
-    return sweep
-
-
 @router.post("/sweeps", response=responses(schemas.Sweep, 201))
 def submit_sweep(request: HttpRequest, spec: JobSpec, headers: Header[Once]) -> Status[schemas.Sweep]:
     """A job with a `sweep`."""
@@ -45,10 +42,10 @@ def submit_sweep(request: HttpRequest, spec: JobSpec, headers: Header[Once]) -> 
 
 
 @router.get("/sweeps", response=responses(schemas.Page[schemas.Sweep]))
-def list_sweeps(request: HttpRequest, query: Query[Paging]) -> dict[str, Any]:
+def list_sweeps(request: HttpRequest, query: Query[SweepPaging]) -> dict[str, Any]:
     """Newest first."""
-    sweeps = Sweep.objects.select_related("owner")
-    return query.page(sweeps, lambda sweep: show_sweep(sweep, person(request)), newest_first=True)
+    page = query.page(Sweep.objects.select_related("owner"), lambda sweep: sweep, newest_first=True)
+    return {**page, "items": summarise(page["items"], person(request))}
 
 
 @router.get("/sweeps/{sweep_id}", response=responses(schemas.Sweep))
@@ -58,8 +55,18 @@ def get_sweep(request: HttpRequest, sweep_id: int, query: Query[Order]) -> schem
 
 @router.post("/sweeps/{sweep_id}/cancel", response=responses(schemas.Sweep))
 def cancel_sweep(request: HttpRequest, sweep_id: int) -> schemas.Sweep:
-    sweep = own_sweep(request, sweep_id)
+    sweep = access.manageable(request, any_sweep(sweep_id))
     with exclusive():
         for job in sweep.jobs.filter(state__in=ACTIVE):
             lifecycle.cancel(job, person(request))
+    return show_sweep(sweep, person(request))
+
+
+@router.post("/sweeps/{sweep_id}/retry", response=responses(schemas.Sweep))
+def retry_sweep(request: HttpRequest, sweep_id: int) -> schemas.Sweep:
+    """Queue its failed jobs again."""
+    sweep = access.owned(request, any_sweep(sweep_id))
+    with exclusive():
+        for job in sweep.jobs.filter(state=JobState.FAILED).order_by("pk"):
+            lifecycle.retry(job, person(request))
     return show_sweep(sweep, person(request))

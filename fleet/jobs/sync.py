@@ -8,7 +8,7 @@ from fleet import news
 from fleet.adapters import registry
 from fleet.inventory import discovery, enrolment
 from fleet.inventory.models import Node
-from fleet.jobs import digests, elastic, estimates, lifecycle, progress, streams, sweeps
+from fleet.jobs import digests, elastic, estimates, lifecycle, metering, progress, streams, sweeps
 from fleet.jobs.models import Attempt, Launch
 from fleet.locking import exclusive
 from gpufleet import wire
@@ -38,6 +38,7 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
         digest = node.credential_digest
         node.refresh_from_db()
         if node.credential_digest == digest:
+            metering.record(node, message.reading)
             discovery.record(node, machine, message.facts, message.reading)
         launches = list(node.launches.live().prefetch_related("attempts"))
         for launch in launches:
@@ -55,6 +56,7 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
                 stop=Reason(launch.stop_reason) if launch.stop_reason else None,
                 log_offset=streams.size_of(launch.pk, "log"),
                 metrics_offset=streams.size_of(launch.pk, "metrics"),
+                setup_offset=streams.size_of(launch.pk, "setup"),
                 rivals=rivals.get(launch.pk, {}),
             )
             for launch in launches
@@ -68,11 +70,13 @@ def _store(launch: Launch, report: wire.LaunchReport) -> _Arrival:
     """The slow part, which is done outside the lock."""
     final = report.state == LaunchState.ENDED
     log_grew = streams.append(launch.pk, "log", report.log, final)
+    log_grew |= streams.append(launch.pk, "setup", report.setup, final)
     metrics_grew = streams.append(launch.pk, "metrics", report.metrics, final)
     complete = (
         final
         and streams.size_of(launch.pk, "log") >= report.log.size
         and streams.size_of(launch.pk, "metrics") >= report.metrics.size
+        and streams.size_of(launch.pk, "setup") >= report.setup.size
     )
     succeeded = complete and report.ending and report.ending.reason == Reason.COMPLETED
     flaw = registry.flaw_in(launch) if succeeded and _makes_an_adapter(launch) else ""

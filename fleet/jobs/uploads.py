@@ -1,9 +1,13 @@
 """Checking the uploads that a job names."""
 
+import os
 import tarfile
+import zlib
+
+from django.db.models import Q
 
 from fleet.accounts.models import User
-from fleet.jobs.models import Upload
+from fleet.jobs.models import Job, Upload
 from fleet.web.files import blob_path
 from gpufleet.adapter_spec import HUB_PREFIX, AdapterSpec, is_hub_name
 from gpufleet.datasets import check_examples
@@ -16,9 +20,9 @@ CHECKED_CHARS = 256 * MIB
 
 
 def check(owner: User, spec: JobSpec) -> None:
-    if spec.code is not None and not tarfile.is_tarfile(blob_path(_upload(owner, "code", spec.code).pk)):
-        raise InvalidInput(("code", "that upload is not a tar archive; upload a .tar or .tar.gz"))
-    if spec.adapter is None:
+    if spec.code is not None:
+        _check_code(_upload(owner, "code", spec.code), spec.environment.recipe if spec.environment else None)
+    if spec.adapter is None or spec.named_dataset:
         return
     dataset = spec.adapter.dataset
     on_the_hosts = dataset.startswith(("/", HUB_PREFIX)) or spec.code or spec.workdir
@@ -26,9 +30,29 @@ def check(owner: User, spec: JobSpec) -> None:
         _check_dataset(_upload(owner, "adapter.dataset", dataset), spec.adapter)
 
 
+def _check_code(upload: Upload, recipe: str | None) -> None:
+    wanted = os.path.normpath(recipe) if recipe and not recipe.startswith("/") else None
+    if (reading := ["code", wanted]) in upload.readable_as:
+        return
+    try:
+        with tarfile.open(blob_path(upload.pk)) as tar:
+            found = wanted is None or any(os.path.normpath(member.name) == wanted for member in tar)
+    except (tarfile.TarError, EOFError, OSError, zlib.error):
+        raise InvalidInput(("code", "that upload is not a tar archive; upload a .tar or .tar.gz")) from None
+    if not found:
+        advice = "give its path within that folder, and see that no ignore file lists it"
+        raise InvalidInput(("environment", f"the code has no {wanted}; {advice}"))
+    upload.readable_as.append(reading)
+    upload.save(update_fields=["readable_as"])
+
+
 def _upload(owner: User, field: str, reference: str) -> Upload:
     usable = Upload.objects if owner.is_superuser else owner.uploads
     upload = usable.filter(pk=upload_digest(reference)).first()
+    if upload is None:
+        named = Q(spec__code=reference) | Q(spec__adapter__dataset=reference)
+        if Job.objects.filter(named, project__in=list(owner.project_roles)).exists():
+            upload = Upload.objects.filter(pk=upload_digest(reference)).first()
     if upload is None:
         other = ", or an absolute path on the hosts" if field != "code" else ""
         advice = f"give the ref that POST /api/v1/uploads returns{other}; `gpufleet submit` uploads for you"

@@ -53,6 +53,7 @@ def up(options: Options) -> None:
     if options.demo:
         demo.add_nodes(workers)
     public_url = _url(options, socket.getfqdn() if options.host in _EVERY_ADDRESS else options.host, port)
+    public_url = settings.PUBLIC_URL = settings.PUBLIC_URL or public_url
     link = public_url + tokens.issue_login_link(admin)
 
     def on_ready() -> None:

@@ -7,6 +7,8 @@ from django.http import HttpRequest
 class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     """For rows that only the life cycle may change."""
 
+    list_per_page, show_full_result_count = 50, False
+
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 

@@ -15,6 +15,7 @@ DEFAULT_LIMIT = MIB
 _LIMITS = {
     "/api/v1/worker/sync": 24 * MIB,
     "/api/v1/nodes/import": 4 * MIB,
+    "/api/v1/uploads/selection": 16 * MIB,
     "/admin/inventory/node/import": 16 * MIB,
 }
 # These check the sender first, then the length, and stream the body to disk.
@@ -36,6 +37,8 @@ async def answer_json(send: Send, status: int, data: object) -> None:
 
 def limit_bodies(app: Any) -> Callable[[Scope, Receive, Send], Awaitable[None]]:
     async def limited(scope: Scope, receive: Receive, send: Send) -> None:
+        # WSGI can't tell X_User from X-User, so the first could pass for a header that a proxy has set.
+        scope = {**scope, "headers": [pair for pair in scope["headers"] if b"_" not in pair[0]]}
         if _STREAMED.match(scope["path"]):
             await app(scope, receive, send)
             return

@@ -3,7 +3,7 @@ from typing import Any, TypeVar
 from django.db.models import Model, QuerySet
 from django.http import Http404
 
-from gpufleet.errors import UserError
+from gpufleet.errors import InvalidInput, UserError
 
 M = TypeVar("M", bound=Model)
 
@@ -20,6 +20,10 @@ class Unauthorized(Refusal):
 
 class Forbidden(Refusal):
     status = 403
+
+
+class NotAllowed(InvalidInput):
+    """A field asks for more than its sender may have. The API answers with 403."""
 
 
 class Gone(Refusal):

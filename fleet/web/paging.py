@@ -11,12 +11,21 @@ from gpufleet.fields import MAX_ID
 from gpufleet.schemas import Error
 
 M = TypeVar("M", bound=Model)
-ERRORS = frozenset({400, 401, 403, 404, 409, 413, 422})
+ERRORS = frozenset({400, 401, 403, 404, 409, 411, 413, 416, 422})
 
 
 def responses(model: Any, status: int = 200) -> dict[Any, Any]:
     """What a route declares in the OpenAPI document."""
     return {status: model, ERRORS: Error}
+
+
+def answers_with(*content_types: str) -> dict[str, Any]:
+    """For a route that sends a file."""
+    document, other = {"type": "object"}, {"type": "string", "format": "binary"}
+    content = {
+        name: {"schema": document if name.endswith(("json", "yaml")) else other} for name in content_types
+    }
+    return {"responses": {200: {"description": "OK", "content": content}}}
 
 
 class Paging(Schema):

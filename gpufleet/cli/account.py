@@ -19,15 +19,15 @@ def login(
 ) -> None:
     """Save a server's address and your token for the other commands."""
     from gpufleet import schemas
-    from gpufleet.client import Client
     from gpufleet.connection import Connection, clean_url, saved_path
+    from gpufleet.session import Session
 
     url = clean_url(url)
     if token is None:
         question = f"Token (make one at {url}/account)"
         token = typer.prompt(question, hide_input=True) if sys.stdin.isatty() else sys.stdin.readline()
     connection = Connection(url, token.strip(), str(ca_cert.resolve()) if ca_cert else None)
-    me = Client(connection).call(schemas.Identity, "GET", "/me")
+    me = Session(connection).call(schemas.Identity, "GET", "/me")
     connection.save(saved_path("login"))
     print(f"Logged in to {url} as {me.username}.")
 

@@ -21,10 +21,10 @@ def list_adapters(
 ) -> None:
     if context.invoked_subcommand:
         return
-    from gpufleet import describe, schemas
+    from gpufleet import describe
     from gpufleet.cli import output
 
-    found = list(islice(connect().items(schemas.Adapter, "/adapters", tag=tag), limit))
+    found = list(islice(connect().adapters(tag=tag), limit))
     if as_json:
         output.print_json(found)
     elif found:
@@ -73,9 +73,9 @@ def download(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="[default: adapter-ADAPTER]")] = None,
 ) -> None:
     """Save an adapter in a folder that PEFT loads."""
-    from gpufleet.cli import jobs
+    from gpufleet.cli import results
 
-    jobs.download(_get(adapter_id).job_id, out=out or Path(f"adapter-{adapter_id}"))
+    results.download(_get(adapter_id).job_id, out=out or Path(f"adapter-{adapter_id}"))
 
 
 @app.command()
@@ -110,14 +110,15 @@ def continue_training(
     as_json: Json = False,
 ) -> None:
     """Train on from an adapter, into a new one."""
-    from gpufleet.cli.sending import resolve_dataset
+    from gpufleet.cli.output import transfer_bar
     from gpufleet.spec import JobSpec
+    from gpufleet.uploading import Uploader
 
     changes = pairs("SETTING", settings or [])
     if "dataset" in changes:
         changes = {"format": "auto", **changes}
         spec = JobSpec.parse({"kind": "adapter", "adapter": _get(adapter_id).settings | changes})
-        changes |= resolve_dataset(spec, Path(), connect())
+        changes |= Uploader(Path(), connect().http, transfer_bar).dataset(spec)
     _start(adapter_id, "continue", {"adapter": changes}, wait, as_json)
 
 

@@ -63,12 +63,12 @@ def _of_host(home: Path) -> list[Check]:
 def _of_server(home: Path) -> list[Check]:
     """As the worker in `home` if there is one, and else as the user."""
     from gpufleet import schemas
-    from gpufleet.client import Client
-    from gpufleet.connection import Connection
+    from gpufleet.connection import Connection, find_connection
+    from gpufleet.session import Session
 
     try:
         node = Connection.load(home / "credential.json")
-        client = Client(node)
+        client = Session(node or find_connection())
         sent_s = time.time()
         me = client.call(schemas.Identity, "GET", "/worker/whoami" if node else "/me")
         answered_s = time.time()

@@ -18,7 +18,7 @@ POLL_S = 0.25
 OUTAGE_PATIENCE_S = 1800
 
 
-def _poll(step: Callable[[], T | None]) -> T:
+def poll(step: Callable[[], T | None]) -> T:
     """Until `step` gives something. Waits out a restart of the server."""
     down_since = None
     while True:
@@ -37,7 +37,7 @@ def _poll(step: Callable[[], T | None]) -> T:
 
 def follow_sweep(client: Client, sweep: schemas.Sweep) -> schemas.Sweep:
     def step() -> schemas.Sweep | None:
-        now = client.call(schemas.Sweep, "GET", f"/sweeps/{sweep.id}")
+        now = client.sweep(sweep.id)
         done = sum(
             1 if one.state.ended else one.progress.step / one.progress.total_steps if one.progress else 0
             for one in now.leaderboard
@@ -53,7 +53,7 @@ def follow_sweep(client: Client, sweep: schemas.Sweep) -> schemas.Sweep:
     with _new_bar() as bar:
         task = bar.add_task("", total=len(sweep.job_ids))
         try:
-            return _poll(step)
+            return poll(step)
         except KeyboardInterrupt:
             remark(f"Sweep {sweep.id} goes on. `gpufleet sweeps cancel {sweep.id}` stops it.")
             raise
@@ -75,12 +75,18 @@ def _new_bar() -> Progress:
 
 class Follower:
     def __init__(
-        self, client: Client, job_id: int, log: BinaryIO, attempt: int | None = None, node: str | None = None
+        self,
+        client: Client,
+        job_id: int,
+        log: BinaryIO,
+        attempt: int | None = None,
+        node: str | None = None,
+        offset: int = 0,
     ) -> None:
         self._client, self._job_id, self._log, self._node = client, job_id, log, node
         self._pinned = attempt is not None
         self._attempt = attempt or 0
-        self._offset = self._events_seen = 0
+        self._offset, self._events_seen = offset, 0
         self._line_is_open = False
         self._said_wait = ""
         self._bar = _new_bar()
@@ -88,7 +94,7 @@ class Follower:
 
     def follow(self) -> schemas.Job:
         try:
-            return _poll(self._step)
+            return poll(self._step)
         except KeyboardInterrupt:
             remark(f"Job {self._job_id} goes on. `gpufleet cancel {self._job_id}` stops it.")
             raise
@@ -127,7 +133,7 @@ class Follower:
                 )
 
     def _copy_log(self) -> None:
-        while data := self._client.log(self._job_id, self._offset, self._attempt, self._node):
+        while data := self._client.log(self._job_id, self._offset, attempt=self._attempt, node=self._node):
             self._offset += len(data)
             if self._log.isatty():
                 self._hide_bar()
@@ -141,6 +147,8 @@ class Follower:
 
     def _show(self, job: schemas.Job) -> None:
         text = f"ends: {describe.finishes(job.eta)}"
+        if job.attempts and job.attempts[-1].setting_up:
+            text = f"setting up; see `gpufleet logs {job.id} --setup`"
         if job.state == JobState.QUEUED:
             text = f"queued; starts: {describe.starts(job.eta)}"
             if job.placement.candidates and not self._said_wait:

@@ -5,7 +5,26 @@ from typing import Annotated
 import typer
 
 import gpufleet
-from gpufleet.cli import account, adapters, doctor, jobs, nodes, programs, submitting, sweeps
+from gpufleet.cli import (
+    account,
+    adapters,
+    datasets,
+    doctor,
+    holding,
+    jobs,
+    nodes,
+    notify,
+    programs,
+    projects,
+    reports,
+    results,
+    secrets,
+    steering,
+    submitting,
+    sweeps,
+    tokens,
+    users,
+)
 from gpufleet.errors import UserError
 
 app = typer.Typer(
@@ -15,10 +34,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for part in (programs, account, submitting, jobs, doctor):
+for part in (programs, account, submitting, jobs, results, steering, holding, reports, doctor):
     app.add_typer(part.app)
-for name, part in {"sweeps": sweeps, "adapters": adapters, "nodes": nodes}.items():
-    app.add_typer(part.app, name=name)
+for part in (sweeps, adapters, nodes, datasets, secrets, notify, tokens, projects, users):
+    app.add_typer(part.app, name=part.__name__.rpartition(".")[2])
 
 
 def _show_version(wanted: bool) -> None:

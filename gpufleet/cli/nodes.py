@@ -1,17 +1,16 @@
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
-from urllib.parse import quote
 
 import typer
 
-from gpufleet.cli.options import Json, connect
+from gpufleet.cli.options import Json, connect, nodes_starting, segment
 
 if TYPE_CHECKING:
     from gpufleet import schemas
 
 app = typer.Typer(help="List nodes and their cards. Admins also manage them here.")
-Name = Annotated[str, typer.Argument(metavar="NODE")]
+Name = Annotated[str, typer.Argument(metavar="NODE", autocompletion=nodes_starting)]
 Why = Annotated[str, typer.Option("--reason", help="Shown to everyone whose job waits.")]
 Card = Annotated[int | None, typer.Option("--gpu", help="Only the card with this index.")]
 
@@ -20,10 +19,9 @@ Card = Annotated[int | None, typer.Option("--gpu", help="Only the card with this
 def list_nodes(context: typer.Context, as_json: Json = False) -> None:
     if context.invoked_subcommand:
         return
-    from gpufleet import schemas
     from gpufleet.cli import output
 
-    nodes = list(connect().items(schemas.Node, "/nodes"))
+    nodes = connect().nodes()
     if as_json:
         output.print_json(nodes)
     elif nodes:
@@ -109,7 +107,7 @@ def export(file_format: Annotated[str, typer.Option("--format", help="yaml, json
 
 
 def _operate(name: str, operation: str, done: str, **body: Any) -> None:
-    connect().request("POST", f"/nodes/{quote(name, safe='')}/{operation}", json=body)
+    connect().request("POST", f"/nodes/{segment(name)}/{operation}", json=body)
     print(f"Card {body['gpu']} of {name} {done}." if body.get("gpu") is not None else f"{name} {done}.")
 
 

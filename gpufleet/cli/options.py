@@ -1,18 +1,62 @@
+import re
+import sys
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote
 
 import typer
+
+from gpufleet.errors import UserError
 
 if TYPE_CHECKING:
     from gpufleet.client import Client
 
+
+def _jobs_starting(incomplete: str) -> list[tuple[str, str]]:
+    """For the shell's completion, which must stay silent whatever goes wrong."""
+    try:
+        latest = connect().request("GET", "/jobs", params={"limit": 40}, timeout=2).json()["items"]
+    except UserError:
+        return []
+    found = ((str(job["id"]), f"{job['state']}: " + re.sub(r"[^\w .=-]", "", job["name"])) for job in latest)
+    return [pair for pair in found if pair[0].startswith(incomplete)]
+
+
+def nodes_starting(incomplete: str) -> list[str]:
+    try:
+        return [node.name for node in connect().nodes() if node.name.startswith(incomplete)]
+    except UserError:
+        return []
+
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-JobId = Annotated[int, typer.Argument(metavar="JOB", help="The job's id.")]
+JobId = Annotated[int, typer.Argument(metavar="JOB", help="The job's id.", autocompletion=_jobs_starting)]
+JobIds = Annotated[list[int], typer.Argument(metavar="JOB...", autocompletion=_jobs_starting)]
 Limit = Annotated[int, typer.Option(min=1, help="How many to show, newest first.")]
 Wait = Annotated[bool, typer.Option("--wait", "-w", help="Follow the job, and exit with its status.")]
 Attempt = Annotated[int | None, typer.Option(help="By default, the latest.")]
 
 
 def connect() -> "Client":
+    from gpufleet.cli.output import transfer_bar
     from gpufleet.client import Client
 
-    return Client()
+    client = Client()
+    client._bar = transfer_bar
+    return client
+
+
+def segment(name: str) -> str:
+    """A name as one part of a URL's path."""
+    if name in ("", ".", ".."):
+        raise UserError(f"{name!r} is no name.")
+    return quote(name, safe="")
+
+
+def ask_for(what: str) -> str:
+    """Typed unseen, or piped in. As an argument it would stay in the shell's history."""
+    if sys.stdin.isatty():
+        return str(typer.prompt(what, hide_input=True))
+    raw = sys.stdin.buffer.read(1024**2)
+    from gpufleet.textfiles import decode
+
+    return decode(raw).removesuffix("\n")

@@ -2,8 +2,10 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
+from typing import TypeVar
 
 from pydantic import BaseModel
 from rich.console import Console
@@ -15,6 +17,7 @@ from gpufleet import describe, schemas, sweeps
 from gpufleet.states import Reason
 from gpufleet.transfer import OnProgress
 
+M = TypeVar("M", bound=BaseModel)
 _COLOURS = {
     **dict.fromkeys(("succeeded", "online", "ok"), "green"),
     **dict.fromkeys(("failed", "unhealthy", "fail"), "red"),
@@ -49,6 +52,22 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*(Text(plain(cell), _COLOURS.get(str(cell), "")) for cell in row))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def print_list(
+    items: Iterable[M], as_json: bool, row: Callable[[M], dict[str, object]], if_none: str
+) -> None:
+    found = list(items)
+    if as_json:
+        print_json(found)
+    elif found:
+        print_table(list(row(found[0])), (list(row(item).values()) for item in found))
+    else:
+        remark(if_none)
+
+
+def local_time(moment: datetime | None, otherwise: str = "never") -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}" if moment else otherwise
 
 
 def print_placement(placement: schemas.Placement, eta: schemas.Eta | None) -> None:

@@ -37,6 +37,16 @@ def run(
     env: Annotated[
         list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Repeatable.")
     ] = None,
+    environment: Annotated[
+        Text, typer.Option(help="requirements.txt, pyproject.toml, /path/to/venv, conda:NAME or image:NAME.")
+    ] = None,
+    secret: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable.")] = None,
+    dataset: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable.")] = None,
+    sweep: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="Values for {KEY} in the command. Repeatable.")
+    ] = None,
+    max_parallel: Annotated[int | None, typer.Option(help="How many of a sweep's jobs run at once.")] = None,
+    notify: Annotated[Text, typer.Option(metavar="DESTINATION,...")] = None,
     gpus: Annotated[int | None, typer.Option(help="Per node; whole cards unless --vram is given.")] = None,
     vram: Annotated[
         Text, typer.Option(metavar="SIZE", help="A share of each card, such as 8GiB, or auto.")
@@ -76,6 +86,14 @@ def run(
         "name": name,
         "project": project,
         "code": code,
+        "environment": environment,
+        "secrets": secret,
+        "datasets": dataset,
+        "sweep": {key: values.split(",") for key, values in pairs("--sweep", sweep).items()}
+        if sweep
+        else None,
+        "max_parallel": max_parallel,
+        "notify": notify,
         "after": after,
         "priority": priority,
         "retries": retries,

@@ -5,7 +5,7 @@ import typer
 
 from gpufleet.cli.options import Json, Limit, connect
 
-app = typer.Typer(help="List sweeps, show one's leaderboard, or cancel one.")
+app = typer.Typer(help="List sweeps, show one's leaderboard, cancel one, or retry its failed jobs.")
 
 SweepId = Annotated[int, typer.Argument(metavar="SWEEP")]
 
@@ -43,15 +43,22 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a sweep's jobs, best first."""
-    from gpufleet import schemas
     from gpufleet.cli import output
 
-    sweep = connect().call(schemas.Sweep, "GET", f"/sweeps/{sweep_id}", params={"sort": sort})
+    sweep = connect().sweep(sweep_id, sort=sort)
     (output.print_json if as_json else output.print_leaderboard)(sweep)
 
 
 @app.command()
 def cancel(sweep_id: SweepId) -> None:
     """Cancel all of a sweep's jobs that have not ended."""
-    connect().request("POST", f"/sweeps/{sweep_id}/cancel")
+    connect().cancel_sweep(sweep_id)
     print(f"Sweep {sweep_id} is cancelled.")
+
+
+@app.command()
+def retry(sweep_id: SweepId) -> None:
+    """Queue a sweep's failed jobs again."""
+    from gpufleet import describe
+
+    print(f"Sweep {sweep_id} has {describe.counts(connect().retry_sweep(sweep_id))}.")

@@ -43,7 +43,7 @@ _IN_BULK = {
     Cause.CLOSED: "not open to this user",
     Cause.DOWN: "out of service",
     Cause.UNSUITABLE: "without suitable cards",
-    Cause.UNWANTED: "ruled out by the job's labels or pin",
+    Cause.UNWANTED: "ruled out by the job's labels, needs or pin",
 }
 
 
@@ -139,8 +139,10 @@ class Rejections:
                 return f"is {node.unavailable}"
             case Cause.UNWANTED if request.node not in (None, node.name):
                 return f"is ruled out, as the job is pinned to {request.node}"
+            case Cause.UNWANTED if lacking := wording.needs(request, node.labels):
+                return f"lacks {lacking}"
             case Cause.UNWANTED:
-                return f"is not labelled {wording.labels(request)}"
+                return f"is not labelled {', '.join(wording.labels(request.labels))}"
         return self._cards_reason(column, at)
 
     def _ram_reason(self, column: int) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from ..demand import Demand
 from ..feasibility import largest
 from ..fleet import Floats
-from ..model import Request
+from ..model import HAS, Request
 from ..wording import count, listed, size
 
 # How large a change it is to drop a constraint, on the scale where halving a size is 0.5.
@@ -54,10 +54,11 @@ def _smaller(request: Request, top_mb: int, hosts: Callable[[Request], list[str]
 
 
 def _looser(request: Request, hosts: Callable[[Request], list[str]]) -> Iterator[Change]:
+    needs = {key: value for key, value in request.labels.items() if value == HAS}
     for present, cost, change, looser in (
         (request.node, _DROP_PIN, f"Without the pin to {request.node}", replace(request, node=None)),
         (request.gpu_types, _DROP_TYPES, "With any type of card", replace(request, gpu_types=())),
-        (request.labels, _DROP_LABELS, "Without its labels", replace(request, labels={})),
+        (request.labels != needs, _DROP_LABELS, "Without its labels", replace(request, labels=needs)),
     ):
         if present and hosts(looser):
             yield cost, change, looser

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.inbox import inbox
 from tests.support.lab import gate
+from tests.support.waiting import until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -93,3 +95,55 @@ def test_help_loads_none_of_the_slow_libraries():
     loaded = set(subprocess.check_output([sys.executable, "-c", probe], text=True).split())
     assert "typer" in loaded
     assert loaded.isdisjoint({"pydantic", "httpx2", "yaml", "django", "torch"})
+
+
+def test_reserve_prints_what_to_set_and_holds_the_card_until_release_or_expiry(lab):
+    held = lab.cli("reserve", "--for", "1h")
+    assert held.stdout.startswith("# On birch") and "CUDA_VISIBLE_DEVICES=0" in held.stdout
+    first = lab.get("/jobs", kind="hold")["items"][0]["id"]
+    second = lab.cli_json("reserve", "--for", "1s", "--no-wait")["id"]
+    assert "lasts 2h" in lab.cli("extend", first, "1h").stdout
+    assert lab.job(second)["state"] == "queued"
+    lab.cli("release", first)
+    assert [lab.ended(job)["reason"] for job in (first, second)] == ["released", "expired"]
+
+
+def test_a_failed_job_is_searched_tailed_retried_and_rerun(lab):
+    job = lab.run('seq 30; [ "$GPUFLEET_ATTEMPT$FIXED" != 1 ]')["id"]
+    assert lab.cli("logs", job, "--grep", "3").stdout.split() == ["3", "13", "23", "30"]
+    assert lab.cli("logs", job, "--tail", 2).stdout == "29\n30\n"
+    lab.cli("retry", job)
+    assert lab.ended(job)["state"] == "succeeded"
+    assert lab.cli_json("rerun", job, "env.FIXED=yes", "--wait")["id"] > job
+
+
+def test_an_admin_sets_a_lab_up_from_the_cli(lab):
+    assert "/login/" in lab.cli("users", "add", "cleo", "--max-priority", 70).stdout
+    lab.cli("projects", "set", "vision", "--gpus", 2, "--ram", "8GiB")
+    assert (
+        "Quota: 8 GiB of RAM, 3 jobs"
+        in lab.cli("projects", "set", "vision", "--gpus", "none", "--jobs", 3).stdout
+    )
+    lab.cli("projects", "add", "vision", "cleo", "--role", "admin")
+    lab.cli("secrets", "set", "KEY", "--project", "vision", stdin="hunter2\r\n")
+    with inbox() as hook:
+        lab.cli("notify", "allow", "chat", stdin=hook.url)
+        run = ["run", "--project", "vision", "--secret", "KEY", "--notify", "chat", "--wait", "echo ${#KEY}"]
+        assert lab.cli(*run).stdout == "7\n"
+        assert f"{lab.url}/jobs/" in until(lambda: hook.messages)[0]["message"]
+    assert "cleo (admin)" in lab.cli("projects").stdout
+    assert "\nvision,False" in lab.cli("usage", "--by", "project", "--csv").stdout
+    assert "Made cleo admin" in lab.cli("audit").stdout
+
+
+def test_the_shell_completes_commands_and_job_ids(lab):
+    def completions(line):
+        asked = {
+            "_GPUFLEET_COMPLETE": "complete_bash",
+            "COMP_WORDS": line,
+            "COMP_CWORD": str(line.count(" ")),
+        }
+        return lab.cli(env=asked).stdout.split()
+
+    assert completions("gpufleet rese") == ["reserve"]
+    assert str(lab.submit("true")) in completions("gpufleet logs ")

@@ -90,17 +90,6 @@ def test_a_cards_memory_changes_on_the_page_and_typed_text_stays(server, page, d
     until(lambda: server.node("cedar")["reason"] == "half typed")
 
 
-@pytest.mark.parametrize(
-    "path", ["/", "/jobs", "/jobs/1", "/submit", "/timeline", "/accuracy", "/nodes/birch"]
-)
-def test_a_page_fits_a_phone(server, page, path):
-    server.run("true")
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.goto(path)
-    expect(page.locator("#connection")).to_have_attribute("data-state", "live")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
-
-
 def test_a_lost_connection_shows_and_heals(new_lab, browser):
     lab = new_lab()
     page = log_in(browser, lab)

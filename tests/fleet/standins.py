@@ -1,6 +1,7 @@
 """A person and a worker, each talking to the server through its real routes."""
 
 import hashlib
+import json
 import secrets
 
 from django.test import Client
@@ -32,6 +33,14 @@ class Api:
 
     def post(self, path, body=None, **options):
         return self.client.post(f"/api/v1{path}", body or {}, "application/json", **options)
+
+    def send(self, method, path, body=None):
+        return self.client.generic(method, f"/api/v1{path}", json.dumps(body or {}), "application/json")
+
+    def put(self, path, **body):
+        response = self.send("PUT", path, body)
+        assert response.status_code == 200, response.json()
+        return response.json()
 
     def submit(self, command="true", **job):
         response = self.post("/jobs", {"command": command, **job})

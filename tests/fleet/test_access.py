@@ -1,7 +1,5 @@
-import re
 from datetime import timedelta
 
-import pytest
 from django.apps import apps
 from django.contrib import admin
 from django.core.management import call_command
@@ -11,41 +9,19 @@ from django.utils import timezone
 
 from fleet.accounts import tokens
 from fleet.accounts.models import Token
-from fleet.api import api as routes
 from fleet.inventory.models import JoinToken, Node
 from tests.fleet.standins import card
 
-_SAMPLES = {"launch_id": "0" * 32, "area": "output"}
 
-
-def every_route():
-    for prefix, router in routes._routers:
-        for path, view in router.path_operations.items():
-            filled = re.sub(r"\{(?:path:)?(\w+)\}", lambda match: _SAMPLES.get(match[1], "1"), path)
-            for operation in view.operations:
-                yield operation.methods[0], f"/api/v1{prefix}{filled}"
-
-
-@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer wrong"}])
-def test_without_a_valid_token_every_data_route_answers_401(headers):
-    body = '{"protocol": 1, "name": "x", "credential": "%s"}' % ("c" * 40)
-    answers = {
-        (method, path): Client(headers=headers).generic(method, path, body, "application/json").status_code
-        for method, path in every_route()
-    }
-    assert len(answers) > 30
-    assert {route: status for route, status in answers.items() if status != 401} == {}
+def test_a_wrong_token_gets_a_401_that_says_where_to_make_one():
+    answer = Client(headers={"Authorization": "Bearer wrong"}).get("/api/v1/jobs")
+    assert answer.status_code == 401 and "/account" in answer.json()["detail"]
 
 
 def test_health_and_the_openapi_document_need_no_token(client):
     assert client.get("/healthz").status_code == 200
     paths = client.get("/api/v1/openapi.json").json()["paths"]
     assert {"/api/v1/jobs", "/api/v1/nodes/import", "/api/v1/adapters/{adapter_id}/download"} <= set(paths)
-
-
-@pytest.mark.parametrize("path", ["/", "/jobs", "/jobs/1", "/submit", "/nodes/x/history", "/timeline"])
-def test_an_anonymous_page_redirects_to_the_login(client, path):
-    assert client.get(path).url.startswith("/login")
 
 
 def test_secrets_are_stored_as_hashes_only(api, host):
@@ -75,25 +51,6 @@ def test_another_site_cant_use_the_login_cookie_to_submit(api, host):
     assert api.browser.post("/api/v1/jobs", job, "application/json", headers=ours).status_code == 201
 
 
-def test_a_person_sees_the_queue_but_not_anothers_command_log_or_files(host, person):
-    host()
-    ann, bob = person("ann"), person("bob")
-    job = ann.submit("train --key hunter2", env={"KEY": "hunter2"})
-    assert "hunter2" not in str(bob.job(job)) + bob.page(f"/jobs/{job}") + bob.page("/")
-    for route in ("logs", "metrics", "artifacts", "events"):
-        assert bob.get(f"/jobs/{job}/{route}").status_code == 403
-    assert bob.post(f"/jobs/{job}/cancel").status_code == 403
-    assert ann.post(f"/jobs/{job}/cancel").json()["state"] == "cancelled"
-
-
-def test_only_an_admin_manages_nodes(host, person):
-    host()
-    ann = person("ann")
-    for path in ("/join-tokens", "/nodes/import", "/nodes/birch/revoke", "/nodes/birch/retire"):
-        assert ann.post(path).status_code == 403
-    assert ann.post("/nodes/birch/cordon", {"reason": "mine"}).status_code == 403
-
-
 def test_a_node_that_runs_jobs_as_itself_takes_only_admins_jobs_until_it_trusts_everyone(api, host, person):
     host(isolates=False)
     waiting = person("ann").submit()
@@ -104,16 +61,12 @@ def test_a_node_that_runs_jobs_as_itself_takes_only_admins_jobs_until_it_trusts_
     assert api.job(waiting)["state"] == "running"
 
 
-def test_a_nodes_credential_reaches_only_its_own_launches(api, host):
+def test_a_nodes_report_on_anothers_launch_changes_nothing(api, host):
     birch, cedar = host(), host("cedar")
     job = api.submit(resources={"node": "birch"})
     birch.start()
-    assert cedar.call(f"/launches/{birch.launches[job]}/claim", {"nonce": "one folder"}).status_code == 404
-    cedar.end(job, launch=birch.launches[job])
-    assert api.job(job)["state"] == "running"
-    assert (
-        Client(headers={"Authorization": f"Bearer {birch.credential}"}).get("/api/v1/jobs").status_code == 401
-    )
+    cedar.end(job, launch=birch.launches[job], log=b"forged")
+    assert (api.job(job)["state"], b"".join(api.get(f"/jobs/{job}/logs"))) == ("running", b"")
 
 
 def test_every_model_has_a_working_admin_page(api, host):

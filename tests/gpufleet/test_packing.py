@@ -22,6 +22,8 @@ def test_ignored_files_and_environments_stay_out_and_the_bytes_depend_on_content
     first = pack(tmp_path)
     with tarfile.open(fileobj=io.BytesIO(first)) as tar:
         assert tar.getnames() == [".gitignore", "keep.log", "src", "src/.gpufleetignore", "src/a.py"]
+    listed = packing.select(dict.fromkeys(files, 1), files)
+    assert listed == [".gitignore", "keep.log", "src/.gpufleetignore", "src/a.py"]
     os.utime(tmp_path / "src/a.py", (1, 1))
     assert pack(tmp_path) == first
 
@@ -31,3 +33,13 @@ def test_too_large_a_folder_is_refused_naming_its_biggest_file(tmp_path):
         file.truncate(packing.MAX_CODE_BYTES + 1)
     with pytest.raises(UserError, match=r"weights\.bin.*\.gpufleetignore"):
         pack(tmp_path)
+
+
+def test_the_repositorys_rules_reach_a_subfolder_unless_they_leave_it_out(tmp_path):
+    for name in (".git/HEAD", "src/a.py", "src/a.log", "runs/a.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / ".gitignore").write_bytes(b"# caf\xe9\n*.log\nruns/\n!\n")
+    for folder in ("src", "runs"):
+        with tarfile.open(fileobj=io.BytesIO(pack(tmp_path / folder))) as tar:
+            assert tar.getnames() == ["a.py"]

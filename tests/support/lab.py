@@ -111,13 +111,14 @@ class Lab:
         until(reporting, f"the worker {name}")
         return process
 
-    def cli(self, *words, check=True, cwd=None, env=None):
+    def cli(self, *words, check=True, cwd=None, env=None, stdin=""):
         result = subprocess.run(
             [self.program, *map(str, words)],
             env=self.env | (env or {}),
             cwd=cwd or self.folder,
             capture_output=True,
             text=True,
+            input=stdin,
             timeout=900,
         )
         assert not check or result.returncode == 0, result.stdout + result.stderr
@@ -174,15 +175,13 @@ class Lab:
         ended = self.ended(self.submit(command, **job))
         return {**ended, "log": self.log(ended["id"]).decode(errors="replace")}
 
-    def add_person(self, name):
-        """A person who is no admin, made through the Django shell. Returns their token."""
-        code = (
-            "from fleet.accounts import models, tokens;"
-            f"print(tokens.issue_token(models.User.objects.create_user({name!r}), 'test'))"
-        )
-        env = self.server.env | {"GPUFLEET_HOME": str(self.home), "DJANGO_SETTINGS_MODULE": "fleet.settings"}
-        shell = [sys.executable, "-m", "django", "shell", "--no-imports", "-c", code]
-        return subprocess.run(shell, env=env, capture_output=True, text=True, check=True).stdout.split()[-1]
+    def add_person(self, name, role="member"):
+        """Returns their token, which they make as a person would: through their login link."""
+        with httpx2.Client(
+            base_url=self.url, headers={"X-Requested-With": "gpufleet"}, trust_env=False
+        ) as browser:
+            browser.get(self.post("/users", username=name, role=role)["url"])
+            return browser.post("/api/v1/tokens", json={"name": "test"}).json()["token"]
 
 
 def gate(path):

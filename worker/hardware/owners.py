@@ -30,6 +30,9 @@ def _name(process: GpuProcess, supervisors: Mapping[int, UUID]) -> GpuProcess:
         found = psutil.Process(process.pid)
         user, command = found.username(), _short_command(found.cmdline()) or found.name()
     launch = supervisors[ancestor.pid] if ancestor else None
+    if launch is None and supervisors and process.pid:
+        # A container's processes are children of its engine.
+        launch = {str(one): one for one in supervisors.values()}.get(processes.mark_of(process.pid))
     return GpuProcess(pid=process.pid, vram_mb=process.vram_mb, user=user, command=command, launch=launch)
 
 

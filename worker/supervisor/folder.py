@@ -1,7 +1,7 @@
 """A launch's folder: all that the worker and the supervisor know of it, and how they talk.
 
 nonce.json     proves to the server that this folder, and no other, runs the launch
-order.json     what the server asked for
+order.json     what the server asked for, less its secrets
 run.json       what the supervisor is to start
 started.json   written before the job starts, so that it never starts twice
 status.json    memory use and notices while it runs
@@ -10,6 +10,7 @@ exit.json      written once every process is gone
 shipped.json   the last checkpoint that the server was sent while it ran
 delivered.json the server has its files
 log            standard output and error
+setup/         the same again, for the supervisor that builds its environment
 work/          the job's own: code, data, inputs, output, checkpoint, metrics.jsonl
 """
 
@@ -38,6 +39,10 @@ class LaunchFolder:
         self.output = self.work / "output"
         self.checkpoint = self.work / "checkpoint"
         self.metrics = self.work / "metrics.jsonl"
+
+    @property
+    def setup(self) -> "LaunchFolder":
+        return LaunchFolder(self.path / "setup")
 
     def has(self, name: str) -> bool:
         return (self.path / f"{name}.json").exists()

@@ -2,10 +2,13 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import select
 import signal
 import subprocess
+import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from worker.supervisor import endings, processes
 from worker.supervisor.cgroups import Cgroup
 from worker.supervisor.folder import LaunchFolder, last_contact_s, now_s
 from worker.supervisor.limits import Meter
+from worker.supervisor.masking import Masker
 from worker.supervisor.output import Log
 
 TICK_S = 0.25
@@ -22,14 +26,17 @@ STUCK_AFTER_S = 5.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _VMSTAT = Path("/proc/vmstat")
+_UNLESS_SET: dict[str, Any] = {"measured": True, "ram_mb": None, "lease_s": None, "silence_limit_s": None}
 
 
 class Supervisor:
-    def __init__(self, folder: LaunchFolder, run: dict[str, Any]) -> None:
+    def __init__(self, folder: LaunchFolder, run: dict[str, Any], secrets: dict[str, str]) -> None:
         self.folder = folder
-        self.run = run
+        self.run = _UNLESS_SET | run
+        self.secrets = secrets
+        self.masker = Masker(secrets.values())
         self.libc = ctypes.CDLL(None)
-        self.cgroup = Cgroup(**run["cgroup"]) if run["cgroup"] else None
+        self.cgroup = Cgroup(**run["cgroup"]) if run.get("cgroup") else None
         self.log = Log(folder.log, run["log_cap_bytes"])
         self.meter = Meter(run["cpus"], watch_cpu=self.cgroup is None)
         self.started_s = self.last_output_s = now_s()
@@ -65,7 +72,12 @@ class Supervisor:
                 os.read(wake, 4096)
             self._copy_output(pipe)
         self._copy_output(pipe)
+        self.log.add(self.masker.finish())
         self.log.close()
+        while trouble := processes.run_cleanup(self.run):
+            self.stuck = trouble
+            self._write_status()
+            time.sleep(1)
         self.stuck = ""
         self._write_status()
         return self._ending()
@@ -73,7 +85,7 @@ class Supervisor:
     def _tick_s(self) -> float:
         """Output, a child's end and a request to stop all wake it. Only deadlines and samples need ticks."""
         is_calm = self.exit_code is None and not self.stopped_for
-        return CALM_TICK_S if is_calm and not self.run.get("measured", True) else TICK_S
+        return CALM_TICK_S if is_calm and not self.run["measured"] else TICK_S
 
     def _catch_signals(self) -> int:
         wake, waker = os.pipe()
@@ -99,7 +111,7 @@ class Supervisor:
         return subprocess.Popen(
             self.run["argv"],
             cwd=self.run["cwd"],
-            env=self.run["env"],
+            env=self.run["env"] | self.secrets,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -122,7 +134,7 @@ class Supervisor:
 
     def _copy_output(self, pipe: int) -> None:
         try:
-            self.log.add(os.read(pipe, 1024**2))
+            self.log.add(self.masker.feed(os.read(pipe, 1024**2)))
             self.last_output_s = now_s()
         except BlockingIOError:
             self.log.flush()
@@ -146,7 +158,7 @@ class Supervisor:
                     self.kill_at_s = now_s() + min(self.run["grace_s"], STRAY_GRACE_S)
 
     def _enforce(self) -> None:
-        if self.run.get("measured", True):
+        if self.run["measured"]:
             self.meter.sample()
         if self.exit_code is None and (cause := self._over_memory()):
             self.stopped_for = self.stopped_for or cause
@@ -237,10 +249,11 @@ class Supervisor:
 
 def main(path: str) -> None:
     """The worker passes down the folder's lock, which is held until this process ends."""
+    secrets = json.load(sys.stdin)
     if os.fork():
         os._exit(0)
     folder = LaunchFolder(Path(path))
     run = folder.read("run")
     if run and not folder.has("started"):
-        folder.write_exit(Supervisor(folder, run).supervise())
+        folder.write_exit(Supervisor(folder, run, secrets).supervise())
     os._exit(0)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,15 +53,36 @@ def descendants(root: int) -> list[Process]:
     return [process for process in found if not process.dead]
 
 
+def run_cleanup(run: dict[str, Any]) -> str:
+    """Remove a job's container, if it has one. Says what is wrong while that is still there."""
+    if not run.get("cleanup"):
+        return ""
+    account, quiet = run["account"], subprocess.DEVNULL
+    as_whom = (
+        {"user": account["uid"], "group": account["gid"], "extra_groups": account["groups"]}
+        if account
+        else {}
+    )
+    argv, env = run["cleanup"]["argv"], run["cleanup"]["env"]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        subprocess.run(argv, env=env, cwd="/", stdout=quiet, stderr=quiet, timeout=60, check=True, **as_whom)
+        return ""
+    return "its container could not be removed"
+
+
+def mark_of(pid: int) -> str:
+    """The launch's id in a process's environment, if it has one and we may read that."""
+    prefix = f"{LAUNCH_VARIABLE}=".encode()
+    with contextlib.suppress(OSError):
+        for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+            if entry.startswith(prefix):
+                return entry.removeprefix(prefix).decode(errors="replace")
+    return ""
+
+
 def marked_with(launch_id: str) -> list[Process]:
     """Processes that still carry a launch's id in their environment."""
-    mark = f"{LAUNCH_VARIABLE}={launch_id}".encode()
-    found = []
-    for process in everything():
-        with contextlib.suppress(OSError):
-            if mark in Path(f"/proc/{process.pid}/environ").read_bytes().split(b"\0"):
-                found.append(process)
-    return found
+    return [process for process in everything() if mark_of(process.pid) == launch_id]
 
 
 def identity(pid: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from django.utils import timezone
 from fleet.inventory.overview import CardView
 from fleet.jobs.planning import terms
 from gpufleet import describe, schemas, sweeps, units
+from scheduler import HAS
 
 register = template.Library()
 register.filter("size", units.show_size)
@@ -17,6 +18,10 @@ register.filter("counts", describe.counts)
 register.filter("number", describe.number)
 register.filter("label", sweeps.label)
 register.filter("as_text", sweeps.as_text)
+register.filter("commit", describe.commit)
+register.filter("exports", describe.exports)
+register.filter("quota", describe.quota)
+register.filter("exact_size", units.exact_size)
 register.filter("gain", describe.gain)
 register.filter("where", describe.where)
 register.filter("starts", describe.starts)
@@ -54,7 +59,11 @@ def asked(stored: dict[str, Any]) -> str:
         request.gpus and cards + (f" ({' or '.join(request.gpu_types)})" if request.gpu_types else ""),
         f"{request.cpus:g} CPU{'' if request.cpus == 1 else 's'}",
         request.ram_mb and f"{units.show_size(request.ram_mb)} RAM",
-        *(f"{key}={value}" for key, value in (request.labels.items() - terms.TRAINER_LABEL.items())),
+        *(
+            key if value == HAS else f"{key}={value}"
+            for key, value in request.labels.items()
+            if key != terms.TRAINER
+        ),
         request.node and f"on {request.node}",
     ]
     return ", ".join(str(part) for part in parts if part)

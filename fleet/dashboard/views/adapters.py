@@ -1,5 +1,4 @@
 from django.contrib import messages
-from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
@@ -7,8 +6,9 @@ from pydantic import ValidationError
 
 from fleet.accounts.auth import person
 from fleet.adapters import actions, api, registry
+from fleet.dashboard.views.listing import Window, is_id
 from fleet.dashboard.views.live import render_live
-from fleet.dashboard.views.sweeps import CURVES, is_id
+from fleet.dashboard.views.sweeps import CURVES
 from fleet.jobs import present
 from gpufleet import describe
 from gpufleet.errors import InvalidInput, UserError
@@ -19,15 +19,20 @@ TRIES_SHOWN = 5
 
 def adapters(request: HttpRequest) -> HttpResponse:
     tag = request.GET.get("tag", "")[:63]
-    page = Paginator(api.tagged(tag).order_by("-pk"), PAGE_SIZE).get_page(request.GET.get("adapters"))
-    shown = [api.show_adapter(row, person(request)) for row in page]
+    page = Window.of(request, "adapters", api.tagged(tag).order_by("-pk"), PAGE_SIZE)
+    shown = [api.show_adapter(row, person(request)) for row in page.rows]
     return render_live(request, "adapters", {"rows": page, "adapters": shown, "tag": tag})
 
 
 def adapter(request: HttpRequest, adapter_id: int) -> HttpResponse:
     row, user = api.any_adapter(adapter_id), person(request)
     shown = api.show_adapter(row, user)
-    context = {"adapter": shown, "facts": describe.side_by_side([shown])[4:], "own": row.job.is_open_to(user)}
+    context = {
+        "adapter": shown,
+        "facts": describe.side_by_side([shown])[4:],
+        "own": row.job.is_open_to(user),
+        "acts": row.job.is_owned_by(user),
+    }
     if context["own"]:
         children = present.jobs().filter(parents=row.job).order_by("-pk")[:50]
         tries = [job for job in children if actions.is_a_try(job) and job.is_open_to(user)][:TRIES_SHOWN]

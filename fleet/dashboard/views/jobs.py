@@ -1,66 +1,99 @@
-from django.core.paginator import Paginator
+from typing import Any
+
 from django.db.models import F
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
-from django.views.decorators.http import require_POST
 
 from fleet.accounts.auth import person
+from fleet.accounts.models import User
+from fleet.dashboard.views.files import entries_in
+from fleet.dashboard.views.listing import Window, filters_of
 from fleet.dashboard.views.live import render_live
 from fleet.dashboard.views.ranks import timelines
-from fleet.jobs import access, lifecycle, present
+from fleet.jobs import access, present, streams
+from fleet.jobs.api import JobFilter
+from fleet.jobs.models import Job, Project
 from fleet.jobs.models.jobs import ACTIVE
-from gpufleet.states import JobState
+from gpufleet import logtext
+from gpufleet.states import JobState, Reason
 
-PAGE_SIZE = 50
-FILES_SHOWN = 200
+PAGE_SIZE = 25
+FILES_SHOWN = 12
 RANKS_SHOWN = 64
 
 
 def queue(request: HttpRequest) -> HttpResponse:
-    user, jobs = person(request), present.jobs()
-    mine = request.GET.get("whose") == "mine"
-    jobs = jobs.filter(owner=user) if mine else jobs
-    expected = F("forecast__start_p50").asc(nulls_last=True)
+    user, state = person(request), request.GET.get("state")
+    filters = filters_of(request, JobFilter, state=[state] if state in list(JobState) else [])
+    jobs, expected = filters.rows(user), F("forecast__start_p50").asc(nulls_last=True)
     groups = {
         "running": jobs.filter(state=JobState.RUNNING).order_by("pk"),
         "queued": jobs.filter(state=JobState.QUEUED).order_by(expected, "-priority", "pk"),
-        "ended": jobs.exclude(state__in=ACTIVE).order_by("-ended_at"),
+        "ended": jobs.exclude(state__in=ACTIVE).order_by("-pk"),
     }
-    sections = []
-    for name, rows in groups.items():
-        page = Paginator(rows, PAGE_SIZE if name != "ended" else 20).get_page(request.GET.get(name))
-        sections.append({"name": name, "page": page, "jobs": [present.show_job(job, user) for job in page]})
-    context = {"sections": sections, "mine": mine, "any": any(section["jobs"] for section in sections)}
+    pages = {
+        name: Window.of(request, name, rows.values_list("pk", flat=True), PAGE_SIZE)
+        for name, rows in groups.items()
+    }
+    shown = {
+        job.id: job for job in present.show_jobs([pk for page in pages.values() for pk in page.rows], user)
+    }
+    context = {
+        "sections": [
+            {
+                "name": name,
+                "page": page,
+                "jobs": [shown[pk] for pk in page.rows],
+                "count": name != "ended" and groups[name].count(),
+            }
+            for name, page in pages.items()
+            if page.rows
+        ],
+        "filters": filters,
+        "is_filtered": any(request.GET.get(name) for name in (*JobFilter.model_fields, *groups)),
+        "states": list(JobState),
+        "owners": User.objects.order_by("username").values_list("username", flat=True),
+        "projects": Project.objects.order_by("name").values_list("name", flat=True),
+    }
     return render_live(request, "jobs", context)
 
 
 def job(request: HttpRequest, job_id: int) -> HttpResponse:
-    row = access.any_job(job_id)
-    shown = present.show_job(row, person(request))
-    context: dict[str, object] = {
+    row, user = access.any_job(job_id), person(request)
+    shown = present.show_job(row, user)
+    context: dict[str, Any] = {
         "job": shown,
         "row": row,
         "latest": shown.attempts[-1] if shown.attempts else None,
+        "manages": row.is_managed_by(user),
+        "acts": row.is_owned_by(user),
     }
     if row.latest and (parallel := shown.attempts[-1].parallel):
         context |= {
             "parallel": parallel,
             "ranks": timelines(parallel, row.latest.metrics["moments"])[:RANKS_SHOWN],
         }
-    if row.is_open_to(person(request)):
-        files, checkpoint = access.files_of(row, None), access.files_of(row, None, checkpoint=True)
+    if row.is_open_to(user):
+        files = entries_in(access.files_of(row, None), "")
         context |= {
             "own": True,
             "events": list(row.events.order_by("-pk")[:100])[::-1],
-            "files": files.order_by("path")[:FILES_SHOWN],
-            "more_files": max(0, files.count() - FILES_SHOWN),
-            "checkpoint": checkpoint.order_by("path")[:FILES_SHOWN],
+            "files": files[:FILES_SHOWN],
+            "more_files": len(files[FILES_SHOWN:]),
+            "has_checkpoint": access.files_of(row, None, checkpoint=True).exists(),
+            "last_lines": _last_lines(row) if row.state == JobState.FAILED else [],
+            "parents": row.parents.order_by("pk").values_list("pk", flat=True)[:20],
+            "children": row.children.order_by("pk").values_list("pk", flat=True)[:20],
         }
     return render_live(request, "job", context, parts=("head", "side"))
 
 
-@require_POST
-def cancel(request: HttpRequest, job_id: int) -> HttpResponse:
-    row = access.own_job(request, job_id)
-    lifecycle.cancel(row, person(request))
-    return redirect(row)
+def _last_lines(job: Job) -> list[str]:
+    """Of the part that failed first, or of its set-up if it got no further."""
+    launches = list(job.latest.launches.all()) if job.latest else []
+    launch = next((one for one in launches if not one.stop_reason and one.reason != Reason.COMPLETED), None)
+    if (launch := launch or next(iter(launches), None)) is None:
+        return []
+    tail = streams.tail(launch.pk, "log", logtext.TAIL_BYTES)
+    if not tail and job.reason == Reason.SETUP_FAILED:
+        tail = streams.tail(launch.holder.pk, "setup", logtext.TAIL_BYTES)
+    return logtext.last_lines(tail)

@@ -3,18 +3,22 @@ from django.shortcuts import redirect, render
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
-from fleet.accounts.auth import person
+from fleet.accounts.auth import member, person
 from fleet.dashboard.forms import SubmitForm
-from fleet.jobs import submission
+from fleet.dashboard.views.listing import is_id
+from fleet.jobs import access, submission
+from fleet.jobs.sweeps_api import any_sweep
 from gpufleet.errors import InvalidInput
+from gpufleet.jobfile import write_job
 
 # Placement doesn't depend on these, so the preview needn't wait for them.
-_STAND_INS = {"command": "true", "base_model": "model", "dataset": "data"}
+_STAND_INS = {"command": "true", "base_model": "model", "dataset": "data", "file": "command: 'true'"}
 
 
 @never_cache
 def submit(request: HttpRequest) -> HttpResponse:
-    form = SubmitForm(request.POST or None, initial={"kind": request.GET.get("kind", "command")})
+    member(request)
+    form = SubmitForm(request.POST or None, initial=_initial(request))
     if form.is_valid():
         try:
             spec = form.spec()
@@ -27,6 +31,16 @@ def submit(request: HttpRequest) -> HttpResponse:
     return render(
         request, "dashboard/submit.html", {"form": form, "page": "submit"}, status=422 if form.errors else 200
     )
+
+
+def _initial(request: HttpRequest) -> dict[str, str]:
+    """A clone opens as a job file, which can say all that the job did."""
+    job, sweep = request.GET.get("job", ""), request.GET.get("sweep", "")
+    if is_id(job):
+        return {"kind": "file", "file": write_job(access.open_job(request, int(job)).spec)}
+    if is_id(sweep):
+        return {"kind": "file", "file": write_job(access.readable(request, any_sweep(int(sweep))).spec)}
+    return {"kind": request.GET.get("kind", "command")}
 
 
 @require_POST

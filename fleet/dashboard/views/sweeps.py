@@ -1,42 +1,50 @@
 from django.http import HttpRequest, HttpResponse, JsonResponse
-from django.shortcuts import redirect
-from django.views.decorators.http import require_POST
 
 from fleet.accounts.auth import person
+from fleet.dashboard.views.listing import Window, is_id
 from fleet.dashboard.views.live import render_live
 from fleet.jobs import streams, sweeps_api
-from fleet.jobs.models import Job
-from fleet.jobs.sweeps import show_sweep
+from fleet.jobs.models import Job, Sweep
+from fleet.jobs.sweeps import show_sweep, summarise
 from gpufleet.sweeps import label
 
 CURVES = 16
+COLUMNS = 6
 POINTS = 400
 MOST_READ = 20_000
 
 
 def sweep(request: HttpRequest, sweep_id: int) -> HttpResponse:
-    shown = show_sweep(sweeps_api.any_sweep(sweep_id), person(request), request.GET.get("sort", "")[:200])
+    row, user = sweeps_api.any_sweep(sweep_id), person(request)
+    shown = show_sweep(row, user, request.GET.get("sort", "")[:200])
     board = shown.leaderboard
     params = list(dict.fromkeys(key for one in board for key in one.params))
-    metrics = list(dict.fromkeys(name for one in board for name in one.metrics))[:8]
+    names = list(dict.fromkeys(name for one in board for name in one.metrics))
+    by = (shown.sorted_by or "").removeprefix("-")
+    metrics = [name for at, name in enumerate(names) if at < COLUMNS or name == by]
+    page = Window.of(request, "jobs", board, 100)
     context = {
         "sweep": shown,
         "params": params,
         "metrics": metrics,
         "rows": [
             (one, [one.params.get(key, "") for key in params], [one.metrics.get(name) for name in metrics])
-            for one in board
+            for one in page.rows
         ],
+        "pages": page,
+        "by": by,
+        "more_metrics": [name for name in names if name not in metrics],
+        "manages": row.is_managed_by(user),
+        "acts": row.is_owned_by(user),
         "best": board[0] if board and (shown.sorted_by or "") in board[0].metrics else None,
         "charted": sorted(one.job_id for one in board[:CURVES]),
     }
     return render_live(request, "sweep", context)
 
 
-@require_POST
-def cancel(request: HttpRequest, sweep_id: int) -> HttpResponse:
-    sweeps_api.cancel_sweep(request, sweep_id)
-    return redirect("sweep", sweep_id)
+def sweeps(request: HttpRequest) -> HttpResponse:
+    page = Window.of(request, "sweeps", Sweep.objects.select_related("owner").order_by("-pk"), 20)
+    return render_live(request, "sweeps", {"pages": page, "sweeps": summarise(page.rows, person(request))})
 
 
 def curves(request: HttpRequest) -> HttpResponse:
@@ -57,7 +65,3 @@ def curves(request: HttpRequest) -> HttpResponse:
             series.setdefault(name, {})[job.pk] = pairs[:: -(len(pairs) // POINTS + 1)][::-1]
     labels = {job.pk: f"#{job.pk} {label(job.params) or job.name[:30]}" for job in found}
     return JsonResponse({"labels": labels, "series": series})
-
-
-def is_id(word: str) -> bool:
-    return word.isascii() and word.isdigit() and len(word) < 18

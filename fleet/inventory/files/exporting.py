@@ -11,6 +11,7 @@ import yaml
 from fleet.inventory.declared import pair_up
 from fleet.inventory.files.entries import CardEntry, NodeEntry
 from fleet.inventory.models import Gpu, Node
+from fleet.web.spreadsheets import as_cell
 from gpufleet.errors import InvalidInput
 
 Format = Literal["yaml", "json", "csv"]
@@ -69,7 +70,7 @@ def _as_csv(entries: list[NodeEntry]) -> str:
     writer = csv.DictWriter(text, _COLUMNS)
     writer.writeheader()
     for entry in entries:
-        writer.writerow({key: _as_text(value) for key, value in _row(entry).items()})
+        writer.writerow({key: as_cell(value) for key, value in _row(entry).items()})
     return text.getvalue()
 
 
@@ -89,8 +90,3 @@ def _row(entry: NodeEntry) -> dict[str, Any]:
         "gpu_uuids": " ".join(gpu.uuid for gpu in entry.gpus) if all(gpu.uuid for gpu in entry.gpus) else "",
         **card,
     }
-
-
-def _as_text(value: object) -> object:
-    """Keep a spreadsheet from running a cell as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value

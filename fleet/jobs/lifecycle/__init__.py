@@ -20,6 +20,7 @@ from fleet.jobs.lifecycle.launches import (
     write_off,
 )
 from fleet.jobs.lifecycle.starts import Placed, board, reinforce, start, start_carrier
+from fleet.jobs.lifecycle.steering import extend, release, retry, set_paused, set_priority
 
 __all__ = [
     "Placed",
@@ -31,14 +32,19 @@ __all__ = [
     "ended",
     "enqueue",
     "exited",
+    "extend",
     "fail_results",
     "preempt",
     "record",
     "refuse",
     "reinforce",
+    "release",
     "reoutline",
     "resize",
+    "retry",
     "revive",
+    "set_paused",
+    "set_priority",
     "start",
     "start_carrier",
     "started",

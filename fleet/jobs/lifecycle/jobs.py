@@ -11,9 +11,11 @@ from fleet.jobs import artifacts, outcomes
 from fleet.jobs.models import Attempt, Event, Job
 from fleet.jobs.planning import usage
 from fleet.locking import exclusive
+from fleet.reports import books
 from gpufleet.states import JobState, Reason
 
 QUEUED, RUNNING = JobState.QUEUED, JobState.RUNNING
+NOT_ENDED: dict[str, Any] = {"reason": "", "detail": "", "exit_code": None, "ended_at": None, "wait": {}}
 
 
 def record(job_id: int, kind: str, text: str) -> None:
@@ -65,30 +67,30 @@ def revive(job_id: int, note: str) -> None:
         if Job.objects.filter(
             pk=job_id, state=JobState.FAILED, cancel_requested=False, revived=False
         ).exists():
-            cleared = {"reason": "", "detail": "", "exit_code": None, "ended_at": None}
-            _requeue(job_id, JobState.FAILED, note, revived=True, **cleared)
+            requeue(job_id, JobState.FAILED, note, revived=True, **NOT_ENDED)
             news.changed(plan=True)
 
 
 def conclude(attempt: Attempt) -> None:
     job = attempt.job
     if not attempt.reason:
-        attempt.reason, attempt.exit_code = Reason.COMPLETED, 0
+        attempt.reason = Reason.COMPLETED
     reason = Reason(attempt.reason)
-    state = {Reason.COMPLETED: JobState.SUCCEEDED, Reason.CANCELLED: JobState.CANCELLED}.get(
-        reason, JobState.FAILED
-    )
+    state = JobState.CANCELLED if reason == Reason.CANCELLED else JobState.FAILED
+    if reason.is_success:
+        state, attempt.exit_code = JobState.SUCCEEDED, 0
     attempt.ended_at = timezone.now()
     if not Attempt.objects.filter(pk=attempt.pk, state=RUNNING).update(
         state=state, reason=reason, exit_code=attempt.exit_code, ended_at=attempt.ended_at
     ):
         return
     usage.charge(attempt)
+    books.enter(attempt)
     outcome = outcomes.outcome_of(job, attempt)
     if outcome.state == QUEUED:
-        _requeue(job.pk, RUNNING, f"{attempt.detail} {outcome.note}".strip(), **outcome.changes)
+        requeue(job.pk, RUNNING, f"{attempt.detail} {outcome.note}".strip(), **outcome.changes)
     elif outcome.state == JobState.SUCCEEDED:
-        detail = ""
+        detail = attempt.detail
         if job.parsed.kind == "adapter" and (detail := registry.register(attempt)):
             reason = Reason.STOPPED_EARLY
         end_job(job.pk, RUNNING, outcome.state, reason, detail, 0)
@@ -102,7 +104,7 @@ def conclude(attempt: Attempt) -> None:
     news.changed(plan=True)
 
 
-def _requeue(job_id: int, was: JobState, note: str, **changes: Any) -> None:
+def requeue(job_id: int, was: JobState, note: str, **changes: Any) -> None:
     if Job.objects.filter(pk=job_id, state=was).update(
         state=QUEUED, queued_at=timezone.now(), forecast={}, **changes
     ):
@@ -113,7 +115,14 @@ def end_job(
     job_id: int, was: JobState, state: JobState, reason: Reason, detail: str, exit_code: int | None = None
 ) -> bool:
     moved = Job.objects.filter(pk=job_id, state=was).update(
-        state=state, reason=reason, detail=detail, exit_code=exit_code, ended_at=timezone.now(), forecast={}
+        state=state,
+        reason=reason,
+        detail=detail,
+        exit_code=exit_code,
+        ended_at=timezone.now(),
+        forecast={},
+        wait={},
+        paused=False,
     )
     if moved:
         record(job_id, state, detail or "Succeeded.")

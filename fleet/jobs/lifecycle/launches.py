@@ -6,6 +6,7 @@ from typing import Any
 from django.utils import timezone
 
 from fleet import news
+from fleet.accounts import audit
 from fleet.accounts.models import User
 from fleet.jobs import broker, ledger
 from fleet.jobs.lifecycle.jobs import QUEUED, RUNNING, cancel_descendants, conclude, end_job, record
@@ -39,6 +40,9 @@ def cancel(job: Job, by: User) -> None:
             cancel_requested=True
         ):
             stop(job.pk, Reason.CANCELLED, detail)
+        else:
+            return
+        audit.record(by, f"Cancelled job {job.pk}")
 
 
 def stop(job_id: int, reason: Reason, detail: str) -> None:

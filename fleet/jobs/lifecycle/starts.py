@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from django.conf import settings
-from django.db.models import Max
+from django.db.models import Max, QuerySet
+from django.utils import timezone
 
 import scheduler
 from fleet import news
+from fleet.inventory.models import WHOLE_CARD_PPM
 from fleet.inventory.overview import CardView, NodeView
 from fleet.jobs import broker, ledger
 from fleet.jobs.lifecycle.jobs import QUEUED, RUNNING, record
-from fleet.jobs.models import Attempt, Decision, Job, Launch
+from fleet.jobs.models import Attempt, Decision, Job, Launch, Reservation
 from fleet.locking import exclusive
 from gpufleet import wire
 
@@ -32,6 +34,8 @@ def start(placed: Placed, parts: Sequence[tuple[NodeView, scheduler.Allocation]]
             return False
         for rank, (view, allocation) in enumerate(parts):
             attempt.launches.add(_launch(view, allocation, rank=rank, lease_s=_lease_s(attempt.job)))
+        if cards:
+            _count_cards(attempt, Reservation.objects.filter(launch__attempts=attempt))
     return True
 
 
@@ -40,7 +44,10 @@ def start_carrier(
 ) -> Launch | None:
     """A launch that holds a base model, with its first rider. It needs no lease: its riders have theirs."""
     with exclusive():
-        if not (ledger.still_fits(view, allocation) and Job.objects.filter(pk=first.job_id, state=QUEUED)):
+        if not (
+            ledger.still_fits(view, allocation)
+            and Job.objects.filter(pk=first.job_id, state=QUEUED, paused=False)
+        ):
             return None
         carrier = _launch(view, allocation, base_key=base_key, caps_ram=caps_ram)
         board(first, view, carrier)
@@ -57,6 +64,7 @@ def board(placed: Placed, view: NodeView, carrier: Launch) -> bool:
             return False
         nothing = scheduler.Allocation(view.node.name)
         attempt.launches.add(_launch(view, nothing, carrier=carrier, lease_s=_lease_s(attempt.job)))
+        _count_cards(attempt, carrier.reservations.all())
         riders = carrier.riders.holding()
         count = riders.count()
         Attempt.objects.filter(launches__in=riders, sharers__lt=count).update(sharers=count)
@@ -78,13 +86,14 @@ def reinforce(attempt: Attempt, view: NodeView, allocation: scheduler.Allocation
 
 def _new_attempt(placed: Placed, cards: Sequence[CardView]) -> Attempt | None:
     job_id, placement, quote = placed
-    if not Job.objects.filter(pk=job_id, state=QUEUED).update(state=RUNNING, wait={}):
+    if not Job.objects.filter(pk=job_id, state=QUEUED, paused=False).update(state=RUNNING, wait={}):
         return None
     job = Job.objects.get(pk=job_id)
     slowest = min(cards, key=lambda card: card.speed, default=None)
     attempt = job.attempts.create(
         number=(job.attempts.aggregate(last=Max("number"))["last"] or 0) + 1,
         request=job.request,
+        waited_s=max(0, (timezone.now() - job.queued_at).total_seconds()),
         master_port=_free_port(job_id),
         card_type=slowest.gpu.type if slowest else "",
         speed=slowest.speed if slowest else None,
@@ -96,6 +105,10 @@ def _new_attempt(placed: Placed, cards: Sequence[CardView]) -> Attempt | None:
     record(job_id, "placed", placement["summary"])
     news.changed("nodes")
     return attempt
+
+
+def _count_cards(attempt: Attempt, held: QuerySet[Reservation]) -> None:
+    Attempt.objects.filter(pk=attempt.pk).update(cards=sum(one.ppm for one in held) / WHOLE_CARD_PPM)
 
 
 def _launch(view: NodeView, allocation: scheduler.Allocation, **fields: Any) -> Launch:

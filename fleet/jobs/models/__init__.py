@@ -1,7 +1,8 @@
 from fleet.jobs.models.estimates import MemoryEstimate
 from fleet.jobs.models.files import Artifact, Upload
-from fleet.jobs.models.jobs import Attempt, Decision, Event, Job, Project, Sweep, Usage
+from fleet.jobs.models.jobs import Attempt, Decision, Event, Job, Sweep, Usage
 from fleet.jobs.models.launches import Launch, Reservation
+from fleet.jobs.models.projects import Membership, Project
 
 __all__ = [
     "Artifact",
@@ -10,6 +11,7 @@ __all__ = [
     "Event",
     "Job",
     "Launch",
+    "Membership",
     "MemoryEstimate",
     "Project",
     "Reservation",

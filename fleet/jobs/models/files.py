@@ -10,7 +10,11 @@ class Upload(models.Model):
     sha256 = models.CharField(max_length=64, primary_key=True)
     size_bytes = models.BigIntegerField()
     readable_as = models.JSONField(default=list, blank=True, help_text="The formats and columns checked.")
-    uploaders = models.ManyToManyField(User, related_name="uploads", help_text="Only they may use it.")
+    uploaders = models.ManyToManyField(
+        User,
+        related_name="uploads",
+        help_text="They may use it, and so may the projects that they use it in.",
+    )
     uploaded_at = models.DateTimeField(auto_now_add=True)
 
     def __str__(self) -> str:

@@ -1,3 +1,4 @@
+from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import cached_property
 
@@ -8,6 +9,7 @@ from django.utils import timezone
 
 from fleet.accounts.models import User
 from fleet.jobs.models.estimates import MemoryEstimate
+from fleet.jobs.models.projects import Owned, Project
 from gpufleet.spec import JobSpec
 from gpufleet.states import JobState, Reason
 
@@ -23,19 +25,6 @@ def reason_choices() -> list[tuple[str, str]]:
     return choices(Reason)
 
 
-class Project(models.Model):
-    """Made when a job first names it. The limits are on what its jobs hold at once; empty means none."""
-
-    name = models.CharField(max_length=63, unique=True)
-    max_gpus = models.PositiveIntegerField("most cards", null=True, blank=True)
-    max_cpus = models.PositiveIntegerField("most CPUs", null=True, blank=True)
-    max_ram_mb = models.PositiveIntegerField("most RAM (MiB)", null=True, blank=True)
-    max_jobs = models.PositiveIntegerField("most jobs", null=True, blank=True)
-
-    def __str__(self) -> str:
-        return self.name
-
-
 class Usage(models.Model):
     """A person's card-seconds from ended attempts, decayed to `at`. It orders the queue."""
 
@@ -47,11 +36,13 @@ class Usage(models.Model):
         return f"usage of {self.user}"
 
 
-class Sweep(models.Model):
+class Sweep(Owned, models.Model):
     """Jobs that were submitted as one, and differ in a few values."""
 
     name = models.CharField(max_length=200)
     owner = models.ForeignKey(User, models.PROTECT, related_name="sweeps")
+    project = models.ForeignKey(Project, models.PROTECT, related_name="sweeps")
+    max_parallel = models.PositiveIntegerField(null=True, blank=True)
     spec = models.JSONField(help_text="As submitted.")
     idempotency_key = models.CharField(max_length=200, blank=True)
     submitted_at = models.DateTimeField(default=timezone.now)
@@ -70,8 +61,10 @@ class Sweep(models.Model):
         return reverse("sweep", args=[self.pk])
 
 
-class Job(models.Model):
+class Job(Owned, models.Model):
     name = models.CharField(max_length=200)
+    is_named = models.BooleanField(default=False, help_text="Else its name is its command, and private.")
+    kind = models.CharField(max_length=20, default="command")
     owner = models.ForeignKey(User, models.PROTECT, related_name="jobs")
     project = models.ForeignKey(Project, models.PROTECT, related_name="jobs")
     spec = models.JSONField(help_text="As submitted.")
@@ -88,6 +81,7 @@ class Job(models.Model):
     reason = models.CharField(max_length=40, choices=reason_choices, blank=True)
     detail = models.TextField(blank=True)
     exit_code = models.IntegerField(null=True, blank=True)
+    paused = models.BooleanField(default=False)
     cancel_requested = models.BooleanField(default=False)
     retries_used = models.PositiveIntegerField(default=0)
     revived = models.BooleanField(default=False, help_text="It was queued again after a node failed it.")
@@ -103,7 +97,14 @@ class Job(models.Model):
     quote = models.JSONField(default=dict, blank=True, help_text="Its first forecast with a start in it.")
 
     class Meta:
-        indexes = [models.Index(fields=["state", "id"]), models.Index(fields=["ended_at"])]
+        indexes = [
+            models.Index(fields=["state", "id"]),
+            models.Index(fields=["ended_at"]),
+            # A search reads these alone, and never the wide rows.
+            models.Index(
+                fields=["id", "name", "is_named", "kind", "state", "owner", "project"], name="job_search"
+            ),
+        ]
         constraints = [
             models.UniqueConstraint(
                 fields=["owner", "idempotency_key"], condition=~Q(idempotency_key=""), name="job_key_once"
@@ -132,21 +133,21 @@ class Job(models.Model):
     def has_retries_left(self) -> bool:
         return self.retries_used < self.parsed.retries
 
-    def name_for(self, user: User) -> str:
-        """A job with no name of its own goes by its command, which is not for everyone's eyes."""
-        named = self.spec.get("name") or self.spec.get("adapter")
-        return self.name if named or self.is_open_to(user) else f"job of {self.owner}"
+    @property
+    def is_hold(self) -> bool:
+        return self.kind == "hold"
 
-    def is_open_to(self, user: User) -> bool:
-        """Everyone sees the queue. A job's settings, log and files are for its owner and the admins."""
-        return user.is_superuser or user.pk == self.owner_id
+    def name_for(self, user: User) -> str:
+        return self.name if self.is_named or self.is_open_to(user) else f"job of {self.owner}"
 
 
 class Attempt(models.Model):
     job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
     number = models.PositiveIntegerField()
     request = models.JSONField()
-    state = models.CharField(max_length=20, choices=choices(JobState), default=JobState.RUNNING.value)
+    state = models.CharField(
+        max_length=20, choices=choices(JobState), default=JobState.RUNNING.value, db_index=True
+    )
     reason = models.CharField(max_length=40, choices=reason_choices, blank=True, help_text="The first cause.")
     detail = models.TextField(blank=True)
     exit_code = models.IntegerField(null=True, blank=True)
@@ -162,6 +163,10 @@ class Attempt(models.Model):
     peak_vram_mb = models.PositiveIntegerField(null=True, blank=True)
     peak_ram_mb = models.PositiveIntegerField(null=True, blank=True)
 
+    waited_s = models.FloatField(default=0, help_text="From being ready to being placed.")
+    cards = models.FloatField(default=0, help_text="How many it holds, counting shares as fractions.")
+    read_s = models.FloatField(default=0, help_text="For how long its cards have said how busy they are.")
+    busy_s = models.FloatField(default=0, help_text="That time, weighted by how busy they were.")
     card_type = models.CharField(max_length=200, blank=True, help_text="Of its slowest card.")
     speed = models.FloatField(null=True, blank=True)
     simulated = models.BooleanField(default=False)
@@ -179,6 +184,12 @@ class Attempt(models.Model):
 
     def __str__(self) -> str:
         return f"job {self.job_id}, attempt {self.number}"
+
+    @property
+    def deadline(self) -> datetime:
+        """Of one that has started, and has a time limit."""
+        assert self.started_at and self.job.parsed.time_limit
+        return self.started_at + timedelta(seconds=self.job.parsed.time_limit)
 
 
 class Decision(models.Model):

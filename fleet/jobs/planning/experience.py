@@ -59,7 +59,11 @@ class Experience:
 
     def catch_up(self) -> None:
         with self._lock:
-            attempts = Attempt.objects.exclude(started_at=None).select_related("job__owner")
+            attempts = (
+                Attempt.objects.exclude(started_at=None)
+                .exclude(job__kind="hold")
+                .select_related("job__owner")
+            )
             if self._read_until:
                 running = [pk for pk, run in self._runs.items() if run.is_running]
                 attempts = attempts.filter(
@@ -88,6 +92,9 @@ class Experience:
         speed: float | None = None,
         progress: scheduler.Progress | None = None,
     ) -> scheduler.Estimate | None:
+        if work.command == terms.HOLD and work.time_limit_s:
+            left_s = max(1, work.time_limit_s - elapsed_s)
+            return scheduler.Estimate(left_s, left_s, "its expiry, unless it is released or extended")
         speed = None if simulated else speed
         with self._lock:
             if not elapsed_s and not progress:

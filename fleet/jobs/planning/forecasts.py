@@ -67,11 +67,13 @@ def _differs(old: _Forecast, new: _Forecast, now_s: float) -> bool:
     return False
 
 
-def eta_of(job: Job, now_s: float) -> schemas.Eta:
+def eta_of(job: Job, now_s: float, in_full: bool) -> schemas.Eta:
+    """Its basis can quote the job's command, so it is given only `in_full`."""
     forecast = job.forecast
     if not job.active:
         return schemas.Eta()
     left = {f"{name}_s": round(max(0, forecast[name] - now_s), 1) for name in TIMES if forecast.get(name)}
     if job.state == JobState.RUNNING:
         left |= {"start_p50_s": 0, "start_p90_s": 0}
-    return schemas.Eta(**left, basis=forecast.get("basis") or "not worked out yet")
+    basis = forecast.get("basis") or "not worked out yet"
+    return schemas.Eta(**left, basis=basis if in_full else "")

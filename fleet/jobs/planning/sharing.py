@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import scheduler
 from fleet.jobs.models import Job
+from fleet.jobs.planning import terms
 from gpufleet import schemas
 
 MAX_RIDERS = 32
@@ -35,10 +36,22 @@ class Rider:
             return None
         alike = spec.model_dump(
             mode="json",
-            include={"project", "code", "workdir", "env", "resources", "priority", "preemptible", "grace"},
+            include={
+                "project",
+                "code",
+                "workdir",
+                "env",
+                "secrets",
+                "environment",
+                "resources",
+                "preemptible",
+                "grace",
+            },
         )
         parts = [
             job.owner_id,
+            job.priority,
+            spec.all_datasets,
             alike,
             spec.adapter.base,
             job.request["gpus"],
@@ -123,7 +136,7 @@ def gather(
 
 def _able(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> tuple[scheduler.Node, ...]:
     open_nodes = (node for node in nodes if job.admin or node.open_to is None or job.user in node.open_to)
-    return tuple(node for node in open_nodes if not node.unavailable and "trainer" in node.labels)
+    return tuple(node for node in open_nodes if not node.unavailable and terms.TRAINER in node.labels)
 
 
 def _awaits_estimate(job: scheduler.Job, rider: Rider, alike: int, able_nodes: int) -> bool:

@@ -15,7 +15,7 @@ from fleet.accounts.models import User
 from fleet.inventory.overview import NodeView
 from fleet.jobs import progress
 from fleet.jobs.models import Attempt, Job, Launch, Project
-from fleet.jobs.planning import sharing, terms, usage
+from fleet.jobs.planning import caps, sharing, terms, usage
 from fleet.jobs.planning.experience import Experience
 from fleet.jobs.planning.sharing import Group, Rider
 from gpufleet.states import JobState
@@ -32,6 +32,8 @@ class _Known:
     job: scheduler.Job
     avoid: dict[str, float]
     rider: Rider | None
+    paused: bool
+    sweep_id: int | None
     estimated_after: int = -1
 
 
@@ -82,13 +84,16 @@ class Snapshots:
         rows = Job.objects.filter(state=JobState.QUEUED)
         # Whatever else changes a queued job also moves queued_at. Parsing 10,000 dates would be slow.
         stamps = {
-            pk: rest for pk, *rest in rows.values_list("pk", Cast("queued_at", TextField()), "priority")
+            pk: rest
+            for pk, *rest in rows.values_list("pk", Cast("queued_at", TextField()), "priority", "paused")
         }
         self._queued = {pk: known for pk, known in self._queued.items() if stamps.get(pk) == known.stamp}
         new = rows.select_related("owner").defer("wait", "forecast", "quote")
         for pk, job in new.in_bulk(list(stamps.keys() - self._queued.keys())).items():
             work = terms.work_of(job)
-            self._queued[pk] = _Known(stamps[pk], work, terms.job_of(job, work), job.avoid, Rider.of(job))
+            self._queued[pk] = _Known(
+                stamps[pk], work, terms.job_of(job, work), job.avoid, Rider.of(job), job.paused, job.sweep_id
+            )
         self._estimate(nodes, now_s, re_estimate)
         parents: dict[int, list[int]] = defaultdict(list)
         links = Job.parents.through.objects.filter(from_job__state=JobState.QUEUED)
@@ -97,9 +102,15 @@ class Snapshots:
         ):
             parents[child].append(parent)
         admins = set(User.objects.filter(is_superuser=True).values_list("username", flat=True))
-        return [
-            _as_of(known, sorted(parents.get(pk, ())), admins, now_s) for pk, known in self._queued.items()
-        ]
+        jobs = {
+            pk: _as_of(known, sorted(parents.get(pk, ())), admins, now_s)
+            for pk, known in self._queued.items()
+        }
+        return list(
+            caps.applied(
+                jobs, {pk: known.sweep_id for pk, known in self._queued.items() if known.sweep_id}
+            ).values()
+        )
 
     def _estimate(self, nodes: tuple[scheduler.Node, ...], now_s: float, re_estimate: int) -> None:
         ended = self.experience.ended
@@ -190,11 +201,14 @@ def _charged_once(riders: list[scheduler.Running], held: scheduler.Allocation) -
 
 def _as_of(known: _Known, parents: list[int], admins: set[str], now_s: float) -> scheduler.Job:
     job = known.job
-    if not (parents or known.avoid or job.admin != (job.user in admins)):
+    if known.paused:
+        return replace(job, held=f"It is paused. `gpufleet resume {job.id}` lets it start.")
+    admin = job.user in admins or known.work.command == terms.HOLD
+    if not (parents or known.avoid or job.admin != admin):
         return job
     return replace(
         job,
-        admin=job.user in admins,
+        admin=admin,
         avoid=frozenset(name for name, until_s in known.avoid.items() if until_s > now_s),
         held=waits_for(parents),
         after=tuple(parents),

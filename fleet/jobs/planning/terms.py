@@ -1,6 +1,7 @@
 """Rows in the scheduler's terms, and its answers in ours."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -9,11 +10,33 @@ from fleet.inventory.overview import FULL_DISK_MB, CardView, NodeView
 from fleet.jobs import ledger
 from fleet.jobs.models import Job, Launch
 from gpufleet import schemas
+from gpufleet.spec import JobSpec
 from gpufleet.states import LaunchState, NodeState
 
-# Adapter jobs ask for this label, which a node has unless its worker lacks the train extra.
-TRAINER_LABEL = {"trainer": "installed"}
+TRAINER = "the trainer"
+CONTAINERS = "Docker or Podman"
+HOLD = ("hold:",)
 _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types", "labels", "node")
+
+
+def needs_of(spec: JobSpec) -> dict[str, str]:
+    """What a node must have, as labels."""
+    wanted = spec.environment
+    # An environment that is on the hosts already brings its own trainer.
+    trains = spec.kind in ("adapter", "ddp") and not (wanted and (wanted.venv or wanted.conda))
+    return _as_labels(trains, bool(wanted and wanted.image), spec.all_datasets)
+
+
+def _as_labels(trainer: bool, containers: bool, datasets: Iterable[str]) -> dict[str, str]:
+    names = [*[TRAINER] * trainer, *[CONTAINERS] * containers, *(f"the data set {name}" for name in datasets)]
+    return dict.fromkeys(names, scheduler.HAS)
+
+
+def _labels_of(view: NodeView) -> dict[str, str]:
+    """A node that has not reported yet is taken to have all the software."""
+    facts = view.node.facts
+    has = _as_labels(facts.get("can_train", True), bool(facts.get("containers", True)), view.datasets)
+    return {**has, **view.node.labels}
 
 
 def write_request(request: scheduler.Request) -> dict[str, Any]:
@@ -34,6 +57,8 @@ def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
         tuple(spec.command) if isinstance(spec.command, list) else spec.command or ""
     )
     size: float | None = None
+    if job.is_hold:
+        command = HOLD
     if spec.ddp and spec.ddp.entry:
         command, size = ("ddp:" + spec.ddp.entry.replace("/", ":"),), spec.ddp.steps
     if adapter := spec.adapter:
@@ -56,7 +81,8 @@ def job_of(job: Job, work: scheduler.Work) -> scheduler.Job:
         request=work.request,
         user=work.user,
         project=work.project,
-        admin=job.owner.is_superuser,
+        # A hold runs nothing of its owner's, so it may go where only admins' jobs do.
+        admin=job.owner.is_superuser or job.is_hold,
         priority=job.priority,
         preemptible=job.parsed.preemptible,
         submitted_s=job.submitted_at.timestamp(),
@@ -74,7 +100,7 @@ def nodes_of(fleet: list[NodeView]) -> tuple[scheduler.Node, ...]:
             ram_available_mb=view.reading.ram_available_mb if view.reading else None,
             cards=tuple(_card(card) for card in ledger.cards_of(view).values()),
             slots=view.node.slots,
-            labels={**(TRAINER_LABEL if view.node.facts.get("can_train", True) else {}), **view.node.labels},
+            labels=_labels_of(view),
             unavailable="" if view.state == NodeState.ONLINE else f"{view.state} ({view.reason.rstrip('.')})",
             open_to=view.open_to,
             disk_free_mb=_disk_free_mb(view),

@@ -3,7 +3,7 @@
 import { Chart } from "./chart.js";
 import { watch } from "./live.js";
 
-const MAX_CHARTS = 6;
+const MAX_CHARTS = 12;
 const container = document.getElementById("curves");
 const charts = new Map();
 let shownJobs = "";

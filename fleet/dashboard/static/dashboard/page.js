@@ -1,5 +1,6 @@
 // What every page does.
 
+import "./forms.js";
 import { goLive, watch } from "./live.js";
 
 document.cookie = `gpufleet_zone=${Intl.DateTimeFormat().resolvedOptions().timeZone}; path=/; max-age=31536000; samesite=lax`;
@@ -22,11 +23,6 @@ document.addEventListener("htmx:before:response", (event) => {
   if (!event.detail.ctx.response.raw.redirected) return;
   event.preventDefault();
   location.reload();
-});
-
-document.addEventListener("submit", (event) => {
-  const question = event.target.dataset.confirm;
-  if (question && !confirm(question)) event.preventDefault();
 });
 
 document.addEventListener("click", async ({ target }) => {

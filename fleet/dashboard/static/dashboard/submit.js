@@ -1,32 +1,55 @@
-// The submit form's live preview and its data set upload.
+// The submit form's live preview and its uploads.
+import { pack } from "./folder.js";
 
-const [form, preview, file, status, send] = ["submit", "preview", "dataset-file", "upload-status", "send"].map((id) =>
-  document.getElementById(id),
-);
+const [form, preview, send] = ["submit", "preview", "send"].map((id) => document.getElementById(id));
+const fields = form.elements;
+let [typing, uploading] = [null, 0];
 
-let typing;
-form.addEventListener("input", () => {
+function previewSoon() {
   clearTimeout(typing);
   typing = setTimeout(() => htmx.trigger(preview, "refresh"), 250);
-});
+}
 
 // XMLHttpRequest, because fetch can't tell how far an upload has got.
-file.addEventListener("change", () => {
-  const [chosen] = file.files;
-  if (!chosen) return;
-  const request = new XMLHttpRequest();
-  request.open("POST", "/api/v1/uploads");
-  request.setRequestHeader("X-Requested-With", "gpufleet");
-  request.setRequestHeader("Content-Type", "application/octet-stream");
-  request.responseType = "json";
-  request.upload.onprogress = ({ loaded, total }) => (status.textContent = `Uploading: ${Math.round((100 * loaded) / total)}%`);
-  request.onloadend = () => {
-    send.disabled = false;
-    const stored = request.status === 201;
-    if (stored) form.elements.dataset.value = request.response.ref;
-    form.elements.format.value = /\.(txt|md)$/i.test(chosen.name) ? "text" : "";
-    status.textContent = stored ? `Uploaded ${chosen.name}.` : (request.response?.detail ?? "The upload broke off. Try again.");
-  };
-  send.disabled = true;
-  request.send(chosen);
+function upload(blob, status) {
+  return new Promise((done, fail) => {
+    const request = new XMLHttpRequest();
+    request.open("POST", "/api/v1/uploads");
+    request.setRequestHeader("X-Requested-With", "gpufleet");
+    request.setRequestHeader("Content-Type", "application/octet-stream");
+    request.responseType = "json";
+    request.upload.onprogress = ({ loaded, total }) => (status.textContent = `Uploading: ${Math.round((100 * loaded) / total)}%`);
+    request.onloadend = () =>
+      request.status === 201 ? done(request.response.ref) : fail(new Error(request.response?.detail ?? "The upload broke off. Try again."));
+    request.send(blob);
+  });
+}
+
+/** `take` uploads what was picked, and returns what to say of it. */
+function onPick(id, statusId, take) {
+  const [input, status] = [id, statusId].map((one) => document.getElementById(one));
+  input.addEventListener("change", async () => {
+    if (!input.files.length) return;
+    send.disabled = ++uploading > 0;
+    status.className = "";
+    status.textContent = await take(input.files, status).catch((error) => (status.className = "problem") && error.message);
+    send.disabled = --uploading > 0;
+    previewSoon();
+  });
+}
+
+onPick("dataset-file", "upload-status", async ([file], status) => {
+  fields.dataset.value = await upload(file, status);
+  fields.format.value = /\.(txt|md)$/i.test(file.name) ? "text" : "";
+  return `Uploaded ${file.name}.`;
 });
+
+onPick("code-folder", "code-status", async (picked, status) => {
+  fields.code.value = fields.git.value = "";
+  const { archive, paths, git } = await pack(picked);
+  fields.code.value = await upload(archive, status);
+  fields.git.value = git ? JSON.stringify(git) : "";
+  return `Frozen: ${paths.length} of ${picked.length} files${git ? `, at commit ${git.commit.slice(0, 10)}` : ""}.`;
+});
+
+form.addEventListener("input", previewSoon);

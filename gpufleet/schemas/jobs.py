@@ -1,19 +1,11 @@
-"""What the REST API answers. The server writes these models and the client reads them."""
-
 from datetime import datetime
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from gpufleet.states import JobState, NodeState, Reason
+from gpufleet.schemas.common import Page
+from gpufleet.states import JobState, Reason
 from gpufleet.units import show_size
-
-T = TypeVar("T")
-
-
-class Page(BaseModel, Generic[T]):
-    items: list[T]
-    next: str | None = Field(description="Pass as cursor for the next page; null on the last.")
 
 
 class Candidate(BaseModel):
@@ -137,6 +129,17 @@ class Attempt(BaseModel):
     peak_ram_mb: int | None
     parallel: Parallel | None = None
     shared_with: list[int] = Field([], description="The other jobs on its copy of the base model.")
+    setting_up: bool = Field(False, description="Its environment is being built, or its image pulled.")
+
+
+class Hold(BaseModel):
+    """Cards that are held for use by hand."""
+
+    node: str
+    address: str
+    variables: dict[str, str] = Field(description="Set these there, to stay on the held cards.")
+    expires_at: datetime
+    idle_since: datetime | None = Field(description="Set once none of its cards has worked for a while.")
 
 
 class Job(BaseModel):
@@ -164,23 +167,8 @@ class Job(BaseModel):
     params: dict[str, Any] = Field({}, description="Its own values in its sweep.")
     metrics: dict[str, float] = Field({}, description="The latest value of each.")
     memory: Memory | None = None
-
-
-class Sweep(BaseModel):
-    id: int
-    name: str
-    owner: str
-    submitted_at: datetime
-    job_ids: list[int]
-    counts: dict[JobState, int]
-    eta: Eta = Field(description="The first start and the last finish.")
-    early_stopping: bool
-    sorted_by: str | None = Field(description="The metric that ranks the leaderboard.")
-    leaderboard: list["Standing"]
-
-    @property
-    def ended(self) -> bool:
-        return all(state.ended for state in self.counts)
+    paused: bool = False
+    hold: Hold | None = Field(None, description="While a job of kind hold has its cards.")
 
 
 class Standing(BaseModel):
@@ -194,6 +182,24 @@ class Standing(BaseModel):
     adapter_id: int | None
 
 
+class Sweep(BaseModel):
+    id: int
+    name: str
+    owner: str
+    submitted_at: datetime
+    job_ids: list[int]
+    counts: dict[JobState, int]
+    eta: Eta = Field(description="The first start and the last finish.")
+    max_parallel: int | None = None
+    early_stopping: bool
+    sorted_by: str | None = Field(description="The metric that ranks the leaderboard.")
+    leaderboard: list[Standing] = Field(description="Empty in a list of sweeps.")
+
+    @property
+    def ended(self) -> bool:
+        return all(state.ended for state in self.counts)
+
+
 class Event(BaseModel):
     id: int = Field(description="As a cursor, it gives the events after this one.")
     at: datetime
@@ -201,79 +207,19 @@ class Event(BaseModel):
     text: str
 
 
+class LogLine(BaseModel):
+    offset: int = Field(description="Of its first byte in the log.")
+    text: str
+
+
+class Metrics(Page[dict[str, Any]]):
+    end: str = Field(description="Pass as cursor later, to get only the points that are new by then.")
+
+
 class Artifact(BaseModel):
     path: str
     size_bytes: int
     sha256: str
-
-
-class Upload(BaseModel):
-    ref: str = Field(description="Give this as a job's code or adapter.dataset.")
-    sha256: str
-    size_bytes: int
-
-
-class GpuProcess(BaseModel):
-    pid: int | None
-    vram_mb: int | None
-    user: str
-    command: str
-    job_id: int | None
-
-
-class Gpu(BaseModel):
-    uuid: str | None
-    index: int
-    type: str
-    memory_type: Literal["discrete", "unified"]
-    vram_total_mb: int | None
-    vram_used_mb: int | None
-    vram_usable_mb: int | None
-    vram_reserved_mb: int
-    vram_foreign_mb: int | None
-    utilization_pct: float | None
-    temperature_c: float | None
-    power_w: float | None
-    speed: float
-    healthy: bool
-    cordoned: bool
-    reason: str
-    simulated: bool
-    attributed: bool
-    processes: list[GpuProcess]
-
-
-class Node(BaseModel):
-    name: str
-    state: NodeState
-    reason: str
-    enrolled: bool
-    address: str
-    labels: dict[str, str]
-    slots: int | None
-    cpus: float | None
-    cpu_pct: float | None
-    ram_total_mb: int | None
-    ram_available_mb: int | None
-    disk_free_mb: int | None
-    enforcement: str | None
-    last_seen_at: datetime | None
-    differences: list[str] = Field(description="Where the hardware found is not what was declared.")
-    gpus: list[Gpu]
-
-
-class ImportResult(BaseModel):
-    applied: bool
-    created: list[str]
-    updated: dict[str, list[str]]
-    unchanged: list[str]
-    notes: list[str]
-
-
-class JoinToken(BaseModel):
-    token: str
-    uses: int
-    expires_at: datetime
 
 
 class Adapter(BaseModel):
@@ -294,28 +240,3 @@ class Adapter(BaseModel):
     size_bytes: int
     sha256: str
     created_at: datetime
-
-
-class Identity(BaseModel):
-    username: str
-    admin: bool
-    version: str
-    server_time: datetime
-
-
-class Problem(BaseModel):
-    field: str
-    message: str
-
-
-class Error(BaseModel):
-    detail: str
-    errors: list[Problem] = []
-
-
-class LoginLink(BaseModel):
-    url: str
-
-
-class Metrics(Page[dict[str, Any]]):
-    end: str = Field(description="Pass as cursor later, to get only the points that are new by then.")

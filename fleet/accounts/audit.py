@@ -1,0 +1,58 @@
+"""The audit trail: who did what, when, and from where."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from django.contrib.admin.models import LogEntry
+from django.contrib.auth import signals
+from django.db.models.signals import post_save
+from django.dispatch import receiver
+from django.http import HttpRequest, HttpResponse
+
+from fleet.accounts.models import AuditEntry, User
+
+_address = ContextVar("address", default="")
+
+
+def record(by: User | None, text: str) -> None:
+    printable = "".join(char if char.isprintable() else "?" for char in text[:1000])
+    AuditEntry.objects.create(username=by.username if by else "", text=printable, address=_address.get())
+
+
+def remember_address(view: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
+    def middleware(request: HttpRequest) -> HttpResponse:
+        token = _address.set(request.META.get("REMOTE_ADDR", "")[:64])
+        try:
+            return view(request)
+        finally:
+            _address.reset(token)
+
+    return middleware
+
+
+@receiver(signals.user_logged_in)
+def _logged_in(user: User, **_: Any) -> None:
+    record(user, "Logged in")
+
+
+@receiver(signals.user_logged_out)
+def _logged_out(user: User | None, **_: Any) -> None:
+    if user:
+        record(user, "Logged out")
+
+
+@receiver(signals.user_login_failed)
+def _failed_to_log_in(credentials: dict[str, Any], request: HttpRequest | None = None, **_: Any) -> None:
+    """A name that nobody has may be a password typed in the wrong box, so it is not kept."""
+    if not getattr(request, "axes_locked_out", False):
+        known = User.objects.filter(username=credentials.get("username", "")).first()
+        record(None, f"A login as {known or 'an unknown person'} failed")
+
+
+@receiver(post_save, sender=LogEntry)
+def _used_the_admin(instance: LogEntry, **_: Any) -> None:
+    assert isinstance(instance.user, User)
+    did = instance.get_change_message() if instance.is_change() else instance.get_action_flag_display()
+    kind = instance.content_type.name if instance.content_type else "row"
+    record(instance.user, f"In the admin, {kind} {instance.object_repr}: {did}")

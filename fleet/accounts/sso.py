@@ -1,0 +1,58 @@
+"""Single sign-on: a proxy in front of the server names the person in a header.
+
+The proxy proves itself with a shared secret. Its address would not do, as jobs can run on the same host.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+from django.conf import settings
+from django.contrib.auth import login, logout
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from django.utils.crypto import constant_time_compare
+from pydantic import ValidationError
+
+from fleet.accounts import people
+from fleet.accounts.models import User
+
+SECRET_HEADER = "X-Gpufleet-Proxy-Secret"
+
+View = Callable[[HttpRequest], HttpResponse]
+
+
+def sign_in_by_header(view: View) -> View:
+    def middleware(request: HttpRequest) -> HttpResponse:
+        name = _vouched_for(request)
+        # A script with a token keeps no cookie, and would leave a new login behind at each request.
+        if name and not request.path.startswith("/api/") and request.user.get_username().lower() != name:
+            logout(request)
+            login(request, _person(name), settings.LOGIN_BACKEND)
+        return view(request)
+
+    return middleware
+
+
+def _vouched_for(request: HttpRequest) -> str:
+    if settings.SSO_HEADER and constant_time_compare(
+        request.headers.get(SECRET_HEADER, ""), settings.SSO_SECRET
+    ):
+        return request.headers.get(settings.SSO_HEADER, "").strip().lower()
+    return ""
+
+
+def _person(name: str) -> User:
+    user = User.objects.filter(username__iexact=name).first()
+    if user is None:
+        try:
+            new = people.NewPerson(username=name)
+        except ValidationError:
+            raise PermissionDenied(
+                f"The proxy calls you {name!r:.80}, which is no valid user name."
+            ) from None
+        with contextlib.suppress(ValidationError):
+            new = people.NewPerson(username=name, email=name)
+        user = people.add(None, new)
+    if not user.is_active:
+        raise PermissionDenied("Your account here is switched off. Ask an admin.")
+    return user

@@ -1,0 +1,57 @@
+"""Reading a list's filters from the address, and cutting it into pages."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from django.contrib import messages
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from pydantic import BaseModel, ValidationError
+
+from gpufleet.errors import InvalidInput
+
+F = TypeVar("F", bound=BaseModel)
+
+
+def is_id(word: str) -> bool:
+    return word.isascii() and word.isdigit() and len(word) < 18
+
+
+def filters_of(request: HttpRequest, model: type[F], **fixed: Any) -> F:
+    """If they make no sense, the page says why, and shows everything."""
+    given = {name: value for name, value in request.GET.items() if value and name in model.model_fields}
+    try:
+        return model.model_validate(given | fixed)
+    except ValidationError as error:
+        if "part" not in request.GET:
+            messages.error(request, str(InvalidInput.from_pydantic(error.errors())))
+        return model.model_validate(fixed)
+
+
+@dataclass(frozen=True)
+class Window:
+    """One page of a list. Nothing counts the whole, which could take a read of every row."""
+
+    rows: list[Any]
+    first: int
+    previous: str
+    next: str
+
+    @classmethod
+    def of(cls, request: HttpRequest, name: str, rows: QuerySet[Any, Any] | list[Any], size: int) -> "Window":
+        word = request.GET.get(name, "")
+        number = max(1, min(int(word), 10**6)) if is_id(word) else 1
+        found = list(rows[(number - 1) * size : number * size + 1])
+
+        def link(to: int) -> str:
+            query = request.GET.copy()
+            query.pop("part", None)
+            query[name] = str(to)
+            return f"?{query.urlencode()}"
+
+        previous, following = link(number - 1) if number > 1 else "", link(number + 1) if found[size:] else ""
+        return cls(found[:size], (number - 1) * size + 1, previous, following)
+
+    @property
+    def last(self) -> int:
+        return self.first + len(self.rows) - 1

@@ -1,0 +1,60 @@
+from django.db import models
+from django.urls import reverse
+
+from fleet.accounts.models import User
+from gpufleet.states import Role
+
+
+class Project(models.Model):
+    """Made when a job first names it. The limits are on what its jobs hold at once; empty means none."""
+
+    name = models.CharField(max_length=63, unique=True)
+    max_gpus = models.PositiveIntegerField("most cards", null=True, blank=True)
+    max_cpus = models.PositiveIntegerField("most CPUs", null=True, blank=True)
+    max_ram_mb = models.PositiveIntegerField("most RAM (MiB)", null=True, blank=True)
+    max_jobs = models.PositiveIntegerField("most jobs", null=True, blank=True)
+    members_only = models.BooleanField(default=False, help_text="Else anyone may submit to it.")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("project", args=[self.name])
+
+    def takes_jobs_of(self, user: User) -> bool:
+        role = user.project_roles.get(self.pk)
+        return user.is_superuser or (role != Role.VIEWER and bool(role or not self.members_only))
+
+    def is_managed_by(self, user: User) -> bool:
+        return user.is_superuser or (not user.read_only and user.project_roles.get(self.pk) == Role.ADMIN)
+
+
+class Membership(models.Model):
+    project = models.ForeignKey(Project, models.CASCADE, related_name="memberships")
+    user = models.ForeignKey(User, models.CASCADE, related_name="memberships")
+    role = models.CharField(max_length=10, choices=[(role.value, role.value) for role in Role])
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["user", "project"], name="member_once")]
+
+    def __str__(self) -> str:
+        return f"{self.user} in {self.project}"
+
+
+class Owned:
+    """Everyone sees the queue. Who sees more of a job or a sweep, and who may change it, is settled here."""
+
+    owner_id: int
+    project_id: int
+
+    def is_open_to(self, user: User) -> bool:
+        """Its settings, log, metrics and files."""
+        return user.is_superuser or user.pk == self.owner_id or self.project_id in user.project_roles
+
+    def is_owned_by(self, user: User) -> bool:
+        """For whatever runs code in the owner's name."""
+        return user.is_superuser or (user.pk == self.owner_id and not user.read_only)
+
+    def is_managed_by(self, user: User) -> bool:
+        leads = not user.read_only and user.project_roles.get(self.project_id) == Role.ADMIN
+        return leads or self.is_owned_by(user)

@@ -1,0 +1,39 @@
+"""Whether a person may have what a job asks for."""
+
+from django.conf import settings
+
+from fleet.accounts.auth import VIEWERS_LOOK
+from fleet.accounts.models import User
+from fleet.jobs.models import Project
+from fleet.web.errors import NotAllowed
+from gpufleet.spec import JobSpec
+from gpufleet.units import show_duration
+
+
+def check_project(user: User, name: str) -> None:
+    if user.read_only:
+        raise NotAllowed(("", VIEWERS_LOOK))
+    project = Project.objects.filter(name=name).first()
+    if project and not project.takes_jobs_of(user):
+        raise NotAllowed(
+            ("project", f"{name} takes only its members' jobs; ask an admin of it to make you one")
+        )
+
+
+def check_priority(user: User, priority: int) -> None:
+    if priority > user.highest_priority:
+        raise NotAllowed(("priority", f"yours go up to {user.highest_priority}; an admin can raise that"))
+
+
+def check_hold(user: User, field: str, left_s: float) -> None:
+    if left_s > settings.MAX_HOLD_S and not user.is_superuser:
+        most = show_duration(settings.MAX_HOLD_S)
+        raise NotAllowed((field, f"a hold may reach {most} ahead at most; extend it as its end comes near"))
+
+
+def priority_of(user: User, spec: JobSpec) -> int:
+    """One who is held below the usual priority gets their highest by default."""
+    if "priority" not in spec.model_fields_set:
+        return min(spec.priority, user.highest_priority)
+    check_priority(user, spec.priority)
+    return spec.priority

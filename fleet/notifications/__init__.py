@@ -1,0 +1,1 @@
+"""Telling people that a job has started or ended, through Apprise."""

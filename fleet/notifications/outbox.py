@@ -1,0 +1,115 @@
+"""From job events to messages. It reads behind the life cycle, so a slow service holds up no job."""
+
+from datetime import timedelta
+
+from django.conf import settings
+from django.db.models import Max, Q
+from django.utils import timezone
+
+from fleet.jobs import lifecycle
+from fleet.jobs.models import Event, Job
+from fleet.jobs.models.jobs import ACTIVE
+from fleet.jobs.sweeps import show_sweep
+from fleet.locking import exclusive
+from fleet.notifications import sending
+from fleet.notifications.models import Destination, Message, Subscription
+from gpufleet import describe, sweeps
+from gpufleet.errors import InvalidInput
+from gpufleet.spec import JobSpec
+from gpufleet.states import JobState
+
+_ENDINGS = [state.value for state in JobState if state.ended]
+PAUSES = [timedelta(seconds=10), timedelta(minutes=2), timedelta(minutes=20)]
+AT_ONCE = 500
+
+
+def latest_event_id() -> int:
+    return Event.objects.aggregate(last=Max("pk"))["last"] or 0
+
+
+def check_known(names: list[str] | None) -> None:
+    known = list(Destination.objects.values_list("name", flat=True)) if names else []
+    if unknown := next((name for name in names or () if name not in known), None):
+        there = (
+            f"there are: {', '.join(known)}" if known else "an admin adds one with `gpufleet notify allow`"
+        )
+        raise InvalidInput(("notify", f"there is no destination {unknown}; {there}"))
+
+
+def run_once() -> None:
+    for destination in Destination.objects.all():
+        _gather(destination)
+    due = Message.objects.filter(due_at__lte=timezone.now()).select_related("destination", "job__owner")
+    for message in due.order_by("pk")[:AT_ONCE]:
+        _deliver(message)
+
+
+def _gather(destination: Destination) -> None:
+    new = Event.objects.filter(pk__gt=destination.seen_event_id, kind__in=["started", *_ENDINGS])
+    events = list(new.select_related("job__owner__subscription", "job__sweep")[:AT_ONCE])
+    if not events:
+        return
+    wanted = [(event, on) for event in events if (on := _wanted(event.job, destination.name))]
+    messages = [message for event, on in wanted if (message := _about(event)) and message.kind in on]
+    with exclusive():
+        unchanged = Destination.objects.filter(pk=destination.pk, seen_event_id=destination.seen_event_id)
+        if unchanged.update(seen_event_id=events[-1].pk):
+            destination.messages.add(*messages, bulk=False)
+
+
+def _wanted(job: Job, destination: str) -> list[str]:
+    """The kinds of event that go there."""
+    spec: JobSpec = job.parsed
+    usual: Subscription = getattr(job.owner, "subscription", None) or Subscription()
+    if destination not in (usual.notify if spec.notify is None else spec.notify):
+        return []
+    if spec.notify_on is None and spec.kind == "hold":
+        return ["started"]
+    return list(spec.notify_on or usual.notify_on or ("succeeded", "failed"))
+
+
+def _about(event: Event) -> Message | None:
+    job = event.job
+    if job.sweep is None:
+        title = f"Job {job.pk} {event.kind}: {job.name}"
+        return Message(
+            job=job, kind=event.kind, title=title, body=f"{event.text}\n{_link(job.get_absolute_url())}"
+        )
+    # A sweep is told of as one: at its first start, and at its last end.
+    others = Event.objects.filter(job__sweep=job.sweep)
+    if event.kind == "started":
+        if others.filter(kind="started", pk__lt=event.pk).exists():
+            return None
+    elif (
+        job.sweep.jobs.filter(state__in=ACTIVE).exists()
+        or others.filter(Q(kind__in=_ENDINGS), pk__gt=event.pk).exists()
+    ):
+        return None
+    shown = show_sweep(job.sweep, job.owner)
+    kind = event.kind if event.kind == "started" else _outcome(set(shown.counts))
+    lines = [f"{describe.counts(shown)}."]
+    if kind != "started" and (shown.sorted_by or "") in shown.leaderboard[0].metrics:
+        lines.append(f"Best by {shown.sorted_by}: {sweeps.label(shown.leaderboard[0].params)}")
+    body = "\n".join([*lines, _link(job.sweep.get_absolute_url())])
+    return Message(job=job, kind=kind, title=f"Sweep {shown.id} {kind}: {shown.name}", body=body)
+
+
+def _outcome(states: set[JobState]) -> str:
+    return next(one for one in (JobState.FAILED, JobState.CANCELLED, JobState.SUCCEEDED) if one in states)
+
+
+def _link(path: str) -> str:
+    return f"{settings.PUBLIC_URL}{path}" if settings.PUBLIC_URL else ""
+
+
+def _deliver(message: Message) -> None:
+    trouble = sending.send(message.destination, message.job.owner, message.title, message.body, message.kind)
+    with exclusive():
+        row = Message.objects.filter(pk=message.pk)
+        if trouble and message.tries < len(PAUSES):
+            row.update(tries=message.tries + 1, due_at=timezone.now() + PAUSES[message.tries])
+        else:
+            row.delete()
+        if trouble and not message.tries:
+            said = f"A notification to {message.destination} failed, and is tried {len(PAUSES)} more times"
+            lifecycle.record(message.job_id, "notice", f"{said}: {trouble}.")

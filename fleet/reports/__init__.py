@@ -1,0 +1,1 @@
+"""Who used the fleet, how well, and how long they waited."""

@@ -1,0 +1,93 @@
+"""The fleet as Prometheus metrics. They are read from the database at each scrape."""
+
+from collections.abc import Iterable, Iterator
+from datetime import date
+
+from django.db.models import Count, Min
+from django.utils import timezone
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from fleet.inventory.overview import CardView, load_fleet
+from fleet.jobs.models import Job
+from fleet.reports import usage
+from gpufleet.states import JobState, NodeState
+from gpufleet.units import MIB
+from gpufleet.wire import CardReading
+
+_Sample = tuple[list[str], float | None]
+
+
+def _family(name: str, meaning: str, labels: list[str], samples: Iterable[_Sample]) -> Metric:
+    """What is unknown is left out."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"gpufleet_{name}", meaning, labels=labels)
+    for values, number in samples:
+        if number is not None:
+            family.add_metric(values, number)
+    return family
+
+
+def _times(value: float | None, factor: float) -> float | None:
+    return None if value is None else value * factor
+
+
+def _of_card(card: CardView, online: bool) -> dict[tuple[str, str], float | None]:
+    reading = card.reading if online and card.reading else CardReading(uuid="", index=0)
+    return {
+        ("memory_bytes", "Its memory."): _times(card.gpu.vram_total_mb, MIB),
+        ("memory_used_bytes", "In use by anything."): _times(reading.vram_used_mb, MIB),
+        ("memory_reserved_bytes", "Reserved for jobs."): card.reserved_mb * MIB,
+        ("utilization_ratio", "How busy it is."): _times(reading.utilization_pct, 0.01),
+        ("temperature_celsius", "Its temperature."): reading.temperature_c,
+        ("power_watts", "What it draws."): reading.power_w,
+        ("healthy", "1 unless it is lost, faulty or quarantined."): int(not card.problem),
+    }
+
+
+class _Fleet(Collector):
+    def collect(self) -> Iterator[Metric]:
+        yield from self._jobs()
+        yield from self._nodes()
+        yield from self._usage()
+
+    def _jobs(self) -> Iterator[Metric]:
+        counts = dict(Job.objects.values_list("state").annotate(Count("pk")))
+        yield _family("jobs", "Jobs by state.", ["state"], (([one], counts.get(one, 0)) for one in JobState))
+        oldest = Job.objects.filter(state=JobState.QUEUED, paused=False).aggregate(at=Min("queued_at"))["at"]
+        waited_s = (timezone.now() - oldest).total_seconds() if oldest else 0
+        yield _family("longest_wait_seconds", "Of the jobs that are queued now.", [], [([], waited_s)])
+
+    def _nodes(self) -> Iterator[Metric]:
+        fleet = load_fleet()
+        states = (([view.node.name, one], int(view.state == one)) for view in fleet for one in NodeState)
+        yield _family("node_state", "1 for the state that a node is in.", ["node", "state"], states)
+        cards = [
+            (
+                [view.node.name, str(card.gpu.index), card.gpu.type, str(card.gpu.simulated).lower()],
+                _of_card(card, view.node.online),
+            )
+            for view in fleet
+            for card in view.cards
+        ]
+        for key in cards[0][1] if cards else ():
+            samples = ((labels, values[key]) for labels, values in cards)
+            yield _family(f"gpu_{key[0]}", key[1], ["node", "gpu", "type", "simulated"], samples)
+
+    def _usage(self) -> Iterator[Metric]:
+        rows = usage.report(usage.Period(since=date.min, until=None), "project").rows
+        labelled = [([row.name, str(row.simulated).lower()], row) for row in rows]
+        for name, meaning, samples in (
+            ("allocated", "Card-seconds held.", [(k, row.allocated_gpu_hours * 3600) for k, row in labelled]),
+            (
+                "used",
+                "Those, times how busy.",
+                [(k, _times(row.used_gpu_hours, 3600)) for k, row in labelled],
+            ),
+        ):
+            yield _family(f"gpu_{name}_seconds_total", meaning, ["project", "simulated"], samples)
+
+
+def render() -> bytes:
+    return generate_latest(_Fleet())

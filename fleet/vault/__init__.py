@@ -1,0 +1,1 @@
+"""Secrets, encrypted at rest, for the jobs that name them."""

@@ -1,0 +1,93 @@
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpufleet.cli.options import Attempt, JobId, Json, connect
+from gpufleet.errors import UserError
+
+app = typer.Typer()
+Checkpoint = Annotated[
+    bool, typer.Option("--checkpoint", help="The checkpoint of a job that has not succeeded.")
+]
+
+
+@app.command()
+def logs(
+    job_id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    tail: Annotated[
+        int | None, typer.Option("--tail", "-n", min=0, help="Only the last lines, from 4 MiB at most.")
+    ] = None,
+    grep: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only the lines with this, in any case.")
+    ] = None,
+    setup: Annotated[bool, typer.Option("--setup", help="The log of building its environment.")] = False,
+    attempt: Attempt = None,
+    node: Annotated[str | None, typer.Option(help="For a job on several nodes.")] = None,
+) -> None:
+    """Print a job's output."""
+    from gpufleet.cli.following import Follower
+
+    client, offset = connect(), 0
+    if follow and (grep or setup):
+        raise UserError(
+            "--follow goes with neither --grep nor --setup. Pipe it through grep, or run it again."
+        )
+    if grep:
+        for line in client.search_log(job_id, grep, attempt=attempt, node=node, setup=setup):
+            print(line.text)
+        return
+    if tail is not None:
+        params = {"offset": -4 * 1024**2, "attempt": attempt, "node": node, "setup": setup}
+        end = client.request("GET", f"/jobs/{job_id}/logs", params=params)
+        pieces = end.content.removesuffix(b"\n").split(b"\n")
+        skipped = sum(len(piece) + 1 for piece in pieces[: max(0, len(pieces) - tail)])
+        offset = int(end.headers["X-Log-Offset"]) + min(skipped, len(end.content))
+    if follow:
+        Follower(client, job_id, sys.stdout.buffer, attempt, node, offset).follow()
+        return
+    attempt = attempt or len(client.job(job_id).attempts) or None
+    while data := client.log(job_id, offset, attempt=attempt, node=node, setup=setup):
+        offset += sys.stdout.buffer.write(data)
+
+
+@app.command()
+def metrics(job_id: JobId, attempt: Attempt = None) -> None:
+    """Print a job's metrics, as JSON lines."""
+    for point in connect().metrics(job_id, attempt=attempt):
+        print(json.dumps(point))
+
+
+@app.command()
+def files(
+    job_id: JobId, attempt: Attempt = None, checkpoint: Checkpoint = False, as_json: Json = False
+) -> None:
+    """List a job's artifacts."""
+    from gpufleet.cli import output
+    from gpufleet.units import show_bytes
+
+    output.print_list(
+        connect().artifacts(job_id, attempt=attempt, checkpoint=checkpoint),
+        as_json,
+        lambda file: {"PATH": file.path, "SIZE": show_bytes(file.size_bytes)},
+        "It has none. Those in $GPUFLEET_OUTPUT_DIR are sent when it ends.",
+    )
+
+
+@app.command()
+def download(
+    job_id: JobId,
+    paths: Annotated[
+        list[str] | None, typer.Argument(metavar="[PATH]...", help="Only these files or folders.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option("--out", "--output", "-o", help="[default: job-JOB]")] = None,
+    attempt: Attempt = None,
+    checkpoint: Checkpoint = False,
+) -> None:
+    """Download a job's artifacts. An adapter job's are the adapter, ready for PEFT."""
+    out = out or Path(f"job-{job_id}")
+    saved = connect().download(job_id, out, paths or (), attempt=attempt, checkpoint=checkpoint)
+    print(f"Saved {len(saved)} file{'s' if len(saved) > 1 else ''} in {out}")

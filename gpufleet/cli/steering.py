@@ -1,0 +1,111 @@
+"""Changing the course of jobs that are already in."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gpufleet.cli.options import JobId, JobIds, Json, Wait, connect
+from gpufleet.cli.programs import pairs
+from gpufleet.errors import UserError
+from gpufleet.states import JobState
+
+if TYPE_CHECKING:
+    from gpufleet import schemas
+
+app = typer.Typer()
+
+
+def each(
+    job_ids: list[int],
+    act: Callable[[int], "schemas.Job"],
+    words: Callable[["schemas.Job"], str],
+    as_json: bool,
+) -> None:
+    """One that is refused does not hold up the others."""
+    from gpufleet.cli import output
+    from gpufleet.connection import ApiError
+
+    done, refusals = [], []
+    for job_id in job_ids:
+        try:
+            done.append(act(job_id))
+        except ApiError as error:
+            refusals.append(str(error))
+    if as_json:
+        output.print_json(done[0] if len(job_ids) == len(done) == 1 else done)
+    for job in [] if as_json else done:
+        print(f"Job {job.id} {words(job)}.")
+    if refusals:
+        raise UserError("\n".join(refusals))
+
+
+@app.command()
+def cancel(job_ids: JobIds, as_json: Json = False) -> None:
+    """Cancel jobs. A running one gets SIGTERM, then SIGKILL after its grace."""
+    words = {JobState.RUNNING: "is stopping", JobState.CANCELLED: "is cancelled"}
+    each(job_ids, connect().cancel, lambda job: words.get(job.state, f"had already {job.state}"), as_json)
+
+
+@app.command()
+def retry(job_ids: JobIds, as_json: Json = False) -> None:
+    """Queue failed or cancelled jobs again. They go on from their checkpoints."""
+    each(job_ids, connect().retry, lambda _: "is queued again", as_json)
+
+
+@app.command()
+def pause(job_ids: JobIds, as_json: Json = False) -> None:
+    """Keep queued jobs from starting."""
+    each(job_ids, connect().pause, lambda _: "is paused", as_json)
+
+
+@app.command()
+def resume(job_ids: JobIds, as_json: Json = False) -> None:
+    """Let paused jobs start."""
+    each(job_ids, connect().resume, lambda job: f"is {job.state}", as_json)
+
+
+@app.command()
+def priority(
+    job_id: JobId,
+    value: Annotated[int, typer.Argument(help="0 to 100; higher first.")],
+    as_json: Json = False,
+) -> None:
+    """Change a job's priority."""
+    each([job_id], lambda one: connect().set_priority(one, value), lambda _: f"has priority {value}", as_json)
+
+
+@app.command()
+def rerun(
+    job_id: JobId,
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="Such as resources.vram=16GiB or code=. An empty value removes one.",
+        ),
+    ] = None,
+    print_only: Annotated[
+        bool, typer.Option("--print", help="Print its job file to edit; submit nothing.")
+    ] = False,
+    wait: Wait = False,
+    as_json: Json = False,
+) -> None:
+    """Submit a job again as a new one, with the same frozen code unless you name other."""
+    from gpufleet import jobfile
+    from gpufleet.cli.sending import announce
+
+    client = connect()
+    changes = {key: _value(key, text) for key, text in pairs("KEY", settings or []).items()}
+    if not print_only:
+        raise typer.Exit(announce(client, client.rerun(job_id, changes), wait, as_json))
+    job = client.job(job_id)
+    if not job.spec:
+        raise UserError(f"Job {job_id} belongs to {job.owner}. Ask them, or to join project {job.project}.")
+    print(jobfile.write_job(jobfile.with_changes(job.spec, changes)), end="")
+
+
+def _value(key: str, text: str) -> Any:
+    from gpufleet.textfiles import load_document
+
+    return load_document(text) if text.startswith(("[", "{")) and not key.startswith("env.") else text or None

@@ -1,0 +1,51 @@
+"""Requests to the REST API, with answers read into their models."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import httpx2
+from pydantic import BaseModel
+
+from gpufleet.connection import Connection, Unreachable, send
+
+M = TypeVar("M", bound=BaseModel)
+SUBMIT_TRIES = 4
+
+
+class Session:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.http = connection.open()
+
+    def request(self, method: str, path: str, **options: Any) -> httpx2.Response:
+        """Any route. The options are those of httpx, such as `json` and `params`."""
+        if params := options.get("params"):
+            options["params"] = {key: value for key, value in params.items() if value is not None}
+        return send(self.http, self.http.build_request(method, path, **options))
+
+    def call(self, model: type[M], method: str, path: str, **options: Any) -> M:
+        return model.model_validate_json(self.request(method, path, **options).content)
+
+    def items(self, model: type[M], path: str, **params: Any) -> Iterator[M]:
+        """Every item of a list, fetching its pages as needed."""
+        return map(model.model_validate, self._listed(path, params))
+
+    def _listed(self, path: str, params: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        while True:
+            page = self.request("GET", path, params=params).json()
+            yield from page["items"]
+            if page["next"] is None:
+                return
+            params["cursor"] = page["next"]
+
+    def _once(self, model: type[M], path: str, body: dict[str, Any]) -> M:
+        """Sends again after a broken connection; the key makes that one submission at most."""
+        options = {"json": body, "headers": {"Idempotency-Key": uuid.uuid4().hex}}
+        for pause_s in range(SUBMIT_TRIES - 1):
+            try:
+                return self.call(model, "POST", path, **options)
+            except Unreachable:
+                time.sleep(pause_s)
+        return self.call(model, "POST", path, **options)

@@ -1,0 +1,1 @@
+"""The software that a job runs in: an environment on the host, one built for it, or a container."""

@@ -1,0 +1,165 @@
+"""Build a virtual environment from a requirements file or a pyproject.toml, unless this host has it.
+
+A program of its own, on the standard library alone. It runs as the job's account, in the job's folder, and
+what it prints is the set-up log.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+_INCLUDE = re.compile(r"(?:-r|-c|--requirement|--constraint)[\s=]*(\S+)")
+_OPTION = re.compile(r"(?P<editable>-e|--editable)[\s=]*|(?:-f|--find-links)[\s=]*|[\w.\[\],-]+\s*@\s*")
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
+_NOT_SOURCE = (".git", "__pycache__", "build")
+
+
+@dataclass
+class Recipe:
+    arguments: list[str]
+    """For `pip install`."""
+    parts: list[str] = field(default_factory=list)
+    """All that the result depends on."""
+    needs_source: bool = False
+    python_path: list[str] = field(default_factory=list)
+
+
+def read_text(path: Path) -> str:
+    """PowerShell's `pip freeze >` writes UTF-16."""
+    raw = path.read_bytes()
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+
+
+def lines_of(path: Path, seen: set[Path]) -> Iterator[tuple[Path, str]]:
+    """Without comments and blank lines, and with those of the files that it includes."""
+    seen.add(path.resolve())
+    for raw in re.sub(r"\\\r?\n", "", read_text(path)).splitlines():
+        if line := re.sub(r"(^|\s)#.*", "", raw).strip():
+            yield path.parent, line
+            included = _INCLUDE.fullmatch(line)
+            if included and "://" not in included[1] and (path.parent / included[1]).resolve() not in seen:
+                yield from lines_of(path.parent / included[1], seen)
+
+
+def digest_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    for file in [path] if path.is_file() else sorted(path.rglob("*")):
+        parts = file.relative_to(path).parts
+        if file.is_file() and not any(part in _NOT_SOURCE or part.endswith(".egg-info") for part in parts):
+            with file.open("rb") as opened:
+                digest.update(repr(parts).encode() + hashlib.file_digest(opened, "sha256").digest())
+    return digest.hexdigest()
+
+
+def from_requirements(file: Path, frozen: bool) -> Recipe:
+    recipe = Recipe(["-r", str(file)])
+    for folder, line in lines_of(file, set()):
+        recipe.parts.append(line)
+        option = _OPTION.match(line)
+        named = re.split(r"[\[;]", line[option.end() if option else 0 :])[0].strip()
+        named = re.sub("^file:(//)?", "", named)
+        if "://" in named or not (
+            option or named.startswith(".") or "/" in named or named.endswith(_ARCHIVES)
+        ):
+            continue
+        if local := next((path for path in (Path(named), folder / named) if path.exists()), None):
+            editable = bool(option and option["editable"])
+            in_place = editable and (local.is_absolute() or not frozen)
+            recipe.parts.append(str(local.resolve()) if in_place else digest_of(local))
+            # The job's own copy of its code goes away with the job.
+            recipe.needs_source |= editable and not in_place
+    return recipe
+
+
+def from_pyproject(file: Path, extras: list[str]) -> Recipe:
+    """Only its dependencies are installed, where it lists them, so that editing code needs no new build."""
+    project, folder = tomllib.loads(read_text(file)).get("project"), file.resolve().parent
+    if project is None or {"dependencies", "optional-dependencies"} & set(project.get("dynamic", ())):
+        wanted = f"[{','.join(extras)}]" if extras else ""
+        return Recipe([f"{folder}{wanted}"], [wanted, digest_of(folder)])
+    optional, needs, pending = project.get("optional-dependencies", {}), [], list(extras)
+    for extra in pending:
+        if extra not in optional:
+            raise ValueError(f"it has no extra {extra}, only: {', '.join(optional) or 'none'}")
+        for need in optional[extra]:
+            own = re.fullmatch(rf"{re.escape(project.get('name', ''))}\s*\[(.*)\]", need)
+            pending += [name for name in re.findall(r"[\w.-]+", own[1]) if name not in pending] if own else []
+            needs += [] if own else [need]
+    needs = sorted({*project.get("dependencies", []), *needs})
+    paths = [str(path) for path in (folder / "src", folder) if path.is_dir()]
+    return Recipe(["--", *needs] if needs else [], needs, python_path=paths)
+
+
+def run(*argv: object, cwd: Path | None = None) -> None:
+    print("$", shlex.join(map(str, argv)), flush=True)
+    if code := subprocess.call(list(map(str, argv)), cwd=cwd):
+        sys.exit(code)
+
+
+def build(prefix: Path, recipe: Recipe, order: dict[str, Any]) -> None:
+    shutil.rmtree(prefix, ignore_errors=True)
+    try:
+        run(sys.executable, "-m", "venv", prefix)
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(prefix)}))
+        lines = [f"import site; site.addsitedir({path!r})\n" for path in order["inherit"]]
+        (packages / "~gpufleet-inherited.pth").write_text("".join(lines))
+        source = shutil.copytree(".", prefix / "source", symlinks=True) if recipe.needs_source else None
+        if recipe.arguments:
+            quiet = ("--disable-pip-version-check", "--no-input")
+            run(
+                prefix / "bin" / "python", "-P", "-m", "pip", "install", *quiet, *recipe.arguments, cwd=source
+            )
+        if not (order["inherit"] or (packages / "gpufleet").exists()):
+            (packages / "gpufleet").symlink_to(order["gpufleet"])  # For `gpufleet.report`.
+        os.sync()
+        (prefix / "ready").touch()
+    finally:
+        if not (prefix / "ready").exists():
+            shutil.rmtree(prefix, ignore_errors=True)
+
+
+def main(order: dict[str, Any]) -> None:
+    file = Path(order["file"])
+    try:
+        if order["is_pyproject"]:
+            recipe = from_pyproject(file, order["extras"])
+        else:
+            recipe = from_requirements(file, order["frozen"])
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        sys.exit(f"Error: can't use {file}: {error}")
+    sources = {name: value for name, value in os.environ.items() if name.startswith("PIP_")}
+    parts = [sys.version, sys.base_prefix, order["inherit"], sorted(sources.items()), recipe.parts]
+    prefix = Path(order["cache"], hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16])
+    began_s, built = time.monotonic(), False
+    with open(prefix.with_suffix(".lock"), "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"Another job has environment {prefix.name} in hand; waiting for it.", flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if built := not (prefix / "ready").exists():
+            print(f"Building environment {prefix.name} from {file}.", flush=True)
+            build(prefix, recipe, order)
+        (prefix / "ready").touch()
+    took = f"Built environment {prefix.name} in {time.monotonic() - began_s:.0f} s."
+    said = took if built else f"Using environment {prefix.name}, which this node has built already."
+    print(said, flush=True)
+    result = {"prefix": str(prefix), "python_path": recipe.python_path, "said": said}
+    Path(order["result"]).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

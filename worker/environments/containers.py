@@ -1,0 +1,71 @@
+"""Running a job in a container. The job's own account calls Docker or Podman, so it gains no rights."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from gpufleet.errors import UserError
+from gpufleet.wire import CardReading, Order
+from worker.accounts import Account
+
+_PULL = '"$0" image inspect "$1" > /dev/null 2>&1 && echo "This node has $1 already." || exec "$0" pull "$1"'
+_REMOVE = '"$0" rm --force "$1"; left=$("$0" ps --all --quiet --filter "name=$1") && [ -z "$left" ]'
+# These would change what the client itself does, so they go by value. The rest stay out of `ps`.
+_OF_THE_CLIENT = ("PATH", "HOME", "LD_", "XDG_", "DOCKER_", "CONTAINER", "TMPDIR")
+
+
+def engine() -> str | None:
+    """Podman first, as it needs no daemon and no rights. Docker's client alone is of no use."""
+    has_daemon = os.environ.get("DOCKER_HOST") or os.path.exists("/var/run/docker.sock")
+    return shutil.which("podman") or (shutil.which("docker") if has_daemon else None)
+
+
+def _engine() -> str:
+    if program := engine():
+        return program
+    raise UserError("This node has neither Docker nor Podman. Install one, or name another environment.")
+
+
+def pull(image: str) -> list[str]:
+    return ["/bin/sh", "-c", _PULL, _engine(), image]
+
+
+def removal(name: str) -> list[str]:
+    """Fails while the container is there. Docker's is no child of ours, so killing its client leaves it."""
+    return ["/bin/sh", "-c", _REMOVE, _engine(), name]
+
+
+def command(
+    name: str,
+    image: str,
+    argv: list[str],
+    cwd: Path,
+    env: dict[str, str],
+    secrets: Iterable[str],
+    mounts: dict[str, bool],
+    order: Order,
+    cards: list[CardReading],
+    account: Account | None,
+) -> tuple[list[str], dict[str, str]]:
+    """The command line, and the variables that it passes on by name. `mounts` says which are writable."""
+    program, real = _engine(), [card for card in cards if not card.simulated]
+    uid, gid = (account.uid, account.gid) if account else (os.getuid(), os.getgid())
+    words = [program, "run", "--rm", "--init", "--name", name, "--network=host", "--ipc=host"]
+    words += [f"--workdir={cwd}", f"--cpus={order.cpus:g}", "--entrypoint="]
+    words += [f"--memory={order.ram_cap_mb}m", f"--memory-swap={order.ram_cap_mb}m"] * bool(order.ram_cap_mb)
+    if Path(program).name == "podman":
+        words += ["--userns=keep-id"] * bool(uid) + [f"--device=nvidia.com/gpu={card.uuid}" for card in real]
+    else:
+        words += [f"--user={uid}:{gid}"]
+        words += [f'--gpus="device={",".join(card.uuid for card in real)}"'] * bool(real)
+    # CUDA images ask for every card unless told otherwise.
+    env = env | {
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(real)))),
+        "NVIDIA_VISIBLE_DEVICES": ",".join(card.uuid for card in real) or "void",
+    }
+    env.setdefault("HOME", "/tmp")
+    words += [f"--volume={path}:{path}:{'rw' if writable else 'ro'}" for path, writable in mounts.items()]
+    by_name = {key: value for key, value in env.items() if not key.startswith(_OF_THE_CLIENT)}
+    words += [f"--env={key}" if key in by_name else f"--env={key}={value}" for key, value in env.items()]
+    return [*words, *(f"--env={key}" for key in secrets), image, *argv], by_name

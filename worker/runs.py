@@ -1,0 +1,110 @@
+"""Getting a launch's software ready, and describing to its supervisor what to start."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpufleet.spec import JobSpec
+from gpufleet.units import MIB
+from gpufleet.wire import CardReading, Order
+from worker import environment, mps
+from worker.accounts import Account
+from worker.environments import containers, prefixes
+from worker.environments.setup import Setup
+from worker.site import Site
+from worker.supervisor.cgroups import Cgroup
+from worker.supervisor.folder import LaunchFolder
+
+
+@dataclass
+class Run:
+    site: Site
+    folder: LaunchFolder
+    order: Order
+    spec: JobSpec
+    account: Account | None
+    say: Callable[[str, str], None]
+    argv: list[str]
+    cwd: Path
+    _prefix: Path | None = None
+    _python_path: list[str] = field(default_factory=list)
+
+    def set_up(self) -> None:
+        """A rider only passes on what its carrier prints, so it needs no environment."""
+        wanted = self.spec.environment
+        if wanted is None or self.order.carrier:
+            return
+        setup = Setup(self.site.home, self.folder, self.order, self.spec, self.account, self.order.secrets)
+        if wanted.needs_setup:
+            self.say("setup", f"Setting up its environment, {wanted}.")
+        if wanted.image:
+            setup.pull(wanted.image)
+        elif wanted.recipe:
+            built = setup.build(self.cwd)
+            self._prefix, self._python_path = built.prefix, built.python_path
+            self.say("set_up", built.said)
+        else:
+            self._prefix = prefixes.find(wanted, environment.of_account(self.account))
+            if self.spec.kind != "command":
+                prefixes.check_trainer(self._prefix)
+
+    def describe(self, cards: list[CardReading]) -> dict[str, Any]:
+        order, spec = self.order, self.spec
+        own = environment.variables_of(spec, order, self.folder, cards, self.site.address)
+        image = spec.environment and spec.environment.image
+        # Each rider has its own limits in time, and the server ends a hold.
+        is_timed = not order.riders and spec.kind != "hold"
+        return {
+            **(self._in_container(image, own, cards) if image else self._on_host(own, cards)),
+            "cwd": str(self.cwd),
+            "account": self.account and asdict(self.account),
+            "cpus": order.cpus,
+            # A rider only prints, and measuring it would cost its carrier time.
+            "measured": order.carrier is None and spec.kind != "hold",
+            "ram_mb": order.ram_cap_mb,
+            "time_limit_s": spec.time_limit if is_timed else None,
+            "silence_limit_s": spec.silence_limit if is_timed else None,
+            "grace_s": spec.grace,
+            "lease_s": order.lease_s,
+            "contact_file": str(self.site.contact_file),
+            "log_cap_bytes": self.site.settings.log_cap * MIB,
+        }
+
+    def _on_host(self, own: dict[str, str], cards: list[CardReading]) -> dict[str, Any]:
+        argv, env = self.argv, environment.on_host(self.account) | own
+        if self._python_path:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [*self._python_path, env.get("PYTHONPATH")]))
+        if self._prefix:
+            argv, env = prefixes.enter(self._prefix, argv, env)
+        if self.site.settings.mps:
+            env |= mps.environment(self.site.home, self.order, cards)
+        return {"argv": argv, "env": env, "cgroup": self._make_cgroup()}
+
+    def _in_container(self, image: str, own: dict[str, str], cards: list[CardReading]) -> dict[str, Any]:
+        """The engine enforces its limits."""
+        name, order = f"gpufleet-{self.folder.path.name}", self.order
+        mounts = dict.fromkeys(order.datasets.values(), False) | {str(self.folder.work): True}
+        mounts |= {self.spec.workdir: True} if self.spec.workdir else {}
+        argv, passed = containers.command(
+            name, image, self.argv, self.cwd, own, order.secrets, mounts, order, cards, self.account
+        )
+        client = environment.of_account(self.account)
+        return {
+            "argv": argv,
+            "env": client | passed,
+            "cleanup": {"argv": containers.removal(name), "env": client},
+        }
+
+    def _make_cgroup(self) -> dict[str, Any] | None:
+        if self.site.cgroups is None:
+            return None
+        arguments = self.site.cgroups.child(self.folder.path.name)
+        try:
+            Cgroup(**arguments).create(self.order.cpus, self.order.ram_cap_mb)
+        except OSError as error:
+            Cgroup(**arguments).remove()
+            self.say("no_cgroup", f"Its limits are enforced by watching, as its cgroup failed: {error}.")
+            return None
+        return arguments

@@ -1,0 +1,98 @@
+"""The worker's side of a supervisor: starting one, asking it to stop, and clearing up if it dies."""
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from gpufleet.states import Reason
+from worker.supervisor import processes
+from worker.supervisor.cgroups import Cgroup
+from worker.supervisor.folder import LaunchFolder, private
+
+STUCK_AFTER_S = 5.0
+
+_START = (
+    "import sys; sys.path.append(sys.argv[1]); from worker.supervisor.main import main; main(sys.argv[2])"
+)
+
+
+class NotStarted(Exception):
+    def __init__(self, reason: Reason, detail: str = "", exit_code: int | None = None) -> None:
+        self.ending = {"reason": reason.value, "detail": detail, "exit_code": exit_code}
+
+
+def lock(folder: LaunchFolder) -> IO[str]:
+    """A supervisor holds the lock for life, so taking it means that none is running."""
+    file = open(folder.lock, "w", opener=private)  # noqa: SIM115 (the caller's `with` closes it)
+    fcntl.flock(file, fcntl.LOCK_EX)
+    return file
+
+
+def spawn(folder: LaunchFolder, held: IO[str], secrets: dict[str, str]) -> None:
+    """Secrets go through a pipe, so that they never touch this host's disk."""
+    try:
+        with open(folder.path / "supervisor.err", "w", opener=private) as errors:
+            subprocess.run(
+                [sys.executable, "-I", "-S", "-c", _START, Path(__file__).parents[1], folder.path],
+                input=json.dumps(secrets).encode(),
+                stdout=errors,
+                stderr=errors,
+                cwd="/",
+                env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
+                pass_fds=[held.fileno()],
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise NotStarted(Reason.NODE_FAULT, f"The node could not start a supervisor: {error}.") from None
+
+
+def supervisor_of(folder: LaunchFolder) -> processes.Process | None:
+    started = folder.read("started")
+    return processes.identified(started) if started else None
+
+
+def ask_to_stop(folder: LaunchFolder, request: dict[str, Any]) -> None:
+    if folder.has("stop") or not folder.path.exists():
+        return
+    try:
+        folder.write("stop", request, durable=False)
+        number = signal.SIGUSR1
+    except OSError:
+        number = signal.SIGTERM  # The disk is full. This stops the job too.
+    if supervisor := supervisor_of(folder):
+        processes.send([supervisor], number)
+
+
+def cgroup_of(folder: LaunchFolder) -> Cgroup | None:
+    arguments = (folder.read("run") or {}).get("cgroup")
+    return Cgroup(**arguments) if arguments else None
+
+
+def clear_up(folder: LaunchFolder, launch_id: str, on_stuck: Callable[[str], None]) -> dict[str, Any]:
+    """The ending, for a supervisor that is gone and left no exit status."""
+    started = folder.read("started")
+    errors = folder.path / "supervisor.err"
+    last_words = "".join(errors.read_text(errors="replace").splitlines()[-1:]) if errors.exists() else ""
+    if not folder.has("started"):
+        return {"reason": Reason.NODE_FAULT.value, "detail": f"Its supervisor did not start. {last_words}"}
+    if not started or started["boot_id"] != processes.boot_id():
+        return {"reason": Reason.NODE_LOST.value, "detail": "The host restarted while it ran."}
+    cgroup, since_s = cgroup_of(folder), time.monotonic()
+    while left := [*processes.marked_with(launch_id), *(cgroup.members() if cgroup else [])]:
+        processes.send(left, signal.SIGKILL)
+        if time.monotonic() > since_s + STUCK_AFTER_S:
+            on_stuck(f"process {left[0].pid} did not end on SIGKILL")
+        time.sleep(0.1)
+    while trouble := processes.run_cleanup(folder.read("run") or {}):
+        on_stuck(trouble)
+        time.sleep(1)
+    on_stuck("")
+    detail = f"Its supervisor was killed, so the job was stopped too. {last_words}"
+    return {"reason": Reason.SUPERVISOR_LOST.value, "detail": detail.strip()}
