@@ -349,8 +349,6 @@ class JobSpec(Strict):
 
     @property
     def command_line(self) -> str:
-        if self.kind == "hold":
-            return "nothing: it holds cards to use by hand"
         if self.adapter:
             return f"LoRA fine-tune of {self.adapter.base_model}"
         if self.ddp and self.ddp.entry:

@@ -61,8 +61,8 @@ class Run:
             "cwd": str(self.cwd),
             "account": self.account and asdict(self.account),
             "cpus": order.cpus,
-            # A rider only prints, and measuring it would cost its carrier time.
-            "measured": order.carrier is None and spec.kind != "hold",
+            # A rider only prints, a hold only sleeps, and of a container we may see only the client.
+            "measured": not (order.carrier or spec.kind == "hold" or image),
             "ram_mb": order.ram_cap_mb,
             "time_limit_s": spec.time_limit if is_timed else None,
             "silence_limit_s": spec.silence_limit if is_timed else None,

@@ -64,7 +64,7 @@ class SubmitForm(forms.Form):
     )
     secrets = _text("Secrets", "HF_TOKEN", "Names, from your account or the project.")
     datasets = _text("Data sets", "imagenet", "It goes to a node that has them.")
-    max_parallel = _text("At once", "all", "Of a sweep's jobs.")
+    max_parallel = _text("Sweep jobs at once", "all")
     notify = _text("Notify", "as your account says")
     base_model = _text(
         "Base model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name, or a folder on the hosts."

@@ -27,7 +27,7 @@ def test_a_paused_job_is_passed_over_and_a_raised_one_goes_first(api, host):
     assert "Only a queued job" in act(api, running, "pause")["detail"]
     act(api, paused, "pause")
     act(api, raised, "priority", priority=90)
-    assert "gpufleet resume" in api.job(paused)["placement"]["summary"]
+    assert "paused" in api.job(paused)["placement"]["summary"]
     for job in (running, raised, plain):
         assert node.start() == [job]
         node.end(job)

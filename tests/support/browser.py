@@ -22,6 +22,9 @@ def log_in(browser, lab, **options):
     page = browser.new_context(base_url=lab.url, **options).new_page()
     page.problems = []
     page.on("pageerror", lambda error: page.problems.append(str(error)))
-    page.on("console", lambda line: line.type == "error" and page.problems.append(line.text))
+    page.on(
+        "console",
+        lambda line: line.type == "error" and page.problems.append(f"{line.text} {line.location['url']}"),
+    )
     page.goto(lab.post("/login-links")["url"])
     return page

@@ -152,7 +152,7 @@ class Supervisor:
                 code = self.main.returncode = os.waitstatus_to_exitcode(status)
                 self.exit_code = code if code >= 0 else 128 - code
                 self.duration_s = now_s() - self.started_s
-                if self.meter.peak_ram_mb is None:
+                if self.meter.peak_ram_mb is None and self.run["measured"]:
                     self.meter.peak_ram_mb = usage.ru_maxrss // 1024
                 if not self.stopped_for:
                     self.kill_at_s = now_s() + min(self.run["grace_s"], STRAY_GRACE_S)

@@ -52,7 +52,7 @@ def _part(simulated: bool, days: schemas.Usage, *groups: schemas.Usage) -> dict[
                 "by": group.by,
                 "rows": own,
                 "top": max(row.allocated_gpu_hours for row in own),
-                "top_wait": max(row.mean_wait_s or 0 for row in own),
+                "top_wait": max(60, *(row.mean_wait_s or 0 for row in own)),
             }
             for group in groups
             if (own := [row for row in group.rows if row.simulated == simulated])

@@ -202,7 +202,7 @@ def _charged_once(riders: list[scheduler.Running], held: scheduler.Allocation) -
 def _as_of(known: _Known, parents: list[int], admins: set[str], now_s: float) -> scheduler.Job:
     job = known.job
     if known.paused:
-        return replace(job, held=f"It is paused. `gpufleet resume {job.id}` lets it start.")
+        return replace(job, held="It is paused, and waits to be resumed.")
     admin = job.user in admins or known.work.command == terms.HOLD
     if not (parents or known.avoid or job.admin != admin):
         return job
