@@ -8,9 +8,10 @@ install: .venv/installed
 run: install
 	$(BIN)/gpufleet up --demo $(ARGS)
 
-# Most tests wait on other processes, so two run at a time.
+# Most tests wait on other processes, so two run at a time. Those processes start faster from bytecode.
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m compileall -q fleet gpufleet scheduler trainer worker
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -173,10 +173,11 @@ def main():
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--max-length", type=int, default=160)
+    parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     settings = {"base_model": given.model, "dataset": str(given.dataset.resolve()), "steps": given.steps}
     settings |= {"batch_size": given.batch_size, "max_length": given.max_length, "lr": 1e-3, "rank": 8}
-    settings["target_modules"] = ["q_proj", "v_proj"]
+    settings |= {"target_modules": ["q_proj", "v_proj"], "seed": given.seed}
     transformers.AutoModelForCausalLM.from_pretrained(given.model)
     with tempfile.TemporaryDirectory() as folder:
         caches = {

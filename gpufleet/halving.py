@@ -4,8 +4,9 @@ import math
 from collections.abc import Collection
 
 # The share of its steps that an adapter has done at each rung. With these, a sweep of four or more that
-# moves in step uses under half of the samples.
-RUNGS = (0.2, 0.4, 0.8)
+# moves in step uses half of the samples at most. A third rung would save little, and would pick between
+# the finalists while their curves can still cross.
+RUNGS = (0.25, 0.5)
 
 
 def rung_at(step: int, total_steps: int) -> int | None:

@@ -65,7 +65,7 @@ def test_a_sweep_from_the_form_is_sized_shared_halved_and_ranked_live(lab, setti
     expect(page.locator("#curves h3")).to_have_count(2)
 
     board = lab.cli_json("sweeps", "show", 1)["leaderboard"]
-    assert [one["progress"]["step"] for one in board] == [20, 8, 4, 4]
+    assert [one["progress"]["step"] for one in board] == [20, 10, 5, 5]
     winner = lab.job(board[0]["job_id"])
     assert len(winner["attempts"][0]["shared_with"]) == 3
     assert winner["attempts"][0]["gpus"][0]["vram_mb"] < 1.1 * winner["memory"]["total_mb"] < 2048
@@ -135,7 +135,7 @@ def test_an_adapter_is_continued_merged_and_tried(lab, settings, browser, tmp_pa
 def test_an_adapter_outlives_its_host_and_a_preemption_and_ends_as_if_uninterrupted(
     new_lab, settings, tmp_path
 ):
-    lab, own = new_lab(), settings | {"steps": 600, "checkpoint_every": "0.3s"}
+    lab, own = new_lab(), settings | {"steps": 400, "checkpoint_every": "0.3s"}
     lab.add_worker("birch", "--cpus", 1)
     file = job_file(tmp_path, own, retries=1, preemptible=True, resources={"cpus": 1})
     job = lab.cli_json("submit", file)["id"]

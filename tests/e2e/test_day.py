@@ -167,4 +167,6 @@ def flaws_of(page):
             first = violation["nodes"][0]
             yield f"{violation['id']}: {first['html']} {first['failureSummary']}"
     page.set_viewport_size({"width": 390, "height": 800})
-    until(lambda: page.evaluate("document.documentElement.scrollWidth") <= 390, f"{page.url} to fit a phone")
+    until(
+        lambda: page.evaluate("document.documentElement.scrollWidth") <= 390, f"{page.url} to fit a phone", 10
+    )

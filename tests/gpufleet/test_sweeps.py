@@ -66,9 +66,9 @@ def test_a_value_stays_text_in_a_shell_command(value):
 
 
 @pytest.mark.parametrize("size", range(4, 40))
-def test_halving_a_sweep_that_moves_in_step_uses_under_half_of_its_samples(size):
+def test_halving_a_sweep_that_moves_in_step_uses_at_most_half_of_its_samples(size):
     left, used, before = list(range(size)), 0, 0
     for share in (*halving.RUNGS, 1):
         used, before = used + len(left) * (share - before), share
         left = [loss for loss in left if halving.goes_on(loss, [other for other in left if other != loss])]
-    assert used < size / 2 and left[0] == 0
+    assert used <= size / 2 and left[0] == 0

@@ -147,14 +147,14 @@ def test_early_stopping_halves_a_sweep_at_each_rung_and_keeps_the_best(job):
     rates = [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3]
     sweep = [job(lr=lr, steps=20, ticket={"contest": "s"}) for lr in rates]
     train(*sweep)
-    assert [one.summary["steps"] for one in sweep] == [4, 4, 4, 4, 8, 8, 16, 20]
+    assert [one.summary["steps"] for one in sweep] == [5, 5, 5, 5, 10, 10, 20, 20]
     assert "number 8 of 8" in sweep[0].log
     assert distance(sweep[-1].weights, train(job(lr=rates[-1], steps=20)).weights) < TOLERANCE
 
 
 def test_rivals_in_other_processes_count_too(job, tmp_path):
     (tmp_path / "rivals").write_text('{"1": {"far": 0.01}}')
-    assert train(job(steps=20, ticket={"contest": "s", "rivals": tmp_path / "rivals"})).summary["steps"] == 8
+    assert train(job(steps=20, ticket={"contest": "s", "rivals": tmp_path / "rivals"})).summary["steps"] == 10
 
 
 @given(st.lists(st.integers(2, 300), min_size=1, max_size=40), st.integers(1, 2000), st.floats(0, 1e4))
