@@ -18,6 +18,7 @@ from gpufleet.files import relative_parts
 from gpufleet.units import MIB, show_bytes
 
 MAX_CODE_BYTES = 512 * MIB
+MAX_DEPTH = 100
 IGNORE_FILES = (".gitignore", ".gpufleetignore")
 _NEVER = (".git", "__pycache__")
 
@@ -80,6 +81,8 @@ def select(sizes: dict[str, int], ignore_files: dict[str, str]) -> list[str]:
         return [*(rules or ()), *((folder, _parse(text)) for text in texts if text)]
 
     paths = {Path(*relative_parts(name)): size for name, size in sizes.items()}
+    if any(len(path.parts) > MAX_DEPTH for path in paths):
+        raise UserError(f"code: has folders nested over {MAX_DEPTH} deep; pick another folder")
     kept = {
         path: size
         for path, size in paths.items()

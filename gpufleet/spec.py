@@ -360,10 +360,6 @@ class JobSpec(Strict):
         return [name for name in self.env if is_assigned(name)]
 
     @property
-    def own_variables(self) -> dict[str, str]:
-        return {name: value for name, value in self.env.items() if not is_assigned(name)}
-
-    @property
     def named_dataset(self) -> tuple[str, str] | None:
         """The name, and the path within it, of an adapter's `dataset:NAME/PATH`."""
         if not (self.adapter and self.adapter.dataset.startswith(DATASET_PREFIX)):

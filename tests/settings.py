@@ -11,3 +11,5 @@ atexit.register(shutil.rmtree, _home, ignore_errors=True)
 from fleet.settings import *  # noqa: E402, F403
 
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+# Or else each new test client would list every static file.
+WHITENOISE_AUTOREFRESH = True

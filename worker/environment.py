@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from gpufleet import sweeps
+from gpufleet.fields import is_assigned
 from gpufleet.spec import JobSpec, dataset_variable
 from gpufleet.wire import CardReading, Order
 from worker.accounts import Account
@@ -40,7 +41,7 @@ def variables_of(
     env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(spec.grace))
     env |= {f"{library}_NUM_THREADS": str(math.ceil(order.cpus)) for library in _THREAD_VARIABLES}
     env |= _rendezvous(order, address)
-    env |= {name: sweeps.filled(value, data_paths(order)) for name, value in spec.own_variables.items()}
+    env |= own_variables(spec, order)
     env |= {dataset_variable(name): path for name, path in order.datasets.items()}
     return env | {
         LAUNCH_VARIABLE: folder.path.name,
@@ -53,6 +54,14 @@ def variables_of(
         "CUDA_VISIBLE_DEVICES": visible_devices(cards),
         **({"GPUFLEET_INPUT_DIR": str(folder.inputs)} if folder.inputs.exists() else {}),
         **({"GPUFLEET_SIMULATED": "1"} if any(card.simulated for card in cards) else {}),
+    }
+
+
+def own_variables(spec: JobSpec, order: Order) -> dict[str, str]:
+    return {
+        name: sweeps.filled(value, data_paths(order))
+        for name, value in spec.env.items()
+        if not is_assigned(name)
     }
 
 

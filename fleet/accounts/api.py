@@ -27,7 +27,7 @@ class TokenRequest(Strict):
 
 
 class OwnChanges(Strict):
-    email: people.Email = ""
+    email: people.Email | None = Field(None, description="Empty to remove it.")
 
 
 def tokens_of(user: User) -> QuerySet[Token]:

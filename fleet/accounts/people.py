@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+from django.contrib.auth import SESSION_KEY
+from django.contrib.sessions.models import Session
 from django.core.exceptions import ValidationError
 from django.core.validators import validate_email
 from pydantic import AfterValidator, Field
@@ -73,9 +75,19 @@ def change(by: User, user: User, changes: Changes) -> None:
         _apply(user, changes)
         if was_admin and not User.objects.filter(is_superuser=True, is_active=True).exists():
             raise Refusal(f"{user} is the last admin. Make someone else an admin first.")
+        if changes.active is False:
+            _shut_out(user)
         said = ", ".join(f"{key} {value}" for key, value in changes.model_dump(exclude_none=True).items())
         audit.record(by, f"Changed {user}: {said or 'nothing'}")
         news.changed(plan=True)
+
+
+def _shut_out(user: User) -> None:
+    """For good: switching them on again must not revive what a thief may have."""
+    user.tokens.all().delete()
+    for session in Session.objects.all():
+        if session.get_decoded().get(SESSION_KEY) == str(user.pk):
+            session.delete()
 
 
 def _apply(user: User, changes: Changes) -> None:

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from fleet.accounts.models import User
 from fleet.adapters.models import Adapter
 from fleet.adapters.sizing import MARGIN
 from fleet.jobs import submission
@@ -16,9 +17,9 @@ _USE = ["python", "-P", "-m", "trainer.adapters.use"]
 ANSWERS = "answers.json"
 
 
-def submit(adapter: Adapter, spec: JobSpec) -> Job:
+def submit(adapter: Adapter, spec: JobSpec, by: User) -> Job:
     """It runs with the code and variables of the adapter's job, so it is that owner's, whoever asks."""
-    return submission.submit(adapter.job.owner, spec)
+    return submission.submit(adapter.job.owner, spec, by=by)
 
 
 def continuing(adapter: Adapter, changes: dict[str, Any]) -> JobSpec:
@@ -61,7 +62,7 @@ def _using(adapter: Adapter, action: str, options: list[str], resources: dict[st
     if environment and trained.parsed.environment and trained.parsed.environment.recipe:
         environment = {"inherit": True, **environment}
     return JobSpec.parse(
-        {key: trained.spec.get(key) for key in ("project", "env", "secrets", "code", "workdir")}
+        {key: trained.spec.get(key) for key in ("project", "env", "secrets", "datasets", "code", "workdir")}
         | {
             "name": f"{action} {adapter.name}"[:200],
             "command": [*_USE, action, trained.pk, *options],

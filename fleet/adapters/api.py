@@ -143,5 +143,5 @@ def try_adapter(request: HttpRequest, adapter_id: int, body: Prompt) -> Status[s
 
 
 def _submitted(request: HttpRequest, adapter: Adapter, spec: JobSpec) -> Status[schemas.Job]:
-    job = actions.submit(adapter, spec)
+    job = actions.submit(adapter, spec, person(request))
     return Status(201, present.show_job(access.any_job(job.pk), person(request)))

@@ -11,7 +11,7 @@ from fleet.jobs import access, present, submission
 from fleet.jobs.models import Job
 from fleet.web.paging import Paging, responses
 from gpufleet import schemas
-from gpufleet.fields import Line
+from gpufleet.fields import MAX_ID, Line
 from gpufleet.spec import JobSpec
 from gpufleet.states import JobState
 
@@ -26,7 +26,7 @@ class JobFilter(Paging):
     state: list[JobState] = Field([], description="Repeat it for several.")
     owner: Line | None = None
     project: Line | None = None
-    sweep: int | None = None
+    sweep: int | None = Field(None, ge=1, le=MAX_ID)
     kind: Literal["command", "adapter", "ddp", "hold"] | None = None
     q: Line | None = Field(None, description="Part of a name, or an id.")
 

@@ -1,17 +1,34 @@
-"""Adding up how busy each attempt keeps its cards, from the readings as they come."""
+"""Adding up how much of a card each attempt holds, and how busy it keeps it."""
 
 from collections import defaultdict
 from statistics import fmean
 
 from django.conf import settings
-from django.db.models import F
+from django.db.models import F, QuerySet
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
-from fleet.inventory.models import Node
-from fleet.jobs.models import Attempt, Reservation
+from fleet.inventory.models import WHOLE_CARD_PPM, Node
+from fleet.jobs.models import Attempt, Launch, Reservation
 from gpufleet import wire
 from gpufleet.states import JobState, LaunchState
+
+
+def cards_in(held: QuerySet[Reservation]) -> float:
+    return sum(one.ppm for one in held) / WHOLE_CARD_PPM
+
+
+def share_out(carrier: Launch) -> None:
+    """Call whenever a rider has come or gone. Those aboard split the carrier's room evenly from now on."""
+    if not (cards := cards_in(carrier.reservations.all())):
+        return
+    now, aboard = timezone.now(), set(carrier.riders.holding().values_list("attempts", flat=True))
+    for attempt in Attempt.objects.filter(launches__carrier=carrier, state=JobState.RUNNING):
+        Attempt.objects.filter(pk=attempt.pk).update(
+            earlier_card_s=attempt.card_seconds(now),
+            cards_since=now,
+            cards=cards / len(aboard) if attempt.pk in aboard else 0,
+        )
 
 
 def record(node: Node, reading: wire.HostReading) -> None:

@@ -2,11 +2,15 @@
 
 from django.conf import settings
 
+import scheduler
 from fleet.accounts.auth import VIEWERS_LOOK
 from fleet.accounts.models import User
-from fleet.jobs.models import Project
-from fleet.web.errors import NotAllowed
+from fleet.inventory.overview import load_fleet
+from fleet.jobs.models import Job, Project
+from fleet.jobs.planning import terms
+from fleet.web.errors import NotAllowed, Refusal
 from gpufleet.spec import JobSpec
+from gpufleet.states import Reason
 from gpufleet.units import show_duration
 
 
@@ -37,3 +41,17 @@ def priority_of(user: User, spec: JobSpec) -> int:
         return min(spec.priority, user.highest_priority)
     check_priority(user, spec.priority)
     return spec.priority
+
+
+def check_again(job: Job) -> None:
+    """Before an ended job is queued again: much may have changed since it was submitted."""
+    if not job.owner.is_active:
+        raise Refusal(f"Job {job.pk} is of {job.owner}, who is switched off. Rerun it as your own.")
+    check_project(job.owner, job.project.name)
+    if job.is_hold:
+        check_hold(job.owner, "time_limit", job.parsed.time_limit or 0)
+    # Only one that never started can have ended for want of a node.
+    if job.reason == Reason.SETUP_FAILED and not (job.started_at or job.parsed.wait_for_hardware):
+        misfit = scheduler.check_fit(terms.read_request(job.request), terms.nodes_of(load_fleet()))
+        if misfit:
+            raise Refusal(f"{misfit.message} Rerun job {job.pk} with other resources.")

@@ -32,7 +32,7 @@ from gpufleet.units import show_size
 Sent = TypeVar("Sent", Job, Sweep)
 
 
-def submit(owner: User, spec: JobSpec, key: str = "") -> Job:
+def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) -> Job:
     """Once this returns, the job is on disk. The same `key` gives the same job again."""
     if spec.sweep:
         raise InvalidInput(("sweep", "makes several jobs; send it to POST /api/v1/sweeps"))
@@ -45,7 +45,8 @@ def submit(owner: User, spec: JobSpec, key: str = "") -> Job:
     with exclusive():
         if earlier := _sent_before(owner.jobs.all(), spec, key):
             return earlier
-        audit.record(owner, f"Submitted job {_store(job, notes).pk}")
+        _store(job, notes)
+        audit.record(by or owner, f"Submitted job {job.pk}" + (f" for {owner}" if by and by != owner else ""))
     return job
 
 
@@ -61,6 +62,7 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
         uploads.check(owner, variant)
         job, notes = _draft(owner, variant, hardware)
         job.name, job.params = variant.name or f"{_default_name(spec)} {sweeps.label(point)}"[:200], point
+        job.is_named &= not any(key.startswith("env.") for key in point)
         drafts.append((job, notes))
     with exclusive():
         if earlier := _sent_before(owner.sweeps.all(), spec, key):

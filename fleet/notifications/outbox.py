@@ -95,7 +95,7 @@ def _about(event: Event) -> Message | None:
 
 
 def _outcome(states: set[JobState]) -> str:
-    return next(one for one in (JobState.FAILED, JobState.CANCELLED, JobState.SUCCEEDED) if one in states)
+    return next(one for one in (JobState.FAILED, JobState.SUCCEEDED, JobState.CANCELLED) if one in states)
 
 
 def _link(path: str) -> str:

@@ -27,7 +27,8 @@ class Sums:
 
 
 def by_day(attempt: Attempt, until: datetime) -> Iterator[tuple[date, Sums]]:
-    start, cards = attempt.placed_at.astimezone(UTC), attempt.cards / attempt.sharers
+    start = attempt.placed_at.astimezone(UTC)
+    cards = attempt.card_seconds(until) / max(1e-6, (until - start).total_seconds())
     sums = Sums()
     if attempt.number == 1:
         sums = Sums(jobs=1, wait_s=attempt.waited_s, longest_wait_s=attempt.waited_s)

@@ -97,7 +97,7 @@ def run(admin: User, url: str) -> None:
 def _fine_tune(admin: User) -> dict[str, Any]:
     sha256, size = store_blob(f"{json.dumps(example)}\n".encode() for example in examples())
     Upload.register(sha256, size, admin)
-    training = {"steps": 40, "batch_size": 2, "max_length": 96, "lr": 1e-3, "rank": 8}
+    training = {"steps": 24, "batch_size": 2, "max_length": 96, "lr": 1e-3, "rank": 8}
     return {
         "name": "first-adapter",
         "kind": "adapter",

@@ -34,6 +34,7 @@ def me(
     on: Annotated[
         str | None, typer.Option(help="Of started,succeeded,failed,cancelled. [default: succeeded,failed]")
     ] = None,
+    email: Annotated[str | None, typer.Option(help="Yours, for destinations that send mail.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show or choose where you hear of your jobs."""
@@ -41,6 +42,8 @@ def me(
     from gpufleet.cli import output
 
     client = connect()
+    if email is not None:
+        client.request("PATCH", "/me", json={"email": email})
     wishes = client.call(schemas.Subscription, "GET", "/me/notifications")
     if destinations or on:
         chosen = [] if destinations == ["none"] else destinations or wishes.notify

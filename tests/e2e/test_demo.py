@@ -36,9 +36,9 @@ def test_the_demo_trains_an_adapter_live_that_stock_peft_loads(new_lab, browser,
     expect(page.locator("#active .state.queued").first).to_be_visible()
     page.get_by_role("link", name="first-adapter").click()
     chart = page.locator("#charts .panel").first
-    until(lambda: chart.count() and 1 < int(chart.get_attribute("data-points")) < 40, timeout_s=400)
+    until(lambda: chart.count() and 1 < int(chart.get_attribute("data-points")) < 24, timeout_s=400)
     until(lambda: "the adapter is ready" in lab.server.output, lambda: lab.server.output, timeout_s=400)
-    expect(chart).to_have_attribute("data-points", "40")
+    expect(chart).to_have_attribute("data-points", "24")
 
     zipfile.ZipFile(io.BytesIO(lab.http.get("/adapters/1/download").content)).extractall(tmp_path / "adapter")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)

@@ -35,7 +35,8 @@ def test_an_ending_is_told_once_to_those_who_asked(api, host, person, hook):
 
 def test_a_sweep_is_told_of_as_one(api, host, hook):
     node = host()
-    sweep, jobs = sweep_of(api, 3, name="search")
+    sweep, jobs = sweep_of(api, 4, name="search")
+    api.post(f"/jobs/{jobs.pop()}/cancel")
     node.start()
     for loss, job in enumerate(reversed(jobs)):
         assert titles(hook) == []

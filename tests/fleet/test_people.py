@@ -21,9 +21,10 @@ def test_a_new_person_gets_in_by_their_link_and_is_asked_for_a_password(api):
     assert "taken" in api.post("/users", {"username": "Ann"}).json()["detail"]
 
 
-def test_switching_a_person_off_ends_their_token_and_their_login(api, person):
+def test_switching_a_person_off_ends_their_token_and_their_login_for_good(api, person):
     ann = person("ann")
-    api.send("PATCH", "/users/ann", {"active": False})
+    for active in (False, True):
+        api.send("PATCH", "/users/ann", {"active": active})
     assert (ann.get("/me").status_code, ann.browser.get("/").status_code) == (401, 302)
 
 

@@ -2,6 +2,7 @@ import csv
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from django.db.models import F
 from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -9,6 +10,7 @@ from fleet.accounts.models import User
 from fleet.inventory.models import Node
 from fleet.jobs.models import Attempt, Job
 from tests.fleet.standins import card, plan
+from tests.fleet.test_sharing import ANSWER, job_file, succeed
 
 
 def rows(api, by="user", **filters):
@@ -73,3 +75,23 @@ def test_prometheus_can_parse_the_metrics_and_unknowns_are_left_out(api, host):
     assert found["gpufleet_jobs", "running"] == found["gpufleet_node_state", "online"] == 1
     assert found["gpufleet_gpu_memory_used_bytes", None] == 2**30
     assert ("gpufleet_gpu_temperature_celsius", None) not in found
+
+
+def test_adapters_split_their_card_only_while_they_share_it(api, host):
+    node = host(cards=[card()])
+    first = api.submit(None, **job_file(resources={"gpus": 1}))
+    node.answer(**ANSWER)
+    node.start()
+    Attempt.objects.update(
+        **dict.fromkeys(("placed_at", "cards_since"), timezone.now() - timedelta(hours=10))
+    )
+    late = api.submit(None, **job_file(resources={"gpus": 1}))
+    node.start()
+    assert api.job(late)["attempts"][0]["shared_with"] == [first]
+    Attempt.objects.update(
+        placed_at=F("placed_at") - timedelta(hours=2), cards_since=F("cards_since") - timedelta(hours=2)
+    )
+    for job in (late, first):
+        assert rows(api)["root"]["allocated_gpu_hours"] == pytest.approx(12, abs=0.05)
+        succeed(node, job)
+    assert rows(api)["root"]["allocated_gpu_hours"] == pytest.approx(12, abs=0.05)

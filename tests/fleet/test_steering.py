@@ -84,6 +84,23 @@ def test_a_capped_sweep_runs_that_many_has_one_eta_and_retries_only_its_failed(a
     assert api.get(f"/sweeps/{sweep}").json()["counts"] == {"succeeded": 1, "running": 2, "queued": 3}
 
 
+def test_a_capped_sweep_gives_its_place_by_priority_to_a_job_that_can_start(api, host):
+    node, _ = host(), host("cedar")
+    api.post("/nodes/cedar/cordon", {"reason": "dust"})
+    points = [{"resources.node": "cedar"}, {"priority": 10}, {"priority": 20}]
+    jobs = api.post("/sweeps", {"command": "true", "sweep": points, "max_parallel": 1}).json()["job_ids"]
+    plan()
+    assert node.start() == [jobs[2]]
+
+
+def test_a_retry_is_checked_like_a_submission(api, host, person):
+    host(cards=[card()])
+    hold = person("ann").submit(None, kind="hold", time_limit="20h")
+    act(api, hold, "extend", by="7d")
+    act(api, hold, "cancel")
+    assert "24 h ahead at most" in act(api, hold, "retry")["detail"]
+
+
 def test_a_hold_keeps_its_card_until_it_is_released_even_on_an_admins_node(api, host, person):
     node, ann = (
         host(cards=[card(0, name="NVIDIA GeForce GTX 1080 Ti"), card(1)], isolates=False),

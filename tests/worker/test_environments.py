@@ -42,7 +42,7 @@ def test_included_files_and_local_packages_count_and_other_code_does_not(folder)
         }
     )
     seen = [parts()]
-    for edit in ({"train.py": "2"}, {"more/base.txt": "idna"}, {"lib/a.py": "2"}):
+    for edit in ({"train.py": "2"}, {"more/base.txt": "idna"}, {"lib/src/build/a.py": "2"}):
         folder(edit)
         seen.append(parts())
     assert seen[0] == seen[1] != seen[2] != seen[3]

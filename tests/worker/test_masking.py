@@ -38,6 +38,10 @@ def test_a_secret_is_masked_as_programs_commonly_print_it():
     assert masked([secret], " ".join(printed).encode()).rstrip(b"=") == b"*** '***' \"***\" *** ***"
 
 
+def test_a_secret_is_masked_in_a_url():
+    assert masked(["a b/c+d="], b"a%20b/c%2Bd%3D a+b%2Fc%2Bd%3D a%20b%2Fc%2Bd%3D") == b"*** *** ***"
+
+
 def test_output_waits_only_while_it_could_be_a_secret():
     masker = Masker(["hunter2"])
     assert [masker.feed(part) for part in (b"step 1", b" hun", b"gry\n")] == [b"step 1", b" ", b"hungry\n"]

@@ -24,7 +24,7 @@ from typing import Any
 _INCLUDE = re.compile(r"(?:-r|-c|--requirement|--constraint)[\s=]*(\S+)")
 _OPTION = re.compile(r"(?P<editable>-e|--editable)[\s=]*|(?:-f|--find-links)[\s=]*|[\w.\[\],-]+\s*@\s*")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
-_NOT_SOURCE = (".git", "__pycache__", "build")
+_NOT_SOURCE = re.compile(r"^build/|(^|/)(\.git|__pycache__|[^/]*\.egg-info)/")
 
 
 @dataclass
@@ -48,6 +48,9 @@ def lines_of(path: Path, seen: set[Path]) -> Iterator[tuple[Path, str]]:
     seen.add(path.resolve())
     for raw in re.sub(r"\\\r?\n", "", read_text(path)).splitlines():
         if line := re.sub(r"(^|\s)#.*", "", raw).strip():
+            line = re.sub(
+                r"\$\{([A-Z0-9_]+)\}", lambda name: os.environ.get(name[1]) or name[0], line
+            )  # As pip does.
             yield path.parent, line
             included = _INCLUDE.fullmatch(line)
             if included and "://" not in included[1] and (path.parent / included[1]).resolve() not in seen:
@@ -57,10 +60,10 @@ def lines_of(path: Path, seen: set[Path]) -> Iterator[tuple[Path, str]]:
 def digest_of(path: Path) -> str:
     digest = hashlib.sha256()
     for file in [path] if path.is_file() else sorted(path.rglob("*")):
-        parts = file.relative_to(path).parts
-        if file.is_file() and not any(part in _NOT_SOURCE or part.endswith(".egg-info") for part in parts):
+        name = file.relative_to(path).as_posix()
+        if file.is_file() and not _NOT_SOURCE.search(name):
             with file.open("rb") as opened:
-                digest.update(repr(parts).encode() + hashlib.file_digest(opened, "sha256").digest())
+                digest.update(ascii(name).encode() + hashlib.file_digest(opened, "sha256").digest())
     return digest.hexdigest()
 
 

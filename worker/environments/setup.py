@@ -63,7 +63,11 @@ class Setup:
             "cache": str(self._cache()),
             "result": str(result),
         }
-        env = environment.of_account(self.account) | self.spec.own_variables | {"PYTHONUNBUFFERED": "1"}
+        env = (
+            environment.of_account(self.account)
+            | environment.own_variables(self.spec, self.order)
+            | {"PYTHONUNBUFFERED": "1"}
+        )
         self._run(
             [sys.executable, "-I", str(Path(__file__).with_name("build.py")), json.dumps(order)], cwd, env
         )

@@ -4,7 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Iterable
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 MASK = b"***"
 # A shorter line of a secret, such as a lone brace, would mask ordinary output.
@@ -14,6 +14,7 @@ LEAST_LINE = 8
 def forms_of(secret: str) -> set[bytes]:
     """As it is, line by line, and as Python, JSON, URLs and base64 write it."""
     texts = {secret, secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe="")}
+    texts |= {quote(secret), quote_plus(secret)}
     texts |= {line.strip() for line in secret.splitlines() if len(line.strip()) >= LEAST_LINE}
     return {text.encode() for text in texts if text} | {base64.b64encode(secret.encode()).rstrip(b"=")}
 

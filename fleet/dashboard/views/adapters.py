@@ -75,10 +75,10 @@ def act(request: HttpRequest, adapter_id: int) -> HttpResponse:
                     request, adapter_id, api.Prompt(prompt=form.get("prompt", "").replace("\r\n", "\n"))
                 )
             case "merge":
-                return redirect(actions.submit(row, actions.merging(row)))
+                return redirect(actions.submit(row, actions.merging(row), person(request)))
             case "continue":
                 changes = {name: form[name] for name in ("steps", "lr") if form.get(name)}
-                return redirect(actions.submit(row, actions.continuing(row, changes)))
+                return redirect(actions.submit(row, actions.continuing(row, changes), person(request)))
     except ValidationError as error:
         messages.error(request, str(InvalidInput.from_pydantic(error.errors())))
     except UserError as error:

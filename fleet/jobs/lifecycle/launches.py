@@ -8,7 +8,7 @@ from django.utils import timezone
 from fleet import news
 from fleet.accounts import audit
 from fleet.accounts.models import User
-from fleet.jobs import broker, ledger
+from fleet.jobs import broker, ledger, metering
 from fleet.jobs.lifecycle.jobs import QUEUED, RUNNING, cancel_descendants, conclude, end_job, record
 from fleet.jobs.models import Attempt, Job, Launch
 from fleet.locking import exclusive
@@ -125,6 +125,8 @@ def exited(launch: Launch, ending: wire.Ending) -> None:
         ):
             return
         ledger.release(launch)
+        if launch.carrier:
+            metering.share_out(launch.carrier)
         news.changed("nodes", plan=True)
         _part_company(launch, ending)
         if launch.abandoned:

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from django.conf import settings
-from django.db.models import Max, QuerySet
+from django.db.models import Max
 from django.utils import timezone
 
 import scheduler
 from fleet import news
-from fleet.inventory.models import WHOLE_CARD_PPM
 from fleet.inventory.overview import CardView, NodeView
-from fleet.jobs import broker, ledger
+from fleet.jobs import broker, ledger, metering
 from fleet.jobs.lifecycle.jobs import QUEUED, RUNNING, record
 from fleet.jobs.models import Attempt, Decision, Job, Launch, Reservation
 from fleet.locking import exclusive
@@ -35,7 +34,8 @@ def start(placed: Placed, parts: Sequence[tuple[NodeView, scheduler.Allocation]]
         for rank, (view, allocation) in enumerate(parts):
             attempt.launches.add(_launch(view, allocation, rank=rank, lease_s=_lease_s(attempt.job)))
         if cards:
-            _count_cards(attempt, Reservation.objects.filter(launch__attempts=attempt))
+            held = metering.cards_in(Reservation.objects.filter(launch__attempts=attempt))
+            Attempt.objects.filter(pk=attempt.pk).update(cards=held)
     return True
 
 
@@ -64,7 +64,7 @@ def board(placed: Placed, view: NodeView, carrier: Launch) -> bool:
             return False
         nothing = scheduler.Allocation(view.node.name)
         attempt.launches.add(_launch(view, nothing, carrier=carrier, lease_s=_lease_s(attempt.job)))
-        _count_cards(attempt, carrier.reservations.all())
+        metering.share_out(carrier)
         riders = carrier.riders.holding()
         count = riders.count()
         Attempt.objects.filter(launches__in=riders, sharers__lt=count).update(sharers=count)
@@ -105,10 +105,6 @@ def _new_attempt(placed: Placed, cards: Sequence[CardView]) -> Attempt | None:
     record(job_id, "placed", placement["summary"])
     news.changed("nodes")
     return attempt
-
-
-def _count_cards(attempt: Attempt, held: QuerySet[Reservation]) -> None:
-    Attempt.objects.filter(pk=attempt.pk).update(cards=sum(one.ppm for one in held) / WHOLE_CARD_PPM)
 
 
 def _launch(view: NodeView, allocation: scheduler.Allocation, **fields: Any) -> Launch:

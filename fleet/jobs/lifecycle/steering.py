@@ -1,5 +1,7 @@
 """What a person does to a job that is already in."""
 
+import contextlib
+
 from django.utils import timezone
 
 from fleet import news
@@ -11,6 +13,7 @@ from fleet.jobs.lifecycle.launches import cancel, stop
 from fleet.jobs.models import Job
 from fleet.locking import exclusive
 from fleet.web.errors import Refusal
+from gpufleet.errors import UserError
 from gpufleet.states import JobState, Reason
 from gpufleet.units import MAX_DURATION_S, exact_duration, show_duration
 
@@ -52,7 +55,7 @@ def retry(job: Job, by: User) -> None:
     """Its retries start afresh, and the jobs that were cancelled for its sake come back with it."""
     with exclusive():
         job.refresh_from_db()
-        permits.check_project(job.owner, job.project.name)
+        permits.check_again(job)
         if job.state not in _ENDED_BADLY:
             raise Refusal(f"Job {job.pk} has not failed. Try `gpufleet rerun`.")
         if parent := job.parents.filter(state__in=_ENDED_BADLY).first():
@@ -62,7 +65,12 @@ def retry(job: Job, by: User) -> None:
         for one in again:
             afresh = {"retries_used": 0, "cancel_requested": False, "avoid": {}, **NOT_ENDED}
             requeue(one.pk, JobState(one.state), f"Queued again by {by}.", **afresh)
-            again += one.children.filter(reason=Reason.PARENT_FAILED).exclude(parents__state__in=_ENDED_BADLY)
+            for child in one.children.filter(reason=Reason.PARENT_FAILED).exclude(
+                parents__state__in=_ENDED_BADLY
+            ):
+                with contextlib.suppress(UserError):
+                    permits.check_again(child)
+                    again.append(child)
         news.changed(plan=True)
 
 

@@ -164,7 +164,9 @@ class Attempt(models.Model):
     peak_ram_mb = models.PositiveIntegerField(null=True, blank=True)
 
     waited_s = models.FloatField(default=0, help_text="From being ready to being placed.")
-    cards = models.FloatField(default=0, help_text="How many it holds, counting shares as fractions.")
+    cards = models.FloatField(default=0, help_text="How many it holds now, counting shares as fractions.")
+    cards_since = models.DateTimeField(null=True, blank=True, help_text="When that last changed, if ever.")
+    earlier_card_s = models.FloatField(default=0, help_text="What it had held until then.")
     read_s = models.FloatField(default=0, help_text="For how long its cards have said how busy they are.")
     busy_s = models.FloatField(default=0, help_text="That time, weighted by how busy they were.")
     card_type = models.CharField(max_length=200, blank=True, help_text="Of its slowest card.")
@@ -184,6 +186,11 @@ class Attempt(models.Model):
 
     def __str__(self) -> str:
         return f"job {self.job_id}, attempt {self.number}"
+
+    def card_seconds(self, until: datetime) -> float:
+        return self.earlier_card_s + self.cards * max(
+            0, (until - (self.cards_since or self.placed_at)).total_seconds()
+        )
 
     @property
     def deadline(self) -> datetime:

@@ -106,11 +106,8 @@ class Snapshots:
             pk: _as_of(known, sorted(parents.get(pk, ())), admins, now_s)
             for pk, known in self._queued.items()
         }
-        return list(
-            caps.applied(
-                jobs, {pk: known.sweep_id for pk, known in self._queued.items() if known.sweep_id}
-            ).values()
-        )
+        sweep_of = {pk: known.sweep_id for pk, known in self._queued.items() if known.sweep_id}
+        return list(caps.applied(jobs, sweep_of, nodes).values())
 
     def _estimate(self, nodes: tuple[scheduler.Node, ...], now_s: float, re_estimate: int) -> None:
         ended = self.experience.ended

@@ -37,7 +37,7 @@ function valuesOf(form) {
     const [within, key] = inner ? [(values[first] ??= {}), inner] : [values, first];
     if (dataset.as === "list") (within[key] ??= []).push(...(checked ? [value] : []));
     else if (dataset.as === "pairs") within[key] = pairs(value);
-    else within[key] = type === "checkbox" ? checked : value || null;
+    else within[key] = type === "checkbox" ? checked : value || (type === "email" ? "" : null);
   }
   return values;
 }

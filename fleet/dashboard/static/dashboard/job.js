@@ -32,6 +32,7 @@ const refresh = watch([`job.${job}`], async () => {
     document.getElementById("raw").href = `${api}/logs?${query}`;
     [log, metrics].forEach((view) => view?.close());
     [log, metrics] = [new LogView(`${api}/logs`, query), new MetricsView(`${api}/metrics?${query}`)];
+    if (search.elements.q.value) log.search(search.elements.q.value);
   }
   await Promise.all([log?.refresh(), metrics?.refresh()]);
 });
@@ -49,5 +50,6 @@ search.addEventListener("submit", (event) => {
   else follow();
 });
 document.getElementById("follow").addEventListener("click", follow);
+search.elements.q.value ||= new URLSearchParams(location.search).get("q") ?? "";
 document.addEventListener("htmx:after:swap", () => wanted() !== shown && refresh());
 refresh();
