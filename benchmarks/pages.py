@@ -23,10 +23,10 @@ from tests.support.lab import Lab
 JOBS, QUEUED, SWEEPS = 100_000, 500, 2000
 PATHS = """
 / /jobs /jobs?q=resnet /jobs?q=nothing /jobs?owner=person7&state=failed /jobs?ended=2000 /jobs/50000 /sweeps
-/sweeps/1 /timeline /timeline?span=7+d /accuracy /adapters /reports /reports?since=2000-01-01 /projects
+/sweeps/2 /timeline /timeline?span=7+d /accuracy /adapters /reports /reports?since=2000-01-01 /projects
 /projects/project1 /people /audit /audit?q=nothing /account /nodes/birch /submit /metrics /admin/jobs/job/
 /api/v1/jobs /api/v1/jobs?q=nothing /api/v1/jobs?project=project3&state=failed&cursor=5000
-/api/v1/jobs?kind=hold /api/v1/sweeps /api/v1/sweeps/1 /api/v1/nodes /api/v1/adapters /api/v1/usage
+/api/v1/jobs?kind=hold /api/v1/sweeps /api/v1/sweeps/2 /api/v1/nodes /api/v1/adapters /api/v1/usage
 /api/v1/audit /api/v1/users /jobs/1 /api/v1/jobs/1/logs?offset=-262144 /api/v1/jobs/1/logs/search?q=nothing
 """
 
@@ -116,10 +116,10 @@ def main():
         with next(lab.home.glob("files/launches/*/*.log")).open("ab") as log:
             for _ in range(1000):
                 log.write(b"step 12345 of 99999, loss 0.12345, lr 0.0001, ok\n" * 20408)
-        fill(2000)
         lab.post(
             "/sweeps", command="sleep 900 # {n}", sweep={"n": list(range(QUEUED + 8))}, resources={"gpus": 1}
         )
+        fill(2000)
         time.sleep(5)
         few = {
             path: count_queries(path.replace("50000", "1000").replace("=2000", "=20", path.count("ended")))

@@ -1,7 +1,9 @@
 """The whole server as one ASGI application: pages, API, WebSockets, broker and background loops."""
 
 import asyncio
+import gc
 import os
+import sys
 from typing import Any
 
 from a2wsgi import WSGIMiddleware
@@ -43,6 +45,11 @@ async def _lifespan(receive: Receive, send: Send) -> None:
     mailboxes.open_on(asyncio.get_running_loop())
     broadcasting = asyncio.create_task(news.broadcast())
     background.start()
+    # A full collection would otherwise walk all of Django now and then, and stall every request meanwhile.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    # A request gives up the GIL at each row that it reads, and waits this long if the planner is at work.
+    sys.setswitchinterval(0.0005)
     await send({"type": "lifespan.startup.complete"})
     await receive()
     broadcasting.cancel()

@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Prefetch, QuerySet
 
 from fleet.accounts.models import User
-from fleet.jobs.models import Attempt, Job
+from fleet.jobs.models import Attempt, Job, Launch, Reservation
 from fleet.jobs.planning import forecasts
 from gpufleet import schemas
 from gpufleet.states import JobState, LaunchState, Reason
@@ -15,11 +15,12 @@ from gpufleet.states import JobState, LaunchState, Reason
 
 def jobs() -> QuerySet[Job]:
     """With all that `show_job` reads, so that a list takes a fixed number of queries."""
+    held = Reservation.objects.select_related("gpu")
     return Job.objects.select_related("owner", "project", "adapter").prefetch_related(
-        "attempts__decision",
-        "attempts__launches__node",
-        "attempts__launches__reservations__gpu",
-        "attempts__launches__carrier__reservations__gpu",
+        Prefetch("attempts", Attempt.objects.select_related("decision")),
+        Prefetch("attempts__launches", Launch.objects.select_related("node").defer("node__reading")),
+        Prefetch("attempts__launches__reservations", held),
+        Prefetch("attempts__launches__carrier__reservations", held),
         "attempts__launches__carrier__riders__attempts",
     )
 

@@ -67,7 +67,7 @@ def fleet(request: HttpRequest) -> HttpResponse:
 def node(request: HttpRequest, name: str) -> HttpResponse:
     row = node_named(name)
     view = load_fleet(Node.objects.filter(pk=row.pk))[0]
-    latest = row.launches.of_jobs().order_by("-attempts__pk").values_list("attempts__job", flat=True)[:15]
+    latest = row.launches.of_jobs().order_by("-placed_at").values_list("attempts__job", flat=True)[:15]
     jobs = present.jobs().filter(pk__in=list(latest)).order_by("-pk")
     context = {
         "view": view,

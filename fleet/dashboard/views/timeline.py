@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from django.db.models import Q
+from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
 
 from fleet.accounts.auth import person
+from fleet.accounts.models import User
 from fleet.dashboard.views.live import render_live
 from fleet.inventory.overview import load_fleet
 from fleet.jobs.models import Attempt, Job
+from fleet.jobs.models.projects import Owned
 from gpufleet.states import JobState
 
 SPANS_S = {"10 min": 600, "1 h": 3600, "6 h": 6 * 3600, "24 h": 86400, "7 d": 7 * 86400}
@@ -24,15 +29,26 @@ _Place = tuple[str, int | None]
 
 @dataclass
 class Bar:
-    job: Job
+    job_id: int
     kind: str
     start_s: float
     end_s: float | None
     """None where there is no estimate."""
-    name: str = ""
     left: float = 0
     width: float = 0
     lane: int = 0
+
+    def html(self, name: str, owner: str) -> str:
+        """A template would take longer over a thousand of these than all else on the page."""
+        endless = self.end_s is None
+        return format_html(
+            '<a class="span {}" href="/jobs/{}" style="{}" title="{}">{}</a>',
+            self.kind + " endless" * endless,
+            self.job_id,
+            f"left: {self.left:.2f}%; width: {self.width:.2f}%; --lane: {self.lane}",
+            f"#{self.job_id} {name}, {owner}: {self.kind}" + ", its end is unknown" * endless,
+            "✕ " * (self.kind == JobState.FAILED) + f"#{self.job_id} {name}",
+        )
 
 
 def timeline(request: HttpRequest) -> HttpResponse:
@@ -41,17 +57,18 @@ def timeline(request: HttpRequest) -> HttpResponse:
     from_s = now_s - span_s * PAST_SHARE
     bars: dict[_Place, list[Bar]] = defaultdict(list)
     for place, bar in (*_placed(from_s, now_s), *_forecast(now_s)):
-        bar.name = bar.job.name_for(person(request))
         bar.left = max(0, 100 * (bar.start_s - from_s) / span_s)
         bar.width = min(100, 100 * ((bar.end_s or float("inf")) - from_s) / span_s) - bar.left
         if bar.left < 100 and bar.width >= 0:
             bars[place].append(bar)
-    rows = []
+    rows, names = [], _names({bar.job_id for found in bars.values() for bar in found}, person(request))
     for view in load_fleet():
         name = view.node.name
         cards = [(card.gpu, bars[name, card.gpu.index]) for card in view.cards]
         for gpu, found in cards + ([(None, bars[name, None])] if bars[name, None] or not cards else []):
-            rows.append({"node": name, "gpu": gpu, "bars": found, "lanes": _assign_lanes(found)})
+            lanes = _assign_lanes(found)
+            drawn = SafeString("".join(bar.html(*names[bar.job_id]) for bar in found))
+            rows.append({"node": name, "gpu": gpu, "bars": drawn, "lanes": lanes})
     context = {
         "rows": rows,
         "spans": SPANS_S,
@@ -74,37 +91,37 @@ def _span_that_fits(now_s: float) -> int:
     return next((span_s for span_s in SPANS_S.values() if span_s >= 3 * typical_s), max(SPANS_S.values()))
 
 
-def _placed(from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
-    attempts = (
-        Attempt.objects.filter(Q(ended_at=None) | Q(ended_at__gt=datetime.fromtimestamp(from_s, UTC)))
-        .select_related("job__owner")
-        .prefetch_related(
-            "launches__node", "launches__reservations__gpu", "launches__carrier__reservations__gpu"
-        )
+def _names(ids: set[int], viewer: User) -> dict[int, tuple[str, str]]:
+    rows = Job.objects.filter(pk__in=ids).values_list(
+        "pk", "name", "is_named", "owner", "project", "owner__username"
     )
-    for attempt in attempts.order_by("-pk")[:MAX_JOBS]:
-        expected_s = attempt.job.forecast.get("finish_p50")
-        end_s = attempt.ended_at.timestamp() if attempt.ended_at else expected_s and max(expected_s, now_s)
-        for launch in attempt.launches.all():
-            indices: list[int | None] = [
-                reservation.gpu.index for reservation in launch.holder.reservations.all()
-            ]
-            for index in indices or [None]:
-                yield (
-                    (launch.node.name, index),
-                    Bar(attempt.job, attempt.state, attempt.placed_at.timestamp(), end_s),
-                )
+    return {
+        pk: (name if is_named or Owned.opens(viewer, owner_id, project_id) else f"job of {owner}", owner)
+        for pk, name, is_named, owner_id, project_id, owner in rows
+    }
+
+
+def _placed(from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
+    ended = Attempt.objects.filter(ended_at__gt=datetime.fromtimestamp(from_s, UTC)).order_by("-ended_at")
+    running = Attempt.objects.filter(state=JobState.RUNNING).order_by()
+    ids = [pk for rows in (running, ended) for pk in rows.values_list("pk", flat=True)[:MAX_JOBS]]
+    card = Coalesce("launches__reservations__gpu__index", "launches__carrier__reservations__gpu__index")
+    columns = ("launches__node__name", "job", "state", "placed_at", "ended_at", "job__forecast__finish_p50")
+    for node, job_id, state, placed_at, ended_at, expected_s, index in Attempt.objects.filter(
+        pk__in=ids
+    ).values_list(*columns, card):
+        end_s = ended_at.timestamp() if ended_at else expected_s and max(expected_s, now_s)
+        yield (node, index), Bar(job_id, state, placed_at.timestamp(), end_s)
 
 
 def _forecast(now_s: float) -> Iterator[tuple[_Place, Bar]]:
-    queued = Job.objects.filter(state=JobState.QUEUED).select_related("owner")
-    for job in queued.order_by("forecast__start_p50")[:MAX_JOBS]:
-        forecast = job.forecast
+    queued = Job.objects.filter(state=JobState.QUEUED).order_by("forecast__start_p50")
+    for pk, forecast in queued.values_list("pk", "forecast")[:MAX_JOBS]:
         for node, indices in forecast["places"] if forecast.get("start_p50") else []:
             for index in indices or [None]:
                 yield (
                     (node, index),
-                    Bar(job, "forecast", max(now_s, forecast["start_p50"]), forecast["finish_p50"]),
+                    Bar(pk, "forecast", max(now_s, forecast["start_p50"]), forecast["finish_p50"]),
                 )
 
 

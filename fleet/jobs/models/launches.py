@@ -66,7 +66,7 @@ class Launch(models.Model):
     class Meta:
         verbose_name_plural = "launches"
         ordering = ["rank"]
-        indexes = [models.Index(fields=["state", "node"])]
+        indexes = [models.Index(fields=["state", "node"]), models.Index(fields=["node", "placed_at"])]
 
     def __str__(self) -> str:
         return f"{str(self.pk)[:8]} on {self.node}"

@@ -49,7 +49,11 @@ class Owned:
 
     def is_open_to(self, user: User) -> bool:
         """Its settings, log, metrics and files."""
-        return user.is_superuser or user.pk == self.owner_id or self.project_id in user.project_roles
+        return self.opens(user, self.owner_id, self.project_id)
+
+    @staticmethod
+    def opens(user: User, owner_id: int, project_id: int) -> bool:
+        return user.is_superuser or user.pk == owner_id or project_id in user.project_roles
 
     def is_owned_by(self, user: User) -> bool:
         """For whatever runs code in the owner's name."""
