@@ -1,37 +1,94 @@
 """Jobs as the API shows them. The pages show these same objects, so the two can't disagree."""
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+from uuid import UUID
 
-from django.db.models import Prefetch, QuerySet
+from django.db.models import QuerySet
+from django.db.models.functions import Coalesce
 
 from fleet.accounts.models import User
+from fleet.inventory.models import Gpu, Node
 from fleet.jobs.models import Attempt, Job, Launch, Reservation
 from fleet.jobs.planning import forecasts
 from gpufleet import schemas
 from gpufleet.states import JobState, LaunchState, Reason
 
 
+@dataclass
+class _Whereabouts:
+    """Where an attempt is, or was."""
+
+    nodes: list[Node] = field(default_factory=list)
+    cards: list[tuple[Gpu, schemas.AttemptCard]] = field(default_factory=list)
+    riders: set[int] = field(default_factory=set)
+    preparing: bool = False
+
+
 def jobs() -> QuerySet[Job]:
-    """With all that `show_job` reads, so that a list takes a fixed number of queries."""
-    held = Reservation.objects.select_related("gpu")
-    return Job.objects.select_related("owner", "project", "adapter").prefetch_related(
-        Prefetch("attempts", Attempt.objects.select_related("decision")),
-        Prefetch("attempts__launches", Launch.objects.select_related("node").defer("node__reading")),
-        Prefetch("attempts__launches__reservations", held),
-        Prefetch("attempts__launches__carrier__reservations", held),
-        "attempts__launches__carrier__riders__attempts",
-    )
+    return Job.objects.select_related("owner", "project", "adapter")
+
+
+def show_job(job: Job, viewer: User) -> schemas.Job:
+    return show_all([job], viewer)[0]
 
 
 def show_jobs(ids: Sequence[int], viewer: User) -> list[schemas.Job]:
     found = jobs().in_bulk(ids)
-    return [show_job(found[pk], viewer) for pk in ids]
+    return show_all([found[pk] for pk in ids], viewer)
 
 
-def show_job(job: Job, viewer: User) -> schemas.Job:
-    latest, is_open = job.latest, job.is_open_to(viewer)
+def show_all(rows: Iterable[Job], viewer: User) -> list[schemas.Job]:
+    """In a fixed number of queries. Django's prefetching would take several times as long."""
+    found, attempts = list(rows), defaultdict(list)
+    every = list(Attempt.objects.filter(job__in=found).select_related("decision"))
+    places = _whereabouts([attempt.pk for attempt in every])
+    for attempt in every:
+        attempts[attempt.job_id].append((attempt, places[attempt.pk]))
+    return [_show(job, attempts[job.pk], viewer) for job in found]
+
+
+def _whereabouts(attempt_ids: list[int]) -> dict[int, _Whereabouts]:
+    launches = Launch.objects.filter(attempts__in=attempt_ids)
+    parts = list(
+        launches.values_list("attempts", "node", "carrier", "pk", Coalesce("carrier__state", "state"))
+    )
+    holders = {carrier or pk for _, _, carrier, pk, _ in parts}
+    held: dict[UUID, list[tuple[int, int, bool]]] = defaultdict(list)
+    for holder, *row in Reservation.objects.filter(launch__in=holders).values_list(
+        "launch", "gpu", "vram_mb", "whole"
+    ):
+        held[holder].append((row[0], row[1], bool(row[2])))
+    riders: dict[UUID | None, set[int]] = defaultdict(set)
+    for carrier, job_id in Launch.objects.filter(carrier__in=holders).values_list("carrier", "attempts__job"):
+        riders[carrier].add(job_id)
+    nodes = Node.objects.defer("reading").in_bulk({part[1] for part in parts})
+    gpus = Gpu.objects.in_bulk({row[0] for rows in held.values() for row in rows})
+    found: dict[int, _Whereabouts] = defaultdict(_Whereabouts)
+    for attempt_id, node_id, carrier, pk, state in parts:
+        place, node = found[attempt_id], nodes[node_id]
+        place.nodes.append(node)
+        place.riders |= riders[carrier]
+        place.preparing |= state == LaunchState.PREPARING
+        for gpu_id, vram_mb, whole in sorted(held[carrier or pk], key=lambda row: gpus[row[0]].index):
+            gpu = gpus[gpu_id]
+            card = schemas.AttemptCard(
+                node=node.name,
+                index=gpu.index,
+                type=gpu.type,
+                vram_mb=vram_mb or None,
+                whole=whole,
+                simulated=gpu.simulated,
+            )
+            place.cards.append((gpu, card))
+    return found
+
+
+def _show(job: Job, attempts: list[tuple[Attempt, _Whereabouts]], viewer: User) -> schemas.Job:
+    latest, is_open = attempts[-1][0] if attempts else None, job.is_open_to(viewer)
     return schemas.Job(
         id=job.pk,
         name=job.name_for(viewer),
@@ -39,7 +96,9 @@ def show_job(job: Job, viewer: User) -> schemas.Job:
         owner=job.owner.username,
         kind=job.kind,
         paused=job.paused,
-        hold=_hold(job),
+        hold=_hold(job, *attempts[-1])
+        if job.is_hold and job.state == JobState.RUNNING and attempts
+        else None,
         state=JobState(job.state),
         reason=Reason(job.reason) if job.reason else None,
         detail=job.detail if is_open else "",
@@ -50,7 +109,7 @@ def show_job(job: Job, viewer: User) -> schemas.Job:
         started_at=job.started_at,
         ended_at=job.ended_at,
         progress=show_progress(job.state, latest.progress if latest else {}),
-        attempts=[_show_attempt(attempt, is_open) for attempt in job.attempts.all()],
+        attempts=[_show_attempt(job, attempt, place, is_open) for attempt, place in attempts],
         placement=_placement(job, latest),
         eta=forecasts.eta_of(job, time.time(), is_open),
         adapter_id=job.adapter.pk if hasattr(job, "adapter") else None,
@@ -62,17 +121,15 @@ def show_job(job: Job, viewer: User) -> schemas.Job:
     )
 
 
-def _hold(job: Job) -> schemas.Hold | None:
-    attempt = job.latest
-    if not (job.is_hold and job.state == JobState.RUNNING and attempt and attempt.started_at):
+def _hold(job: Job, attempt: Attempt, place: _Whereabouts) -> schemas.Hold | None:
+    if not attempt.started_at:
         return None
-    [launch] = attempt.launches.all()
-    gpus = sorted((held.gpu for held in launch.reservations.all()), key=lambda gpu: gpu.index)
+    attempt.job, [node], gpus = job, place.nodes, [gpu for gpu, _ in place.cards]
     idle = [since for gpu in gpus if (since := gpu.long_idle_since)]
     devices = ",".join(gpu.uuid if gpu.mig_parent else str(gpu.index) for gpu in gpus)
     return schemas.Hold(
-        node=launch.node.name,
-        address=launch.node.host or launch.node.facts.get("hostname", ""),
+        node=node.name,
+        address=node.host or node.facts.get("hostname", ""),
         variables={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": devices},
         expires_at=attempt.deadline,
         idle_since=max(idle) if idle and len(idle) == len(gpus) else None,
@@ -90,48 +147,25 @@ def _placement(job: Job, latest: Attempt | None) -> schemas.Placement:
         return schemas.Placement(**latest.decision.placement)
     if not job.active:
         return schemas.Placement(summary="It ended before it was placed.")
-    return (
-        schemas.Placement(**job.wait)
-        if job.wait
-        else schemas.Placement(summary="It has just joined the queue.")
-    )
+    return schemas.Placement(**job.wait or {"summary": "It has just joined the queue."})
 
 
-def _show_attempt(attempt: Attempt, in_full: bool) -> schemas.Attempt:
-    launches = attempt.launches.all()
+def _show_attempt(job: Job, attempt: Attempt, place: _Whereabouts, in_full: bool) -> schemas.Attempt:
     return schemas.Attempt(
         number=attempt.number,
         state=JobState(attempt.state),
         reason=Reason(attempt.reason) if attempt.reason else None,
         detail=attempt.detail if in_full else "",
         exit_code=attempt.exit_code,
-        nodes=[launch.node.name for launch in launches],
-        gpus=[
-            schemas.AttemptCard(
-                node=launch.node.name,
-                index=reservation.gpu.index,
-                type=reservation.gpu.type,
-                vram_mb=reservation.vram_mb or None,
-                whole=reservation.whole,
-                simulated=reservation.gpu.simulated,
-            )
-            for launch in launches
-            for reservation in launch.holder.reservations.all()
-        ],
+        nodes=[node.name for node in place.nodes],
+        gpus=[card for _, card in place.cards],
         simulated=attempt.simulated,
         placed_at=attempt.placed_at,
         started_at=attempt.started_at,
         ended_at=attempt.ended_at,
         peak_vram_mb=attempt.peak_vram_mb,
         peak_ram_mb=attempt.peak_ram_mb,
-        setting_up=bool(
-            attempt.job.spec.get("environment")
-            and not attempt.ended_at
-            and any(launch.holder.state == LaunchState.PREPARING for launch in launches)
-        ),
+        setting_up=place.preparing and "environment" in job.spec and not attempt.ended_at,
         parallel=attempt.metrics.get("parallel"),
-        shared_with=sorted(
-            {rider.attempt.job_id for one in launches if one.carrier for rider in one.carrier.riders.all()}
-            - {attempt.job_id}
-        ),
+        shared_with=sorted(place.riders - {job.pk}),
     )

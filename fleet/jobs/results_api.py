@@ -80,7 +80,7 @@ def get_log(request: HttpRequest, job_id: int, query: Query[LogRange]) -> Any:
 
 @router.get("/jobs/{job_id}/logs/search", response=responses(schemas.Page[schemas.LogLine]))
 def search_log(request: HttpRequest, job_id: int, query: Query[LogSearch]) -> dict[str, Any]:
-    """A page covers 64 MiB at most, so it may be empty and still have a `next`."""
+    """A page covers 32 MiB at most, so it may be empty and still have a `next`."""
     launch, stream = query.find(request, job_id)
     if launch is None:
         return {"items": [], "next": None}

@@ -15,7 +15,7 @@ from gpufleet.units import MIB
 
 Stream = Literal["log", "setup", "metrics"]
 MAX_METRICS_LINE = 64 * 1024
-SEARCHED_AT_ONCE = 64 * MIB
+SEARCHED_AT_ONCE = 32 * MIB
 AROUND_A_MATCH = 1000
 
 

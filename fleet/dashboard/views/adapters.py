@@ -37,7 +37,7 @@ def adapter(request: HttpRequest, adapter_id: int) -> HttpResponse:
         children = present.jobs().filter(parents=row.job).order_by("-pk")[:50]
         tries = [job for job in children if actions.is_a_try(job) and job.is_open_to(user)][:TRIES_SHOWN]
         context |= {
-            "tries": [(present.show_job(job, user), actions.answers_of(job)) for job in tries],
+            "tries": list(zip(present.show_all(tries, user), map(actions.answers_of, tries), strict=True)),
             "card": registry.card_of(row),
         }
     return render_live(request, "adapter", context, parts=("tries",))

@@ -67,10 +67,10 @@ def job(request: HttpRequest, job_id: int) -> HttpResponse:
         "manages": row.is_managed_by(user),
         "acts": row.is_owned_by(user),
     }
-    if row.latest and (parallel := shown.attempts[-1].parallel):
+    if shown.attempts and (parallel := shown.attempts[-1].parallel) and (attempt := row.latest):
         context |= {
             "parallel": parallel,
-            "ranks": timelines(parallel, row.latest.metrics["moments"])[:RANKS_SHOWN],
+            "ranks": timelines(parallel, attempt.metrics["moments"])[:RANKS_SHOWN],
         }
     if row.is_open_to(user):
         files = entries_in(access.files_of(row, None), "")

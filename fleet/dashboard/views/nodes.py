@@ -43,7 +43,7 @@ def fleet(request: HttpRequest) -> HttpResponse:
     ]
     active = present.jobs().filter(state__in=ACTIVE)
     mine = active.filter(owner=user, state=JobState.QUEUED).order_by("-priority", "pk")[:JOBS_SHOWN]
-    starts = [job for job in (present.show_job(row, user) for row in mine) if job.eta.start_p50_s is not None]
+    starts = [job for job in present.show_all(mine, user) if job.eta.start_p50_s is not None]
     context = {
         "fleet": views,
         "cards": sum(len(view.cards) for view in views),
@@ -57,9 +57,7 @@ def fleet(request: HttpRequest) -> HttpResponse:
         "my_next": min(starts, key=lambda job: job.eta.start_p50_s or 0, default=None),
         "i_am_waiting": bool(mine),
         "concerns": attention.concerns(views),
-        "jobs": [
-            present.show_job(job, user) for job in active.order_by("-state", "-priority", "pk")[:JOBS_SHOWN]
-        ],
+        "jobs": present.show_all(active.order_by("-state", "-priority", "pk")[:JOBS_SHOWN], user),
     }
     return render_live(request, "fleet", context)
 
@@ -73,7 +71,7 @@ def node(request: HttpRequest, name: str) -> HttpResponse:
         "view": view,
         "node": row,
         "concerns": attention.concerns([view]),
-        "jobs": [present.show_job(job, person(request)) for job in jobs],
+        "jobs": present.show_all(jobs, person(request)),
         "events": row.events.order_by("-pk")[:15],
         "spans": SPANS_S,
         "has_lost_cards": any(card.gpu.missing for card in view.cards),

@@ -22,7 +22,7 @@ from gpufleet.states import JobState
 
 SPANS_S = {"10 min": 600, "1 h": 3600, "6 h": 6 * 3600, "24 h": 86400, "7 d": 7 * 86400}
 PAST_SHARE = 1 / 3
-MAX_JOBS = 1000
+MAX_JOBS = 500
 TICKS = 6
 _Place = tuple[str, int | None]
 
