@@ -20,7 +20,7 @@ from .job import Job, loss_and_weight
 from .meter import Report
 from .metrics import Metrics
 from .net.collective import CollectiveGroup
-from .net.group import Group
+from .net.group import Group, await_all
 from .net.link import Finished, PeerFailure, Regroup, Stopped
 from .net.session import Session
 from .place import card_name
@@ -44,6 +44,7 @@ class Engine:
         self.evaluation: dict[str, float] = {}
         self._group: Group | None = None
         self._batch: Batch | None = None
+        self._abandoned: list[Group] = []
         self._earlier_groups_bytes = 0
         self._terminated = False
         self._checkpointed_s = time.monotonic()
@@ -104,6 +105,7 @@ class Engine:
         before = self._group
         if before:
             before.abandon()
+            self._abandoned = [*(group for group in self._abandoned if group.is_working), before]
             self._earlier_groups_bytes += before.bytes_sent
         self._group = None
         view = self._session.link.next_view(after=before.view.generation if before else 0)
@@ -206,6 +208,8 @@ class Engine:
         self._policy.close()
         self._feed.close()
         if self._group:
-            self._group.close()
+            self._group.abandon()
+            self._abandoned.append(self._group)
+        await_all(self._abandoned)
         if self._metrics:
             self._metrics.write_ranks()

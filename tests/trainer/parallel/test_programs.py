@@ -26,7 +26,7 @@ def build(params):
     }
 """
 OWN_LOOP = """
-import sys
+import sys, threading
 from gpufleet.train import Run
 import trainer
 
@@ -35,6 +35,7 @@ model = built["model"]
 run = Run(model, built["dataset"], built["optimizer"](model.parameters()), batch_size=4, epochs=10)
 for batch in run:
     run.step(built["loss"](model, batch))
+assert "group" not in [thread.name for thread in threading.enumerate()]
 sys.stdout.write(f"lead {run.is_lead} slope {model.weight.item():.2f}\\n")
 """
 

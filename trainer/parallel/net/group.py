@@ -3,7 +3,8 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -68,10 +69,12 @@ class Group:
     def abandon(self) -> None:
         self._tasks.put(None)
 
-    def close(self) -> None:
-        """A thread that is still inside torch when the interpreter exits can abort the process."""
-        self.abandon()
-        self._thread.join(_FAREWELL_S)
+    @property
+    def is_working(self) -> bool:
+        return self._thread.is_alive()
+
+    def wait(self, timeout_s: float) -> None:
+        self._thread.join(timeout_s)
 
     def _disconnect(self) -> None:
         """Runs on the group's thread, as its last act."""
@@ -106,3 +109,10 @@ class Group:
             future.set_result(result)
         except Exception as error:
             future.set_exception(error)
+
+
+def await_all(abandoned: Iterable[Group]) -> None:
+    """A thread that is still inside torch when the interpreter exits can abort the process."""
+    deadline_s = time.monotonic() + _FAREWELL_S
+    for group in abandoned:
+        group.wait(max(0, deadline_s - time.monotonic()))
