@@ -1,4 +1,5 @@
-# Eight adapters over one copy of the base model. The worse half stops at each of three rungs.
+# Eight adapters over one copy of the base model.
+# The worse half stops at a quarter of the steps, and again at half.
 #   gpufleet submit examples/sweep.yaml --wait
 name: fleet-log-sweep
 kind: adapter
