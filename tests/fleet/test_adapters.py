@@ -60,47 +60,46 @@ def test_training_that_exits_0_with_a_bad_file_fails_and_registers_nothing(api, 
 
 
 def test_an_adapter_keeps_its_record_and_is_found_by_its_tags(api, trained):
-    trained(SOUND)
-    assert (
-        api.client.put("/api/v1/adapters/1/tags", {"tags": ["Best", "v2"]}, "application/json").status_code
-        == 200
-    )
+    path = f"/adapters/{trained(SOUND)['adapter_id']}"
+    tagged = api.client.put(f"/api/v1{path}/tags", {"tags": ["Best", "v2"]}, "application/json")
+    assert tagged.status_code == 200
     [found] = api.get("/adapters", tag="best").json()["items"]
     assert (found["tags"], found["val_loss"], found["data_sha256"]) == (["best", "v2"], 1.5, "ab")
     assert found["settings"]["rank"] == 2
     assert api.get("/adapters", tag="v").json()["items"] == []
-    assert "best v2" in api.page("/adapters/1")
+    assert "best v2" in api.page(path)
 
 
 @pytest.mark.parametrize(
     ("action", "body", "folder"),
     [
         ("continue", {"adapter": {"steps": 9}}, "adapter"),
-        ("merge", {}, "1"),
-        ("try", {"prompt": "$(x)"}, "1"),
+        ("merge", {}, None),
+        ("try", {"prompt": "$(x)"}, None),
     ],
 )
 def test_a_job_made_from_an_adapter_gets_its_files_and_is_its_owners_to_make(
     api, person, trained, action, body, folder
 ):
-    trained(SOUND)
-    assert person("ann").post(f"/adapters/1/{action}", body).status_code == 403
-    job = api.post(f"/adapters/1/{action}", body).json()["id"]
+    parent = trained(SOUND)
+    path = f"/adapters/{parent['adapter_id']}/{action}"
+    assert person("ann").post(path, body).status_code == 403
+    job = api.post(path, body).json()["id"]
     trained.node.answer(weights_mb=1)
     assert trained.node.start() == [job]
-    assert trained.node.files_for(job)[f"inputs/{folder}/adapter_model.safetensors"] == SOUND
+    assert trained.node.files_for(job)[f"inputs/{folder or parent['id']}/adapter_model.safetensors"] == SOUND
 
 
 def test_another_person_cant_get_at_an_adapter_through_a_job(api, person, trained):
     parent, ann = trained(SOUND), person("ann")
-    adapter = {"base_model": "lab/tiny", "dataset": "/data", "rank": 2, "init_from": 1}
-    assert (
-        "you have no adapter 1" in ann.post("/jobs", {"kind": "adapter", "adapter": adapter}).json()["detail"]
-    )
+    number = parent["adapter_id"]
+    adapter = {"base_model": "lab/tiny", "dataset": "/data", "rank": 2, "init_from": number}
+    refused = ann.post("/jobs", {"kind": "adapter", "adapter": adapter})
+    assert f"you have no adapter {number}" in refused.json()["detail"]
     child = ann.submit(after=[parent["id"]])
     assert trained.node.start() == [child]
     assert trained.node.files_for(child) == {}
-    shown = ann.get("/adapters/1").json()
+    shown = ann.get(f"/adapters/{number}").json()
     assert (shown["settings"], shown["data_sha256"]) == ({}, None)
     theirs = {"base_model": "lab/tiny", "dataset": parent["spec"]["adapter"]["dataset"]}
     assert "not an upload of yours" in ann.post("/jobs", {"kind": "adapter", "adapter": theirs}).text

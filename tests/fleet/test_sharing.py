@@ -229,19 +229,20 @@ def test_the_leaderboard_ranks_by_validation_loss_and_rivals_hear_of_each_other(
     node.start()
     node.report(jobs[2], metrics=b'{"step": 2, "val_loss": 1.0, "rung": 0}\n{"step": 3, "loss": 9}\n')
     succeed(node, jobs[1], b'{"step": 2, "val_loss": 2.0, "rung": 0}\n', stopped_early=True, steps=2)
-    shown = api.get("/sweeps/1").json()
+    path = f"/sweeps/{api.job(jobs[0])['sweep_id']}"
+    shown = api.get(path).json()
     assert [(one["job_id"], one["reason"]) for one in shown["leaderboard"]] == [
         (jobs[2], None),
         (jobs[1], "stopped_early"),
         (jobs[0], None),
     ]
     assert node.wanted[node.launches[jobs[0]]]["rivals"] == {"0": {str(jobs[1]): 2.0, str(jobs[2]): 1.0}}
-    assert "seed=2" in api.page("/sweeps/1")
+    assert "seed=2" in api.page(path)
     curves = f"/curves?jobs={jobs[2]}"
     assert json.loads(api.page(curves))["series"]["val_loss"] == {str(jobs[2]): [[2, 1.0]]}
     ann = person("ann")
-    assert (ann.get("/sweeps/1").json()["leaderboard"], json.loads(ann.page(curves))["series"]) == ([], {})
-    assert ann.post("/sweeps/1/cancel").status_code == 403
+    assert (ann.get(path).json()["leaderboard"], json.loads(ann.page(curves))["series"]) == ([], {})
+    assert ann.post(f"{path}/cancel").status_code == 403
 
 
 def test_a_sweep_is_stored_whole_or_not_at_all_and_once_for_its_key(api, node):
@@ -253,7 +254,7 @@ def test_a_sweep_is_stored_whole_or_not_at_all_and_once_for_its_key(api, node):
         api.post("/sweeps", job_file(sweep={"lr": [1, 2]}), headers={"Idempotency-Key": "k"}) for _ in "12"
     ]
     assert sent[0].json()["job_ids"] == sent[1].json()["job_ids"]
-    assert api.post("/sweeps/1/cancel").json()["counts"] == {"cancelled": 2}
+    assert api.post(f"/sweeps/{sent[0].json()['id']}/cancel").json()["counts"] == {"cancelled": 2}
 
 
 @pytest.mark.parametrize(("cards", "gpus"), [([], 0), ([card()], 1)])
