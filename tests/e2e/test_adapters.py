@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -154,3 +155,14 @@ def test_an_adapter_outlives_its_host_and_a_preemption_and_ends_as_if_uninterrup
     torch.set_num_threads(1)  # As the job had: sums in another order would drift apart.
     whole = train(Job(tmp_path / "whole", **own))
     assert distance(weights_of(lab, job, tmp_path / "got"), whole.weights) == 0
+
+
+def test_an_adapter_trains_in_a_built_environment_on_a_named_data_set(lab, settings, tmp_path):
+    lab.cli("datasets", "set", "sums", f"birch={Path(settings['dataset']).parent}")
+    (tmp_path / "requirements.txt").write_text("--no-index\ntorch\n")
+    adapter = settings | {"dataset": "dataset:sums/sums.jsonl", "steps": 4}
+    file = job_file(tmp_path, adapter, code=".", environment="requirements.txt")
+    job = lab.ended(lab.cli_json("submit", file)["id"], 180)
+    assert job["state"] == "succeeded", job["detail"]
+    assert "torch" in lab.cli("logs", job["id"], "--setup").stdout
+    assert weights_of(lab, job["id"], tmp_path / "out")

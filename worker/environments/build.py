@@ -117,14 +117,17 @@ def build(prefix: Path, recipe: Recipe, order: dict[str, Any]) -> None:
     try:
         run(sys.executable, "-m", "venv", prefix)
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(prefix)}))
+        pip = (prefix / "bin" / "python", "-P", "-m", "pip", "--disable-pip-version-check", "--no-input")
+        if (packages / "setuptools").exists() and any(
+            Path(p, "setuptools").exists() for p in order["inherit"]
+        ):
+            # Python 3.11 seeds an old one, which would hide the newer one that the worker's torch needs.
+            run(*pip, "uninstall", "--quiet", "--yes", "setuptools")
         lines = [f"import site; site.addsitedir({path!r})\n" for path in order["inherit"]]
         (packages / "~gpufleet-inherited.pth").write_text("".join(lines))
         source = shutil.copytree(".", prefix / "source", symlinks=True) if recipe.needs_source else None
         if recipe.arguments:
-            quiet = ("--disable-pip-version-check", "--no-input")
-            run(
-                prefix / "bin" / "python", "-P", "-m", "pip", "install", *quiet, *recipe.arguments, cwd=source
-            )
+            run(*pip, "install", *recipe.arguments, cwd=source)
         if not (order["inherit"] or (packages / "gpufleet").exists()):
             (packages / "gpufleet").symlink_to(order["gpufleet"])  # For `gpufleet.report`.
         os.sync()
