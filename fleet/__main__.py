@@ -1,33 +1,84 @@
-"""Started by `gpufleet up`, which passes its options as JSON in the environment."""
+"""Started by `gpufleet up`, `server`, `backup` and `restore`, which pass their options in the environment."""
 
 import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from gpufleet.connection import is_loopback
 from gpufleet.errors import UserError
 from gpufleet.files import lock_home
 
+_FOR_PRODUCTION = {
+    "GPUFLEET_DATABASE_URL": "postgresql://USER:PASSWORD@HOST/NAME",
+    "GPUFLEET_REDIS_URL": "redis://:PASSWORD@HOST",
+}
+
 
 def main() -> None:
     options = json.loads(os.environ.pop("GPUFLEET_OPTIONS"))
     home = Path(options.pop("home")).expanduser().resolve()
-    lock_home(home, "server")
     os.environ |= {"GPUFLEET_HOME": str(home), "DJANGO_SETTINGS_MODULE": "fleet.settings"}
+    commands = {"up": _up, "server": _server, "backup": _backup, "restore": _restore}
+    commands[options.pop("command")](home, options)
+
+
+def _up(home: Path, options: dict[str, Any]) -> None:
+    lock_home(home, "server")
+    _set_up_to_serve(options)
+    from fleet.launcher.opening import Options
+    from fleet.launcher.up import up
+
+    with_worker, with_demo = options.pop("worker"), options.pop("demo")
+    up(Options(**options), with_worker, with_demo)
+
+
+def _server(home: Path, options: dict[str, Any]) -> None:
+    if missing := [f"{name}={form}" for name, form in _FOR_PRODUCTION.items() if not os.environ.get(name)]:
+        raise UserError(f"Set {' and '.join(missing)}. To run with neither, use `gpufleet up`.")
+    lock_home(home, "server", shared=True)
+    os.environ.setdefault("GPUFLEET_LOG_FORMAT", "json")
+    os.environ.setdefault("GPUFLEET_LOG_LEVEL", "info")
+    _set_up_to_serve(options)
+    from fleet.launcher.opening import Options
+    from fleet.launcher.production import serve
+
+    processes = options.pop("processes")
+    serve(Options(**options), processes)
+
+
+def _backup(home: Path, options: dict[str, Any]) -> None:
+    if not (home / "secret_key").exists():
+        raise UserError(f"No server has used {home}. Give the server's --home.")
+    _set_up()
+    from fleet.data.backup import back_up
+
+    print(back_up(Path(options["file"])))
+
+
+def _restore(home: Path, options: dict[str, Any]) -> None:
+    lock_home(home, "server")
+    _set_up()
+    from fleet.data.restore import restore
+
+    print(restore(Path(options["file"]), options["pause_queue"]))
+
+
+def _set_up_to_serve(options: dict[str, Any]) -> None:
     if options["tls_cert"]:
         os.environ["GPUFLEET_TLS"] = "1"
-    if not is_loopback(options["host"]):
-        os.environ.setdefault("GPUFLEET_ALLOWED_HOSTS", "*")
-    else:
+    if is_loopback(options["host"]):
         os.environ.setdefault("GPUFLEET_ALLOWED_HOSTS", f"localhost,127.0.0.1,[::1],{options['host']}")
+    elif not os.environ.get("GPUFLEET_PUBLIC_URL"):
+        os.environ.setdefault("GPUFLEET_ALLOWED_HOSTS", "*")
+    _set_up()
 
+
+def _set_up() -> None:
     import django
 
     django.setup()
-    from fleet.up.start import Options, up
-
-    up(Options(**options))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """The REST API: its routers, and how errors become answers."""
 
-import errno
+import logging
 from typing import Any
 
 from django.contrib.auth.decorators import login_not_required
 from django.core.exceptions import PermissionDenied
-from django.db import DatabaseError, connection
+from django.db import InterfaceError, OperationalError
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
 from ninja import NinjaAPI
@@ -24,7 +24,10 @@ from fleet.notifications import api as notifications
 from fleet.reports import api as reports
 from fleet.vault import api as vault
 from fleet.web.errors import NotAllowed, Refusal
+from fleet.web.files import DISK_FULL
 from gpufleet.errors import InvalidInput, UserError
+
+log = logging.getLogger(__name__)
 
 
 class Api(NinjaAPI):
@@ -86,28 +89,21 @@ def _on_error(request: HttpRequest, error: Any) -> HttpResponse:
             return _answer(403, str(error))
         case Http404():
             return _answer(404, str(error))
-        case OSError() if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        case OSError() if error.errno in DISK_FULL:
             return _answer(507, "The server's disk is full. Ask an admin to free some space, then try again.")
+        case OperationalError() | InterfaceError():
+            log.warning("The database did not take a request: %s", error)
+            return _answer(503, "The server's database is away, or its disk is full. Try again in a moment.")
     raise error
 
 
-for kind in (UserError, HttpError, PermissionDenied, Http404, OSError):
+for kind in (UserError, HttpError, PermissionDenied, Http404, OSError, OperationalError, InterfaceError):
     api.add_exception_handler(kind, _on_error)
 
 
 @csrf_exempt
 def no_such_route(request: HttpRequest, route: str) -> HttpResponse:
     return _answer(404, "No such route. Routes have no trailing slash; /api/v1/openapi.json lists them.")
-
-
-@login_not_required
-def healthz(request: HttpRequest) -> HttpResponse:
-    try:
-        with connection.cursor() as cursor:
-            cursor.execute("SELECT 1")
-    except DatabaseError:
-        return _answer(503, "The database does not answer.")
-    return JsonResponse({"status": "ok"})
 
 
 @login_not_required

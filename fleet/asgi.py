@@ -1,14 +1,14 @@
-"""The whole server as one ASGI application: pages, API, WebSockets, broker and background loops."""
+"""Pages, API, WebSockets and the workers' routes, as one ASGI application. `fleet.launcher` serves it."""
 
 import asyncio
-import gc
 import os
-import sys
+import re
 from typing import Any
 
 from a2wsgi import WSGIMiddleware
 from django.core.wsgi import get_wsgi_application
 
+from fleet.web.bare import BareHandler, InOneGo
 from fleet.web.bodies import Receive, Scope, Send, limit_bodies
 from gpufleet.connection import API
 
@@ -22,8 +22,13 @@ from fleet.jobs import mailboxes  # noqa: E402
 # Django runs on thread pools rather than its ASGI handler, which would spool a whole upload before
 # checking who sent it and open a database connection for each request. Heartbeats have a pool of their
 # own, so that no number of slow downloads makes a node look offline.
-_heartbeats = limit_bodies(WSGIMiddleware(_django, workers=4))
-_everything_else = limit_bodies(WSGIMiddleware(_django, workers=24))
+_bare: Any = BareHandler()
+_heartbeats = limit_bodies(InOneGo(_bare, threads=3))
+_transfers = limit_bodies(WSGIMiddleware(_bare, workers=10))
+_people = limit_bodies(WSGIMiddleware(_django, workers=14))
+# A thread each, so that the process still shows as alive while the database keeps the others waiting.
+_checks = {path: limit_bodies(InOneGo(_bare, threads=1)) for path in ("/healthz", "/readyz")}
+_HEARTBEAT = re.compile(rf"{API}/worker/(sync|launches/[^/]+/claim)$")
 OUTSIDE_DJANGO = {("websocket", "/live"): sockets, ("http", f"{API}/worker/messages"): mailboxes.long_poll}
 
 
@@ -34,22 +39,22 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
         await own(scope, receive, send)
     elif scope["type"] == "websocket":
         await send({"type": "websocket.close"})
-    elif scope["path"] == f"{API}/worker/sync":
+    elif _HEARTBEAT.match(scope["path"]):
         await _heartbeats(scope, receive, send)
+    elif scope["path"] in ("/healthz", "/readyz"):
+        await _checks[scope["path"]](scope, receive, send)
+    elif scope["path"].startswith(f"{API}/worker/"):
+        await _transfers(scope, receive, send)
     else:
-        await _everything_else(scope, receive, send)
+        await _people(scope, receive, send)
 
 
 async def _lifespan(receive: Receive, send: Send) -> None:
     await receive()
     mailboxes.open_on(asyncio.get_running_loop())
     broadcasting = asyncio.create_task(news.broadcast())
-    background.start()
-    # A full collection would otherwise walk all of Django now and then, and stall every request meanwhile.
-    gc.freeze()
-    gc.set_threshold(20_000)
-    # A request gives up the GIL at each row that it reads, and waits this long if the planner is at work.
-    sys.setswitchinterval(0.0005)
+    background.start_for_requests()
+    background.tune_interpreter()
     await send({"type": "lifespan.startup.complete"})
     await receive()
     broadcasting.cancel()

@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from django.db import connection
+from django.db import InterfaceError, OperationalError, connection
+from redis import RedisError
 
 log = logging.getLogger(__name__)
+SHORT_STEP_S = 0.03
 
 
 @dataclass(frozen=True)
@@ -18,15 +20,19 @@ class Loop:
     every_s: float
     wake: threading.Event | None = None
     rest: float = 0
-    """How many times its own duration a step is followed by a pause, to bound its share of a core."""
+    """How many times its own duration a long step is followed by a pause, to bound its share of a core."""
+    least_gap_s: float = 0
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name=self.name, daemon=True).start()
+    def start(self, is_due: Callable[[], bool] = lambda: True) -> None:
+        threading.Thread(target=self._run, args=[is_due], name=self.name, daemon=True).start()
 
-    def _run(self) -> None:
+    def _run(self, is_due: Callable[[], bool]) -> None:
         wake = self.wake or threading.Event()
         last_error = ""
         while True:
+            while not is_due():
+                connection.close()
+                time.sleep(0.1)
             wake.clear()
             began_s = time.thread_time()
             try:
@@ -34,9 +40,16 @@ class Loop:
                 last_error = ""
             except Exception as error:
                 if repr(error) != last_error:
-                    log.exception("The %s failed, and will try again.", self.name)
+                    is_outage = isinstance(error, OperationalError | InterfaceError | RedisError)
+                    log.warning(
+                        "The %s failed, and will try again: %s", self.name, error, exc_info=not is_outage
+                    )
                 last_error = repr(error)
                 connection.close()
                 time.sleep(0.5)
-            time.sleep(self.rest * (time.thread_time() - began_s))
+                continue
+            if (
+                pause_s := max(self.least_gap_s, self.rest * (time.thread_time() - began_s - SHORT_STEP_S))
+            ) > 0:
+                time.sleep(pause_s)
             wake.wait(self.every_s)

@@ -5,11 +5,15 @@ import logging
 import threading
 
 from channels.layers import get_channel_layer
-from django.db import transaction
+from django.db import connection, transaction
+
+from fleet.locking import before_commit
 
 log = logging.getLogger(__name__)
 GROUP = "dashboard"
 BROADCAST_EVERY_S = 0.2
+# With PostgreSQL the planner may be in another process, which listens here.
+PLANNER_CHANNEL = "gpufleet_plan"
 
 replan = threading.Event()
 reforecast = threading.Event()
@@ -18,18 +22,30 @@ _topics: set[str] = set()
 
 def changed(*topics: str, plan: bool = False) -> None:
     """Topics are `nodes`, `jobs`, `adapters`, `node.<id>` and `job.<id>`. Pages fetch what they show."""
+    before_commit(_tell_pages, *topics)
+    if plan:
+        before_commit(_tell_planner)
 
-    def announce() -> None:
-        _topics.update(topics)
-        if plan:
-            replan.set()
-            reforecast.set()
 
-    transaction.on_commit(announce)
+def wake_planner() -> None:
+    replan.set()
+    reforecast.set()
+
+
+def _tell_pages(topics: set[str]) -> None:
+    transaction.on_commit(lambda: _topics.update(topics))
+
+
+def _tell_planner(_: object) -> None:
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute(f"NOTIFY {PLANNER_CHANNEL}")
+    else:
+        transaction.on_commit(wake_planner)
 
 
 async def broadcast() -> None:
-    """Runs on the server's event loop, the only thread that may use the in-memory channel layer."""
+    """Runs on the process's event loop, the only thread that may use the in-memory channel layer."""
     failing = False
     while True:
         await asyncio.sleep(BROADCAST_EVERY_S)

@@ -41,9 +41,28 @@ def _ports(text: str) -> range:
     return range(int(low), int(high) + 1)
 
 
+def _keep(text: str) -> float | None:
+    return None if text.lower() == "forever" else parse_duration(text)
+
+
+def _redis_url(text: str) -> str:
+    if text and urlsplit(text).scheme not in ("redis", "rediss"):
+        raise ValueError("must start with redis:// or rediss://")
+    return text
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+        return text.lower()
+
+    return check
+
+
 def _secret_key(path: Path) -> str:
     if not path.exists():
-        write_private(path, secrets.token_urlsafe(50))
+        write_private(path, secrets.token_urlsafe(50), replace=False)
     return path.read_text().strip()
 
 
@@ -57,10 +76,21 @@ GANG_PORTS = _read("GANG_PORTS", _ports, "29500-29999")
 MAX_HOLD_S = _read("MAX_HOLD", _seconds, "24h")
 PUBLIC_URL = _read("PUBLIC_URL", lambda url: url and clean_url(url), "")
 POLICY = _read("POLICY", str, "balanced")
-REDIS_URL = _read("REDIS_URL", str, "")
+KEEP_LOGS_S = _read("KEEP_LOGS", _keep, "365d")
+KEEP_UPLOADS_S = _read("KEEP_UPLOADS", _keep, "180d")
+KEEP_CHECKPOINTS_S = _read("KEEP_CHECKPOINTS", _keep, "60d")
+KEEP_ARTIFACTS_S = _read("KEEP_ARTIFACTS", _keep, "forever")
+KEEP_READINGS_S = _read("KEEP_READINGS", _keep, "90d")
+TRUSTED_PROXIES = _read("TRUSTED_PROXIES", str, "127.0.0.1,::1")
+REDIS_URL = _read("REDIS_URL", _redis_url, "")
+NODE_REDIS_URL = REDIS_URL and _read(
+    "NODE_REDIS_URL", lambda url: "" if url == "none" else _redis_url(url), REDIS_URL
+)
 _DATABASE_URL = _read("DATABASE_URL", str, "")
 
 SECRET_KEY = _secret_key(HOME / "secret_key")
+# The same for all servers that share a home, wherever each has it mounted.
+HOME_ID = hashlib.sha256(f"home {SECRET_KEY}".encode()).hexdigest()[:8]
 VAULT_KEY = _read("VAULT_KEY", str, "") or _secret_key(HOME / "vault_key")
 SSO_HEADER, SSO_SECRET = _read("SSO_HEADER", str, ""), _read("SSO_SECRET", str, "")
 if SSO_HEADER and len(SSO_SECRET) < 16:
@@ -72,10 +102,16 @@ ALLOWED_HOSTS = _read("ALLOWED_HOSTS", str, "localhost,127.0.0.1,[::1]").replace
 if PUBLIC_URL:
     ALLOWED_HOSTS.append(urlsplit(PUBLIC_URL).hostname or "")
     CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
-SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _read("TLS", bool, "")
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _read("TLS", bool, "") or PUBLIC_URL.startswith("https:")
+if PUBLIC_URL.startswith("https:"):
+    # Whoever forges this header only spares their own request the redirect.
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SECURE_SSL_REDIRECT, SECURE_SSL_HOST = True, urlsplit(PUBLIC_URL).netloc
+    # A program has sent its token by then, so a redirect would protect nothing.
+    SECURE_REDIRECT_EXEMPT = [r"^api/", r"^metrics$"]
+    SECURE_HSTS_SECONDS, SECURE_HSTS_INCLUDE_SUBDOMAINS = 180 * 86400, True
 # Browsers share cookies between ports, so two servers on one host need names of their own.
-_SUFFIX = hashlib.sha256(str(HOME).encode()).hexdigest()[:8]
-SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = f"gpufleet_session_{_SUFFIX}", f"gpufleet_csrf_{_SUFFIX}"
+SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = f"gpufleet_session_{HOME_ID}", f"gpufleet_csrf_{HOME_ID}"
 
 INSTALLED_APPS = [
     "fleet.dashboard",
@@ -96,6 +132,7 @@ INSTALLED_APPS = [
     "axes",
 ]
 MIDDLEWARE = [
+    "fleet.logs.log_requests",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "fleet.web.headers.content_security_policy",
@@ -150,8 +187,20 @@ DATABASES: dict[str, Any] = {
 if _DATABASE_URL:
     if not _DATABASE_URL.startswith(("postgres://", "postgresql://")):
         raise UserError("GPUFLEET_DATABASE_URL must start with postgresql://. Leave it unset for SQLite.")
-    DATABASES["default"] = dj_database_url.parse(_DATABASE_URL, conn_health_checks=True)
-    DATABASES["default"].setdefault("OPTIONS", {})["pool"] = {"min_size": 2, "max_size": 30, "timeout": 10}
+    DATABASES["default"] = _read(
+        "DATABASE_URL", lambda url: dj_database_url.parse(url, engine="fleet.postgresql"), ""
+    )
+    DATABASES["default"]["OPTIONS"] = {
+        "connect_timeout": 5,
+        "tcp_user_timeout": 15_000,
+        "keepalives_idle": 10,
+        "keepalives_interval": 2,
+        # A server that freezes while it holds the lock loses it before any node could look offline.
+        "options": "-c idle_in_transaction_session_timeout=10s -c jit=off",
+        **DATABASES["default"].get("OPTIONS", {}),
+        "application_name": f"gpufleet {HOME_ID}",
+        "pool": {"min_size": 2, "max_size": 30, "timeout": 5, "max_idle": 60, "reconnect_timeout": 1},
+    }
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 CHANNEL_LAYERS: dict[str, Any] = {"default": {"BACKEND": "channels.layers.InMemoryChannelLayer"}}
@@ -171,7 +220,9 @@ LOGIN_BACKEND = "django.contrib.auth.backends.ModelBackend"
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", LOGIN_BACKEND]
 AXES_FAILURE_LIMIT, AXES_COOLOFF_TIME = 5, timedelta(minutes=15)
 # By name alone: a lab shares one address, and a guesser may have many. Links and tokens work meanwhile.
-AXES_LOCKOUT_PARAMETERS, SILENCED_SYSTEM_CHECKS = ["username"], ["axes.W006"]
+AXES_LOCKOUT_PARAMETERS = ["username"]
+# That, and the browsers' HSTS preload list, which is for a domain's owner to ask for.
+SILENCED_SYSTEM_CHECKS = ["axes.W006", "security.W021"]
 AXES_LOCKOUT_TEMPLATE = "accounts/locked.html"
 AXES_RESET_ON_SUCCESS = AXES_DISABLE_ACCESS_LOG = True
 AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = AXES_VERBOSE = False
@@ -192,12 +243,22 @@ USE_I18N = False
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s server: %(message)s", "datefmt": "%H:%M:%S"}},
-    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "formatters": {
+        "text": {"format": "%(asctime)s server: %(message)s", "datefmt": "%H:%M:%S"},
+        "json": {"()": "fleet.logs.JsonFormatter"},
+    },
+    "handlers": {
+        "console": {
+            "class": "logging.StreamHandler",
+            "formatter": _read("LOG_FORMAT", _one_of("text", "json"), "text"),
+        }
+    },
     "root": {"handlers": ["console"], "level": "WARNING"},
     "loggers": {
         "django": {"handlers": [], "level": "WARNING"},
         "django.request": {"level": "ERROR"},
         "axes": {"level": "ERROR"},
+        "psycopg.pool": {"level": "ERROR"},
+        "fleet": {"level": _read("LOG_LEVEL", _one_of("info", "warning", "error"), "warning").upper()},
     },
 }

@@ -2,12 +2,14 @@ from django.contrib import admin
 from django.urls import include, path
 from django.views.generic import RedirectView
 
-from fleet.api import api, healthz, metrics, no_such_route
+from fleet.api import api, metrics, no_such_route
+from fleet.health import healthz, readyz
 
 admin.site.site_header = admin.site.site_title = "gpufleet admin"
 
 urlpatterns = [
     path("healthz", healthz),
+    path("readyz", readyz),
     path("metrics", metrics),
     path("api/v1/", api.urls),
     path("api/<path:route>", no_such_route),

@@ -1,7 +1,7 @@
 """Messages between a worker and the server.
 
 Unknown fields are ignored and new ones have defaults, so the two sides may differ in version.
-`PROTOCOL` rises only when that is not enough.
+`PROTOCOL` rises only when that is not enough, and a server also serves workers of the one before.
 """
 
 from typing import Annotated, Any
@@ -13,7 +13,9 @@ from gpufleet.fields import Slug
 from gpufleet.states import LaunchState, Reason
 from gpufleet.tickets import Answer, Question
 
-PROTOCOL = 1
+PROTOCOL = 2
+# From this protocol on, a worker can use a Redis login that reaches its own queue alone.
+OWN_LOGIN_SINCE = 2
 LAUNCH_TASK = "gpufleet.launch"
 STOP_TASK = "gpufleet.stop"
 SYNC_TASK = "gpufleet.sync"
@@ -140,7 +142,7 @@ class LaunchReport(Message):
 
 class Sync(Message):
     protocol: int
-    facts: HostFacts
+    facts: HostFacts | None = Field(None, description="Left out while they are as last sent.")
     reading: HostReading
     launches: list[LaunchReport]
     answers: dict[int, Answer] = {}
@@ -166,6 +168,7 @@ class Inquiry(Message):
 
 class SyncReply(Message):
     interval_s: float
+    least_gap_s: float = Field(0, description="Before a sync that would bring only more output.")
     queue: str
     broker_url: str | None = Field(description="None if the server is its own broker.")
     launches: list[Wanted] = Field(description="All that the node should have. Any other is stopped.")

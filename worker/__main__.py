@@ -56,7 +56,9 @@ def start(options: dict[str, Any]) -> None:
     hello = agent.connect()
     log.info("Online at %s. Limits are enforced by %s.", connection.url, containment.describe(cgroups))
     threading.Thread(target=_keep_syncing, args=[agent], name="sync", daemon=True).start()
-    threading.Thread(target=setup.keep_expiring, args=[home], name="expiry", daemon=True).start()
+    threading.Thread(
+        target=setup.keep_expiring, args=[home, settings.keep_caches], name="expiry", daemon=True
+    ).start()
     run_celery(agent, hello)
     return log.info("Stopped. Running jobs go on, and are picked up at the next start.")
 

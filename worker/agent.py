@@ -41,11 +41,12 @@ class Agent:
             for path in self._folder.glob("????????-????-????-????-????????????")
         }
         self._wanted: dict[UUID, wire.Wanted] = {}
-        self._interval_s = RETRY_S
+        self._interval_s, self._least_gap_s = RETRY_S, 0.0
+        self._facts_told: wire.HostFacts | None = None
         self._trouble = ""
         self._estimator = Estimator(site.settings, on_answer=site.news.set)
         self._facts_due_s = 0.0
-        self._told: list[object] = []
+        self._told = reports.fingerprint([])
         self._facts = self._read_facts()
 
     def connect(self) -> wire.SyncReply:
@@ -85,7 +86,9 @@ class Agent:
         while (left_s := deadline - time.monotonic()) > 0:
             if self.site.news.wait(min(left_s, OUTPUT_POLL_S if self._launches else RETRY_S)):
                 return
-            if not self._trouble and reports.fingerprint(self._snapshot()) != self._told:
+            (states, sizes), waited_s = reports.fingerprint(self._snapshot()), interval_s - left_s
+            has_output = sizes != self._told[1] and waited_s + OUTPUT_POLL_S >= self._least_gap_s
+            if not self._trouble and (has_output or states != self._told[0]):
                 return
 
     def _try_sync(self, act: bool = True) -> wire.SyncReply | None:
@@ -118,12 +121,15 @@ class Agent:
             self._facts = self._read_facts()
         # The lease counts from before the request, so it ends here no later than the server thinks.
         sent_s = now_s()
+        facts, self._facts_told = None if self._facts is self._facts_told else self._facts, None
         reply = self.site.server.sync(
-            wire.Sync(
-                protocol=wire.PROTOCOL, facts=self._facts, reading=reading, launches=told, answers=answers
-            )
+            wire.Sync(protocol=wire.PROTOCOL, facts=facts, reading=reading, launches=told, answers=answers)
         )
-        self._interval_s = reply.interval_s
+        self._interval_s, self._least_gap_s, self._facts_told = (
+            reply.interval_s,
+            reply.least_gap_s,
+            self._facts,
+        )
         self._wanted = {wanted.id: wanted for wanted in reply.launches}
         self._obey(launches, told, act)
         self._estimator.want(reply.inquiries)
@@ -138,11 +144,7 @@ class Agent:
             wanted = self._wanted.get(report.id)
             if wanted is None and report.state == LaunchState.ENDED:
                 self._forget(report.id)
-            elif wanted and (
-                report.log.size > wanted.log_offset
-                or report.metrics.size > wanted.metrics_offset
-                or report.setup.size > wanted.setup_offset
-            ):
+            elif wanted and reports.has_more_to_send(report, wanted):
                 self.site.news.set()
         for wanted in self._wanted.values():
             if act:

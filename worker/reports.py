@@ -25,15 +25,25 @@ def state_of(launch: Launch) -> LaunchState:
     return LaunchState.RUNNING if launch.folder.has("started") else LaunchState.PREPARING
 
 
-def fingerprint(launches: Iterable[Launch]) -> list[object]:
-    """Changes when there is something new to tell."""
-    marks: list[object] = []
+def fingerprint(launches: Iterable[Launch]) -> tuple[list[LaunchState], list[int]]:
+    """The states and the sizes of the output, which change when there is something new to tell."""
+    states, sizes = [], []
     for launch in launches:
-        marks.append(state_of(launch))
+        states.append(state_of(launch))
         for path in (launch.folder.log, launch.folder.metrics, launch.folder.setup.log):
             with contextlib.suppress(OSError):
-                marks.append(path.lstat().st_size)
-    return marks
+                sizes.append(path.lstat().st_size)
+    return states, sizes
+
+
+def has_more_to_send(report: wire.LaunchReport, wanted: wire.Wanted) -> bool:
+    """Not if the server took none of what it was just sent, as when its disk is full."""
+    sent = (
+        (report.log, wanted.log_offset),
+        (report.metrics, wanted.metrics_offset),
+        (report.setup, wanted.setup_offset),
+    )
+    return any(chunk.size > offset and (offset != chunk.offset or not chunk.data) for chunk, offset in sent)
 
 
 def report_all(launches: list[Launch], wanted: dict[UUID, wire.Wanted]) -> list[wire.LaunchReport]:

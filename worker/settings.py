@@ -33,6 +33,7 @@ class Settings(Strict):
     mps: bool = False
     memory_wait: Seconds = 20
     log_cap: SizeMb = 2048
+    keep_caches: Seconds = 30 * 86400
 
     @classmethod
     def load(cls, home: Path, given: dict[str, Any]) -> Self:

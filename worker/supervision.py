@@ -4,8 +4,10 @@ import fcntl
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,9 +20,9 @@ from worker.supervisor.folder import LaunchFolder, private
 
 STUCK_AFTER_S = 5.0
 
-_START = (
-    "import sys; sys.path.append(sys.argv[1]); from worker.supervisor.main import main; main(sys.argv[2])"
-)
+_SERVE = "import sys; sys.path.append(sys.argv[1]); from worker.supervisor.starter import serve; serve()"
+_starter: socket.socket | None = None
+_starter_lock = threading.Lock()
 
 
 class NotStarted(Exception):
@@ -38,19 +40,37 @@ def lock(folder: LaunchFolder) -> IO[str]:
 def spawn(folder: LaunchFolder, held: IO[str], secrets: dict[str, str]) -> None:
     """Secrets go through a pipe, so that they never touch this host's disk."""
     try:
-        with open(folder.path / "supervisor.err", "w", opener=private) as errors:
-            subprocess.run(
-                [sys.executable, "-I", "-S", "-c", _START, Path(__file__).parents[1], folder.path],
-                input=json.dumps(secrets).encode(),
-                stdout=errors,
-                stderr=errors,
-                cwd="/",
-                env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
-                pass_fds=[held.fileno()],
-                start_new_session=True,
-            )
+        theirs, ours = os.pipe()
+        with open(ours, "w") as pipe:
+            with open(theirs), open(folder.path / "supervisor.err", "w", opener=private) as errors:
+                _ask_starter(folder.path, [held.fileno(), errors.fileno(), theirs])
+            json.dump(secrets, pipe)
     except OSError as error:
         raise NotStarted(Reason.NODE_FAULT, f"The node could not start a supervisor: {error}.") from None
+
+
+def _ask_starter(path: Path, descriptors: list[int]) -> None:
+    global _starter
+    with _starter_lock:
+        if _starter:
+            try:
+                socket.send_fds(_starter, [bytes(path)], descriptors)
+                return
+            except ConnectionError:
+                _starter.close()
+        _starter, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            subprocess.run(
+                # The last argument only shows in `ps` whose supervisors these are.
+                [sys.executable, "-I", "-S", "-c", _SERVE, Path(__file__).parents[1], f"{path.parent}/"],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                stderr=descriptors[1],
+                cwd="/",
+                env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
+                start_new_session=True,
+            )
+        socket.send_fds(_starter, [bytes(path)], descriptors)
 
 
 def supervisor_of(folder: LaunchFolder) -> processes.Process | None:

@@ -1,11 +1,13 @@
 """The Celery app. A task only names a launch; what to do with it comes from the server."""
 
+import socket
 import warnings
 from typing import Any
 from uuid import UUID
 
 from celery import Celery, signals
 from celery.exceptions import SecurityWarning
+from kombu import Queue
 
 from gpufleet import wire
 from worker import longpoll
@@ -22,6 +24,19 @@ def run_celery(agent: Agent, hello: wire.SyncReply) -> None:
         broker_connection_retry_on_startup=True,
         accept_content=["json"],
         task_default_queue=hello.queue,
+        # The node's Redis login may only take from this one list. The sync makes up for a lost message.
+        task_queues=[Queue(hello.queue, no_declare=True)],
+        broker_transport_options={
+            "ack_emulation": False,
+            "priority_steps": [0],
+            "socket_connect_timeout": 5,
+            "socket_keepalive": True,
+            "socket_keepalive_options": {
+                socket.TCP_KEEPIDLE: 10,
+                socket.TCP_KEEPINTVL: 5,
+                socket.TCP_KEEPCNT: 3,
+            },
+        },
         task_ignore_result=True,
         worker_enable_remote_control=False,
         # Tasks return at once, so holding messages back would only delay them.
@@ -48,8 +63,7 @@ def run_celery(agent: Agent, hello: wire.SyncReply) -> None:
         longpoll.listen(agent.site.server, on_reconnect=agent.site.news.set)
     app.Worker(
         hostname=f"gpufleet@{agent.site.settings.name}",
-        pool="threads",
-        concurrency=2,
+        pool="solo",
         quiet=True,
         redirect_stdouts=False,
         without_gossip=True,

@@ -4,10 +4,10 @@ import hashlib
 import secrets
 from datetime import datetime, timedelta
 
-from django.db.models import Q, QuerySet
 from django.urls import reverse
 from django.utils import timezone
 
+from fleet import rows
 from fleet.accounts.models import Token, User
 
 LOGIN_LINK_LIFE = timedelta(hours=24)
@@ -43,19 +43,20 @@ def issue_login_link(user: User) -> str:
 
 
 def user_of(secret: str) -> User | None:
-    token, now = _valid(secret, Token.Kind.API).first(), timezone.now()
+    token, now = _valid(secret, Token.Kind.API), timezone.now()
     if token and (token.last_used_at is None or now > token.last_used_at + NOTE_USE_EVERY):
         Token.objects.filter(pk=token.pk).update(last_used_at=now)
     return token.user if token else None
 
 
 def spend_login_link(secret: str) -> User | None:
-    token = _valid(secret, Token.Kind.LOGIN_LINK).first()
+    token = _valid(secret, Token.Kind.LOGIN_LINK)
     return token.user if token and Token.objects.filter(pk=token.pk).delete()[0] else None
 
 
-def _valid(secret: str, kind: Token.Kind) -> QuerySet[Token]:
-    unexpired = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
-    return Token.objects.filter(
-        unexpired, digest=digest_of(secret), kind=kind, user__is_active=True
-    ).select_related("user")
+def _valid(secret: str, kind: Token.Kind) -> Token | None:
+    token = rows.first(Token, digest=digest_of(secret), kind=kind)
+    if token is None or (token.expires_at and token.expires_at <= timezone.now()):
+        return None
+    token.user = rows.get(User, token.user_id)
+    return token if token.user.is_active else None

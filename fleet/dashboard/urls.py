@@ -6,6 +6,7 @@ from fleet.dashboard.views import (
     accuracy,
     adapters,
     files,
+    fleet,
     jobs,
     lab,
     nodes,
@@ -16,7 +17,7 @@ from fleet.dashboard.views import (
 )
 
 urlpatterns = [
-    path("", nodes.fleet, name="fleet"),
+    path("", fleet.fleet, name="fleet"),
     path("nodes", RedirectView.as_view(pattern_name="fleet")),
     path("add-node", nodes.add_node, name="add-node"),
     path("nodes/<str:name>", nodes.node, name="node"),

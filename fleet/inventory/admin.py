@@ -10,14 +10,13 @@ from django.shortcuts import redirect, render
 from django.urls import URLPattern, path
 from pydantic import TypeAdapter, ValidationError
 
-from fleet import news
 from fleet.accounts import auth
 from fleet.accounts.models import User
-from fleet.inventory import operations
+from fleet.inventory import operations, revisions
 from fleet.inventory.files.entries import Labels
 from fleet.inventory.files.importing import import_nodes
 from fleet.inventory.models import CardSpeed, Dataset, DatasetPath, Gpu, JoinToken, Node, NodeEvent
-from fleet.web.admin import ReadOnlyAdmin
+from fleet.web.admin import LockedAdmin, ReadOnlyAdmin
 from gpufleet.errors import InvalidInput, UserError
 
 
@@ -75,7 +74,7 @@ def _action(operation: Callable[[Node, User], None], description: str) -> Any:
 
 
 @admin.register(Node)
-class NodeAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class NodeAdmin(LockedAdmin):
     form = NodeForm
     fields = (
         "name",
@@ -116,7 +115,7 @@ class NodeAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def save_model(self, request: HttpRequest, node: Node, form: Any, change: bool) -> None:
         # Only what the admin changed: the worker and the ledger write the other columns meanwhile.
         node.save(update_fields=form.changed_data if change else None)
-        news.changed("nodes", f"node.{node.pk}", plan=True)
+        revisions.touch(node.pk, plan=True)
 
     def save_formset(self, request: HttpRequest, form: Any, formset: Any, change: bool) -> None:
         formset.save(commit=False)
@@ -166,7 +165,23 @@ class JoinTokenAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return False
 
 
-admin.site.register(CardSpeed, list_display=("type", "speed", "measured", "runs"))
+@admin.register(CardSpeed)
+class CardSpeedAdmin(LockedAdmin):
+    list_display = ("type", "speed", "measured", "runs")
+
+    def save_model(self, *args: Any) -> None:
+        super().save_model(*args)
+        revisions.touch_all()
+
+    def delete_model(self, *args: Any) -> None:
+        super().delete_model(*args)
+        revisions.touch_all()
+
+    def delete_queryset(self, *args: Any) -> None:
+        super().delete_queryset(*args)
+        revisions.touch_all()
+
+
 admin.site.register(NodeEvent, ReadOnlyAdmin, list_display=("at", "node", "text"), list_filter=("node",))
 admin.site.register(
     Gpu,

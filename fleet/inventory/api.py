@@ -1,4 +1,5 @@
-from typing import Annotated, Any
+import json
+from typing import Annotated
 
 from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router, Status
@@ -7,9 +8,9 @@ from pydantic import Field
 from fleet.accounts.auth import admin
 from fleet.inventory import enrolment, operations
 from fleet.inventory.files import exporting, importing
+from fleet.inventory.loading import load_fleet, load_node
 from fleet.inventory.models import Node
-from fleet.inventory.overview import load_fleet
-from fleet.inventory.present import show_node
+from fleet.inventory.present import node_as_json, show_node
 from fleet.web import files
 from fleet.web.errors import find
 from fleet.web.paging import Paging, answers_with, responses
@@ -49,17 +50,17 @@ def node_named(name: str) -> Node:
 
 
 def _show(node: Node) -> schemas.Node:
-    return show_node(load_fleet(Node.objects.filter(pk=node.pk))[0])
+    return show_node(load_node(node))
 
 
 @router.get("/nodes", response=responses(schemas.Page[schemas.Node]))
-def list_nodes(request: HttpRequest, query: Query[NodePaging]) -> dict[str, Any]:
+def list_nodes(request: HttpRequest, query: Query[NodePaging]) -> HttpResponse:
     """Retired nodes are left out."""
     page = query.page(Node.objects.filter(retired_at=None).only("pk"), lambda node: node.pk)
-    return {
-        **page,
-        "items": [show_node(view) for view in load_fleet(Node.objects.filter(pk__in=page["items"]))],
-    }
+    items = ",".join(map(node_as_json, load_fleet(pk=page["items"])))
+    return HttpResponse(
+        f'{{"items":[{items}],"next":{json.dumps(page["next"])}}}', content_type="application/json"
+    )
 
 
 @router.post(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from django.utils import timezone
 
-from fleet.inventory.overview import CardView, NodeView
+from fleet.inventory.overview import CardView, NodeView, once_per_view
 from gpufleet.states import NodeState
 from gpufleet.units import show_duration, show_size
 
@@ -23,8 +23,16 @@ class Concern:
 
 
 def concerns(fleet: list[NodeView]) -> list[Concern]:
-    found = [Concern(view.node.name, *concern) for view in fleet for concern in _of_node(view)]
+    # An offline node's view stays the same, while the length of its silence does not.
+    found = [one for view in fleet for one in (_kept(view) if view.node.online else _concerns(view))]
     return sorted(found, key=lambda concern: not concern.serious)
+
+
+def _concerns(view: NodeView) -> list[Concern]:
+    return [Concern(view.node.name, *concern) for concern in _of_node(view)]
+
+
+_kept = once_per_view(_concerns)
 
 
 def _of_node(view: NodeView) -> Iterator[tuple[bool, str, str]]:

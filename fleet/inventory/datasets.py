@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from fleet import rows
 from fleet.inventory.models import Dataset, DatasetPath, Node
 from gpufleet.errors import InvalidInput
 
@@ -9,8 +10,11 @@ from gpufleet.errors import InvalidInput
 def names_by_node() -> dict[int | None, set[str]]:
     """Under None, those that every node has."""
     found: dict[int | None, set[str]] = defaultdict(set)
-    for node_id, name in DatasetPath.objects.values_list("node", "dataset__name"):
-        found[node_id].add(name)
+    paths = rows.values(DatasetPath, "node", "dataset")
+    named = rows.by_pk(Dataset, (dataset for _, dataset in paths))
+    for node_id, dataset in paths:
+        if dataset in named:
+            found[node_id].add(named[dataset].name)
     return found
 
 
@@ -27,10 +31,10 @@ def check_known(names: list[str]) -> None:
 
 def paths_on(node: Node, names: list[str]) -> dict[str, str]:
     """The node's own path for each, or else the one that holds everywhere."""
-    rows = DatasetPath.objects.filter(dataset__name__in=names).values_list("dataset__name", "node", "path")
-    known: dict[tuple[str, int | None], str] = (
-        {(name, node_id): path for name, node_id, path in rows} if names else {}
-    )
+    if not names:
+        return {}
+    found = DatasetPath.objects.filter(dataset__name__in=names).values_list("dataset__name", "node", "path")
+    known: dict[tuple[str, int | None], str] = {(name, node_id): path for name, node_id, path in found}
     paths = {name: known.get((name, node.pk)) or known.get((name, None), "") for name in names}
     if gone := next((name for name, path in paths.items() if not path), None):
         raise InvalidInput(("datasets", f"{gone} has been taken off {node}; ask an admin where it is now"))

@@ -5,9 +5,9 @@ from django.http import HttpRequest
 from ninja import Path, Query, Router, Status
 from pydantic import AfterValidator, Field
 
-from fleet import news
 from fleet.accounts import audit
 from fleet.accounts.auth import admin
+from fleet.inventory import revisions
 from fleet.inventory.models import Dataset, Node
 from fleet.locking import exclusive
 from fleet.web.errors import Refusal, find
@@ -70,7 +70,7 @@ def set_dataset(request: HttpRequest, name: Path[DatasetName], body: Places) -> 
         for node, path in paths.items():
             dataset.paths.create(node=nodes.get(node), path=path)
         audit.record(by, f"Set the data set {name}: {', '.join(f'{k}={v}' for k, v in paths.items())}")
-        news.changed(plan=True)
+        revisions.touch_all()
     return show_dataset(datasets().get(pk=dataset.pk))
 
 
@@ -81,5 +81,6 @@ def delete_dataset(request: HttpRequest, name: str) -> Status[None]:
     find(
         datasets(), f"There is no data set {name!r:.70}. `gpufleet datasets` lists them.", name=name.lower()
     ).delete()
+    revisions.touch_all()
     audit.record(by, f"Removed the data set {name}")
     return Status(204, None)

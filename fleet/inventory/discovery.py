@@ -1,49 +1,111 @@
 """Taking in a worker's reading. Nothing here touches a field that an admin sets."""
 
+from typing import Any
+
 from django.utils import timezone
 
-from fleet import news
-from fleet.inventory import history
+from fleet import news, rows
+from fleet.inventory import history, revisions
 from fleet.inventory.declared import pair_up
 from fleet.inventory.models import Gpu, Node
 from gpufleet import wire
 
 IDLE_BELOW_PCT = 2
 _NEWS_STEP_MB = 256
+_IDENTITY = ("uuid", "index", "type", "unified", "mig_parent", "simulated", "vram_total_mb")
 
 
-def record(node: Node, machine: str, facts: wire.HostFacts, reading: wire.HostReading) -> None:
+def is_routine(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire.HostReading) -> bool:
+    """Whether it changes nothing but numbers: the same host, with the same cards, as idle as they were."""
+    return (
+        node.online
+        and machine == node.machine
+        and (facts is None or facts.model_dump() == node.facts)
+        and _make_up(_as_stored(reading)) == _make_up(node.reading)
+        and not _changes_idleness(node, reading)
+    )
+
+
+def record_routine(node: Node, reading: wire.HostReading) -> bool:
+    """False, with nothing recorded, if the node has gone offline or been shut out since it was read."""
+    same = {
+        "pk": node.pk,
+        "online": True,
+        "credential_digest": node.credential_digest,
+        "machine": node.machine,
+    }
+    return _store(node, same, reading)
+
+
+def record(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire.HostReading) -> None:
     """Call under the lock, with a fresh `node`."""
-    changed = not node.online or node.facts != facts.model_dump()
-    if reading.cards is not None:
-        changed |= _match_cards(node, reading.cards)
-    new = reading.model_dump(mode="json", exclude_defaults=True)
-    changed |= _room(new) != _room(node.reading)
+    if not is_routine(node, machine, facts, reading):
+        revisions.touch(node.pk, plan=True)
+    if reading.cards is not None and _match_cards(node, reading.cards):
+        revisions.touch(node.pk, plan=True)
     if not node.online:
         node.note("Came online.")
     if reading.problem and reading.problem != node.reading.get("problem"):
         node.note(reading.problem)
-    node.machine, node.facts, node.reading = machine, facts.model_dump(), new
-    node.online, node.last_seen_at = True, timezone.now()
-    node.cards_found |= reading.cards is not None
-    node.save(update_fields=["machine", "facts", "reading", "online", "last_seen_at", "cards_found"])
+    found = node.cards_found or reading.cards is not None
+    told = facts.model_dump() if facts else node.facts
+    _store(node, {"pk": node.pk}, reading, machine=machine, facts=told, online=True, cards_found=found)
+
+
+def _store(node: Node, where: dict[str, Any], reading: wire.HostReading, **fields: Any) -> bool:
+    new = _as_stored(reading)
+    if not rows.update(Node, where, reading=new, last_seen_at=timezone.now(), **fields):
+        return False
     history.add(node.pk, reading)
-    news.changed("nodes", f"node.{node.pk}", plan=changed)
+    news.changed("nodes", f"node.{node.pk}", plan=_room(new) != _room(node.reading))
+    return True
 
 
-def _room(reading: dict[str, object]) -> object:
-    """The part of a reading that is worth planning again for at once."""
+def _as_stored(reading: wire.HostReading) -> dict[str, Any]:
+    return reading.model_dump(mode="json", exclude_defaults=True)
+
+
+def _make_up(reading: dict[str, Any]) -> object:
     cards = reading.get("cards")
-    return reading.get("problem"), [
-        (card.get("problem"), (card.get("vram_used_mb") or 0) // _NEWS_STEP_MB)
-        for card in (cards if isinstance(cards, list) else [])
+    return reading.get("problem"), cards and [[card.get(key) for key in _IDENTITY] for card in cards]
+
+
+def _room(reading: dict[str, Any]) -> object:
+    """What is worth planning again for at once: faults, and memory that is not our jobs'."""
+    return [
+        (card.get("problem"), ((card.get("vram_used_mb") or 0) - _ours_mb(card)) // _NEWS_STEP_MB)
+        for card in reading.get("cards") or ()
     ]
+
+
+def _ours_mb(card: dict[str, Any]) -> int:
+    return sum(process["vram_mb"] or 0 for process in card.get("processes", ()) if process.get("launch"))
+
+
+def _changes_idleness(node: Node, reading: wire.HostReading) -> bool:
+    """Whether a booked card has fallen idle, or woken."""
+    idle = {card.uuid for card in reading.cards or () if _is_idle(card)}
+    was = {
+        card["uuid"]
+        for card in node.reading.get("cards") or ()
+        if card.get("utilization_pct", 100) < IDLE_BELOW_PCT
+    }
+    return bool(idle or was) and any(
+        bool(since) != (uuid in idle and booked > 0)
+        for uuid, booked, since in rows.values(
+            Gpu, "uuid", "booked_ppm", "idle_since", node=node.pk, missing=False
+        )
+    )
+
+
+def _is_idle(card: wire.CardReading) -> bool:
+    return card.utilization_pct is not None and card.utilization_pct < IDLE_BELOW_PCT
 
 
 def _match_cards(node: Node, cards: list[wire.CardReading]) -> bool:
     """Bring the found cards in line with the reading. True if any changed."""
-    rows = list(node.gpus.all())
-    known = {gpu.uuid: gpu for gpu in rows if gpu.found}
+    gpus = sorted(rows.select(Gpu, node=node.pk), key=lambda gpu: (gpu.index, gpu.pk))
+    known = {gpu.uuid: gpu for gpu in gpus if gpu.found}
     _name_silent_cards(cards, known)
     listed = {card.uuid: card for card in cards}
     new = [Gpu(node=node, found=True, uuid=uuid) for uuid in listed if uuid not in known]
@@ -56,7 +118,7 @@ def _match_cards(node: Node, cards: list[wire.CardReading]) -> bool:
                 setattr(gpu, name, value)
             if gpu.pk:
                 gpu.save(update_fields=list(fields))
-    for declared, gpu in pair_up([gpu for gpu in rows if not gpu.found], new):
+    for declared, gpu in pair_up([gpu for gpu in gpus if not gpu.found], new):
         gpu.usable_share, gpu.speed, gpu.cordon_reason = (
             declared.usable_share,
             declared.speed,
@@ -76,7 +138,7 @@ def _name_silent_cards(cards: list[wire.CardReading], known: dict[str, Gpu]) -> 
 
 
 def _listed(gpu: Gpu, card: wire.CardReading) -> dict[str, object]:
-    idle = bool(gpu.booked_ppm) and card.utilization_pct is not None and card.utilization_pct < IDLE_BELOW_PCT
+    idle = bool(gpu.booked_ppm) and _is_idle(card)
     fields: dict[str, object] = {
         "index": card.index,
         "missing": False,

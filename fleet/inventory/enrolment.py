@@ -5,10 +5,11 @@ from datetime import datetime, timedelta
 from django.db.models import F
 from django.utils import timezone
 
-from fleet import news
+from fleet import rows
 from fleet.accounts import audit
 from fleet.accounts.models import User
 from fleet.accounts.tokens import digest_of, new_secret
+from fleet.inventory import revisions
 from fleet.inventory.models import JoinToken, Node
 from fleet.locking import exclusive
 from fleet.web.errors import Forbidden, Refusal, Unauthorized
@@ -26,10 +27,11 @@ def issue_join_token(by: User, uses: int = 1, life_s: float = 86400) -> schemas.
 
 
 def check_protocol(protocol: int) -> None:
-    if protocol != wire.PROTOCOL:
+    if not wire.PROTOCOL - 1 <= protocol <= wire.PROTOCOL:
+        behind = "server" if protocol > wire.PROTOCOL else "worker"
         raise Forbidden(
-            f"This worker speaks protocol {protocol} and the server {wire.PROTOCOL}. "
-            "Install the same gpufleet version on both."
+            f"This worker speaks protocol {protocol}, and the server {wire.PROTOCOL - 1} and "
+            f"{wire.PROTOCOL}. Upgrade gpufleet on the {behind}."
         )
 
 
@@ -56,12 +58,12 @@ def enrol(join_secret: str, enrolment: wire.Enrolment) -> Node:
         node.credential_digest, node.machine, node.retired_at = digest, "", None
         node.save()
         node.note("Enrolled.")
-        news.changed("nodes", plan=True)
+        revisions.touch(node.pk, plan=True)
     return node
 
 
 def node_of(secret: str) -> Node:
-    node = Node.objects.filter(credential_digest=digest_of(secret)).first()
+    node = rows.first(Node, credential_digest=digest_of(secret))
     if node is None:
         raise Unauthorized(
             "The server does not know this node's credential: it was revoked, or the node was retired. "

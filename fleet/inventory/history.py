@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
 
+from django.conf import settings
 from django.db.models import Max
 
 from fleet.inventory.models import Node, Sample
 from gpufleet import wire
 
-# Each period, and how long its samples are kept.
+# Each period, and how long its samples are kept unless GPUFLEET_KEEP_READINGS says otherwise.
 TIERS_S = {10: 3 * 3600, 300: 8 * 86400, 3600: 90 * 86400}
 FINEST_S = min(TIERS_S)
 
@@ -60,7 +61,9 @@ def roll_up(now_s: float | None = None) -> None:
         for node_id, start_s, means in fine.values_list("node_id", "start_s", "means").iterator():
             groups[node_id, _floor(start_s, coarse_s)].append(means)
         _store(groups, coarse_s)
-    for period_s, keep_s in TIERS_S.items():
+    longest_s = settings.KEEP_READINGS_S or now_s
+    for period_s, usual_s in TIERS_S.items():
+        keep_s = longest_s if period_s == max(TIERS_S) else min(usual_s, longest_s)
         Sample.objects.filter(period_s=period_s, start_s__lt=now_s - keep_s).delete()
 
 

@@ -1,8 +1,9 @@
+import logging
 from datetime import datetime, timedelta
 
 from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
-from django.db import models
+from django.db import models, transaction
 from django.db.models import Q
 from django.db.models.functions import Lower
 from django.urls import reverse
@@ -12,6 +13,7 @@ from fleet.accounts import audit
 from fleet.accounts.models import User
 from gpufleet.fields import SLUG_PATTERN
 
+log = logging.getLogger("fleet.nodes")
 WHOLE_CARD_PPM = 1_000_000
 IDLE_AFTER = timedelta(minutes=15)
 
@@ -56,6 +58,8 @@ class Node(models.Model):
     cards_found = models.BooleanField(default=False)
     online = models.BooleanField(default=False)
 
+    revision = models.BigIntegerField(default=0, editable=False, help_text="New with each change to it.")
+
     class Meta:
         ordering = ["name"]
         constraints = [
@@ -75,6 +79,7 @@ class Node(models.Model):
 
     def note(self, text: str, by: User | None = None) -> None:
         self.events.create(text=f"{text} ({by})" if by else text)
+        transaction.on_commit(lambda: log.info("Node %s: %s", self.name, text, extra={"node": self.name}))
         if by:
             audit.record(by, f"Node {self}: {text}")
 

@@ -6,8 +6,8 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from fleet import news
 from fleet.accounts.models import User
+from fleet.inventory import revisions
 from fleet.inventory.models import Gpu, Node
 from fleet.jobs import lifecycle
 from fleet.locking import exclusive
@@ -22,7 +22,7 @@ def _changing(node: Node) -> Iterator[None]:
         node.refresh_from_db()
         yield
         node.save()
-        news.changed("nodes", f"node.{node.pk}", plan=True)
+        revisions.touch(node.pk, plan=True)
 
 
 def _card(node: Node, index: int) -> Gpu:

@@ -1,21 +1,22 @@
-"""The fleet as it stands: rows, latest readings and the ledger, put together for planner, API and pages."""
+"""A node as it stands: rows, latest readings and the ledger, put together for planner, API and pages."""
 
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
+from typing import Any, TypeVar
 
-from django.db.models import QuerySet
 from django.utils import timezone
 
 import scheduler
-from fleet.inventory import datasets, declared
-from fleet.inventory.models import CardSpeed, Gpu, Node
+from fleet.inventory import declared
+from fleet.inventory.models import Gpu, Node
 from fleet.jobs.models import Launch, Reservation
 from gpufleet import wire
 from gpufleet.states import NodeState
 from gpufleet.units import show_size
 
 FULL_DISK_MB = 200
+T = TypeVar("T")
 
 
 @dataclass
@@ -53,7 +54,7 @@ class CardView:
             process.vram_mb or 0 for process in self.processes if process.launch == reservation.launch_id
         )
 
-    @property
+    @cached_property
     def foreign_mb(self) -> int | None:
         """Where use can't be traced to processes, our jobs are taken to fill their reservations first."""
         if self.used_mb is None:
@@ -121,6 +122,7 @@ class NodeView:
     """Those that hold resources."""
     datasets: set[str]
     cards: list[CardView] = field(default_factory=list)
+    derived: dict[object, Any] = field(default_factory=dict)
 
     @property
     def cpus(self) -> float | None:
@@ -193,36 +195,14 @@ class NodeView:
         return NodeState.ONLINE, ""
 
 
-def type_speeds() -> dict[str, float]:
-    rows = sorted(CardSpeed.objects.all(), key=lambda row: row.speed is not None)
-    return {scheduler.canonical_type(row.type): speed for row in rows if (speed := row.speed or row.measured)}
+def once_per_view(derive: Callable[[NodeView], T]) -> Callable[[NodeView], T]:
+    """A view lasts until its node changes or reports, so what follows from it is kept with it."""
 
+    @wraps(derive)
+    def kept(view: NodeView) -> T:
+        if derive not in view.derived:
+            view.derived[derive] = derive(view)
+        found: T = view.derived[derive]
+        return found
 
-def load_fleet(nodes: QuerySet[Node] | None = None) -> list[NodeView]:
-    """In a fixed number of queries. By default, every node that is not retired."""
-    nodes = Node.objects.filter(retired_at=None) if nodes is None else nodes
-    gpus: dict[int, list[Gpu]] = defaultdict(list)
-    for gpu in Gpu.objects.filter(node__in=nodes, removed=False):
-        gpus[gpu.node_id].append(gpu)
-    launches: dict[int, list[Launch]] = defaultdict(list)
-    reservations: dict[int, list[Reservation]] = defaultdict(list)
-    holding = Launch.objects.holding().filter(node__in=nodes)
-    for launch in holding.prefetch_related(
-        "reservations", "attempts__job__owner", "riders__attempts__job__owner"
-    ):
-        launches[launch.node_id].append(launch)
-        for reservation in launch.reservations.all():
-            reservations[reservation.gpu_id].append(reservation)
-    speeds, data = type_speeds(), datasets.names_by_node()
-    views = []
-    for node in nodes:
-        reading = wire.HostReading.model_validate(node.reading) if node.reading else None
-        readings = {card.uuid: card for card in (reading and reading.cards) or []}
-        view = NodeView(node, reading, gpus[node.pk], launches[node.pk], data[node.pk] | data[None])
-        for gpu in (gpu for gpu in view.rows if gpu.found == node.cards_found):
-            speed = (
-                gpu.speed or speeds.get(scheduler.canonical_type(gpu.type)) or scheduler.table_speed(gpu.type)
-            )
-            view.cards.append(CardView(gpu, readings.get(gpu.uuid), speed, reservations[gpu.pk]))
-        views.append(view)
-    return views
+    return kept

@@ -1,6 +1,6 @@
 """Nodes as the API shows them."""
 
-from fleet.inventory.overview import CardView, NodeView
+from fleet.inventory.overview import CardView, NodeView, once_per_view
 from gpufleet import schemas
 
 
@@ -24,6 +24,11 @@ def show_node(view: NodeView) -> schemas.Node:
         differences=view.differences,
         gpus=[_show_card(card) for card in view.cards],
     )
+
+
+@once_per_view
+def node_as_json(view: NodeView) -> str:
+    return show_node(view).model_dump_json()
 
 
 def _show_card(card: CardView) -> schemas.Gpu:
@@ -50,7 +55,10 @@ def _show_card(card: CardView) -> schemas.Gpu:
         attributed=card.attributed,
         processes=[
             schemas.GpuProcess(
-                **process.model_dump(exclude={"launch"}),
+                pid=process.pid,
+                vram_mb=process.vram_mb,
+                user=process.user,
+                command=process.command,
                 job_id=job_ids.get(process.launch) if process.launch else None,
             )
             for process in card.processes

@@ -22,7 +22,7 @@ from fleet.jobs.models import (
     Upload,
     Usage,
 )
-from fleet.web.admin import ReadOnlyAdmin
+from fleet.web.admin import LockedAdmin, ReadOnlyAdmin
 
 
 @admin.register(Job)
@@ -39,7 +39,7 @@ class JobAdmin(ReadOnlyAdmin):
 
 
 @admin.register(Project)
-class ProjectAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class ProjectAdmin(LockedAdmin):
     list_display = ("name", "max_gpus", "max_cpus", "max_ram_mb", "max_jobs")
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:

@@ -50,7 +50,7 @@ class JobFilter(Paging):
 @router.post("/jobs", response=responses(schemas.Job, 201))
 def submit_job(request: HttpRequest, spec: JobSpec, headers: Header[Once]) -> Status[schemas.Job]:
     job = submission.submit(person(request), spec, headers.key)
-    return Status(201, get_job(request, job.pk))
+    return Status(201, present.show_job(job, person(request)))
 
 
 @router.post("/jobs/preview", response=responses(schemas.Preview))

@@ -5,8 +5,9 @@ from pathlib import Path
 from django.db import transaction
 from django.db.models import QuerySet
 
-from fleet import news
-from fleet.jobs.models import Artifact, Launch, Upload
+from fleet import news, rows
+from fleet.jobs.models import Artifact, Attempt, Launch, Upload
+from fleet.jobs.models.launches import launch_ids_of
 from fleet.locking import exclusive
 from fleet.web import files
 from fleet.web.resumable import Whole
@@ -41,29 +42,42 @@ def seal(launch: Launch, draft: str) -> None:
         launch.refresh_from_db()
         new = launch.artifacts.filter(area=draft)
         if launch.abandoned:
-            _drop(new)
+            drop(new)
         elif new.exists():
             of_rank = Artifact.objects.filter(launch__attempts__job=launch.job, launch__rank=launch.rank)
-            _drop(of_rank.exclude(area__in=[OUTPUT, draft]))
+            drop(of_rank.exclude(area__in=[OUTPUT, draft]))
             new.update(area=CHECKPOINT)
             news.changed(f"job.{launch.job.pk}")
 
 
 def drop_checkpoints(job_id: int) -> None:
-    _drop(Artifact.objects.filter(launch__attempts__job=job_id).exclude(area=OUTPUT))
+    launches = launch_ids_of(*rows.column(Attempt, "pk", job=job_id))
+    if rows.exists(Artifact, launch=launches):
+        drop(Artifact.objects.filter(launch__in=launches).exclude(area=OUTPUT))
 
 
-def _drop(rows: QuerySet[Artifact]) -> None:
-    digests = set(rows.values_list("sha256", flat=True))
+def drop(found: QuerySet[Artifact]) -> None:
+    digests = set(found.values_list("sha256", flat=True))
     if digests:
-        rows.delete()
-        transaction.on_commit(lambda: _delete_unused(digests))
+        found.delete()
+        transaction.on_commit(lambda: delete_unused(digests))
 
 
-def _delete_unused(digests: set[str]) -> None:
-    with exclusive():
+def delete_unused(digests: set[str]) -> None:
+    """While a backup runs, they are only noted, for `delete_put_off`."""
+    with exclusive(), files.deleting() as may_delete:
+        used = {*rows.column(Artifact, "sha256", sha256=digests), *rows.column(Upload, "pk", pk=digests)}
         for digest in digests:
-            if not (
-                Artifact.objects.filter(sha256=digest).exists() or Upload.objects.filter(pk=digest).exists()
-            ):
-                files.blob_path(digest).unlink(missing_ok=True)
+            note = files.stored(f"to-delete/{digest}")
+            if digest in used or may_delete:
+                if digest not in used:
+                    files.blob_path(digest).unlink(missing_ok=True)
+                note.unlink(missing_ok=True)
+            else:
+                note.parent.mkdir(exist_ok=True)
+                note.touch()
+
+
+def delete_put_off() -> None:
+    if digests := {note.name for note in files.stored("to-delete").glob("*")}:
+        delete_unused(digests)

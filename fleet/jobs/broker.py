@@ -15,7 +15,7 @@ from fleet.jobs.models import Launch
 from gpufleet import wire
 
 log = logging.getLogger(__name__)
-STALE_AFTER_S = 60
+STALE_AFTER_S = 10
 
 
 def send(task: str, launch: Launch) -> None:
@@ -44,13 +44,22 @@ def _publish(outbox: queue.SimpleQueue[tuple[str, str, str, float]]) -> None:
     app.conf.update(
         broker_url=settings.REDIS_URL or "gpufleet://server",
         broker_transport=None if settings.REDIS_URL else f"{mailboxes.__name__}:Transport",
-        broker_transport_options={"socket_timeout": 5, "socket_connect_timeout": 5, "max_retries": 1},
+        broker_transport_options={
+            "socket_timeout": 5,
+            "socket_connect_timeout": 5,
+            "max_retries": 1,
+            "priority_steps": [0],
+        },
     )
+    failing = False
     while True:
         task, launch_id, queue_name, queued_s = outbox.get()
         if time.monotonic() > queued_s + STALE_AFTER_S:
             continue
         try:
-            app.send_task(task, [launch_id], queue=queue_name, ignore_result=True)
+            app.send_task(task, [launch_id], queue=queue_name, ignore_result=True, declare=[])
+            failing = False
         except Exception as error:
-            log.warning("The broker did not take a message (%s); the next sync makes up for it.", error)
+            if not failing:
+                log.warning("The broker takes no messages (%s). Syncs make up for them.", error)
+            failing = True

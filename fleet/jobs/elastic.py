@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 from django.utils import timezone
 
 import scheduler
-from fleet.inventory.models import Node
-from fleet.inventory.overview import load_fleet
+from fleet import rows
+from fleet.inventory.loading import load_fleet
+from fleet.inventory.overview import NodeView, once_per_view
 from fleet.jobs import lifecycle
-from fleet.jobs.models import Attempt
+from fleet.jobs.models import Attempt, Job
 from fleet.locking import exclusive
 from gpufleet.states import JobState, LaunchState
 
@@ -17,20 +19,35 @@ from gpufleet.states import JobState, LaunchState
 FIRST_PAUSE = timedelta(seconds=30)
 
 
+def lost_nodes(metrics: dict[str, Any]) -> list[int]:
+    return list(metrics.get("parallel", {}).get("lost_nodes", []))
+
+
 def give_up_lost_nodes(attempt: Attempt) -> None:
     """Its peers have shut them out, so whatever they still do can't reach the model."""
-    lost = attempt.metrics.get("parallel", {}).get("lost_nodes", [])
+    lost = lost_nodes(attempt.metrics) if attempt.job.parsed.min_nodes else []
     for launch in attempt.launches.holding().filter(rank__in=lost, rank__gt=0, stop_reason=""):
         lifecycle.abandon(launch, "Its peers stopped hearing from it, and shut it out.")
 
 
-def short_of_nodes() -> list[Attempt]:
-    running = Attempt.objects.filter(state=JobState.RUNNING, job__spec__ddp__min_nodes__gte=1)
+def may_be_short() -> bool:
+    return rows.exists(Job, state=JobState.RUNNING, kind=["ddp", "adapter"])
+
+
+def short_of_nodes(fleet: list[NodeView]) -> list[Attempt]:
+    if not (led := [pk for view in fleet for pk in _led_from(view)]):
+        return []
+    running = Attempt.objects.filter(pk__in=led, state=JobState.RUNNING)
     return [
         attempt
         for attempt in running.filter(metrics__has_key="parallel").prefetch_related("launches__node")
         if (ranks := _serving(attempt)) and 0 in ranks and len(ranks) < attempt.request["nodes"]
     ]
+
+
+@once_per_view
+def _led_from(view: NodeView) -> list[int]:
+    return [launch.attempt.pk for launch in view.launches if launch.rank == 0 and launch.job.parsed.min_nodes]
 
 
 def _serving(attempt: Attempt) -> list[int]:
@@ -53,7 +70,7 @@ def offer_replacement(
     alone = replace(snapshot, queued=(wish,), settings=replace(snapshot.settings, preemption=False))
     for start in scheduler.plan(alone, now_s, []).starts:
         with exclusive():
-            for view in load_fleet(Node.objects.filter(name=start.allocations[0].node)):
+            for view in load_fleet(name=start.allocations[0].node):
                 return lifecycle.reinforce(attempt, view, start.allocations[0])
     return False
 

@@ -9,9 +9,11 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 import scheduler
+from fleet import rows
 from fleet.adapters import sizing
+from fleet.inventory.loading import load_fleet
 from fleet.inventory.models import Node
-from fleet.inventory.overview import NodeView, load_fleet
+from fleet.inventory.overview import NodeView
 from fleet.jobs import broker, lifecycle
 from fleet.jobs.models import Job, MemoryEstimate
 from fleet.jobs.planning import terms
@@ -67,7 +69,7 @@ def _open() -> QuerySet[MemoryEstimate]:
 
 
 def are_open() -> bool:
-    return _open().exists()
+    return rows.exists(MemoryEstimate, answer=None) and _open().exists()
 
 
 def hand_out(fleet: list[NodeView]) -> None:
@@ -115,6 +117,8 @@ def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | No
 
 
 def inquiries_of(node: Node) -> list[wire.Inquiry]:
+    if not rows.exists(MemoryEstimate, node=node.pk, answer=None):
+        return []
     return [
         wire.Inquiry(
             id=one.pk, owner=one.owner.username, env=one.env | _secrets_for(one), question=one.question

@@ -1,7 +1,6 @@
 """Booking and releasing what launches hold. Call under the lock."""
 
-from django.db.models import F
-
+from fleet import rows
 from fleet.inventory.models import WHOLE_CARD_PPM, Gpu
 from fleet.inventory.overview import CardView, NodeView
 from fleet.jobs.models import Launch, Reservation
@@ -42,16 +41,14 @@ def book(view: NodeView, launch: Launch, allocation: Allocation) -> None:
         ppm = (
             WHOLE_CARD_PPM if use.whole else use.reserved_mb * WHOLE_CARD_PPM // (card.gpu.vram_total_mb or 1)
         )
-        Gpu.objects.filter(pk=card.gpu.pk).update(booked_ppm=F("booked_ppm") + ppm)
+        rows.update(Gpu, {"pk": card.gpu.pk}, booked_ppm=rows.Plus(ppm))
         card.reservations.append(
-            Reservation.objects.create(
-                launch=launch, gpu=card.gpu, vram_mb=use.reserved_mb, ppm=ppm, whole=use.whole
+            rows.insert(
+                Reservation(launch=launch, gpu=card.gpu, vram_mb=use.reserved_mb, ppm=ppm, whole=use.whole)
             )
         )
 
 
 def release(launch: Launch) -> None:
-    for reservation in launch.reservations.all():
-        Gpu.objects.filter(pk=reservation.gpu_id).update(
-            booked_ppm=F("booked_ppm") - reservation.ppm, idle_since=None
-        )
+    for gpu_id, ppm in rows.values(Reservation, "gpu", "ppm", launch=launch.pk):
+        rows.update(Gpu, {"pk": gpu_id}, booked_ppm=rows.Plus(-ppm), idle_since=None)

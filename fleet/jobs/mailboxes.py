@@ -1,16 +1,23 @@
-"""The embedded broker: a mailbox for each node, which its worker long-polls with its own credential.
+"""A mailbox for each node, which its worker long-polls with its own credential.
 
-Mailboxes live in memory and are touched only on the server's event loop.
+Without Redis this is the broker: mailboxes live in memory, and are touched only on the server's event loop.
+With Redis, it passes a node's queue on to a worker that has no login there.
 """
 
 import asyncio
+import json
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 from urllib.parse import parse_qs
 
 from channels.db import database_sync_to_async
+from django.conf import settings
+from django.db import DatabaseError
 from kombu.transport import virtual
+from redis import RedisError
+from redis.asyncio import Redis
 
 from fleet.inventory import enrolment
 from fleet.web.bodies import Receive, Scope, Send, answer_json, header
@@ -27,6 +34,7 @@ class _Mailbox:
 
 _mailboxes: dict[str, _Mailbox] = defaultdict(_Mailbox)
 _loop: asyncio.AbstractEventLoop | None = None
+_closing = asyncio.Event()
 
 
 def open_on(loop: asyncio.AbstractEventLoop) -> None:
@@ -36,9 +44,7 @@ def open_on(loop: asyncio.AbstractEventLoop) -> None:
 
 def release_polls() -> None:
     """Answer every waiting poll, so that the server can shut down."""
-    for mailbox in _mailboxes.values():
-        if mailbox.poll:
-            mailbox.poll.set()
+    _closing.set()
 
 
 def _deliver(queue: str, message: object) -> None:
@@ -56,20 +62,41 @@ def _queue_of(scope: Scope) -> str:
 
 async def long_poll(scope: Scope, receive: Receive, send: Send) -> None:
     try:
-        mailbox = _mailboxes[await database_sync_to_async(_queue_of)(scope)]
-    except Refusal as refusal:
-        return await answer_json(send, refusal.status, {"detail": str(refusal)})
-    poll = mailbox.poll = asyncio.Event()
-    if not mailbox.messages and parse_qs(scope["query_string"]).get(b"wait") != [b"0"]:
-        hung_up, woken = asyncio.create_task(_hang_up(receive)), asyncio.create_task(poll.wait())
+        queue = await database_sync_to_async(_queue_of)(scope)
+        if parse_qs(scope["query_string"]).get(b"wait") == [b"0"]:
+            return await answer_json(send, 200, [])
+        taking = asyncio.create_task(_take_from_redis(queue) if settings.REDIS_URL else _take(queue))
+        others = [asyncio.create_task(_hang_up(receive)), asyncio.create_task(_closing.wait())]
         done, waiting = await asyncio.wait(
-            [hung_up, woken], timeout=wire.POLL_S, return_when=asyncio.FIRST_COMPLETED
+            [taking, *others], timeout=wire.POLL_S, return_when=asyncio.FIRST_COMPLETED
         )
         for task in waiting:
             task.cancel()
-        if hung_up in done or mailbox.poll is not poll:
-            return await answer_json(send, 200, [])
-    return await answer_json(send, 200, [mailbox.messages.popleft() for _ in range(len(mailbox.messages))])
+        await answer_json(send, 200, taking.result() if taking in done else [])
+    except Refusal as refusal:
+        await answer_json(send, refusal.status, {"detail": str(refusal)})
+    except (DatabaseError, RedisError):
+        await answer_json(send, 503, {"detail": "The server can't reach its database or broker."})
+
+
+async def _take(queue: str) -> list[object]:
+    mailbox = _mailboxes[queue]
+    poll = mailbox.poll = asyncio.Event()
+    if not mailbox.messages:
+        await poll.wait()
+    return [mailbox.messages.popleft() for _ in range(len(mailbox.messages))]
+
+
+async def _take_from_redis(queue: str) -> list[object]:
+    _, message = await _redis().brpop([queue])
+    return [json.loads(message)]
+
+
+@cache
+def _redis() -> Any:
+    return Redis.from_url(
+        settings.REDIS_URL, socket_timeout=wire.POLL_S + 5, socket_connect_timeout=5, max_connections=10_000
+    )
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -1,20 +1,22 @@
 """Adding up how much of a card each attempt holds, and how busy it keeps it."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from statistics import fmean
+from typing import Any
+from uuid import UUID
 
 from django.conf import settings
-from django.db.models import F, QuerySet
-from django.db.models.functions import Coalesce
 from django.utils import timezone
 
-from fleet.inventory.models import WHOLE_CARD_PPM, Node
+from fleet import rows
+from fleet.inventory.models import WHOLE_CARD_PPM, Gpu, Node
 from fleet.jobs.models import Attempt, Launch, Reservation
 from gpufleet import wire
 from gpufleet.states import JobState, LaunchState
 
 
-def cards_in(held: QuerySet[Reservation]) -> float:
+def cards_in(held: Iterable[Reservation]) -> float:
     return sum(one.ppm for one in held) / WHOLE_CARD_PPM
 
 
@@ -31,23 +33,21 @@ def share_out(carrier: Launch) -> None:
         )
 
 
-def record(node: Node, reading: wire.HostReading) -> None:
-    """Call before the reading is stored. It stands for the time since the one before."""
+def busyness(node: Node, reading: wire.HostReading, launches: list[Launch]) -> dict[UUID, dict[str, Any]]:
+    """For each running launch on cards, what to add to its attempts for the time since the last reading."""
     busy = {
         card.uuid: card.utilization_pct for card in reading.cards or () if card.utilization_pct is not None
     }
-    if not (busy and node.last_seen_at):
-        return
+    running = [launch.pk for launch in launches if launch.state == LaunchState.RUNNING]
+    if not (busy and running and node.last_seen_at):
+        return {}
     span_s = min(max(0, (timezone.now() - node.last_seen_at).total_seconds()), settings.OFFLINE_AFTER_S)
-    held = Reservation.objects.filter(
-        launch__node=node, launch__state=LaunchState.RUNNING, gpu__uuid__in=busy
-    )
-    shares: dict[int, list[float]] = defaultdict(list)
-    for attempt, uuid in held.values_list(
-        Coalesce("launch__attempts", "launch__riders__attempts"), "gpu__uuid"
-    ):
-        shares[attempt].append(min(1, max(0, busy[uuid] / 100)))
-    for attempt, found in shares.items():
-        Attempt.objects.filter(pk=attempt, state=JobState.RUNNING).update(
-            read_s=F("read_s") + span_s, busy_s=F("busy_s") + span_s * fmean(found)
-        )
+    uuids = {pk: uuid for pk, uuid in rows.values(Gpu, "pk", "uuid", node=node.pk) if uuid in busy}
+    shares: dict[UUID, list[float]] = defaultdict(list)
+    for launch_id, gpu_id in rows.values(Reservation, "launch", "gpu", launch=running):
+        if gpu_id in uuids:
+            shares[launch_id].append(min(1, max(0, busy[uuids[gpu_id]] / 100)))
+    return {
+        pk: {"read_s": rows.Plus(span_s), "busy_s": rows.Plus(span_s * fmean(found))}
+        for pk, found in shares.items()
+    }

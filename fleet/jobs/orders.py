@@ -3,8 +3,9 @@
 from django.db.models import QuerySet
 from django.utils.crypto import salted_hmac
 
+from fleet import rows
 from fleet.inventory import datasets
-from fleet.inventory.models import Node
+from fleet.inventory.models import Gpu, Node
 from fleet.jobs.artifacts import CHECKPOINT, own_path
 from fleet.jobs.models import Artifact, Launch, Reservation
 from fleet.vault import lookup
@@ -21,9 +22,10 @@ RIDER_CPUS = 1
 
 def order_for(launch: Launch) -> wire.Order:
     attempt = launch.attempt
-    job = attempt.job
-    parts = list(attempt.launches.select_related("node"))
-    nodes = attempt.request["nodes"]
+    job, nodes = attempt.job, attempt.request["nodes"]
+    parts = list(attempt.launches.select_related("node")) if nodes > 1 or launch.base_key else [launch]
+    held = sorted(rows.select(Reservation, launch=launch.pk), key=lambda reservation: reservation.pk)
+    gpus = rows.by_pk(Gpu, (reservation.gpu_id for reservation in held))
     is_contest = job.sweep and job.sweep.spec.get("early_stopping")
     return wire.Order(
         job_id=job.pk,
@@ -33,7 +35,7 @@ def order_for(launch: Launch) -> wire.Order:
         cpus=launch.cpus or RIDER_CPUS,
         ram_mb=launch.ram_mb or None,
         caps_ram=launch.caps_ram,
-        cards=[_share(reservation) for reservation in launch.reservations.select_related("gpu")],
+        cards=[_share(reservation, gpus[reservation.gpu_id]) for reservation in held],
         lease_s=launch.lease_s,
         rank=launch.rank,
         nodes=nodes,
@@ -42,7 +44,7 @@ def order_for(launch: Launch) -> wire.Order:
         master_port=attempt.master_port,
         key=salted_hmac("attempt", str(parts[0].pk), algorithm="sha256").hexdigest(),
         files=[] if launch.base_key else _files(launch),
-        riders=launch.riders.holding().count(),
+        riders=launch.riders.holding().count() if launch.base_key else 0,
         carrier=launch.carrier_id,
         secrets=lookup.values_for(job.owner, job.parsed),
         datasets=datasets.paths_on(launch.node, job.parsed.all_datasets),
@@ -70,9 +72,11 @@ def _files(launch: Launch) -> list[wire.File]:
 def _sources(launch: Launch) -> dict[str, QuerySet[Artifact]]:
     """By the folder that they go to: its checkpoint, its parents' outputs and the adapter it goes on from."""
     attempt, job = launch.attempt, launch.job
-    earlier = {"launch__attempts__job": job, "launch__attempts__number__lt": attempt.number}
-    sources = {"checkpoint": Artifact.objects.filter(**earlier, launch__rank=launch.rank, area=CHECKPOINT)}
-    for parent in job.parents.all():
+    sources = {}
+    if attempt.number > 1:
+        earlier = {"launch__attempts__job": job, "launch__attempts__number__lt": attempt.number}
+        sources["checkpoint"] = Artifact.objects.filter(**earlier, launch__rank=launch.rank, area=CHECKPOINT)
+    for parent in job.parents.all() if job.parsed.after else ():
         if parent.is_open_to(job.owner):
             sources[f"inputs/{parent.pk}"] = _outputs(launch__attempts__job=parent)
     if job.parsed.adapter and job.parsed.adapter.init_from:
@@ -84,8 +88,7 @@ def _outputs(**of: object) -> QuerySet[Artifact]:
     return Artifact.objects.filter(**of, launch__attempts__state=JobState.SUCCEEDED, area=wire.OUTPUT)
 
 
-def _share(reservation: Reservation) -> wire.CardShare:
-    gpu = reservation.gpu
+def _share(reservation: Reservation, gpu: Gpu) -> wire.CardShare:
     needs_free_mb = reservation.vram_mb
     if reservation.whole and not gpu.unified:
         needs_free_mb = max(0, min(needs_free_mb, (gpu.vram_total_mb or 0) - DESKTOP_MB))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import scheduler
-from fleet.inventory.overview import load_fleet
+from fleet.inventory.loading import load_fleet
 from fleet.jobs.models import Attempt, Job
 from fleet.jobs.planning import terms
 from gpufleet.states import JobState, Reason

@@ -3,9 +3,11 @@
 from django.conf import settings
 
 import scheduler
+from fleet import rows
 from fleet.accounts.auth import VIEWERS_LOOK
 from fleet.accounts.models import User
-from fleet.inventory.overview import load_fleet
+from fleet.inventory.loading import load_fleet
+from fleet.jobs import uploads
 from fleet.jobs.models import Job, Project
 from fleet.jobs.planning import terms
 from fleet.web.errors import NotAllowed, Refusal
@@ -17,7 +19,7 @@ from gpufleet.units import show_duration
 def check_project(user: User, name: str) -> None:
     if user.read_only:
         raise NotAllowed(("", VIEWERS_LOOK))
-    project = Project.objects.filter(name=name).first()
+    project = rows.first(Project, name=name)
     if project and not project.takes_jobs_of(user):
         raise NotAllowed(
             ("project", f"{name} takes only its members' jobs; ask an admin of it to make you one")
@@ -48,6 +50,7 @@ def check_again(job: Job) -> None:
     if not job.owner.is_active:
         raise Refusal(f"Job {job.pk} is of {job.owner}, who is switched off. Rerun it as your own.")
     check_project(job.owner, job.project.name)
+    uploads.renew(job.parsed)
     if job.is_hold:
         check_hold(job.owner, "time_limit", job.parsed.time_limit or 0)
     # Only one that never started can have ended for want of a node.

@@ -10,9 +10,10 @@ from uuid import UUID
 from django.db.models import QuerySet
 from django.db.models.functions import Coalesce
 
+from fleet import rows
 from fleet.accounts.models import User
 from fleet.inventory.models import Gpu, Node
-from fleet.jobs.models import Attempt, Job, Launch, Reservation
+from fleet.jobs.models import Attempt, Decision, Job, Launch, Reservation
 from fleet.jobs.planning import forecasts
 from gpufleet import schemas
 from gpufleet.states import JobState, LaunchState, Reason
@@ -41,12 +42,14 @@ def show_jobs(ids: Sequence[int], viewer: User) -> list[schemas.Job]:
     return show_all([found[pk] for pk in ids], viewer)
 
 
-def show_all(rows: Iterable[Job], viewer: User) -> list[schemas.Job]:
+def show_all(these: Iterable[Job], viewer: User) -> list[schemas.Job]:
     """In a fixed number of queries. Django's prefetching would take several times as long."""
-    found, attempts = list(rows), defaultdict(list)
-    every = list(Attempt.objects.filter(job__in=found).select_related("decision"))
-    places = _whereabouts([attempt.pk for attempt in every])
+    found, attempts = list(these), defaultdict(list)
+    every = sorted(rows.select(Attempt, job=[job.pk for job in found]), key=lambda attempt: attempt.number)
+    decisions = rows.by_pk(Decision, (attempt.pk for attempt in every))
+    places = _whereabouts([attempt.pk for attempt in every]) if every else {}
     for attempt in every:
+        attempt.decision = decisions[attempt.pk]
         attempts[attempt.job_id].append((attempt, places[attempt.pk]))
     return [_show(job, attempts[job.pk], viewer) for job in found]
 
@@ -66,7 +69,7 @@ def _whereabouts(attempt_ids: list[int]) -> dict[int, _Whereabouts]:
     for carrier, job_id in Launch.objects.filter(carrier__in=holders).values_list("carrier", "attempts__job"):
         riders[carrier].add(job_id)
     nodes = Node.objects.defer("reading").in_bulk({part[1] for part in parts})
-    gpus = Gpu.objects.in_bulk({row[0] for rows in held.values() for row in rows})
+    gpus = Gpu.objects.in_bulk({row[0] for some in held.values() for row in some})
     found: dict[int, _Whereabouts] = defaultdict(_Whereabouts)
     for attempt_id, node_id, carrier, pk, state in parts:
         place, node = found[attempt_id], nodes[node_id]
@@ -112,7 +115,7 @@ def _show(job: Job, attempts: list[tuple[Attempt, _Whereabouts]], viewer: User) 
         attempts=[_show_attempt(job, attempt, place, is_open) for attempt, place in attempts],
         placement=_placement(job, latest),
         eta=forecasts.eta_of(job, time.time(), is_open),
-        adapter_id=job.adapter.pk if hasattr(job, "adapter") else None,
+        adapter_id=job.adapter.pk if job.kind == "adapter" and hasattr(job, "adapter") else None,
         spec=job.spec if is_open else {},
         sweep_id=job.sweep_id,
         params=job.params if is_open else {},

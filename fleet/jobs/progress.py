@@ -6,7 +6,6 @@ from uuid import UUID
 
 import scheduler
 from fleet.jobs import streams
-from fleet.jobs.models import Attempt
 
 TAIL_BYTES = 8192
 FROM_METRICS = "reported progress"
@@ -52,8 +51,7 @@ def _last_steps(launch: UUID) -> tuple[float, float] | None:
     return None
 
 
-def of(attempt: Attempt, now_s: float) -> scheduler.Progress | None:
-    known = attempt.progress
+def of(known: dict[str, Any], now_s: float) -> scheduler.Progress | None:
     if not known:
         return None
     return scheduler.Progress(

@@ -10,7 +10,7 @@ from django.db.models import Max, QuerySet
 from django.utils import timezone
 
 import scheduler
-from fleet import news
+from fleet.inventory import revisions
 from fleet.inventory.models import Node
 from fleet.jobs import lifecycle
 from fleet.jobs.models import Attempt, Job
@@ -101,4 +101,4 @@ def _quarantine(node: Node, streak: list[Attempt], evidence: str) -> None:
                 lifecycle.revive(
                     attempt.job_id, f"Queued again, at no cost in retries: {node} was at fault. {reason}"
                 )
-        news.changed("nodes", f"node.{node.pk}", plan=True)
+        revisions.touch(node.pk, plan=True)

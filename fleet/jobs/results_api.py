@@ -8,7 +8,7 @@ from ninja import Field, Query, Router, Schema
 from fleet.jobs import access, streams
 from fleet.jobs.models import Launch
 from fleet.web import files, zips
-from fleet.web.errors import find
+from fleet.web.errors import Gone, find
 from fleet.web.paging import Paging, answers_with, responses
 from gpufleet import schemas
 from gpufleet.fields import MAX_ID, Line, Text
@@ -28,6 +28,8 @@ class Log(Part):
 
     def find(self, request: HttpRequest, job_id: int) -> tuple[Launch | None, streams.Stream]:
         launch = access.launch_of(access.open_job(request, job_id), self.attempt, self.node)
+        if launch and launch.log_deleted:
+            raise Gone(f"The log of job {job_id} has been deleted for its age. GPUFLEET_KEEP_LOGS sets that.")
         return (launch and launch.holder, "setup") if self.setup else (launch, "log")
 
 

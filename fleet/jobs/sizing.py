@@ -60,7 +60,7 @@ def as_asked(job: Job, nodes: _Nodes) -> Sized:
 def learned_memory(job: Job, request: scheduler.Request, nodes: _Nodes) -> scheduler.MemorySuggestion | None:
     experience = snapshots.shared().experience
     experience.catch_up()
-    simulated = snapshots.runs_simulated(request, snapshots.real_card_types(nodes))
+    simulated = terms.runs_simulated(request, terms.real_card_types(nodes))
     return experience.memory(terms.work_of(job, terms.write_request(request)), simulated)
 
 

@@ -9,52 +9,64 @@ from pathlib import Path
 from typing import Any, Literal
 from uuid import UUID
 
-from fleet.web.files import stored
+from django.conf import settings
+
+from fleet.web.files import DISK_FULL
 from gpufleet import logtext, schemas, wire
+from gpufleet.files import sync_folder
 from gpufleet.units import MIB
 
 Stream = Literal["log", "setup", "metrics"]
+STREAMS: tuple[Stream, ...] = ("log", "setup", "metrics")
 MAX_METRICS_LINE = 64 * 1024
 SEARCHED_AT_ONCE = 32 * MIB
 AROUND_A_MATCH = 1000
 
 
 def path_of(launch: UUID, stream: Stream) -> Path:
-    return stored(f"launches/{launch.hex[:2]}/{launch}.{stream}")
+    return Path(_name(launch, stream))
+
+
+def _name(launch: UUID, stream: Stream) -> str:
+    return f"{settings.MEDIA_ROOT}/launches/{launch.hex[:2]}/{launch}.{stream}"
 
 
 def size_of(launch: UUID, stream: Stream) -> int:
     try:
-        return path_of(launch, stream).stat().st_size
+        return os.stat(_name(launch, stream)).st_size
     except FileNotFoundError:
         return 0
 
 
-def append(launch: UUID, stream: Stream, chunk: wire.Chunk, final: bool) -> bool:
-    """True if the stream grew. A repeated chunk changes nothing, and one that would leave a gap is dropped.
+def append(launch: UUID, stream: Stream, chunk: wire.Chunk, final: bool) -> tuple[int, bool]:
+    """Its size, and whether it grew. A repeated chunk changes nothing; one that would leave a gap is dropped.
 
     The file's size is the only record of how much has arrived. The worker keeps its copy until the launch
-    has ended here, so only the `final` write has to reach the disk.
+    has ended here, so only the `final` write has to reach the disk, and a full disk only delays the rest.
     """
     size = size_of(launch, stream)
     new = chunk.data[size - chunk.offset :] if chunk.offset <= size else b""
     if not new and not (final and size):
-        return False
-    path = path_of(launch, stream)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-        file.seek(size)
-        file.write(new)
-        file.flush()
-        if final:
-            os.fsync(file.fileno())
-    return bool(new)
+        return size, False
+    try:
+        if not size:
+            path_of(launch, stream).parent.mkdir(parents=True, exist_ok=True)
+        with open(os.open(_name(launch, stream), os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0) as file:
+            written = os.pwrite(file.fileno(), new, size)
+            if final:
+                os.fsync(file.fileno())
+                sync_folder(path_of(launch, stream).parent)
+    except OSError as error:
+        if error.errno not in DISK_FULL or not new:
+            raise
+        return size, False
+    return size + written, bool(written)
 
 
 def read(launch: UUID, stream: Stream, offset: int, length: int) -> Iterator[bytes]:
     if length <= 0:
         return
-    with path_of(launch, stream).open("rb") as file:
+    with open(_name(launch, stream), "rb", buffering=0) as file:
         file.seek(offset)
         while length > 0 and (block := file.read(min(MIB, length))):
             length -= len(block)

@@ -6,14 +6,13 @@ import time
 from dataclasses import replace
 from typing import TypeVar
 
-from django.db.models import QuerySet
-
 import scheduler
+from fleet import rows
 from fleet.accounts import audit
 from fleet.accounts.models import User
 from fleet.adapters import registry
 from fleet.inventory import datasets
-from fleet.inventory.overview import load_fleet
+from fleet.inventory.loading import load_fleet
 from fleet.jobs import estimates, lifecycle, permits, sizing, uploads
 from fleet.jobs.models import Job, MemoryEstimate, Project, Sweep
 from fleet.jobs.planning import snapshots, terms
@@ -36,14 +35,14 @@ def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) ->
     """Once this returns, the job is on disk. The same `key` gives the same job again."""
     if spec.sweep:
         raise InvalidInput(("sweep", "makes several jobs; send it to POST /api/v1/sweeps"))
-    if earlier := _sent_before(owner.jobs.all(), spec, key):
+    if earlier := _sent_before(Job, owner, spec, key):
         return earlier
     _check_names(owner, spec)
     uploads.check(owner, spec)
     job, notes = _draft(owner, spec, Hardware.of(load_fleet()))
     job.idempotency_key = key
     with exclusive():
-        if earlier := _sent_before(owner.jobs.all(), spec, key):
+        if earlier := _sent_before(Job, owner, spec, key):
             return earlier
         _store(job, notes)
         audit.record(by or owner, f"Submitted job {job.pk}" + (f" for {owner}" if by and by != owner else ""))
@@ -54,7 +53,7 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
     """All of its jobs are stored, or none."""
     if not spec.sweep:
         raise InvalidInput(("sweep", "is required; give values to try, such as {lr: [1e-4, 3e-4]}"))
-    if earlier := _sent_before(owner.sweeps.all(), spec, key):
+    if earlier := _sent_before(Sweep, owner, spec, key):
         return earlier
     _check_names(owner, spec)
     hardware, drafts = Hardware.of(load_fleet()), []
@@ -65,13 +64,12 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
         job.is_named &= not any(key.startswith("env.") for key in point)
         drafts.append((job, notes))
     with exclusive():
-        if earlier := _sent_before(owner.sweeps.all(), spec, key):
+        if earlier := _sent_before(Sweep, owner, spec, key):
             return earlier
         name = spec.name or _default_name(spec)
-        project, _ = Project.objects.get_or_create(name=spec.project)
         sweep = owner.sweeps.create(
             name=name,
-            project=project,
+            project=_project(spec.project),
             max_parallel=spec.max_parallel,
             spec=spec.to_json(),
             idempotency_key=key,
@@ -89,18 +87,24 @@ def _check_names(owner: User, spec: JobSpec) -> None:
     outbox.check_known(spec.notify)
 
 
-def _store(job: Job, notes: list[str]) -> Job:
-    job.project, _ = Project.objects.get_or_create(name=job.parsed.project)
+def _store(job: Job, notes: list[str]) -> None:
+    job.project = _project(job.parsed.project)
+    uploads.renew(job.parsed)
     if job.estimate and job.estimate.pk is None:
         # Another job of the sweep may have asked the same meanwhile.
         job.estimate = (
             MemoryEstimate.objects.filter(key=job.estimate.key, answer__isnull=True).first() or job.estimate
         )
         job.estimate.save()
+        job.estimate_id = job.estimate.pk
     lifecycle.enqueue(job, job.parsed.after, notes)
     if job.estimate and not job.memory:
         estimates.catch_up(job)
-    return job
+        job.refresh_from_db()
+
+
+def _project(name: str) -> Project:
+    return rows.first(Project, name=name) or Project.objects.create(name=name)
 
 
 def preview(owner: User, spec: JobSpec) -> schemas.Preview:
@@ -115,7 +119,7 @@ def preview(owner: User, spec: JobSpec) -> schemas.Preview:
         notes.append("Once it is submitted, a node estimates its memory.")
     snapshot, _ = snapshots.shared().take(fleet, now_s)
     work = terms.work_of(job)
-    simulated = snapshots.runs_simulated(work.request, snapshots.real_card_types(snapshot.nodes))
+    simulated = terms.runs_simulated(work.request, terms.real_card_types(snapshot.nodes))
     parents = list(
         Job.objects.filter(pk__in=spec.after).exclude(state=JobState.SUCCEEDED).values_list("pk", flat=True)
     )
@@ -123,7 +127,7 @@ def preview(owner: User, spec: JobSpec) -> schemas.Preview:
         terms.job_of(job, work),
         id=MAX_ID,
         estimate=snapshots.shared().experience.remaining(work, now_s, simulated),
-        held=snapshots.waits_for(parents),
+        held=terms.waits_for(parents),
         after=tuple(parents),
     )
     answer = scheduler.preview(snapshot, newcomer, now_s)
@@ -144,8 +148,13 @@ def fingerprint(spec: JobSpec) -> str:
     return hashlib.sha256(json.dumps(spec.model_dump(mode="json"), sort_keys=True).encode()).hexdigest()
 
 
-def _sent_before(rows: QuerySet[Sent], spec: JobSpec, key: str) -> Sent | None:
-    earlier = rows.filter(idempotency_key=key).first() if key else None
+def _sent_before(model: type[Sent], owner: User, spec: JobSpec, key: str) -> Sent | None:
+    # Saying that the key is not empty lets the database use the index of keys.
+    earlier = (
+        model.objects.filter(owner=owner, idempotency_key=key).exclude(idempotency_key="").first()
+        if key
+        else None
+    )
     if earlier and fingerprint(JobSpec.parse(earlier.spec)) != fingerprint(spec):
         what = f"{earlier._meta.verbose_name} {earlier.pk}"
         raise Refusal(f"Idempotency-Key: was used for {what}, which differs from this one; send a new key")
@@ -154,7 +163,7 @@ def _sent_before(rows: QuerySet[Sent], spec: JobSpec, key: str) -> Sent | None:
 
 def _draft(owner: User, spec: JobSpec, hardware: Hardware) -> tuple[Job, list[str]]:
     """An unsaved job, and notes for its owner."""
-    if unknown := set(spec.after) - set(Job.objects.filter(pk__in=spec.after).values_list("pk", flat=True)):
+    if unknown := set(spec.after) - set(rows.column(Job, "pk", pk=list(spec.after))):
         raise InvalidInput(("after", f"there is no job {min(unknown)}; `gpufleet jobs` lists them"))
     if spec.adapter and spec.adapter.init_from:
         registry.check_start(owner, spec.adapter)
@@ -169,6 +178,7 @@ def _draft(owner: User, spec: JobSpec, hardware: Hardware) -> tuple[Job, list[st
         spec=spec.to_json(),
         priority=permits.priority_of(owner, spec),
     )
+    job.parsed = spec
     sized = estimates.size(job, hardware) if spec.adapter else sizing.as_asked(job, hardware.nodes)
     if not spec.wait_for_hardware and (misfit := scheduler.check_fit(sized.request, hardware.nodes)):
         advice = "To queue it all the same, set wait_for_hardware: true."

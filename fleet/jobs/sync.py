@@ -1,64 +1,39 @@
-"""One sync: take in what a worker says, and answer with all that it should be running."""
+"""One sync: take in what a worker says, and answer with all that it should be running.
 
-from dataclasses import dataclass
+Most change no state. Those are routine, and run beside each other. The rest take the lock.
+"""
 
-from django.conf import settings
+from uuid import UUID
 
-from fleet import news
-from fleet.adapters import registry
-from fleet.inventory import discovery, enrolment
+from fleet import locking, rows
+from fleet.inventory import discovery, enrolment, pace, revisions
 from fleet.inventory.models import Node
-from fleet.jobs import digests, elastic, estimates, lifecycle, metering, progress, streams, sweeps
+from fleet.jobs import arrivals, estimates, lifecycle, logins, measures, streams, sweeps
+from fleet.jobs.arrivals import Arrival
 from fleet.jobs.models import Attempt, Launch
-from fleet.locking import exclusive
+from fleet.jobs.models.launches import LIVE, attach_attempts
 from gpufleet import wire
 from gpufleet.states import JobState, LaunchState, Reason
-
-
-@dataclass(frozen=True)
-class _Arrival:
-    """A report whose bytes are on disk."""
-
-    report: wire.LaunchReport
-    log_grew: bool
-    metrics_grew: bool
-    complete: bool
-    flaw: str
 
 
 def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
     enrolment.check_protocol(message.protocol)
     enrolment.check_machine(node, machine, may_take_over=True)
     # Reports on launches that aren't this node's, or that have ended, change nothing.
-    known = node.launches.live().in_bulk([report.id for report in message.launches])
-    arrivals = {
-        report.id: _store(known[report.id], report) for report in message.launches if report.id in known
-    }
-    with exclusive():
-        digest = node.credential_digest
-        node.refresh_from_db()
-        if node.credential_digest == digest:
-            metering.record(node, message.reading)
-            discovery.record(node, machine, message.facts, message.reading)
-        launches = list(node.launches.live().prefetch_related("attempts"))
-        for launch in launches:
-            if launch.pk in arrivals:
-                _apply(launch, arrivals[launch.pk])
-        estimates.take_answers(node, message.answers)
+    launches = _live_on(node)
+    reports = {report.id: report for report in message.launches}
+    arrived = {one.pk: arrivals.store(one, reports[one.pk]) for one in launches if one.pk in reports}
+    if not _take_as_routine(node, machine, message, launches, arrived):
+        launches = _take_under_lock(node, machine, message, arrived)
     rivals = sweeps.rivals_on(node) if any(launch.carrier_id for launch in launches) else {}
     return wire.SyncReply(
-        interval_s=settings.SYNC_INTERVAL_S,
+        interval_s=pace.interval_s(),
+        least_gap_s=pace.least_gap_s(),
         queue=wire.queue_name(node.pk),
-        broker_url=settings.REDIS_URL or None,
+        # An older worker would need keys that a node's login can't reach. It polls the server instead.
+        broker_url=logins.url_for(node) if message.protocol >= wire.OWN_LOGIN_SINCE else None,
         launches=[
-            wire.Wanted(
-                id=launch.pk,
-                stop=Reason(launch.stop_reason) if launch.stop_reason else None,
-                log_offset=streams.size_of(launch.pk, "log"),
-                metrics_offset=streams.size_of(launch.pk, "metrics"),
-                setup_offset=streams.size_of(launch.pk, "setup"),
-                rivals=rivals.get(launch.pk, {}),
-            )
+            _wanted(launch, arrived.get(launch.pk), rivals.get(launch.pk, {}))
             for launch in launches
             if launch.state != LaunchState.ENDED
         ],
@@ -66,28 +41,73 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
     )
 
 
-def _store(launch: Launch, report: wire.LaunchReport) -> _Arrival:
-    """The slow part, which is done outside the lock."""
-    final = report.state == LaunchState.ENDED
-    log_grew = streams.append(launch.pk, "log", report.log, final)
-    log_grew |= streams.append(launch.pk, "setup", report.setup, final)
-    metrics_grew = streams.append(launch.pk, "metrics", report.metrics, final)
-    complete = (
-        final
-        and streams.size_of(launch.pk, "log") >= report.log.size
-        and streams.size_of(launch.pk, "metrics") >= report.metrics.size
-        and streams.size_of(launch.pk, "setup") >= report.setup.size
+def _live_on(node: Node) -> list[Launch]:
+    launches = rows.select(Launch, node=node.pk, state=LIVE)
+    for launch in launches:
+        launch.node = node
+    return sorted(launches, key=lambda launch: launch.placed_at)
+
+
+def _wanted(launch: Launch, arrival: Arrival | None, rivals: dict[str, dict[str, float]]) -> wire.Wanted:
+    sizes = arrival.sizes if arrival else {name: streams.size_of(launch.pk, name) for name in streams.STREAMS}
+    return wire.Wanted(
+        id=launch.pk,
+        stop=Reason(launch.stop_reason) if launch.stop_reason else None,
+        log_offset=sizes["log"],
+        metrics_offset=sizes["metrics"],
+        setup_offset=sizes["setup"],
+        rivals=rivals,
     )
-    succeeded = complete and report.ending and report.ending.reason == Reason.COMPLETED
-    flaw = registry.flaw_in(launch) if succeeded and _makes_an_adapter(launch) else ""
-    return _Arrival(report, log_grew, metrics_grew, complete, flaw)
 
 
-def _makes_an_adapter(launch: Launch) -> bool:
-    return not launch.base_key and launch.rank == 0 and launch.job.parsed.kind == "adapter"
+def _take_as_routine(
+    node: Node, machine: str, message: wire.Sync, launches: list[Launch], arrived: dict[UUID, Arrival]
+) -> bool:
+    if (
+        message.answers
+        or any(_is_news(launch, arrived[launch.pk]) for launch in launches if launch.pk in arrived)
+        or not discovery.is_routine(node, machine, message.facts, message.reading)
+    ):
+        return False
+    found = measures.take(node, message.reading, launches, arrived)
+    if found.lose_nodes:
+        return False
+    with locking.for_readings():
+        if not discovery.record_routine(node, message.reading):
+            return False
+        found.store()
+    return True
 
 
-def _apply(launch: Launch, arrival: _Arrival) -> None:
+def _is_news(launch: Launch, arrival: Arrival) -> bool:
+    report = arrival.report
+    return bool(
+        report.ending
+        or (report.age_s is not None and launch.state == LaunchState.PREPARING)
+        or report.stuck != launch.stuck
+        or any(notice.key not in launch.notices for notice in report.notices)
+    )
+
+
+def _take_under_lock(
+    node: Node, machine: str, message: wire.Sync, arrived: dict[UUID, Arrival]
+) -> list[Launch]:
+    with locking.exclusive():
+        fresh = rows.get(Node, node.pk)
+        launches = _live_on(fresh)
+        found = measures.take(fresh, message.reading, launches, arrived)
+        if fresh.credential_digest == node.credential_digest:
+            discovery.record(fresh, machine, message.facts, message.reading)
+        found.store()
+        news = [one for one in launches if one.pk in arrived and _is_news(one, arrived[one.pk])]
+        attach_attempts(news)
+        for launch in news:
+            _apply(launch, arrived[launch.pk])
+        estimates.take_answers(fresh, message.answers)
+    return launches
+
+
+def _apply(launch: Launch, arrival: Arrival) -> None:
     report = arrival.report
     if launch.state == LaunchState.PENDING:
         if report.ending:
@@ -95,13 +115,7 @@ def _apply(launch: Launch, arrival: _Arrival) -> None:
         return
     if report.age_s is not None and launch.state == LaunchState.PREPARING:
         lifecycle.started(launch, report.age_s)
-    served = Attempt.objects.filter(launches__carrier=launch) if launch.base_key else launch.attempts.all()
-    attempts = (
-        [] if launch.abandoned else [attempt for attempt in served if attempt.state == JobState.RUNNING]
-    )
-    for attempt in attempts:
-        _measure(attempt, launch, arrival)
-    _take_notices(launch, attempts, report)
+    _take_notices(launch, report)
     if report.ending:
         lifecycle.exited(launch, report.ending)
     if report.ending and arrival.complete:
@@ -110,39 +124,16 @@ def _apply(launch: Launch, arrival: _Arrival) -> None:
         lifecycle.ended(launch)
 
 
-def _measure(attempt: Attempt, launch: Launch, arrival: _Arrival) -> None:
-    report = arrival.report
-    fields: dict[str, object] = {
-        name: peak
-        for name in ("peak_ram_mb", "peak_vram_mb")
-        # A rider's memory is its carrier's.
-        if not launch.carrier_id and (peak := getattr(report, name)) and peak > (getattr(attempt, name) or 0)
-    }
-    if launch.rank == 0 and not launch.base_key:
-        if arrival.metrics_grew or arrival.complete:
-            fields["metrics"] = digests.update(attempt.metrics, launch.pk, arrival.complete)
-        latest = progress.update(attempt.progress, launch.pk, arrival.log_grew, arrival.metrics_grew)
-        if latest != attempt.progress:
-            fields["progress"] = latest
-        if latest.get("per_s") and not attempt.progress.get("per_s"):
-            news.changed(plan=True)  # Its ETA needn't wait for the forecaster's next round.
-    if fields:
-        Attempt.objects.filter(pk=attempt.pk, state=JobState.RUNNING).update(**fields)
-    if "metrics" in fields and attempt.job.parsed.min_nodes:
-        elastic.give_up_lost_nodes(Attempt.objects.get(pk=attempt.pk))
-    if fields or arrival.log_grew or arrival.metrics_grew:
-        news.changed(f"job.{attempt.job_id}", *(["jobs"] if "progress" in fields else []))
-
-
-def _take_notices(launch: Launch, attempts: list[Attempt], report: wire.LaunchReport) -> None:
+def _take_notices(launch: Launch, report: wire.LaunchReport) -> None:
     texts = {notice.key: notice.text for notice in report.notices if notice.key not in launch.notices}
+    if not texts and report.stuck == launch.stuck:
+        return
     if report.stuck and not launch.stuck:
         texts["stuck"] = f"Its cards on {launch.node} are quarantined: {report.stuck}."
         launch.node.note(f"Job {launch.job.pk} won't end, so its cards are quarantined: {report.stuck}.")
-    for attempt in attempts:
+    served = Attempt.objects.filter(launches__carrier=launch) if launch.base_key else launch.attempts.all()
+    for attempt in () if launch.abandoned else served.filter(state=JobState.RUNNING):
         for text in texts.values():
             lifecycle.record(attempt.job_id, "notice", text)
-    if texts or (report.stuck, report.ram_mb) != (launch.stuck, launch.ram_used_mb):
-        Launch.objects.filter(pk=launch.pk).update(
-            notices=[*launch.notices, *texts], stuck=report.stuck, ram_used_mb=report.ram_mb
-        )
+    Launch.objects.filter(pk=launch.pk).update(notices=[*launch.notices, *texts], stuck=report.stuck)
+    revisions.touch(launch.node_id)

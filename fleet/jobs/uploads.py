@@ -5,7 +5,9 @@ import tarfile
 import zlib
 
 from django.db.models import Q
+from django.utils import timezone
 
+from fleet import rows
 from fleet.accounts.models import User
 from fleet.jobs.models import Job, Upload
 from fleet.web.files import blob_path
@@ -28,6 +30,16 @@ def check(owner: User, spec: JobSpec) -> None:
     on_the_hosts = dataset.startswith(("/", HUB_PREFIX)) or spec.code or spec.workdir
     if upload_digest(dataset) is not None or not on_the_hosts:
         _check_dataset(_upload(owner, "adapter.dataset", dataset), spec.adapter)
+
+
+def renew(spec: JobSpec) -> None:
+    """Call under the lock, as a job joins the queue. Retention may have taken what it names."""
+    for field, reference in (("code", spec.code), ("adapter.dataset", spec.adapter and spec.adapter.dataset)):
+        digest = upload_digest(reference)
+        if digest and not rows.update(Upload, {"pk": digest}, used_at=timezone.now()):
+            raise InvalidInput(
+                (field, "its upload was deleted after long disuse; submit it again from its files")
+            )
 
 
 def _check_code(upload: Upload, recipe: str | None) -> None:
@@ -58,7 +70,7 @@ def _upload(owner: User, field: str, reference: str) -> Upload:
         advice = f"give the ref that POST /api/v1/uploads returns{other}; `gpufleet submit` uploads for you"
         if other and is_hub_name(reference):
             advice = f"for a data set on the Hub, write {HUB_PREFIX}{reference}"
-        raise InvalidInput((field, f"{reference!r:.80} is not an upload of yours; {advice}"))
+        raise InvalidInput((field, f"{reference!r:.80} is not an upload of yours, or has expired; {advice}"))
     return upload
 
 

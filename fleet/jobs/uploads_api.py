@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 from django.conf import settings
@@ -6,7 +7,9 @@ from ninja import Field, Query, Router, Schema, Status
 
 from fleet.accounts.auth import member, person
 from fleet.jobs.models import Upload
+from fleet.locking import exclusive
 from fleet.web import files, resumable
+from fleet.web.errors import Refusal
 from fleet.web.paging import responses
 from gpufleet import packing, schemas
 from gpufleet.errors import InvalidInput
@@ -47,7 +50,8 @@ def upload(request: HttpRequest) -> Status[schemas.Upload]:
         blocks = request.FILES.getlist(next(iter(request.FILES)))[0].chunks()
     else:
         blocks = files.body_blocks(request, settings.MAX_UPLOAD_BYTES)
-    return Status(201, _register_upload(request, *files.store_blob(blocks)))
+    with files.received(blocks) as arrival:
+        return Status(201, _register_upload(request, *arrival))
 
 
 @router.get("/uploads/resumable", response=responses(resumable.Received))
@@ -62,16 +66,22 @@ def get_upload_progress(request: HttpRequest, whole: Query[resumable.Whole]) -> 
 def resume_upload(request: HttpRequest, rest: Query[resumable.Rest]) -> Status[schemas.Upload]:
     """The body is the file from `offset` on. What arrives before a break is kept for a day."""
     member(request)
+    arrived = None
     if not (rest.offset == rest.size and _has_uploaded(request, rest)):
-        sender = f"user-{person(request).pk}"
-        files.keep(resumable.receive(request, sender, rest, settings.MAX_UPLOAD_BYTES), rest.sha256)
-    return Status(201, _register_upload(request, rest.sha256, rest.size))
+        arrived = resumable.receive(request, f"user-{person(request).pk}", rest, settings.MAX_UPLOAD_BYTES)
+    return Status(201, _register_upload(request, arrived, rest.sha256, rest.size))
 
 
 def _has_uploaded(request: HttpRequest, whole: resumable.Whole) -> bool:
     return Upload.objects.filter(pk=whole.sha256, size_bytes=whole.size, uploaders=person(request)).exists()
 
 
-def _register_upload(request: HttpRequest, sha256: str, size: int) -> schemas.Upload:
-    Upload.register(sha256, size, person(request))
+def _register_upload(request: HttpRequest, arrived: Path | None, sha256: str, size: int) -> schemas.Upload:
+    # Under the lock, so that retention can't delete the file just before its row is there.
+    with exclusive():
+        if arrived:
+            files.keep(arrived, sha256)
+        elif not files.blob_path(sha256).exists():
+            raise Refusal("offset: the server no longer has this file; send it from the start")
+        Upload.register(sha256, size, person(request))
     return schemas.Upload(ref=UPLOAD_PREFIX + sha256, sha256=sha256, size_bytes=size)

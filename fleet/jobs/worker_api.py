@@ -9,12 +9,14 @@ from django.utils import timezone
 from ninja import Path, Query, Router
 from pydantic import BaseModel, ValidationError
 
+from fleet import rows
 from fleet.inventory import enrolment
 from fleet.inventory.models import Node
 from fleet.jobs import artifacts, lifecycle, orders, sync
 from fleet.jobs.models import Launch
+from fleet.jobs.models.launches import LIVE, attach_attempts
 from fleet.web import files, resumable
-from fleet.web.errors import Unauthorized, find
+from fleet.web.errors import Unauthorized
 from gpufleet import __version__, schemas, wire
 from gpufleet.errors import InvalidInput
 from gpufleet.files import relative_parts
@@ -45,7 +47,12 @@ def _launch(request: HttpRequest, launch_id: UUID) -> Launch:
     """A node's credential reaches its own live launches, and nothing else."""
     node = _node(request)
     enrolment.check_machine(node, request.headers.get(wire.MACHINE_HEADER, ""))
-    return find(node.launches.live(), "This node has no such launch.", pk=launch_id)
+    launch = rows.first(Launch, pk=launch_id, node=node.pk, state=LIVE)
+    if launch is None:
+        raise Http404("This node has no such launch.")
+    launch.node = node
+    attach_attempts([launch])
+    return launch
 
 
 def _read(request: HttpRequest, model: type[M]) -> M:

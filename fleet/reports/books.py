@@ -1,9 +1,10 @@
 """Dealing an attempt's time out over the days that it spans."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 
+from fleet import rows
 from fleet.jobs.models import Attempt
 from fleet.reports.models import DailyUsage
 
@@ -55,7 +56,8 @@ def enter(attempt: Attempt) -> None:
         "simulated": attempt.simulated,
     }
     for day, sums in by_day(attempt, attempt.ended_at):
-        row = DailyUsage.objects.filter(day=day, **whose).first()
-        if row:
+        if row := rows.first(DailyUsage, day=day, **whose):
             sums.add(row)
-        DailyUsage(pk=row.pk if row else None, day=day, **whose, **asdict(sums)).save()
+            rows.update(DailyUsage, {"pk": row.pk}, **vars(sums))
+        else:
+            rows.insert(DailyUsage(day=day, **whose, **vars(sums)))

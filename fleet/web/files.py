@@ -1,20 +1,27 @@
 """Streaming request bodies into the file store, and files out of it."""
 
+import errno
+import fcntl
 import hashlib
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
+from django.conf import settings
 from django.core.files.storage import default_storage
 from django.http import FileResponse, HttpRequest, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
 from fleet.web.errors import LengthRequired, OutOfRange, TooLarge
 from gpufleet.errors import InvalidInput
+from gpufleet.files import sync_folder
 from gpufleet.units import MIB, show_bytes
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 BINARY = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 
 
@@ -46,8 +53,9 @@ def body_blocks(request: HttpRequest, limit: int) -> Iterator[bytes]:
         yield block
 
 
-def store_blob(blocks: Iterable[bytes]) -> tuple[str, int]:
-    """Keep the bytes under their SHA-256. Returns that and their number, once they are safely on disk."""
+@contextmanager
+def received(blocks: Iterable[bytes]) -> Iterator[tuple[Path, str, int]]:
+    """A file with these bytes, safely on disk, for `keep`; with their SHA-256 and their number."""
     incoming = stored("incoming")
     incoming.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
@@ -60,15 +68,40 @@ def store_blob(blocks: Iterable[bytes]) -> tuple[str, int]:
             file.flush()
             os.fsync(file.fileno())
             size = file.tell()
-        keep(Path(name), digest.hexdigest())
+        yield Path(name), digest.hexdigest(), size
     finally:
         Path(name).unlink(missing_ok=True)
-    return digest.hexdigest(), size
+
+
+@contextmanager
+def nothing_deleted() -> Iterator[None]:
+    """For a backup, whose rows name files that the running server may be done with."""
+    with _deletion_lock() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
+def deleting() -> Iterator[bool]:
+    """Whether stored files may be deleted now."""
+    with _deletion_lock() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            may_delete = False
+        else:
+            may_delete = True
+        yield may_delete
+
+
+def _deletion_lock() -> IO[str]:
+    return open(settings.HOME / "deletion.lock", "a+")
 
 
 def keep(file: Path, sha256: str) -> None:
     blob_path(sha256).parent.mkdir(parents=True, exist_ok=True)
     os.replace(file, blob_path(sha256))
+    sync_folder(blob_path(sha256).parent)
 
 
 def send_blob(request: HttpRequest, sha256: str, filename: str) -> FileResponse:

@@ -11,7 +11,7 @@ from gpufleet.fields import MAX_ID
 from gpufleet.schemas import Error
 
 M = TypeVar("M", bound=Model)
-ERRORS = frozenset({400, 401, 403, 404, 409, 411, 413, 416, 422})
+ERRORS = frozenset({400, 401, 403, 404, 409, 410, 411, 413, 416, 422})
 
 
 def responses(model: Any, status: int = 200) -> dict[Any, Any]:

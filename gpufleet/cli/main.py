@@ -19,6 +19,7 @@ from gpufleet.cli import (
     reports,
     results,
     secrets,
+    server,
     steering,
     submitting,
     sweeps,
@@ -34,7 +35,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for part in (programs, account, submitting, jobs, results, steering, holding, reports, doctor):
+for part in (server, programs, account, submitting, jobs, results, steering, holding, reports, doctor):
     app.add_typer(part.app)
 for part in (sweeps, adapters, nodes, datasets, secrets, notify, tokens, projects, users):
     app.add_typer(part.app, name=part.__name__.rpartition(".")[2])

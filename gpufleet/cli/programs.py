@@ -1,4 +1,4 @@
-"""The commands that become another program: the server, the worker, the simulator and the trainer."""
+"""The commands that become another program: the worker, the simulator and the trainer."""
 
 import importlib.util
 import json
@@ -16,7 +16,7 @@ Text = str | None
 _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 
-def _become(module: str, needs: str, extra: str, options: dict[str, Any] | None, *arguments: str) -> NoReturn:
+def become(module: str, needs: str, extra: str, options: dict[str, Any] | None, *arguments: str) -> NoReturn:
     if importlib.util.find_spec(needs) is None:
         raise UserError(
             f'This needs the {extra} extra. In a clone of gpufleet, run: pip install ".[{extra}]"'
@@ -25,33 +25,6 @@ def _become(module: str, needs: str, extra: str, options: dict[str, Any] | None,
         os.environ["GPUFLEET_OPTIONS"] = json.dumps(options, default=str)
     # -P keeps a worker.py or scheduler.py in the current folder from standing in for ours.
     os.execv(sys.executable, [sys.executable, "-P", "-m", module, *arguments])
-
-
-@app.command()
-def up(
-    home: Annotated[
-        Path | None, typer.Option(help="Where its data lives. [default: ~/.local/share/gpufleet/server]")
-    ] = None,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines join.")] = "127.0.0.1",
-    port: int = 8400,
-    tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate, to serve HTTPS.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="Its private key.")] = None,
-    no_worker: Annotated[bool, typer.Option("--no-worker", help="Run no jobs on this machine.")] = False,
-    demo: Annotated[
-        bool, typer.Option("--demo", help="Add simulated nodes and jobs, in a home of its own.")
-    ] = False,
-    policy: Annotated[Text, typer.Option(help="How jobs are placed; see docs/scheduling.md.")] = None,
-    sync_interval: Annotated[Text, typer.Option(help="How often workers report. [default: 1s]")] = None,
-) -> None:
-    """Start the dashboard, API and planner, with a worker for this machine."""
-    from gpufleet.files import data_folder
-
-    for name, value in (("POLICY", policy), ("SYNC_INTERVAL", sync_interval)):
-        if value:
-            os.environ[f"GPUFLEET_{name}"] = value
-    usual = data_folder("demo") if demo else os.environ.get("GPUFLEET_HOME") or data_folder("server")
-    options = {"home": home or usual, "host": host, "port": port, "tls_cert": tls_cert, "tls_key": tls_key}
-    _become("fleet", "django", "all", options | {"worker": not no_worker, "demo": demo})
 
 
 @app.command()
@@ -85,6 +58,9 @@ def worker(
         Text, typer.Option(help="How long a launch waits for memory. [default: 20s]")
     ] = None,
     log_cap: Annotated[Text, typer.Option(metavar="SIZE", help="The largest log. [default: 2GiB]")] = None,
+    keep_caches: Annotated[
+        Text, typer.Option(help="How long an unused cache is kept. [default: 30d]")
+    ] = None,
     write_unit: Annotated[
         Text, typer.Option(metavar="PATH", help="Enrol, write a systemd unit (- prints it), and exit.")
     ] = None,
@@ -103,11 +79,12 @@ def worker(
         "mps": mps,
         "memory_wait": memory_wait,
         "log_cap": log_cap,
+        "keep_caches": keep_caches,
         "user_map": pairs("--user-map", user_map.split(",")) if user_map and user_map != "none" else user_map,
     }
     options = {"home": home or data_folder("worker"), "server": server, "token": token, "ca_cert": ca_cert}
     given = {key: value for key, value in settings.items() if value is not None}
-    _become("worker", "pynvml", "worker", options | {"write_unit": write_unit, "settings": given})
+    become("worker", "pynvml", "worker", options | {"write_unit": write_unit, "settings": given})
 
 
 def pairs(option: str, items: list[str]) -> dict[str, str]:
@@ -119,10 +96,10 @@ def pairs(option: str, items: list[str]) -> dict[str, str]:
 @app.command(context_settings=_PASSED_ON)
 def sim(context: typer.Context) -> None:
     """Try the scheduler on a trace, with no server: pack, predict or replay."""
-    _become("scheduler.sim", "numpy", "server", None, *context.args)
+    become("scheduler.sim", "numpy", "server", None, *context.args)
 
 
 @app.command(context_settings=_PASSED_ON)
 def train(context: typer.Context) -> None:
     """Train a job file's adapter, or its sweep, on this machine, with no server."""
-    _become("trainer", "transformers", "train", None, *context.args)
+    become("trainer", "transformers", "train", None, *context.args)

@@ -1,7 +1,7 @@
 import pytest
 
 from fleet.accounts.models import User
-from fleet.inventory import history
+from fleet.inventory import history, loading
 from fleet.jobs.planning import snapshots
 from tests.fleet.standins import Api, Host
 
@@ -11,6 +11,7 @@ def empty_server(db, settings, tmp_path):
     settings.MEDIA_ROOT = tmp_path / "files"
     settings.ALLOWED_HOSTS = ["testserver"]
     snapshots.shared.cache_clear()
+    loading.forget()
     history._open.clear()
 
 

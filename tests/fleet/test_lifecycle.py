@@ -1,3 +1,4 @@
+import time
 from datetime import timedelta
 
 import pytest
@@ -12,10 +13,11 @@ from tests.fleet.standins import card, plan
 
 def later(seconds, listening=True):
     """Apply the deadlines as they will stand in `seconds`, if nobody reports meanwhile."""
-    watch, then = Watch(), timezone.now() + timedelta(seconds=seconds)
-    watch.listening_since -= timedelta(days=1) if listening else timedelta(seconds=-seconds)
+    watch, then, then_s = Watch(), timezone.now() + timedelta(seconds=seconds), time.monotonic() + seconds
+    if listening:
+        watch.check()
     for _ in range(2):
-        watch.expire(then)
+        watch.expire(then, then_s) if listening else watch.check()
 
 
 def test_a_launch_is_given_to_one_worker_folder_only(api, host):

@@ -7,8 +7,8 @@ import pytest
 from django.utils import timezone
 
 from fleet.inventory import attention, history
+from fleet.inventory.loading import load_fleet
 from fleet.inventory.models import Gpu, Node, Sample
-from fleet.inventory.overview import load_fleet
 from fleet.jobs import quarantine
 from gpufleet import wire
 from tests.fleet.standins import card, plan

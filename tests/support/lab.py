@@ -49,7 +49,7 @@ class Process:
 
 
 class Lab:
-    def __init__(self, folder, *options, worker=False, env=None, program=GPUFLEET):
+    def __init__(self, folder, *options, worker=False, env=None, program=GPUFLEET, command="up", prefix=()):
         self.folder, self.program, self.home = folder, program, folder / "server"
         folder.mkdir(parents=True, exist_ok=True)
         ours = ("GPUFLEET_", "DJANGO_", "PYTEST_", "PYTHONPATH")
@@ -57,9 +57,11 @@ class Lab:
         self.env |= {"XDG_CONFIG_HOME": str(folder / "config"), "XDG_DATA_HOME": str(folder / "data")}
         self.workers = {}
         self.http = None
-        argv = [program, "up", "--home", self.home, "--port", free_port(), *options]
+        argv = [*prefix, program, command, "--home", self.home, "--port", free_port(), *options]
         self.server = Process(
-            argv if worker else [*argv, "--no-worker"], self.env | (env or {}), folder / "server.log"
+            argv if worker or command == "server" else [*argv, "--no-worker"],
+            self.env | (env or {}),
+            folder / "server.log",
         )
         self._wait_for_server(starts=1)
 
@@ -83,14 +85,14 @@ class Lab:
     def _wait_for_server(self, starts):
         def up():
             assert self.server.popen.poll() is None, self.server.output
-            return self.server.output.count("Log in") >= starts
+            return self.server.output.count("gpufleet is up") >= starts
 
         until(up, "the server")
         self.connection = Connection.load(self.home / "client.json")
         self.url, self.http = self.connection.url, self.connection.open()
 
     def start_server_again(self):
-        starts = self.server.output.count("Log in")
+        starts = self.server.output.count("gpufleet is up")
         self.http.close()
         self.server.start()
         self._wait_for_server(starts + 1)

@@ -3,13 +3,16 @@
 import contextlib
 import os
 import pwd
+import secrets
 import shutil
 import signal
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+import psycopg
 
 from tests.support.lab import free_port
 from tests.support.programs import program
@@ -42,8 +45,8 @@ class Service:
 
 
 @contextlib.contextmanager
-def postgresql():
-    initdb, port = program("initdb", "postgresql"), free_port()
+def postgresql(*settings):
+    initdb, host, port = program("initdb", "postgresql"), "127.0.0.1", free_port()
     folder = Path(tempfile.mkdtemp(prefix="gpufleet-postgresql-"))
     options = {"cwd": folder}
     if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
@@ -53,11 +56,11 @@ def postgresql():
     create = [initdb, "-D", "data", "-U", "lab", "-A", "trust", "-E", "UTF8", "--no-sync"]
     subprocess.run(create, check=True, capture_output=True, **options)
     service = Service(
-        [program("postgres", "postgresql"), "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""],
-        [program("pg_isready", "postgresql"), "-h", "127.0.0.1", "-p", str(port)],
+        [program("postgres", "postgresql"), "-D", "data", "-h", host, "-p", str(port), "-k", "", *settings],
+        [program("pg_isready", "postgresql"), "-h", host, "-p", str(port)],
         **options,
     )
-    service.url = f"postgresql://lab@127.0.0.1:{port}/postgres"
+    service.url = f"postgresql://lab@{host}:{port}/postgres"
     try:
         yield service
     finally:
@@ -65,15 +68,38 @@ def postgresql():
         shutil.rmtree(folder)
 
 
+def new_database(service):
+    """The URL of an empty database."""
+    name = f"fleet_{secrets.token_hex(4)}"
+    with psycopg.connect(service.url, autocommit=True) as session:
+        session.execute(f"CREATE DATABASE {name}")
+    return service.url.removesuffix("postgres") + name
+
+
 @contextlib.contextmanager
-def redis():
-    port = str(free_port())
+def redis(host="127.0.0.1"):
+    port, password = str(free_port()), secrets.token_hex(16)
+    listening = ["--bind", host, "--port", port, "--requirepass", password]
     service = Service(
-        [program("redis-server", "redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""],
-        [program("redis-cli", "redis-server"), "-p", port, "ping"],
+        [program("redis-server", "redis-server"), *listening, "--save", ""],
+        [program("redis-cli", "redis-server"), "-h", host, "-p", port, "ping"],
     )
-    service.url = f"redis://127.0.0.1:{port}/0"
+    service.url = f"redis://:{password}@{host}:{port}/0"
     try:
         yield service
     finally:
         service.stop()
+
+
+class Stack(NamedTuple):
+    database: Service
+    broker: Service
+    env: dict[str, str]
+
+
+@contextlib.contextmanager
+def stack(redis_host="127.0.0.1"):
+    with postgresql() as database, redis(redis_host) as broker:
+        yield Stack(
+            database, broker, {"GPUFLEET_DATABASE_URL": database.url, "GPUFLEET_REDIS_URL": broker.url}
+        )

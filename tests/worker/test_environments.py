@@ -75,8 +75,8 @@ def test_an_environment_expires_only_when_it_is_old_and_unused(folder, tmp_path)
     cache = tmp_path / "environments" / "0"
     folder({f"{cache}/{name}{end}": "" for name in ("old", "busy", "new") for end in ("/ready", ".lock")})
     for name in ("old", "busy"):
-        os.utime(cache / name / "ready", (0, time.time() - setup.KEEP_UNUSED_S - 1))
+        os.utime(cache / name / "ready", (0, time.time() - 101))
     folder({"launches/one/log": ""})
     LaunchFolder(tmp_path / "launches" / "one").write("run", {"env": {"VIRTUAL_ENV": str(cache / "busy")}})
-    setup.expire(tmp_path)
+    setup.expire(tmp_path, keep_s=100)
     assert sorted(path.name for path in cache.iterdir() if path.is_dir()) == ["busy", "new"]

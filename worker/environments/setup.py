@@ -28,7 +28,6 @@ from worker.supervisor.processes import LAUNCH_VARIABLE
 
 TIME_LIMIT_S = 2 * 3600
 LOG_CAP_BYTES = 64 * MIB
-KEEP_UNUSED_S = 30 * 86400
 
 
 class Built(BaseModel):
@@ -133,7 +132,7 @@ class Setup:
         )
 
 
-def expire(home: Path) -> None:
+def expire(home: Path, keep_s: float) -> None:
     """Delete the environments that no job has started in for long, unless one is still running there."""
     runs = (LaunchFolder(path).read("run") or {} for path in home.glob("launches/*"))
     in_use = {run.get("env", {}).get("VIRTUAL_ENV") for run in runs}
@@ -144,13 +143,13 @@ def expire(home: Path) -> None:
             lock = os.open(prefix.with_suffix(".lock"), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if str(prefix) not in in_use and ready.stat().st_mtime < time.time() - KEEP_UNUSED_S:
+                if str(prefix) not in in_use and ready.stat().st_mtime < time.time() - keep_s:
                     shutil.rmtree(prefix.rename(prefix.with_suffix(f".{time.time_ns()}")))
             finally:
                 os.close(lock)
 
 
-def keep_expiring(home: Path) -> None:
+def keep_expiring(home: Path, keep_s: float) -> None:
     while True:
-        expire(home)
-        time.sleep(86400)
+        expire(home, keep_s)
+        time.sleep(3600)

@@ -38,8 +38,10 @@ class Cgroup:
             (self.memory / swap[0]).write_text(swap[1])
 
     def join(self) -> None:
+        """For a process with one thread."""
         for folder in self.folders:
-            (folder / "cgroup.procs").write_text(str(os.getpid()))
+            # Moving just the calling thread, as v1 can, spares the kernel a wait of many milliseconds.
+            (folder / ("tasks" if self.version == 1 else "cgroup.procs")).write_text("0")
 
     def members(self) -> list[processes.Process]:
         pids: set[str] = set()

@@ -2,12 +2,10 @@
 
 import contextlib
 import ctypes
-import json
 import os
 import select
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -245,15 +243,3 @@ class Supervisor:
             "exit_code": self.exit_code,
             "duration_s": self.duration_s,
         }
-
-
-def main(path: str) -> None:
-    """The worker passes down the folder's lock, which is held until this process ends."""
-    secrets = json.load(sys.stdin)
-    if os.fork():
-        os._exit(0)
-    folder = LaunchFolder(Path(path))
-    run = folder.read("run")
-    if run and not folder.has("started"):
-        folder.write_exit(Supervisor(folder, run, secrets).supervise())
-    os._exit(0)

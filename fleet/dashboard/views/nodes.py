@@ -2,7 +2,6 @@ import shlex
 from typing import Any
 
 from django.contrib import messages
-from django.db.models import Count
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.cache import never_cache
@@ -13,16 +12,12 @@ from fleet.accounts.auth import admin, person
 from fleet.dashboard.views.live import render_live
 from fleet.inventory import attention, enrolment, history, operations
 from fleet.inventory.api import CardChoice, Cordon, Drain, node_named
+from fleet.inventory.loading import load_node
 from fleet.inventory.models import Node
-from fleet.inventory.overview import load_fleet
 from fleet.jobs import present
-from fleet.jobs.models import Job
-from fleet.jobs.models.jobs import ACTIVE
 from gpufleet.connection import is_loopback
 from gpufleet.errors import InvalidInput, UserError
-from gpufleet.states import JobState, NodeState
 
-JOBS_SHOWN = 8
 SPANS_S = {"15 min": 900, "3 h": 3 * 3600, "24 h": 86400, "7 d": 7 * 86400, "90 d": 90 * 86400}
 _PLAIN_OPERATIONS = {
     "revoke": operations.revoke,
@@ -32,39 +27,9 @@ _PLAIN_OPERATIONS = {
 }
 
 
-def fleet(request: HttpRequest) -> HttpResponse:
-    user, views = person(request), load_fleet()
-    serving = [
-        card
-        for view in views
-        if view.state == NodeState.ONLINE
-        for card in view.cards
-        if not card.unavailable
-    ]
-    active = present.jobs().filter(state__in=ACTIVE)
-    mine = active.filter(owner=user, state=JobState.QUEUED).order_by("-priority", "pk")[:JOBS_SHOWN]
-    starts = [job for job in present.show_all(mine, user) if job.eta.start_p50_s is not None]
-    context = {
-        "fleet": views,
-        "cards": sum(len(view.cards) for view in views),
-        "simulated": sum(card.gpu.simulated for view in views for card in view.cards),
-        "free_cards": sum(
-            not card.reservations and (card.foreign_mb or 0) <= attention.FOREIGN_FROM_MB for card in serving
-        ),
-        "free_mb": sum(card.free_mb or 0 for card in serving),
-        "online": sum(view.node.online for view in views),
-        "counts": dict(Job.objects.filter(state__in=ACTIVE).values_list("state").annotate(Count("pk"))),
-        "my_next": min(starts, key=lambda job: job.eta.start_p50_s or 0, default=None),
-        "i_am_waiting": bool(mine),
-        "concerns": attention.concerns(views),
-        "jobs": present.show_all(active.order_by("-state", "-priority", "pk")[:JOBS_SHOWN], user),
-    }
-    return render_live(request, "fleet", context)
-
-
 def node(request: HttpRequest, name: str) -> HttpResponse:
     row = node_named(name)
-    view = load_fleet(Node.objects.filter(pk=row.pk))[0]
+    view = load_node(row)
     latest = row.launches.of_jobs().order_by("-placed_at").values_list("attempts__job", flat=True)[:15]
     jobs = present.jobs().filter(pk__in=list(latest)).order_by("-pk")
     context = {
@@ -81,7 +46,7 @@ def node(request: HttpRequest, name: str) -> HttpResponse:
 
 def node_history(request: HttpRequest, name: str) -> HttpResponse:
     """Past samples over `span` seconds, if that is given, and the latest reading."""
-    view = load_fleet(Node.objects.filter(pk=node_named(name).pk))[0]
+    view = load_node(node_named(name))
     answer: dict[str, Any] = {
         "cards": [
             {"uuid": card.gpu.uuid, "index": card.gpu.index, "simulated": card.gpu.simulated}

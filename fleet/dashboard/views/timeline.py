@@ -14,8 +14,9 @@ from django.utils.safestring import SafeString
 
 from fleet.accounts.auth import person
 from fleet.accounts.models import User
+from fleet.dashboard.views.fleet import NODES_SHOWN, node_window
 from fleet.dashboard.views.live import render_live
-from fleet.inventory.overview import load_fleet
+from fleet.inventory.loading import load_fleet
 from fleet.jobs.models import Attempt, Job
 from fleet.jobs.models.projects import Owned
 from gpufleet.states import JobState
@@ -56,13 +57,16 @@ def timeline(request: HttpRequest) -> HttpResponse:
     span_s = SPANS_S.get(request.GET.get("span", "")) or _span_that_fits(now_s)
     from_s = now_s - span_s * PAST_SHARE
     bars: dict[_Place, list[Bar]] = defaultdict(list)
-    for place, bar in (*_placed(from_s, now_s), *_forecast(now_s)):
+    views = load_fleet()
+    nodes = node_window(request, views)
+    shown = {view.node.name: view.node.pk for view in nodes.rows}
+    for place, bar in (*_placed(list(shown.values()), from_s, now_s), *_forecast(now_s)):
         bar.left = max(0, 100 * (bar.start_s - from_s) / span_s)
         bar.width = min(100, 100 * ((bar.end_s or float("inf")) - from_s) / span_s) - bar.left
-        if bar.left < 100 and bar.width >= 0:
+        if place[0] in shown and bar.left < 100 and bar.width >= 0:
             bars[place].append(bar)
     rows, names = [], _names({bar.job_id for found in bars.values() for bar in found}, person(request))
-    for view in load_fleet():
+    for view in nodes.rows:
         name = view.node.name
         cards = [(card.gpu, bars[name, card.gpu.index]) for card in view.cards]
         for gpu, found in cards + ([(None, bars[name, None])] if bars[name, None] or not cards else []):
@@ -71,6 +75,8 @@ def timeline(request: HttpRequest) -> HttpResponse:
             rows.append({"node": name, "gpu": gpu, "bars": drawn, "lanes": lanes})
     context = {
         "rows": rows,
+        "nodes": nodes,
+        "is_large": len(views) > NODES_SHOWN,
         "spans": SPANS_S,
         "span_s": span_s,
         "now_left": 100 * PAST_SHARE,
@@ -101,9 +107,10 @@ def _names(ids: set[int], viewer: User) -> dict[int, tuple[str, str]]:
     }
 
 
-def _placed(from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
-    ended = Attempt.objects.filter(ended_at__gt=datetime.fromtimestamp(from_s, UTC)).order_by("-ended_at")
-    running = Attempt.objects.filter(state=JobState.RUNNING).order_by()
+def _placed(nodes: list[int], from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
+    there = Attempt.objects.filter(launches__node__in=nodes)
+    ended = there.filter(ended_at__gt=datetime.fromtimestamp(from_s, UTC)).order_by("-ended_at")
+    running = there.filter(state=JobState.RUNNING).order_by()
     ids = [pk for rows in (running, ended) for pk in rows.values_list("pk", flat=True)[:MAX_JOBS]]
     card = Coalesce("launches__reservations__gpu__index", "launches__carrier__reservations__gpu__index")
     columns = ("launches__node__name", "job", "state", "placed_at", "ended_at", "job__forecast__finish_p50")

@@ -2,8 +2,8 @@
 
 from django.db import transaction
 
-from fleet import news
 from fleet.accounts.models import User
+from fleet.inventory import revisions
 from fleet.inventory.files.entries import CardEntry, NodeEntry
 from fleet.inventory.files.exporting import cards_of, entry_of
 from fleet.inventory.files.reading import Inventory, read_inventory
@@ -40,7 +40,7 @@ def import_nodes(raw: bytes, by: User, dry_run: bool = False) -> schemas.ImportR
                 result.updated[node.name] = changes
             else:
                 result.unchanged.append(node.name)
-        news.changed("nodes", plan=True)
+        revisions.touch_all()
         transaction.set_rollback(dry_run)
     return result
 

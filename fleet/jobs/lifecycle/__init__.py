@@ -20,7 +20,7 @@ from fleet.jobs.lifecycle.launches import (
     write_off,
 )
 from fleet.jobs.lifecycle.starts import Placed, board, reinforce, start, start_carrier
-from fleet.jobs.lifecycle.steering import extend, release, retry, set_paused, set_priority
+from fleet.jobs.lifecycle.steering import extend, pause_queue, release, retry, set_paused, set_priority
 
 __all__ = [
     "Placed",
@@ -34,6 +34,7 @@ __all__ = [
     "exited",
     "extend",
     "fail_results",
+    "pause_queue",
     "preempt",
     "record",
     "refuse",

@@ -1,11 +1,13 @@
 """A job: joining the queue, going back to it, and ending."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
+from django.db import transaction
 from django.utils import timezone
 
-from fleet import news
+from fleet import news, rows
 from fleet.adapters import registry
 from fleet.jobs import artifacts, outcomes
 from fleet.jobs.models import Attempt, Event, Job
@@ -14,18 +16,21 @@ from fleet.locking import exclusive
 from fleet.reports import books
 from gpufleet.states import JobState, Reason
 
+log = logging.getLogger("fleet.jobs")
 QUEUED, RUNNING = JobState.QUEUED, JobState.RUNNING
 NOT_ENDED: dict[str, Any] = {"reason": "", "detail": "", "exit_code": None, "ended_at": None, "wait": {}}
 
 
 def record(job_id: int, kind: str, text: str) -> None:
-    Event.objects.create(job_id=job_id, kind=kind, text=text)
+    rows.insert(Event(job_id=job_id, kind=kind, text=text))
     news.changed("jobs", f"job.{job_id}")
+    # Without the text, which can quote the job's own output.
+    transaction.on_commit(lambda: log.info("Job %s: %s", job_id, kind, extra={"job": job_id, "event": kind}))
 
 
 def enqueue(job: Job, parent_ids: Sequence[int], notes: Sequence[str]) -> None:
     with exclusive():
-        job.save()
+        rows.insert(job)
         record(job.pk, "submitted", f"Submitted by {job.owner}.")
         for note in notes:
             record(job.pk, "notice", note)
@@ -50,8 +55,13 @@ def resize(job_id: int, request: dict[str, Any], memory: dict[str, Any], note: s
 def reoutline(job: Job, request: dict[str, Any]) -> None:
     with exclusive():
         fields = {"request": request, "estimate": job.estimate, "memory": job.memory}
-        Job.objects.filter(pk=job.pk, state=QUEUED).update(queued_at=timezone.now(), **fields)
-        news.changed(plan=True)
+        if (
+            Job.objects.filter(pk=job.pk, state=QUEUED)
+            .exclude(**fields)
+            .update(queued_at=timezone.now(), **fields)
+        ):
+            record(job.pk, "notice", "Its resources were chosen again, for the nodes that there are now.")
+            news.changed(plan=True)
 
 
 def refuse(job_id: int, detail: str) -> None:
@@ -80,9 +90,8 @@ def conclude(attempt: Attempt) -> None:
     if reason.is_success:
         state, attempt.exit_code = JobState.SUCCEEDED, 0
     attempt.ended_at = timezone.now()
-    if not Attempt.objects.filter(pk=attempt.pk, state=RUNNING).update(
-        state=state, reason=reason, exit_code=attempt.exit_code, ended_at=attempt.ended_at
-    ):
+    ending = {"state": state, "reason": reason, "exit_code": attempt.exit_code, "ended_at": attempt.ended_at}
+    if not rows.update(Attempt, {"pk": attempt.pk, "state": RUNNING}, **ending):
         return
     usage.charge(attempt)
     books.enter(attempt)
@@ -94,7 +103,9 @@ def conclude(attempt: Attempt) -> None:
         if job.parsed.kind == "adapter" and (detail := registry.register(attempt)):
             reason = Reason.STOPPED_EARLY
         end_job(job.pk, RUNNING, outcome.state, reason, detail, 0)
-        job.children.filter(state=QUEUED).update(queued_at=timezone.now())
+        for child_id in rows.column(Job.parents.through, "from_job", to_job=job.pk):
+            if rows.update(Job, {"pk": child_id, "state": QUEUED}, queued_at=timezone.now()):
+                record(child_id, "notice", f"Job {job.pk}, which it runs after, has succeeded.")
         artifacts.drop_checkpoints(job.pk)
     else:
         reason = Reason.CANCELLED if outcome.state == JobState.CANCELLED else reason
@@ -114,7 +125,9 @@ def requeue(job_id: int, was: JobState, note: str, **changes: Any) -> None:
 def end_job(
     job_id: int, was: JobState, state: JobState, reason: Reason, detail: str, exit_code: int | None = None
 ) -> bool:
-    moved = Job.objects.filter(pk=job_id, state=was).update(
+    moved = rows.update(
+        Job,
+        {"pk": job_id, "state": was},
         state=state,
         reason=reason,
         detail=detail,

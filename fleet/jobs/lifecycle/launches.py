@@ -5,12 +5,14 @@ from typing import Any
 
 from django.utils import timezone
 
-from fleet import news
+from fleet import rows
 from fleet.accounts import audit
 from fleet.accounts.models import User
+from fleet.inventory import revisions
 from fleet.jobs import broker, ledger, metering
 from fleet.jobs.lifecycle.jobs import QUEUED, RUNNING, cancel_descendants, conclude, end_job, record
 from fleet.jobs.models import Attempt, Job, Launch
+from fleet.jobs.models.launches import LIVE, launch_ids_of
 from fleet.locking import exclusive
 from fleet.web.errors import Gone, Refusal
 from gpufleet import wire
@@ -20,10 +22,8 @@ from gpufleet.states import JobState, LaunchState, Reason
 def claim(launch: Launch, nonce: str) -> None:
     """Hand a launch to one worker folder, for good. This is why no launch runs twice."""
     with exclusive():
-        Launch.objects.filter(pk=launch.pk, state=LaunchState.PENDING).update(
-            state=LaunchState.PREPARING, nonce=nonce
-        )
-        launch.refresh_from_db()
+        if not _advance(launch, LaunchState.PREPARING, nonce=nonce):
+            launch.refresh_from_db()
     if launch.state == LaunchState.ENDED:
         raise Gone("This launch has ended.")
     if launch.nonce != nonce:
@@ -83,6 +83,7 @@ def _stop_launch(launch: Launch, reason: Reason, detail: str) -> None:
         .update(stop_reason=reason, stop_detail=detail)
     ):
         return
+    revisions.touch(launch.node_id)
     if not take_back(launch, reason, detail):
         broker.send(wire.STOP_TASK, launch)
 
@@ -103,12 +104,13 @@ def started(launch: Launch, age_s: float) -> None:
     with exclusive():
         if not _advance(launch, LaunchState.RUNNING):
             return
-        at = timezone.now() - timedelta(seconds=age_s)
-        for attempt in launch.attempts.filter(state=RUNNING, started_at=None):
-            Attempt.objects.filter(pk=attempt.pk).update(started_at=max(at, attempt.placed_at))
-            Job.objects.filter(pk=attempt.job_id, started_at=None).update(
-                started_at=max(at, attempt.placed_at)
-            )
+        attempt = launch.attempt
+        at = max(attempt.placed_at, timezone.now() - timedelta(seconds=age_s))
+        if rows.update(
+            Attempt, {"pk": launch.attempt_ids, "state": RUNNING, "started_at": None}, started_at=at
+        ):
+            rows.update(Job, {"pk": attempt.job_id, "started_at": None}, started_at=at)
+            _touch_nodes_of(attempt)
             record(attempt.job_id, "started", f"Attempt {attempt.number} started on {launch.node}.")
 
 
@@ -127,12 +129,12 @@ def exited(launch: Launch, ending: wire.Ending) -> None:
         ledger.release(launch)
         if launch.carrier:
             metering.share_out(launch.carrier)
-        news.changed("nodes", plan=True)
+        revisions.touch(launch.node_id, plan=True)
         _part_company(launch, ending)
         if launch.abandoned:
             return
         if ending.duration_s is not None and launch.rank == 0:
-            launch.attempts.filter(state=RUNNING).update(duration_s=ending.duration_s)
+            rows.update(Attempt, {"pk": launch.attempt_ids, "state": RUNNING}, duration_s=ending.duration_s)
         if ending.reason != Reason.COMPLETED:
             # A job that fails while it is being stopped has been stopped.
             reason = Reason(launch.stop_reason or ending.reason)
@@ -173,6 +175,7 @@ def abandon(launch: Launch, detail: str) -> None:
             Launch.objects.filter(pk=launch.pk, stop_reason="").update(
                 stop_reason=Reason.NODE_LOST, stop_detail=detail
             )
+            revisions.touch(launch.node_id)
             _blame(launch, Reason.NODE_LOST, detail, None)
             _settle(launch)
 
@@ -188,8 +191,9 @@ def write_off(launch: Launch) -> None:
 
 def _advance(launch: Launch, state: LaunchState, **fields: Any) -> bool:
     earlier = list(LaunchState)[: state.order]
-    if not Launch.objects.filter(pk=launch.pk, state__in=earlier).update(state=state, **fields):
+    if not rows.update(Launch, {"pk": launch.pk, "state": earlier}, state=state, **fields):
         return False
+    revisions.touch(launch.node_id)
     for name, value in {"state": state, **fields}.items():
         setattr(launch, name, value)
     return True
@@ -211,6 +215,14 @@ def _blame(launch: Launch, reason: Reason, detail: str, exit_code: int | None) -
 
 def _settle(launch: Launch) -> None:
     """Conclude each of the launch's attempts that waits for no other launch."""
-    for attempt in launch.attempts.filter(state=RUNNING).select_related("job"):
-        if not attempt.launches.live().filter(abandoned=False).exists():
+    for attempt in rows.select(Attempt, pk=launch.attempt_ids, state=RUNNING):
+        if not rows.exists(Launch, pk=launch_ids_of(attempt.pk), state=LIVE, abandoned=False):
+            attempt.job = rows.get(Job, attempt.job_id)
             conclude(attempt)
+            _touch_nodes_of(attempt)
+
+
+def _touch_nodes_of(attempt: Attempt) -> None:
+    """Each node of a gang shows the whole attempt."""
+    if attempt.request["nodes"] > 1:
+        revisions.touch(*attempt.launches.holding().values_list("node", flat=True))

@@ -1,20 +1,23 @@
 """An attempt: giving a queued job its launches."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from django.conf import settings
-from django.db.models import Max
 from django.utils import timezone
 
 import scheduler
-from fleet import news
+from fleet import rows
+from fleet.inventory import revisions
 from fleet.inventory.overview import CardView, NodeView
 from fleet.jobs import broker, ledger, metering
 from fleet.jobs.lifecycle.jobs import QUEUED, RUNNING, record
-from fleet.jobs.models import Attempt, Decision, Job, Launch, Reservation
+from fleet.jobs.models import Attempt, Decision, Job, Launch
 from fleet.locking import exclusive
 from gpufleet import wire
+
+PORTS_TRIED = 16
 
 
 class Placed(NamedTuple):
@@ -29,13 +32,13 @@ def start(placed: Placed, parts: Sequence[tuple[NodeView, scheduler.Allocation]]
         if not all(ledger.still_fits(view, allocation) for view, allocation in parts):
             return False
         cards = [ledger.cards_of(view)[use.index] for view, allocation in parts for use in allocation.cards]
-        if not (attempt := _new_attempt(placed, cards)):
+        if not (attempt := _new_attempt(placed, parts[0][0], cards)):
             return False
         for rank, (view, allocation) in enumerate(parts):
-            attempt.launches.add(_launch(view, allocation, rank=rank, lease_s=_lease_s(attempt.job)))
+            _launch(view, allocation, attempt, rank=rank)
         if cards:
-            held = metering.cards_in(Reservation.objects.filter(launch__attempts=attempt))
-            Attempt.objects.filter(pk=attempt.pk).update(cards=held)
+            held = metering.cards_in(card.reservations[-1] for card in cards)
+            rows.update(Attempt, {"pk": attempt.pk}, cards=held)
     return True
 
 
@@ -49,7 +52,7 @@ def start_carrier(
             and Job.objects.filter(pk=first.job_id, state=QUEUED, paused=False)
         ):
             return None
-        carrier = _launch(view, allocation, base_key=base_key, caps_ram=caps_ram)
+        carrier = _launch(view, allocation, None, base_key=base_key, caps_ram=caps_ram)
         board(first, view, carrier)
     return carrier
 
@@ -60,10 +63,10 @@ def board(placed: Placed, view: NodeView, carrier: Launch) -> bool:
         if not (view.has_slot and Launch.objects.holding().filter(pk=carrier.pk, stop_reason="").exists()):
             return False
         cards = [card for card in view.cards if any(r.launch_id == carrier.pk for r in card.reservations)]
-        if not (attempt := _new_attempt(placed, cards)):
+        if not (attempt := _new_attempt(placed, view, cards)):
             return False
         nothing = scheduler.Allocation(view.node.name)
-        attempt.launches.add(_launch(view, nothing, carrier=carrier, lease_s=_lease_s(attempt.job)))
+        _launch(view, nothing, attempt, carrier=carrier)
         metering.share_out(carrier)
         riders = carrier.riders.holding()
         count = riders.count()
@@ -78,48 +81,56 @@ def reinforce(attempt: Attempt, view: NodeView, allocation: scheduler.Allocation
         if not (leads and ledger.still_fits(view, allocation)):
             return False
         rank = attempt.launches.count()
-        attempt.launches.add(_launch(view, allocation, rank=rank, lease_s=_lease_s(attempt.job)))
+        _launch(view, allocation, attempt, rank=rank)
         record(attempt.job_id, "placed", f"{view.node} joins it, in place of a node that it lost.")
-        news.changed("nodes")
     return True
 
 
-def _new_attempt(placed: Placed, cards: Sequence[CardView]) -> Attempt | None:
+def _new_attempt(placed: Placed, first: NodeView, cards: Sequence[CardView]) -> Attempt | None:
     job_id, placement, quote = placed
-    if not Job.objects.filter(pk=job_id, state=QUEUED, paused=False).update(state=RUNNING, wait={}):
+    if not rows.update(Job, {"pk": job_id, "state": QUEUED, "paused": False}, state=RUNNING, wait={}):
         return None
-    job = Job.objects.get(pk=job_id)
+    job = rows.get(Job, job_id)
     slowest = min(cards, key=lambda card: card.speed, default=None)
-    attempt = job.attempts.create(
-        number=(job.attempts.aggregate(last=Max("number"))["last"] or 0) + 1,
+    attempt = Attempt(
+        job=job,
+        number=max(rows.column(Attempt, "number", job=job_id), default=0) + 1,
         request=job.request,
         waited_s=max(0, (timezone.now() - job.queued_at).total_seconds()),
-        master_port=_free_port(job_id),
+        master_port=_free_port(job_id, first),
         card_type=slowest.gpu.type if slowest else "",
         speed=slowest.speed if slowest else None,
         simulated=any(card.gpu.simulated for card in cards),
         quoted_p50_s=quote.p50_s if quote else None,
         quoted_p90_s=quote.p90_s if quote else None,
     )
-    Decision.objects.create(attempt=attempt, placement=placement)
+    rows.insert(attempt)
+    rows.insert(Decision(attempt=attempt, placement=placement))
     record(job_id, "placed", placement["summary"])
-    news.changed("nodes")
     return attempt
 
 
-def _launch(view: NodeView, allocation: scheduler.Allocation, **fields: Any) -> Launch:
-    launch = Launch.objects.create(node=view.node, cpus=allocation.cpus, ram_mb=allocation.ram_mb, **fields)
+def _launch(
+    view: NodeView, allocation: scheduler.Allocation, attempt: Attempt | None, **fields: Any
+) -> Launch:
+    launch = Launch(node=view.node, cpus=allocation.cpus, ram_mb=allocation.ram_mb, **fields)
+    if attempt and attempt.job.has_retries_left:
+        launch.lease_s = settings.LEASE_S
+    rows.insert(launch)
+    if attempt:
+        rows.insert(Launch.attempts.through(launch_id=launch.pk, attempt_id=attempt.pk))
+        launch.own_attempt = attempt
     ledger.book(view, launch, allocation)
+    revisions.touch(view.node.pk)
     broker.send(wire.LAUNCH_TASK, launch)
     return launch
 
 
-def _lease_s(job: Job) -> float | None:
-    return settings.LEASE_S if job.has_retries_left else None
-
-
-def _free_port(job_id: int) -> int:
+def _free_port(job_id: int, first: NodeView) -> int:
+    """Free on the first node, and if possible on all, as several nodes may be on one machine."""
     ports: range = settings.GANG_PORTS
-    taken = set(Attempt.objects.filter(state=RUNNING).values_list("master_port", flat=True))
+    here = {launch.attempt.master_port for launch in first.launches if not launch.base_key}
     in_turn = (ports[(job_id + step) % len(ports)] for step in range(len(ports)))
-    return next((port for port in in_turn if port not in taken), ports[job_id % len(ports)])
+    free = list(islice((port for port in in_turn if port not in here), PORTS_TRIED))
+    elsewhere = rows.column(Attempt, "master_port", state=RUNNING, master_port=free)
+    return min(free, key=elsewhere.count, default=ports[job_id % len(ports)])

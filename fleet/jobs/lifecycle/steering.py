@@ -7,10 +7,11 @@ from django.utils import timezone
 from fleet import news
 from fleet.accounts import audit
 from fleet.accounts.models import User
+from fleet.inventory import revisions
 from fleet.jobs import permits
 from fleet.jobs.lifecycle.jobs import NOT_ENDED, QUEUED, RUNNING, record, requeue
 from fleet.jobs.lifecycle.launches import cancel, stop
-from fleet.jobs.models import Job
+from fleet.jobs.models import Job, Launch
 from fleet.locking import exclusive
 from fleet.web.errors import Refusal
 from gpufleet.errors import UserError
@@ -23,7 +24,9 @@ _ENDED_BADLY = (JobState.FAILED, JobState.CANCELLED)
 def _note(job: Job, by: User, did: str) -> None:
     record(job.pk, "notice", f"{did} by {by}.")
     audit.record(by, f"Job {job.pk}: {did}")
-    news.changed(plan=True)
+    revisions.touch(
+        *Launch.objects.holding().filter(attempts__job=job).values_list("node", flat=True), plan=True
+    )
 
 
 def set_paused(job: Job, by: User, paused: bool) -> None:
@@ -36,6 +39,16 @@ def set_paused(job: Job, by: User, paused: bool) -> None:
         ):
             raise Refusal(f"Job {job.pk} is {job.state}. Only a queued job can be paused.")
         _note(job, by, "Paused" if paused else "Resumed")
+
+
+def pause_queue() -> int:
+    """After a restore. Returns how many jobs it paused."""
+    with exclusive():
+        ids = list(Job.objects.filter(state=QUEUED, paused=False).values_list("pk", flat=True))
+        Job.objects.filter(state=QUEUED).update(paused=True, forecast={})
+        for job_id in ids:
+            record(job_id, "notice", "Paused, as it may have run since the backup that was restored.")
+    return len(ids)
 
 
 def set_priority(job: Job, by: User, priority: int) -> None:

@@ -1,4 +1,5 @@
 from django.db import models
+from django.utils import timezone
 
 from fleet.accounts.models import User
 from fleet.jobs.models.launches import Launch
@@ -16,13 +17,17 @@ class Upload(models.Model):
         help_text="They may use it, and so may the projects that they use it in.",
     )
     uploaded_at = models.DateTimeField(auto_now_add=True)
+    used_at = models.DateTimeField(
+        default=timezone.now, help_text="When it was last sent, or named by a job."
+    )
 
     def __str__(self) -> str:
         return self.sha256
 
     @classmethod
     def register(cls, sha256: str, size_bytes: int, by: User) -> None:
-        cls.objects.get_or_create(sha256=sha256, defaults={"size_bytes": size_bytes})[0].uploaders.add(by)
+        fields = {"size_bytes": size_bytes, "used_at": timezone.now()}
+        cls.objects.update_or_create(fields, sha256=sha256)[0].uploaders.add(by)
 
 
 class Artifact(models.Model):

@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import cached_property
@@ -7,6 +8,7 @@ from django.db.models import Q
 from django.urls import reverse
 from django.utils import timezone
 
+from fleet import rows
 from fleet.accounts.models import User
 from fleet.jobs.models.estimates import MemoryEstimate
 from fleet.jobs.models.projects import Owned, Project
@@ -197,6 +199,20 @@ class Attempt(models.Model):
         """Of one that has started, and has a time limit."""
         assert self.started_at and self.job.parsed.time_limit
         return self.started_at + timedelta(seconds=self.job.parsed.time_limit)
+
+
+def attach_owners(jobs: Collection[Job]) -> None:
+    owners = rows.by_pk(User, (job.owner_id for job in jobs))
+    for job in jobs:
+        job.owner = owners[job.owner_id]
+
+
+def attach_jobs(attempts: Collection[Attempt]) -> None:
+    """Read their jobs, with those jobs' owners, all at once."""
+    jobs = rows.by_pk(Job, (attempt.job_id for attempt in attempts))
+    attach_owners(jobs.values())
+    for attempt in attempts:
+        attempt.job = jobs[attempt.job_id]
 
 
 class Decision(models.Model):

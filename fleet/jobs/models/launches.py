@@ -1,14 +1,18 @@
 import uuid
+from collections.abc import Iterable
+from functools import cached_property
 
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
+from fleet import rows
 from fleet.inventory.models import WHOLE_CARD_PPM, Gpu, Node
-from fleet.jobs.models.jobs import Attempt, Job, choices, reason_choices
+from fleet.jobs.models.jobs import Attempt, Job, attach_jobs, choices, reason_choices
 from gpufleet.states import LaunchState
 
 LIVE = [state.value for state in LaunchState if state != LaunchState.ENDED]
+HOLDING = [state for state in LIVE if state != LaunchState.EXITED]
 
 
 class Launches(models.QuerySet["Launch"]):
@@ -17,7 +21,7 @@ class Launches(models.QuerySet["Launch"]):
 
     def holding(self) -> "Launches":
         """Those whose processes aren't gone yet."""
-        return self.filter(state__in=[LaunchState.PENDING, LaunchState.PREPARING, LaunchState.RUNNING])
+        return self.filter(state__in=HOLDING)
 
     def of_jobs(self) -> "Launches":
         return self.filter(base_key="")
@@ -59,6 +63,7 @@ class Launch(models.Model):
     exit_code = models.IntegerField(null=True, blank=True)
     stuck = models.TextField(blank=True)
     ram_used_mb = models.PositiveIntegerField(null=True, blank=True)
+    log_deleted = models.BooleanField(default=False, help_text="By retention.")
     notices = models.JSONField(default=list, blank=True, help_text="The keys of those already recorded.")
 
     objects = Launches.as_manager()
@@ -76,13 +81,26 @@ class Launch(models.Model):
         """For a carrier, that of its oldest rider, if possible one that is still there."""
         if self.base_key:
             return min(self.riders.all(), key=lambda rider: (rider.has_exited, rider.attempt.pk)).attempt
+        return self.own_attempt
+
+    @cached_property
+    def own_attempt(self) -> Attempt:
+        """As it was when first asked for."""
         return min(self.attempts.all(), key=lambda attempt: attempt.pk)
+
+    @property
+    def attempt_ids(self) -> list[int]:
+        """A carrier has none."""
+        return [] if self.base_key else [self.own_attempt.pk]
 
     @property
     def is_dispensable(self) -> bool:
         """Once an elastic job trains, only its coordinator decides whether it goes on."""
-        attempt = self.attempt
-        return bool(self.rank and attempt.job.parsed.min_nodes and attempt.metrics.get("parallel"))
+        return bool(
+            self.rank
+            and self.job.parsed.min_nodes
+            and "parallel" in rows.get(Attempt, self.attempt.pk).metrics
+        )
 
     @property
     def riding(self) -> int:
@@ -100,6 +118,21 @@ class Launch(models.Model):
     @property
     def has_exited(self) -> bool:
         return self.state in (LaunchState.EXITED, LaunchState.ENDED)
+
+
+def attach_attempts(launches: Iterable[Launch], with_jobs: bool = True) -> None:
+    """Read their attempts, with their jobs and owners, all at once."""
+    by_id = {launch.pk: launch for launch in launches}
+    links = rows.values(Launch.attempts.through, "launch", "attempt", launch=list(by_id))
+    attempts = rows.by_pk(Attempt, (attempt for _, attempt in links))
+    for launch, attempt in links:
+        by_id[launch].own_attempt = attempts[attempt]
+    if with_jobs:
+        attach_jobs(list(attempts.values()))
+
+
+def launch_ids_of(*attempt_ids: int) -> list[uuid.UUID]:
+    return rows.column(Launch.attempts.through, "launch", attempt=list(attempt_ids))
 
 
 class Reservation(models.Model):

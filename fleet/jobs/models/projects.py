@@ -5,6 +5,10 @@ from fleet.accounts.models import User
 from gpufleet.states import Role
 
 
+def _manages(user: User, project_id: int) -> bool:
+    return user.is_superuser or (not user.read_only and user.project_roles.get(project_id) == Role.ADMIN)
+
+
 class Project(models.Model):
     """Made when a job first names it. The limits are on what its jobs hold at once; empty means none."""
 
@@ -22,11 +26,13 @@ class Project(models.Model):
         return reverse("project", args=[self.name])
 
     def takes_jobs_of(self, user: User) -> bool:
+        if user.is_superuser:
+            return True
         role = user.project_roles.get(self.pk)
-        return user.is_superuser or (role != Role.VIEWER and bool(role or not self.members_only))
+        return role != Role.VIEWER and bool(role or not self.members_only)
 
     def is_managed_by(self, user: User) -> bool:
-        return user.is_superuser or (not user.read_only and user.project_roles.get(self.pk) == Role.ADMIN)
+        return _manages(user, self.pk)
 
 
 class Membership(models.Model):
@@ -60,5 +66,4 @@ class Owned:
         return user.is_superuser or (user.pk == self.owner_id and not user.read_only)
 
     def is_managed_by(self, user: User) -> bool:
-        leads = not user.read_only and user.project_roles.get(self.project_id) == Role.ADMIN
-        return leads or self.is_owned_by(user)
+        return _manages(user, self.project_id) or self.is_owned_by(user)

@@ -1,15 +1,14 @@
 """What past attempts teach: run times, memory needs and card speeds. Kept in memory, read from the rows."""
 
 import threading
-from datetime import datetime
-
-from django.db.models import Q
 
 import scheduler
-from fleet.inventory.models import CardSpeed
+from fleet import rows
 from fleet.jobs.models import Attempt
+from fleet.jobs.models.jobs import attach_jobs
 from fleet.jobs.planning import terms
-from gpufleet.states import JobState, Reason
+from fleet.jobs.planning.feed import Feed
+from gpufleet.states import Reason
 
 REMEMBERED = 5000
 _OUTCOMES: dict[str, scheduler.Outcome] = {
@@ -46,6 +45,17 @@ def run_of(attempt: Attempt) -> scheduler.Run:
     )
 
 
+def _attempts_in(events: list[tuple[int, str]] | None) -> list[Attempt]:
+    """Those that have started, of the jobs that the events say have started or ended."""
+    if events is None:
+        found = list(Attempt.objects.exclude(started_at=None).order_by("-pk")[:REMEMBERED])
+    else:
+        jobs = {job_id for job_id, kind in events if kind not in ("submitted", "placed", "notice")}
+        found = [attempt for attempt in rows.select(Attempt, job=jobs) if attempt.started_at]
+    attach_jobs(found)
+    return [attempt for attempt in found if not attempt.job.is_hold]
+
+
 class Experience:
     """Safe to share between threads."""
 
@@ -53,31 +63,18 @@ class Experience:
         self._lock = threading.RLock()
         self._runs: dict[int, scheduler.Run] = {}
         self._history = scheduler.History()
-        self._read_until: datetime | None = None
+        self._feed = Feed()
         self.ended = 0
         """Rises whenever a run ends, which is when estimates are worth making again."""
 
     def catch_up(self) -> None:
-        with self._lock:
-            attempts = (
-                Attempt.objects.exclude(started_at=None)
-                .exclude(job__kind="hold")
-                .select_related("job__owner")
-            )
-            if self._read_until:
-                running = [pk for pk, run in self._runs.items() if run.is_running]
-                attempts = attempts.filter(
-                    Q(ended_at__gt=self._read_until)
-                    | Q(pk__in=Attempt.objects.filter(state=JobState.RUNNING).exclude(pk__in=running))
-                )
-            for attempt in sorted(
-                attempts.order_by("-pk")[:REMEMBERED], key=lambda attempt: attempt.started_at or 0
-            ):
-                self._runs[attempt.pk] = run = run_of(attempt)
-                self._history.add(run)
-                if attempt.ended_at:
-                    self._read_until = max(self._read_until or attempt.ended_at, attempt.ended_at)
-                    self.ended += 1
+        with self._lock, self._feed.news() as events:
+            for attempt in sorted(_attempts_in(events), key=lambda attempt: attempt.started_at or 0):
+                known = self._runs.get(attempt.pk)
+                if known is None or (known.is_running and attempt.ended_at):
+                    self._runs[attempt.pk] = run = run_of(attempt)
+                    self._history.add(run)
+                    self.ended += bool(attempt.ended_at)
             if len(self._runs) > 2 * REMEMBERED:
                 old = set(sorted(self._runs)[:-REMEMBERED])
                 self._runs = {pk: run for pk, run in self._runs.items() if run.is_running or pk not in old}
@@ -106,14 +103,3 @@ class Experience:
     def memory(self, work: scheduler.Work, simulated: bool) -> scheduler.MemorySuggestion | None:
         with self._lock:
             return scheduler.suggest_memory(self._runs.values(), work, simulated=simulated)
-
-    def store_speeds(self) -> None:
-        rows = {scheduler.canonical_type(row.type): row for row in CardSpeed.objects.all()}
-        with self._lock:
-            runs = list(self._runs.values())
-        priors = {card_type: row.speed for card_type, row in rows.items() if row.speed}
-        for card_type, found in scheduler.refine_speeds(runs, priors).items():
-            row = rows.get(card_type) or CardSpeed(type=card_type)
-            if (row.measured, row.runs) != (found.speed, found.runs):
-                row.measured, row.runs = found.speed, found.runs
-                row.save(update_fields=["measured", "runs"] if row.pk else None)

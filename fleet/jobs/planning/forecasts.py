@@ -7,8 +7,8 @@ import time
 from typing import Any
 
 import scheduler
-from fleet import news
-from fleet.inventory.overview import load_fleet
+from fleet import news, rows
+from fleet.inventory.loading import load_fleet
 from fleet.jobs.models import Job
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.jobs.planning import snapshots
@@ -17,13 +17,13 @@ from gpufleet import schemas
 from gpufleet.states import JobState
 
 TIMES = ("start_p50", "start_p90", "finish_p50", "finish_p90")
-RE_ESTIMATES = 200
-MAX_WRITES = 300
+RE_ESTIMATES = 300
+MOST_WRITES, WRITES_AT_ONCE = 5000, 200
 _Forecast = dict[str, Any]
 
 
 def refresh() -> None:
-    if not Job.objects.filter(state__in=ACTIVE).exists():
+    if not rows.exists(Job, state=list(ACTIVE)):
         return
     now_s = time.time()
     snapshot, groups = snapshots.shared().take(load_fleet(), now_s, RE_ESTIMATES)
@@ -38,11 +38,14 @@ def refresh() -> None:
             changes.append((pk, {"forecast": new, **({"quote": {**new, "at": now_s}} if quote else {})}, old))
     # Jobs with no forecast yet come first; the rest take turns, by the age of theirs.
     changes.sort(key=lambda change: change[2].get("made", 0))
-    if changes:
+    for at in range(0, min(len(changes), MOST_WRITES), WRITES_AT_ONCE):
+        batch = changes[at : at + WRITES_AT_ONCE]
         with exclusive():
-            for pk, fields, _ in changes[:MAX_WRITES]:
-                Job.objects.filter(pk=pk, state=states[pk]).update(**fields)
-                news.changed("jobs", f"job.{pk}")
+            for state in ACTIVE:
+                rows.update_each(
+                    Job, {pk: fields for pk, fields, _ in batch if states[pk] == state}, state=state
+                )
+            news.changed("jobs", *(f"job.{pk}" for pk, *_ in batch))
 
 
 def _absolute(eta: scheduler.Eta, now_s: float) -> _Forecast:

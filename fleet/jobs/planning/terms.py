@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
 import scheduler
-from fleet.inventory.overview import FULL_DISK_MB, CardView, NodeView
+from fleet.inventory.overview import FULL_DISK_MB, CardView, NodeView, once_per_view
 from fleet.jobs import ledger
 from fleet.jobs.models import Job, Launch
 from gpufleet import schemas
@@ -92,21 +93,23 @@ def job_of(job: Job, work: scheduler.Work) -> scheduler.Job:
 
 
 def nodes_of(fleet: list[NodeView]) -> tuple[scheduler.Node, ...]:
-    return tuple(
-        scheduler.Node(
-            name=view.node.name,
-            cpus=view.cpus,
-            ram_mb=view.ram_mb,
-            ram_available_mb=view.reading.ram_available_mb if view.reading else None,
-            cards=tuple(_card(card) for card in ledger.cards_of(view).values()),
-            slots=view.node.slots,
-            labels=_labels_of(view),
-            unavailable="" if view.state == NodeState.ONLINE else f"{view.state} ({view.reason.rstrip('.')})",
-            open_to=view.open_to,
-            disk_free_mb=_disk_free_mb(view),
-            models=frozenset(view.node.facts.get("models", ())),
-        )
-        for view in fleet
+    return tuple(map(_node, fleet))
+
+
+@once_per_view
+def _node(view: NodeView) -> scheduler.Node:
+    return scheduler.Node(
+        name=view.node.name,
+        cpus=view.cpus,
+        ram_mb=view.ram_mb,
+        ram_available_mb=view.reading.ram_available_mb if view.reading else None,
+        cards=tuple(_card(card) for card in ledger.cards_of(view).values()),
+        slots=view.node.slots,
+        labels=_labels_of(view),
+        unavailable="" if view.state == NodeState.ONLINE else f"{view.state} ({view.reason.rstrip('.')})",
+        open_to=view.open_to,
+        disk_free_mb=_disk_free_mb(view),
+        models=frozenset(view.node.facts.get("models", ())),
     )
 
 
@@ -153,8 +156,32 @@ def simulated_cards(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, i
 def placement_of(
     explanation: scheduler.Explanation, simulated: frozenset[tuple[str, int | None]]
 ) -> schemas.Placement:
-    placement = schemas.Placement(**asdict(explanation))
+    placement = schemas.Placement.model_validate(explanation, from_attributes=True)
     for candidate in placement.candidates:
         candidate.simulated = (candidate.node, candidate.gpu) in simulated
         candidate.factors = {name: value for name, value in candidate.factors.items() if math.isfinite(value)}
     return placement
+
+
+def waits_for(parents: list[int]) -> str:
+    return f"It waits for job {', '.join(map(str, parents))} to succeed." if parents else ""
+
+
+def real_card_types(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, str]]:
+    """The node and type of each card that is in service and not simulated."""
+    return frozenset(
+        (node.name, card.type)
+        for node in nodes
+        if not node.unavailable
+        for card in node.cards
+        if not card.simulated
+    )
+
+
+@lru_cache(maxsize=1024)
+def runs_simulated(request: scheduler.Request, real: frozenset[tuple[str, str]]) -> bool:
+    """Whether only pretend cards could take it. Their runs and those of real cards are learned from apart."""
+    return bool(request.gpus) and not any(
+        request.node in (None, node) and scheduler.type_matches(card_type, request.gpu_types)
+        for node, card_type in real
+    )

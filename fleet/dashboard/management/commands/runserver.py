@@ -4,7 +4,8 @@ from typing import Any
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
 
-from fleet.up import serving
+from fleet import background
+from fleet.launcher import serving
 from gpufleet.errors import UserError
 from gpufleet.files import lock_home
 
@@ -26,6 +27,9 @@ class Command(BaseCommand):
             listener = serving.listen(host.strip("[]") or "127.0.0.1", int(port))
         except UserError as error:
             raise CommandError(str(error)) from None
-        serving.serve(
-            listener, on_ready=lambda: self.stdout.write(f"Serving at http://{host or '127.0.0.1'}:{port}")
-        )
+
+        def on_ready() -> None:
+            background.start_for_the_fleet()
+            self.stdout.write(f"Serving at http://{host or '127.0.0.1'}:{port}")
+
+        serving.serve(listener, on_ready)

@@ -1,6 +1,6 @@
 // The server says which topics changed. Whatever shows one of them fetches itself again.
 
-const PAUSE_MS = 400; // between two refreshes of one thing
+const PAUSE_MS = Math.max(400, document.body.dataset.pauseMs); // between two refreshes of one thing
 const TICK_MS = 5000; // ages and ETAs move even when nothing happens
 const SILENCE_MS = 12000;
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import uvicorn
+from django.conf import settings
 
 from fleet.jobs import mailboxes
 from gpufleet.errors import UserError
@@ -69,6 +70,7 @@ def serve(
         server_header=False,
         timeout_keep_alive=75,
         timeout_graceful_shutdown=3,
+        forwarded_allow_ips=settings.TRUSTED_PROXIES,
         ws_max_size=4096,
         ssl_certfile=tls_cert,
         ssl_keyfile=tls_key,

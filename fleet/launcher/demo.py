@@ -12,8 +12,8 @@ from fleet.inventory.models import Node
 from fleet.jobs import submission
 from fleet.jobs.models import Job, Upload
 from fleet.jobs.models.jobs import ACTIVE
-from fleet.up.workers import LocalWorkers
-from fleet.web.files import store_blob
+from fleet.launcher.workers import LocalWorkers
+from fleet.web import files
 from gpufleet.errors import UserError
 from gpufleet.spec import UPLOAD_PREFIX, JobSpec
 from gpufleet.states import JobState
@@ -95,7 +95,12 @@ def run(admin: User, url: str) -> None:
 
 
 def _fine_tune(admin: User) -> dict[str, Any]:
-    sha256, size = store_blob(f"{json.dumps(example)}\n".encode() for example in examples())
+    with files.received(f"{json.dumps(example)}\n".encode() for example in examples()) as (
+        file,
+        sha256,
+        size,
+    ):
+        files.keep(file, sha256)
     Upload.register(sha256, size, admin)
     training = {"steps": 24, "batch_size": 2, "max_length": 96, "lr": 1e-3, "rank": 8}
     return {

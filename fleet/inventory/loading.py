@@ -1,0 +1,140 @@
+"""Reading the fleet. Each process keeps what it has read, and reads a node again once that has changed."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from django.db.models import prefetch_related_objects
+
+import scheduler
+from fleet import locking, rows
+from fleet.inventory import datasets, revisions
+from fleet.inventory.models import CardSpeed, Gpu, Node
+from fleet.inventory.overview import CardView, NodeView
+from fleet.jobs.models import Launch, Reservation
+from fleet.jobs.models.launches import HOLDING, attach_attempts
+from gpufleet import wire
+
+# A row that was changed by hand shows after this long, or up to twice that.
+KEEP_S = 120
+
+
+@dataclass
+class _Holdings:
+    """All of a node but its reading."""
+
+    revision: int
+    expires_s: float
+    datasets: set[str]
+    gpus: list[tuple[Gpu, float]] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    reservations: dict[int, list[Reservation]] = field(default_factory=lambda: defaultdict(list))
+
+
+class _Kept(NamedTuple):
+    holdings: _Holdings
+    view: NodeView
+
+
+_kept: dict[int, _Kept] = {}
+# Requests that come together would each read the same nodes.
+_reading = threading.Lock()
+
+
+def load_fleet(**which: Any) -> list[NodeView]:
+    """By default, every node that is not retired; `which` is a condition as in `fleet.rows`.
+
+    The views are shared, and must not be changed. Under the lock they are the caller's own, to book on.
+    """
+    which = which or {"retired_at": None}
+    if locking.is_held():
+        found = _read(rows.select(Node, **which), revisions.touched())
+        return _by_name([one.view for one in found.values()])
+    with _reading:
+        stamps, now_s = rows.values(Node, "pk", "revision", "last_seen_at", **which), time.monotonic()
+        stale = [pk for pk, *stamp in stamps if not _is_current(pk, stamp, now_s)]
+        _kept.update(_read(rows.select(Node, pk=stale), ()))
+        return _by_name([_kept[pk].view for pk, *_ in stamps])
+
+
+def load_node(node: Node) -> NodeView:
+    return load_fleet(pk=node.pk)[0]
+
+
+def forget() -> None:
+    _kept.clear()
+
+
+def _by_name(views: list[NodeView]) -> list[NodeView]:
+    return sorted(views, key=lambda view: view.node.name)
+
+
+def _is_current(pk: int, stamp: list[Any], now_s: float) -> bool:
+    kept = _kept.get(pk)
+    return bool(
+        kept
+        and now_s < kept.holdings.expires_s
+        and [kept.view.node.revision, kept.view.node.last_seen_at] == stamp
+    )
+
+
+def _read(nodes: list[Node], touched: Collection[int]) -> dict[int, _Kept]:
+    now_s = time.monotonic()
+    holdings = {
+        node.pk: kept.holdings
+        for node in nodes
+        if (kept := _kept.get(node.pk))
+        and kept.holdings.revision == node.revision
+        and now_s < kept.holdings.expires_s
+        and node.pk not in touched
+    }
+    if changed := [node for node in nodes if node.pk not in holdings]:
+        holdings |= _read_holdings(changed, now_s)
+    return {node.pk: _Kept(holdings[node.pk], _view(node, holdings[node.pk])) for node in nodes}
+
+
+def _read_holdings(nodes: list[Node], now_s: float) -> dict[int, _Holdings]:
+    """In a fixed number of queries. The revisions were read first, so a change meanwhile is not missed."""
+    speeds, data = _type_speeds(), datasets.names_by_node()
+    found = {
+        node.pk: _Holdings(
+            node.revision, now_s + KEEP_S * (1 + node.pk % 100 / 100), data[node.pk] | data[None]
+        )
+        for node in nodes
+    }
+    for gpu in sorted(rows.select(Gpu, node=list(found), removed=False), key=lambda gpu: (gpu.index, gpu.pk)):
+        speed = gpu.speed or speeds.get(scheduler.canonical_type(gpu.type)) or scheduler.table_speed(gpu.type)
+        found[gpu.node_id].gpus.append((gpu, speed))
+    launches = {launch.pk: launch for launch in rows.select(Launch, node=list(found), state=HOLDING)}
+    attach_attempts(launches.values())
+    if carriers := [launch for launch in launches.values() if launch.base_key]:
+        prefetch_related_objects(carriers, "riders__attempts__job__owner")
+    for launch in sorted(launches.values(), key=lambda launch: launch.placed_at):
+        found[launch.node_id].launches.append(launch)
+    with_cards = [pk for pk, launch in launches.items() if found[launch.node_id].gpus]
+    for reservation in sorted(rows.select(Reservation, launch=with_cards), key=lambda one: one.pk):
+        reservation.launch = launch = launches[reservation.launch_id]
+        found[launch.node_id].reservations[reservation.gpu_id].append(reservation)
+    return found
+
+
+def _view(node: Node, holdings: _Holdings) -> NodeView:
+    reading = wire.HostReading.model_validate(node.reading) if node.reading else None
+    readings = {card.uuid: card for card in (reading and reading.cards) or []}
+    cards = [
+        CardView(gpu, readings.get(gpu.uuid), speed, list(holdings.reservations.get(gpu.pk, ())))
+        for gpu, speed in holdings.gpus
+        if gpu.found == node.cards_found
+    ]
+    gpus = [gpu for gpu, _ in holdings.gpus]
+    return NodeView(node, reading, gpus, list(holdings.launches), holdings.datasets, cards)
+
+
+def _type_speeds() -> dict[str, float]:
+    found = sorted(rows.select(CardSpeed), key=lambda row: row.speed is not None)
+    return {
+        scheduler.canonical_type(row.type): speed for row in found if (speed := row.speed or row.measured)
+    }

@@ -1,0 +1,143 @@
+"""What both ways of starting do first: check the settings, migrate, and make the first admin."""
+
+import contextlib
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psycopg
+from django.conf import settings
+from django.core.management import call_command
+from django.db import DatabaseError, connection
+
+import scheduler
+from fleet.accounts import tokens
+from fleet.accounts.models import User
+from fleet.data import schema
+from fleet.launcher import serving
+from fleet.leadership import own_session
+from gpufleet.connection import Connection, is_loopback, saved_path
+from gpufleet.errors import UserError
+
+_EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_STARTING_KEY = 0x67706D67
+OLDEST_POSTGRESQL = 14
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str
+    port: int
+    tls_cert: str | None
+    tls_key: str | None
+
+
+@dataclass(frozen=True)
+class Opened:
+    listener: socket.socket
+    admin: User
+    client: Connection
+
+    def greeting(self, with_link: bool) -> str:
+        said = f"gpufleet is up at {settings.PUBLIC_URL}, with its data in {settings.HOME}"
+        if with_link:
+            said += (
+                f"\nLog in (the link works once): {settings.PUBLIC_URL}{tokens.issue_login_link(self.admin)}"
+            )
+        return said
+
+
+def open_up(options: Options) -> Opened:
+    _check(options)
+    # Made now, so that a backup by another account does not come to own it.
+    (settings.HOME / "deletion.lock").touch()
+    listener = serving.listen(options.host, options.port)
+    port = listener.getsockname()[1]
+    try:
+        with _one_server_at_a_time():
+            schema.check_known(schema.applied(), "This database")
+            call_command("migrate", verbosity=0, skip_checks=True)
+            local_url = _url(options, _EVERY_ADDRESS.get(options.host, options.host), port)
+            admin, client = _admin_client(local_url, options)
+    except (DatabaseError, psycopg.Error) as error:
+        raise UserError(f"Can't use the database: {error}. Check GPUFLEET_DATABASE_URL.") from None
+    public_host = socket.getfqdn() if options.host in _EVERY_ADDRESS else options.host
+    settings.PUBLIC_URL = settings.PUBLIC_URL or _url(options, public_host, port)
+    return Opened(listener, admin, client)
+
+
+def _check(options: Options) -> None:
+    serving.check_certificate(options.tls_cert, options.tls_key)
+    if settings.POLICY not in scheduler.POLICIES:
+        raise UserError(f"{settings.POLICY!r} is no policy. Choose one of: {', '.join(scheduler.POLICIES)}.")
+    if not (is_loopback(options.host) or options.tls_cert or settings.PUBLIC_URL.startswith("https:")):
+        print(
+            f"Warning: serving on {options.host} without TLS, so tokens and passwords cross the network in "
+            "the clear. Give --tls-cert and --tls-key.",
+            file=sys.stderr,
+        )
+
+
+@contextlib.contextmanager
+def _one_server_at_a_time() -> Iterator[None]:
+    if connection.vendor != "postgresql":
+        yield
+        return
+    with own_session() as session:
+        if session.info.server_version < OLDEST_POSTGRESQL * 10_000:
+            raise UserError(f"This PostgreSQL is too old. Upgrade it to {OLDEST_POSTGRESQL} or later.")
+        session.execute("SELECT pg_advisory_lock(%s)", [_STARTING_KEY])
+        if session.execute(
+            "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() "
+            "AND starts_with(application_name, 'gpufleet ') AND application_name <> %s",
+            [f"gpufleet {settings.HOME_ID}"],
+        ).fetchone():
+            raise UserError(
+                "Another server uses this database with another home, so each would have only some of the "
+                "logs and files. Give both the same --home, on a shared volume if they are on two hosts."
+            )
+        if (settings.HOME / "gpufleet.sqlite3").exists() and not schema.applied():
+            raise UserError(
+                f"{settings.HOME} holds an embedded database, and PostgreSQL is empty. Move it over with "
+                "`gpufleet backup` and `gpufleet restore`, or give another --home."
+            )
+        yield
+
+
+def _url(options: Options, host: str, port: int) -> str:
+    return f"{'https' if options.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _admin_client(url: str, options: Options) -> tuple[User, Connection]:
+    """The admin in client.json, with the same token as long as that is valid."""
+    path = settings.HOME / "client.json"
+    saved = Connection.load(path)
+    admin = tokens.user_of(saved.token) if saved else None
+    if saved and admin and admin.is_superuser:
+        token = saved.token
+    else:
+        admin = (
+            User.objects.filter(is_superuser=True, is_active=True).order_by("pk").first() or _first_admin()
+        )
+        token = tokens.issue_token(admin, "client.json of the server")
+    client = Connection(url, token, options.tls_cert and str(Path(options.tls_cert).resolve()))
+    client.save(path)
+    try:
+        client.save(saved_path("local"))
+        if (login := Connection.load(saved_path("login"))) and login.url != url:
+            print(f"The CLI is logged in to {login.url}. After `gpufleet logout` it uses this server.")
+    except (OSError, UserError) as error:
+        print(
+            f"Note: the CLI won't find this server by itself ({error}). Its address and token are in {path}."
+        )
+    return admin, client
+
+
+def _first_admin() -> User:
+    """With no password: the way in is the login link. Whoever can read the home can have one."""
+    admin = User.objects.filter(username="admin").first() or User.objects.create_user("admin")
+    admin.is_superuser = admin.is_active = True
+    admin.save()
+    return admin

@@ -1,0 +1,128 @@
+"""`gpufleet server`: processes that answer requests, one that may plan, and a parent that restarts them."""
+
+import asyncio
+import contextlib
+import gc
+import importlib
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
+
+import redis
+from django.conf import settings
+from django.db import connection
+
+from fleet import background, news
+from fleet.launcher import serving
+from fleet.launcher.opening import Options, open_up
+from gpufleet.errors import UserError
+
+log = logging.getLogger(__name__)
+RESTART_AFTER_S = 0.5
+STOP_WITHIN_S = 8
+_Role = Callable[[], object]
+
+
+def serve(options: Options, processes: int) -> None:
+    _check_redis()
+    opened = open_up(options)
+    # Logs are often kept and shipped, so a link goes there only until the admin has found a way in.
+    greeting = opened.greeting(with_link=opened.admin.last_login is None)
+    # What is loaded now is shared by the children. Connections must not be.
+    for module in ("fleet.asgi", settings.ROOT_URLCONF):
+        importlib.import_module(module)
+    database: Any = connection
+    database.close()
+    database.close_pool()
+    gc.freeze()
+
+    def answer_requests() -> None:
+        serving.serve(opened.listener, lambda: None, options.tls_cert, options.tls_key)
+
+    def plan() -> None:
+        opened.listener.close()
+        background.tune_interpreter()
+        background.start_for_the_fleet()
+        asyncio.run(news.broadcast())
+
+    print(greeting, flush=True)
+    _Children([plan, *[answer_requests] * processes]).keep_running()
+    log.info("Stopped. Running jobs go on, and are picked up at the next start.")
+
+
+def _check_redis() -> None:
+    """A Redis that is away only slows the fleet, so the server starts all the same."""
+    timeouts: dict[str, Any] = {"socket_timeout": 5, "socket_connect_timeout": 5}
+    try:
+        with redis.Redis.from_url(settings.REDIS_URL, **timeouts) as ours:
+            ours.acl_users() if settings.NODE_REDIS_URL else ours.ping()
+    except redis.AuthenticationError:
+        raise UserError("Redis refuses the login in GPUFLEET_REDIS_URL. Correct its password.") from None
+    except redis.ResponseError as error:
+        raise UserError(
+            f"Redis does not let the server make a login for each node ({error}). Allow it the ACL "
+            "commands, or set GPUFLEET_NODE_REDIS_URL=none so that nodes poll the server."
+        ) from None
+    except redis.RedisError as error:
+        log.warning("Redis does not answer (%s). Until it does, jobs start at their node's next sync.", error)
+        return
+    if not urlsplit(settings.REDIS_URL).password:
+        log.warning("Redis has no password, so whoever reaches it can read every queue. Set its requirepass.")
+
+
+class _Children:
+    def __init__(self, roles: list[_Role]) -> None:
+        # Each child reads this pipe, and so learns when the parent is gone, even by SIGKILL.
+        self._their_end, self._our_end = os.pipe()
+        self._stopping = False
+        self._roles: dict[int, _Role] = {}
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._stop)
+        signal.signal(signal.SIGALRM, lambda *_: self._signal_all(signal.SIGKILL))
+        for role in roles:
+            self._start(role)
+
+    def keep_running(self) -> None:
+        while self._roles:
+            pid, status = os.wait()
+            if (role := self._roles.pop(pid, None)) and not self._stopping:
+                log.warning(
+                    "Process %s ended with %s; starting another.", pid, os.waitstatus_to_exitcode(status)
+                )
+                time.sleep(RESTART_AFTER_S)
+                self._start(role)
+
+    def _start(self, role: _Role) -> None:
+        if not self._stopping:
+            self._roles[os.fork() or self._become(role)] = role
+
+    def _become(self, role: _Role) -> NoReturn:
+        try:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
+                signal.signal(number, signal.SIG_DFL)
+            os.close(self._our_end)
+            threading.Thread(target=self._leave_with_parent, daemon=True).start()
+            role()
+        except Exception:
+            log.exception("A server process failed.")
+        finally:
+            os._exit(1)
+
+    def _leave_with_parent(self) -> None:
+        os.read(self._their_end, 1)
+        os._exit(0)
+
+    def _stop(self, *_: object) -> None:
+        self._stopping = True
+        signal.alarm(STOP_WITHIN_S)
+        self._signal_all(signal.SIGTERM)
+
+    def _signal_all(self, number: signal.Signals) -> None:
+        for pid in self._roles:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)

@@ -1,1 +1,0 @@
-"""`gpufleet up`: the whole control plane in one process, with workers beside it."""
