@@ -38,7 +38,7 @@ def is_held() -> bool:
 
 
 def before_commit(finish: Finisher, *items: object) -> None:
-    """Call `finish` once, last under this lock, with all the items given for it. With no lock, call it now."""
+    """Call `finish` once, last under this lock, with all the items given for it. With no lock, now."""
     unfinished = _unfinished.get()
     if unfinished is None:
         finish(set(items))

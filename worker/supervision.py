@@ -21,6 +21,7 @@ from worker.supervisor.folder import LaunchFolder, private
 STUCK_AFTER_S = 5.0
 
 _SERVE = "import sys; sys.path.append(sys.argv[1]); from worker.supervisor.starter import serve; serve()"
+_PACKAGES = str(Path(__file__).parents[1])
 _starter: socket.socket | None = None
 _starter_lock = threading.Lock()
 
@@ -62,7 +63,7 @@ def _ask_starter(path: Path, descriptors: list[int]) -> None:
         with theirs:
             subprocess.run(
                 # The last argument only shows in `ps` whose supervisors these are.
-                [sys.executable, "-I", "-S", "-c", _SERVE, Path(__file__).parents[1], f"{path.parent}/"],
+                [sys.executable, "-I", "-S", "-c", _SERVE, _PACKAGES, f"{path.parent}/"],
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
                 stderr=descriptors[1],

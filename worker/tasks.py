@@ -7,7 +7,6 @@ from uuid import UUID
 
 from celery import Celery, signals
 from celery.exceptions import SecurityWarning
-from kombu import Queue
 
 from gpufleet import wire
 from worker import longpoll
@@ -25,7 +24,7 @@ def run_celery(agent: Agent, hello: wire.SyncReply) -> None:
         accept_content=["json"],
         task_default_queue=hello.queue,
         # The node's Redis login may only take from this one list. The sync makes up for a lost message.
-        task_queues=[Queue(hello.queue, no_declare=True)],
+        task_queues={hello.queue: {"no_declare": True}},
         broker_transport_options={
             "ack_emulation": False,
             "priority_steps": [0],

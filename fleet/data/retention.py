@@ -1,6 +1,6 @@
 """Deleting files that have outlived the GPUFLEET_KEEP_* settings. Rows of jobs, metrics and adapters stay."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -97,6 +97,6 @@ def _expire_uploads(before: datetime, _: str) -> None:
         artifacts.delete_unused(set(batch) - needed)
 
 
-def _tell(job_ids: set[int | None], notice: str) -> None:
+def _tell(job_ids: Iterable[int | None], notice: str) -> None:
     for job_id in filter(None, job_ids):
         lifecycle.record(job_id, "notice", notice)

@@ -3,8 +3,10 @@
 Redis forgets its users when it restarts, so the planner's process keeps putting them back.
 """
 
+import contextlib
 import hashlib
 from functools import cache
+from typing import Any
 from urllib.parse import urlsplit
 
 import redis
@@ -15,7 +17,7 @@ from fleet.inventory.models import Node
 from gpufleet import wire
 
 MOST_WAITING = 1000
-_RIGHTS = ("resetchannels", "+brpop", "+llen", "+ping", "+select", "+client|setinfo")
+_RIGHTS = ("resetchannels", "+brpop", "+llen", "+ping", "+select")
 
 
 def url_for(node: Node) -> str | None:
@@ -37,26 +39,40 @@ def _password(credential_digest: str) -> str:
 
 
 @cache
-def client() -> redis.Redis:
+def client() -> Any:
     return redis.Redis.from_url(
         settings.REDIS_URL, socket_timeout=5, socket_connect_timeout=5, decode_responses=True
     )
 
 
+def grant(node: Node) -> None:
+    """So that a new worker's first try succeeds. If Redis is away, `keep` does it later."""
+    if settings.NODE_REDIS_URL:
+        with contextlib.suppress(redis.RedisError):
+            _set_user(client(), node.pk, node.credential_digest)
+
+
 def keep() -> None:
     """Make Redis's users match the enrolled nodes. Deleting one also closes its connections."""
-    enrolled = Node.objects.exclude(credential_digest="").values_list("pk", "credential_digest")
-    wanted = {_user(pk): (pk, _password(digest)) for pk, digest in enrolled if settings.NODE_REDIS_URL}
     rules = {line.split()[1]: line for line in client().acl_list() if line.split()[1].startswith(_user(""))}
-    hashes = {user: hashlib.sha256(password.encode()).hexdigest() for user, (_, password) in wanted.items()}
-    right = {user for user, line in rules.items() if user in hashes and f"#{hashes[user]}" in line}
+    enrolled = Node.objects.exclude(credential_digest="").values_list("pk", "credential_digest")
+    wanted = {_user(pk): (pk, digest) for pk, digest in enrolled if settings.NODE_REDIS_URL}
+    right = {user for user, line in rules.items() if user in wanted and _hashed(wanted[user][1]) in line}
     batch = client().pipeline(transaction=False)
     for user in rules.keys() - right:
         batch.execute_command("ACL DELUSER", user)
     for user in wanted.keys() - right:
-        queue = wire.queue_name(wanted[user][0])
-        batch.execute_command("ACL SETUSER", user, "reset", "on", f"#{hashes[user]}", f"~{queue}", *_RIGHTS)
+        _set_user(batch, *wanted[user])
     batch.execute()
+
+
+def _hashed(credential_digest: str) -> str:
+    return "#" + hashlib.sha256(_password(credential_digest).encode()).hexdigest()
+
+
+def _set_user(through: Any, node_id: int, credential_digest: str) -> None:
+    rules = ("reset", "on", _hashed(credential_digest), f"~{wire.queue_name(node_id)}", *_RIGHTS)
+    through.execute_command("ACL SETUSER", _user(node_id), *rules)
 
 
 def trim_queues() -> None:

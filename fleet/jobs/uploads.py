@@ -34,7 +34,8 @@ def check(owner: User, spec: JobSpec) -> None:
 
 def renew(spec: JobSpec) -> None:
     """Call under the lock, as a job joins the queue. Retention may have taken what it names."""
-    for field, reference in (("code", spec.code), ("adapter.dataset", spec.adapter and spec.adapter.dataset)):
+    dataset = spec.adapter.dataset if spec.adapter else None
+    for field, reference in (("code", spec.code), ("adapter.dataset", dataset)):
         digest = upload_digest(reference)
         if digest and not rows.update(Upload, {"pk": digest}, used_at=timezone.now()):
             raise InvalidInput(

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from fleet import rows
 from fleet.inventory import enrolment
 from fleet.inventory.models import Node
-from fleet.jobs import artifacts, lifecycle, orders, sync
+from fleet.jobs import artifacts, lifecycle, logins, orders, sync
 from fleet.jobs.models import Launch
 from fleet.jobs.models.launches import LIVE, attach_attempts
 from fleet.web import files, resumable
@@ -70,7 +70,9 @@ def _write(message: BaseModel) -> HttpResponse:
 def enrol(request: HttpRequest) -> HttpResponse:
     if not _secret(request):
         raise Unauthorized("Send a join token as `Authorization: Bearer TOKEN`.")
-    return _write(wire.Enrolled(name=enrolment.enrol(_secret(request), _read(request, wire.Enrolment)).name))
+    node = enrolment.enrol(_secret(request), _read(request, wire.Enrolment))
+    logins.grant(node)
+    return _write(wire.Enrolled(name=node.name))
 
 
 @router.get("/whoami", **_INTERNAL)

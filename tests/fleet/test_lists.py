@@ -9,6 +9,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from fleet.inventory import loading
 from fleet.jobs import streams
 from gpufleet import wire
 from tests.fleet.standins import card
@@ -53,6 +54,7 @@ def test_the_number_of_queries_does_not_grow_with_the_jobs(api, host):
             node.start()
         counts = {}
         for path in paths:
+            loading.forget()
             with CaptureQueriesContext(connection) as queries:
                 api.page(path)
             counts[path] = len(queries)

@@ -40,7 +40,8 @@ def import_nodes(raw: bytes, by: User, dry_run: bool = False) -> schemas.ImportR
                 result.updated[node.name] = changes
             else:
                 result.unchanged.append(node.name)
-        revisions.touch_all()
+        if result.created or result.updated:
+            revisions.touch_all()
         transaction.set_rollback(dry_run)
     return result
 
