@@ -25,7 +25,15 @@ def start_for_the_fleet() -> None:
     """These run in one process at a time, and stand by in the others."""
     loops = [
         Loop("planner", Planner().run_once, every_s=2, wake=news.replan, rest=3),
-        Loop("forecaster", forecasts.refresh, every_s=3, wake=news.reforecast, rest=9, least_gap_s=1),
+        Loop(
+            "forecaster",
+            forecasts.refresh,
+            every_s=3,
+            wake=news.reforecast,
+            rest=9,
+            least_gap_s=1,
+            delay_s=0.1,
+        ),
         Loop("deadline check", deadlines.Watch().check, every_s=0.5),
         Loop("history roll-up", history.roll_up, every_s=60),
         Loop("notifier", outbox.run_once, every_s=1),

@@ -8,6 +8,8 @@ from typing import Any
 
 from django.db import connection, transaction
 
+from fleet import rows
+
 _ADVISORY_KEY = 0x677075666C656574
 _EXCLUSIVE = f"SELECT pg_advisory_xact_lock({_ADVISORY_KEY})"
 _SHARED = (
@@ -65,7 +67,7 @@ def _locked(statement: str) -> Iterator[None]:
             # What runs after the commit may take the lock itself, so this goes first.
             transaction.on_commit(held.close)
             if on_postgresql:
-                with connection.cursor() as cursor:
+                with rows.cursor_of(connection) as cursor:
                     cursor.execute(statement)
             yield
             if not transaction.get_rollback():

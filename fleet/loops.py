@@ -22,6 +22,8 @@ class Loop:
     rest: float = 0
     """How many times its own duration a long step is followed by a pause, to bound its share of a core."""
     least_gap_s: float = 0
+    delay_s: float = 0
+    """After a wake-up, so that more urgent work on the same news goes first."""
 
     def start(self, is_due: Callable[[], bool] = lambda: True) -> None:
         threading.Thread(target=self._run, args=[is_due], name=self.name, daemon=True).start()
@@ -52,4 +54,5 @@ class Loop:
                 pause_s := max(self.least_gap_s, self.rest * (time.thread_time() - began_s - SHORT_STEP_S))
             ) > 0:
                 time.sleep(pause_s)
-            wake.wait(self.every_s)
+            if wake.wait(self.every_s) and self.delay_s:
+                time.sleep(self.delay_s)

@@ -23,6 +23,11 @@ class Plus(NamedTuple):
     amount: float
 
 
+def cursor_of(database: Any) -> Any:
+    """For statements whose text repeats."""
+    return database.prepared_cursor() if database.vendor == "postgresql" else database.cursor()
+
+
 def select(model: type[M], **where: Any) -> list[M]:
     names = _names(model)
     return [model.from_db(DEFAULT_DB_ALIAS, names, row) for row in values(model, *names, **where)]
@@ -59,7 +64,7 @@ def values(model: type[Model], *names: str, **where: Any) -> list[Sequence[Any]]
             return [row for part in parts for row in values(model, *names, **{**where, name: part})]
     condition, params = _condition(model, where)
     database = connections[DEFAULT_DB_ALIAS]
-    with database.cursor() as cursor:
+    with cursor_of(database) as cursor:
         cursor.execute(f"SELECT {_columns(model, names)} FROM {_table(model)} WHERE {condition}", params)
         found: list[Any] = cursor.fetchall()
     if readers := _readers(model, names):
@@ -72,7 +77,7 @@ def values(model: type[Model], *names: str, **where: Any) -> list[Sequence[Any]]
 
 def exists(model: type[Model], **where: Any) -> bool:
     condition, params = _condition(model, where)
-    with connections[DEFAULT_DB_ALIAS].cursor() as cursor:
+    with cursor_of(connections[DEFAULT_DB_ALIAS]) as cursor:
         cursor.execute(f"SELECT 1 FROM {_table(model)} WHERE {condition} LIMIT 1", params)
         return cursor.fetchone() is not None
 
@@ -83,7 +88,7 @@ def insert(row: M) -> M:
     names = tuple(name for name in _names(model) if row.pk is not None or name != "id")
     params = [_field(model, name).get_db_prep_save(getattr(row, name), database) for name in names]
     statement = f"INSERT INTO {_table(model)} ({_columns(model, names)}) VALUES ({_marks(len(names))})"
-    with database.cursor() as cursor:
+    with cursor_of(database) as cursor:
         cursor.execute(statement + ' RETURNING "id"' * (row.pk is None), params)
         if row.pk is None:
             [(row.pk,)] = cursor.fetchall()
@@ -94,7 +99,7 @@ def insert(row: M) -> M:
 def update(model: type[Model], where: Mapping[str, Any], **changes: Any) -> int:
     """How many rows met the condition."""
     statement, params = _update(model, where, changes)
-    with connections[DEFAULT_DB_ALIAS].cursor() as cursor:
+    with cursor_of(connections[DEFAULT_DB_ALIAS]) as cursor:
         cursor.execute(statement, params)
         return int(cursor.rowcount)
 
@@ -108,7 +113,7 @@ def update_each(model: type[Model], changes: Mapping[Any, Mapping[str, Any]], **
             batches.append((statement, []))
         batches[-1][1].append(params)
     for statement, batch in batches:
-        with connections[DEFAULT_DB_ALIAS].cursor() as cursor:
+        with cursor_of(connections[DEFAULT_DB_ALIAS]) as cursor:
             cursor.executemany(statement, batch)
 
 
@@ -130,6 +135,10 @@ def _condition(model: type[Model], where: Mapping[str, Any]) -> tuple[str, list[
         target, prepare = _columns(model, (name,)), _field(model, name).get_db_prep_value
         if wanted is None:
             terms.append(f"{target} IS NULL")
+        elif isinstance(wanted, _MANY) and wanted and database.vendor == "postgresql":
+            # One text for any number of values.
+            terms.append(f"{target} = ANY(%s)")
+            params.append([prepare(value, database) for value in wanted])
         elif isinstance(wanted, _MANY):
             terms.append(f"{target} IN ({_marks(len(wanted)) or 'NULL'})")
             params += [prepare(value, database) for value in wanted]

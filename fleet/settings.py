@@ -199,6 +199,7 @@ if _DATABASE_URL:
         "options": "-c idle_in_transaction_session_timeout=10s -c jit=off",
         **DATABASES["default"].get("OPTIONS", {}),
         "application_name": f"gpufleet {HOME_ID}",
+        "prepare_threshold": 0,
         "pool": {"min_size": 2, "max_size": 30, "timeout": 5, "max_idle": 60, "reconnect_timeout": 1},
     }
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"

@@ -1,6 +1,7 @@
 """Where this process's control groups are. `root` stands for /, so that tests can give a folder tree."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 
 
@@ -10,6 +11,7 @@ class Group:
     mount: Path
     folder: Path
 
+    @cached_property
     def with_ancestors(self) -> list[Path]:
         return [path for path in (self.folder, *self.folder.parents) if path.is_relative_to(self.mount)]
 
@@ -17,10 +19,17 @@ class Group:
 def own_group(controller: str, root: Path = Path("/")) -> Group | None:
     """None if the kernel lists no group for the controller, or the group isn't mounted here."""
     try:
-        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
-        mounts = (root / "proc/self/mountinfo").read_text(errors="replace").splitlines()
+        listed = (root / "proc/self/cgroup").read_bytes(), (root / "proc/self/mountinfo").read_bytes()
     except OSError:
         return None
+    group = _find(controller, root, *listed)
+    return group if group and group.folder.is_dir() else None
+
+
+@lru_cache(maxsize=4)
+def _find(controller: str, root: Path, cgroup: bytes, mountinfo: bytes) -> Group | None:
+    memberships = [line.split(":", 2) for line in cgroup.decode(errors="replace").splitlines()]
+    mounts = mountinfo.decode(errors="replace").splitlines()
     v1 = [path for _, controllers, path in memberships if controller in controllers.split(",")]
     v2 = [path for _, controllers, path in memberships if not controllers]
     if not v1 and not v2:

@@ -45,9 +45,11 @@ def _limits(root: Path) -> list[tuple[int, int]]:
     if group is None:
         return []
     found = []
-    for folder in group.with_ancestors():
+    for folder in group.with_ancestors:
         file = folder / ("memory.max" if group.version == 2 else "memory.limit_in_bytes")
-        if not file.exists() or _text(file) == "max" or (limit := _number(file)) >= _NO_LIMIT_FROM:
+        if not file.exists() or (text := _text(file)) == "max":
+            continue
+        if (limit := _number(file, text)) >= _NO_LIMIT_FROM:
             continue
         if group.version == 2:
             found.append((limit, _room_v2(folder, limit)))
@@ -85,13 +87,14 @@ def _meminfo(file: Path, *keys: str) -> dict[str, int]:
 
 def _text(file: Path) -> str:
     try:
-        return file.read_text(errors="replace").strip()
+        with open(file, "rb", buffering=0) as opened:
+            return opened.read().decode(errors="replace").strip()
     except OSError as error:
         raise _Unreadable(f"{file} can't be read ({error.strerror})") from None
 
 
-def _number(file: Path) -> int:
-    text = _text(file)
+def _number(file: Path, text: str | None = None) -> int:
+    text = _text(file) if text is None else text
     if not re.fullmatch("[0-9]+", text):
         raise _Unreadable(f"{file} holds {text!r:.30}, not a number of bytes")
     return int(text)

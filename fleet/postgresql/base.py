@@ -1,6 +1,9 @@
+"""Django's PostgreSQL backend, with a cheaper check of pooled connections, and prepared statements."""
+
 import select
 from typing import Any
 
+import psycopg
 from django.db.backends.postgresql import base
 
 
@@ -17,3 +20,10 @@ class DatabaseWrapper(base.DatabaseWrapper):
                 return connection
             connection.close()
             pool.putconn(connection)
+
+    def prepared_cursor(self) -> Any:
+        """Its statements are parsed and planned once for each connection. The ORM's are left as they are."""
+        wrapper: Any = self
+        self.ensure_connection()
+        with self.wrap_database_errors:
+            return wrapper._prepare_cursor(psycopg.Cursor(self.connection))

@@ -26,7 +26,7 @@ def usable_cpus(root: Path = Path("/")) -> float:
     """The cores that this process may run on, or its cgroups' quota if that is less."""
     cpus = float(len(os.sched_getaffinity(0)))
     group = own_group("cpu", root)
-    for folder in group.with_ancestors() if group else []:
+    for folder in group.with_ancestors if group else []:
         names = ["cpu.max"] if group and group.version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from worker.supervisor import processes
@@ -44,10 +45,10 @@ class Cgroup:
             (folder / ("tasks" if self.version == 1 else "cgroup.procs")).write_text("0")
 
     def members(self) -> list[processes.Process]:
-        pids: set[str] = set()
-        for listing in (file for folder in self.folders for file in folder.glob("**/cgroup.procs")):
-            with contextlib.suppress(OSError):
-                pids.update(listing.read_text().split())
+        pids: set[bytes] = set()
+        for group in self._groups():
+            with contextlib.suppress(OSError), open(f"{group}/cgroup.procs", "rb", buffering=0) as listing:
+                pids.update(listing.read().split())
         found = (processes.look_up(int(pid)) for pid in pids)
         return [process for process in found if process and not process.dead]
 
@@ -56,7 +57,14 @@ class Cgroup:
         return processes.counter(self.memory / name, "oom_kill")
 
     def remove(self) -> None:
+        for group in self._groups():
+            with contextlib.suppress(OSError):
+                os.rmdir(group)
+
+    def _groups(self) -> Iterator[str]:
+        """With those that the job made inside them, innermost first."""
         for folder in self.folders:
-            for inner, _, _ in os.walk(folder, topdown=False):
-                with contextlib.suppress(OSError):
-                    os.rmdir(inner)
+            with contextlib.suppress(FileNotFoundError):
+                # A folder with none inside it has two links.
+                is_leaf = folder.stat().st_nlink == 2
+                yield from [str(folder)] if is_leaf else (path for path, *_ in os.walk(folder, topdown=False))

@@ -17,6 +17,7 @@ work/          the job's own: code, data, inputs, output, checkpoint, metrics.js
 import json
 import os
 import time
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,28 +41,29 @@ class LaunchFolder:
         self.checkpoint = self.work / "checkpoint"
         self.metrics = self.work / "metrics.jsonl"
 
-    @property
+    @cached_property
     def setup(self) -> "LaunchFolder":
         return LaunchFolder(self.path / "setup")
 
     def has(self, name: str) -> bool:
-        return (self.path / f"{name}.json").exists()
+        return os.path.exists(f"{self.path}/{name}.json")
 
     def read(self, name: str) -> dict[str, Any] | None:
         try:
-            data: dict[str, Any] = json.loads((self.path / f"{name}.json").read_bytes())
+            with open(f"{self.path}/{name}.json", "rb", buffering=0) as file:
+                data: dict[str, Any] = json.loads(file.read())
         except (FileNotFoundError, ValueError):
             return None
         return data
 
     def write(self, name: str, data: dict[str, Any], durable: bool = True) -> None:
-        partial = self.path / f"{name}.partial"
-        with open(partial, "w", opener=private) as file:
-            json.dump(data, file)
+        partial = f"{self.path}/{name}.partial"
+        with open(partial, "wb", opener=private) as file:
+            file.write(json.dumps(data).encode())
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-        partial.replace(self.path / f"{name}.json")
+        os.replace(partial, f"{self.path}/{name}.json")
         if durable:
             folder = os.open(self.path, os.O_RDONLY)
             try:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource  # noqa: F401 (or else os.wait4 loads it in every supervisor)
 import select
 import signal
 import subprocess
@@ -23,6 +24,8 @@ STRAY_GRACE_S = 5.0
 STUCK_AFTER_S = 5.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+_NO_STATUS: dict[str, Any] = {"ram_mb": None, "peak_ram_mb": None, "stuck": "", "notices": {}}
 _VMSTAT = Path("/proc/vmstat")
 _UNLESS_SET: dict[str, Any] = {"measured": True, "ram_mb": None, "lease_s": None, "silence_limit_s": None}
 
@@ -33,24 +36,23 @@ class Supervisor:
         self.run = _UNLESS_SET | run
         self.secrets = secrets
         self.masker = Masker(secrets.values())
-        self.libc = ctypes.CDLL(None)
         self.cgroup = Cgroup(**run["cgroup"]) if run.get("cgroup") else None
         self.log = Log(folder.log, run["log_cap_bytes"])
         self.meter = Meter(run["cpus"], watch_cpu=self.cgroup is None)
         self.started_s = self.last_output_s = now_s()
-        self.host_kills = processes.counter(_VMSTAT, "oom_kill")
+        self.host_kills = 0 if self.cgroup else processes.counter(_VMSTAT, "oom_kill")
         self.exit_code: int | None = None
         self.duration_s: float | None = None
         self.stopped_for: tuple[str, str] | None = None
         self.kill_at_s = float("inf")
         self.asked_to_leave: set[int] = set()
         self.host_is_stopping = False
-        self.status: dict[str, Any] = {}
+        self.status = _NO_STATUS
         self.stuck = ""
 
     def supervise(self) -> dict[str, Any]:
         # Orphans come to us, not to init, so no way of forking takes a process out of our tree.
-        self.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         wake = self._catch_signals()
         self.folder.write("started", {**processes.identity(os.getpid()), "at_s": self.started_s})
         if cause := self._cause_to_stop():
@@ -104,7 +106,7 @@ class Supervisor:
                 os.setgid(account["gid"])
                 os.setuid(account["uid"])
             # With no supervisor there is no lease, so the job must not run on.
-            self.libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+            _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
         return subprocess.Popen(
             self.run["argv"],
@@ -229,13 +231,11 @@ class Supervisor:
 
     def _ending(self) -> dict[str, Any]:
         assert self.exit_code is not None
-        host_killed = processes.counter(_VMSTAT, "oom_kill") > self.host_kills
-        if self.cgroup:
-            host_killed = self.cgroup.oom_kills() > 0
+        kills = self.cgroup.oom_kills() if self.cgroup else processes.counter(_VMSTAT, "oom_kill")
         reason, detail = (
             self.stopped_for
             or self._over_memory()
-            or endings.classify(self.exit_code, self.log.recent, host_killed)
+            or endings.classify(self.exit_code, self.log.recent, kills > self.host_kills)
         )
         return {
             "reason": reason,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from django.db import connection
 from django.db.models import Max
 
+from fleet import rows
 from fleet.jobs.models import Event
 
 # Further behind than this, it is quicker to start afresh.
@@ -24,7 +25,7 @@ class Feed:
         """Each new event's job and kind, or None to read everything. After a failure they are given again."""
         events = None
         if self._seen is not None:
-            with connection.cursor() as cursor:
+            with rows.cursor_of(connection) as cursor:
                 cursor.execute(_SINCE, [self._seen])
                 events = cursor.fetchall()
         if events is None or len(events) == MOST_EVENTS:

@@ -23,10 +23,11 @@ _Forecast = dict[str, Any]
 
 
 def refresh() -> None:
-    if not rows.exists(Job, state=list(ACTIVE)):
-        return
     now_s = time.time()
+    # Even with nothing to forecast, so that the next job need not wait while the last ones are read.
     snapshot, groups = snapshots.shared().take(load_fleet(), now_s, RE_ESTIMATES)
+    if not (snapshot.queued or snapshot.running):
+        return
     etas = dict(scheduler.forecast(snapshot, now_s))
     etas |= {pk: etas[first] for first, group in groups.items() if first in etas for pk in group.riders}
     running = {run.job.id for run in snapshot.running}
