@@ -1,0 +1,25 @@
+"""Bugs to plant in the product, to show that the simulation finds such bugs."""
+
+from fleet.inventory import revisions
+from fleet.jobs import deadlines, ledger, streams, submission
+from worker.supervisor import main
+from worker.supervisor.folder import LaunchFolder
+
+
+def _append_blindly(launch, stream, chunk, final, append=streams.append):
+    return append(launch, stream, chunk.model_copy(update={"offset": streams.size_of(launch, stream)}), final)
+
+
+def _forget_the_start(folder, name, has=LaunchFolder.has):
+    return name not in ("started", "exit") and has(folder, name)
+
+
+BUGS = {
+    "no-lease": (main, "last_contact_s", lambda path: float("inf")),
+    "hasty-move": (deadlines, "MARGIN_S", -15),
+    "no-record-of-start": (LaunchFolder, "has", _forget_the_start),
+    "no-idempotency": (submission, "_sent_before", lambda *_: None),
+    "blind-append": (streams, "append", _append_blindly),
+    "no-release": (ledger, "release", lambda launch: None),
+    "stale-nodes": (revisions, "_revise", lambda node_ids: None),
+}

@@ -1,0 +1,30 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.simulation.sabotage import BUGS
+
+
+def simulate(*options, **env):
+    argv = [sys.executable, "-m", "tests.simulation", *map(str, options)]
+    return subprocess.run(argv, capture_output=True, text=True, env=os.environ | env)
+
+
+def test_the_promises_hold_through_seeded_faults():
+    result = simulate("--seeds", 100)
+    assert result.returncode == 0, result.stderr
+    assert all(fault in result.stdout for fault in ("server killed", "power cut", "message repeated"))
+
+
+def test_a_seed_tells_the_same_story_alone_and_after_others():
+    alone = simulate("--first", 5, "--story", PYTHONHASHSEED="1").stdout.splitlines()
+    story = "\n".join(line for line in alone if "." in line[:8])
+    assert "starts on" in story
+    assert story in simulate("--seeds", 6, "--story", PYTHONHASHSEED="2").stdout
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_found(bug):
+    assert "AssertionError" in simulate("--plant", bug, "--first", BUGS[bug].seed, "--seeds", 300).stderr
