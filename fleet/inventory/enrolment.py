@@ -15,7 +15,8 @@ from fleet.locking import exclusive
 from fleet.web.errors import Forbidden, Refusal, Unauthorized
 from gpufleet import schemas, wire
 
-_first_refused: dict[int, tuple[str, datetime]] = {}
+# By node: the machine that was refused, and the stamp of the last report before that.
+_first_refused: dict[int, tuple[str, datetime | None]] = {}
 
 
 def issue_join_token(by: User, uses: int = 1, life_s: float = 86400) -> schemas.JoinToken:
@@ -82,8 +83,8 @@ def check_machine(node: Node, machine: str, may_take_over: bool = False) -> None
     if not may_take_over:
         raise Refusal(f"Another worker acts as {node.name}.")
     if _first_refused.get(node.pk, ("",))[0] != machine:
-        _first_refused[node.pk] = (machine, timezone.now())
-    if node.last_seen_at and node.last_seen_at > _first_refused[node.pk][1]:
+        _first_refused[node.pk] = (machine, node.last_seen_at)
+    if node.last_seen_at != _first_refused[node.pk][1]:
         raise Forbidden(
             f"Another worker is already running as {node.name}, and this home is a copy of its home. "
             "Delete the copy, then enrol with a new --name and --token."

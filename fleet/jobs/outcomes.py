@@ -59,6 +59,11 @@ def _avoiding(job: Job, attempt: Attempt) -> dict[str, float]:
     return {**job.avoid, **dict.fromkeys(refusers.values_list("node__name", flat=True), until_s)}
 
 
+def avoided(untils_s: dict[str, float], now_s: float) -> frozenset[str]:
+    """A time further off than any that is set here was set by a clock that has since been put back."""
+    return frozenset(name for name, until_s in untils_s.items() if now_s < until_s <= now_s + MAX_AVOID_S)
+
+
 def _with_more_memory(
     request: scheduler.Request, attempt: Attempt, reason: Reason
 ) -> tuple[scheduler.Request, str]:

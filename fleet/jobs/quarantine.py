@@ -5,6 +5,7 @@ evidence from other nodes that the jobs were sound.
 """
 
 from datetime import timedelta
+from itertools import takewhile
 
 from django.db.models import Max, QuerySet
 from django.utils import timezone
@@ -33,7 +34,10 @@ def review(seen: object = None) -> object:
         suspects = _recent().filter(reason__in=_SUSPECT).values("launches__node")
         for node in Node.objects.filter(pk__in=suspects, quarantine_reason="", retired_at=None):
             streak = _streak(node)
-            if len(streak) >= STREAK and (evidence := _evidence(node, streak)):
+            faults = list(takewhile(lambda attempt: attempt.reason == Reason.NODE_FAULT, streak))
+            if len(faults) >= STREAK:
+                _quarantine(node, faults, "it could not set them up")
+            elif len(streak) >= STREAK and (evidence := _evidence(node, streak)):
                 _quarantine(node, streak, evidence)
     return latest
 
@@ -70,8 +74,6 @@ def _kind(job: Job) -> tuple[object, ...]:
 
 
 def _evidence(node: Node, streak: list[Attempt]) -> str:
-    if all(attempt.reason == Reason.NODE_FAULT for attempt in streak[:STREAK]):
-        return "it could not set them up"
     first_placed, last_ended = min(attempt.placed_at for attempt in streak), streak[0].ended_at
     elsewhere = list(
         _recent().filter(ended_at__gt=first_placed).exclude(launches__node=node).order_by("-ended_at")[:200]

@@ -81,17 +81,22 @@ def test_a_full_disk_cordons_the_node_and_stops_nothing(server, open_folder, tmp
     if subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("the kernel lets this process mount no tmpfs")
     try:
-        worker = server.add_worker("small", home=open_folder / "worker")
+        worker = server.add_worker("small", "--cpus", 2, home=open_folder / "worker")
         job = server.submit(
             f"echo before; {gate(tmp_path / 'go')}; echo after; exit 3", resources={"node": "small"}
         )
+        wordy = server.submit(f"echo before; {gate(tmp_path / 'go')}; seq 50000", resources={"node": "small"})
         server.printed(job, "before")
+        server.printed(wordy, "before")
         subprocess.run(f"cat /dev/zero > {open_folder}/filler", shell=True, capture_output=True)
         assert "disk is full" in until(lambda: server.node("small")["reason"])
         assert server.node("small")["state"] == "cordoned"
         (tmp_path / "go").touch()
         assert (server.ended(job)["exit_code"], server.log(job)) == (3, b"before\nafter\n")
+        assert server.job(wordy)["state"] == "running"
         (open_folder / "filler").unlink()
+        assert server.ended(wordy)["state"] == "succeeded"
+        assert server.log(wordy).split() == [b"before", *(b"%d" % n for n in range(1, 50001))]
         until(lambda: server.node("small")["state"] == "online")
         worker.kill()
     finally:

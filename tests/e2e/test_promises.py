@@ -19,8 +19,8 @@ WHOLE_LOG = "".join(f"{number}\n" for number in range(1, 40001)).encode()
 
 @pytest.fixture
 def production():
-    with services.postgresql() as database, services.redis() as broker:
-        yield database, broker, {"GPUFLEET_DATABASE_URL": database.url, "GPUFLEET_REDIS_URL": broker.url}
+    with services.stack() as stack:
+        yield stack
 
 
 def start_half_done_job(lab, folder):
@@ -89,7 +89,7 @@ def test_killing_the_server_and_its_own_worker_neither_stops_nor_repeats_a_job(n
 
 def test_killing_postgresql_and_redis_neither_stops_nor_repeats_a_job(production, new_lab, tmp_path):
     database, broker, env = production
-    lab = new_lab(env=env)
+    lab = new_lab(env=env, command="server")
     lab.add_worker("birch")
     job = start_half_done_job(lab, tmp_path)
     database.kill()
@@ -119,7 +119,7 @@ def test_with_a_sync_a_minute_celery_delivers_the_job_through_the_server(new_lab
 
 
 def test_with_a_sync_a_minute_celery_delivers_the_job_through_redis(production, new_lab):
-    assert_celery_delivers(new_lab("--sync-interval", "1m", env=production[2]))
+    assert_celery_delivers(new_lab("--sync-interval", "1m", env=production.env, command="server"))
 
 
 def test_a_silent_node_keeps_a_plain_job_while_one_with_retries_stops_itself_and_moves(new_lab, tmp_path):

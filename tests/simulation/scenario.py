@@ -1,4 +1,4 @@
-"""One seed: a small fleet gets work through bad weather, the weather clears, and all must be accounted for."""
+"""One seed: a small fleet works through bad weather, the weather clears, and all must be accounted for."""
 
 import contextlib
 import shutil
@@ -23,8 +23,8 @@ from tests.simulation.server import Server
 from tests.simulation.weather import Weather
 
 STORM_S = 45
-# A node that has handed a job back is avoided for up to ten minutes, by a clock that may be set back an hour.
-PATIENCE_S = 6000
+# A node that has handed a job back is avoided for up to ten minutes.
+PATIENCE_S = 1500
 
 
 @cache

@@ -49,6 +49,13 @@ class Network:
         """Packets vanish, as when a cable is pulled further along. The host's own link stays up."""
         _run(f"ip -n {self._switch} link set port{host} nomaster")
 
+    def mend(self, host):
+        _run(f"ip -n {self._switch} link set port{host} master switch")
+
+    def prefix(self, host):
+        """Put before a command to run it on the host."""
+        return ["nsenter", f"--net=/run/netns/{self.namespaces[host]}"]
+
     def bytes_sent(self):
         """By all hosts, as their interfaces count it."""
         links = [_run(f"ip -n {namespace} -j -s link show {INTERFACE}") for namespace in self.namespaces]

@@ -37,6 +37,7 @@ def test_a_log_is_exact_within_its_cap_and_keeps_head_and_tail_past_it(tmp_path_
     log = Log(path, cap_bytes=400)
     for data in writes:
         log.add(data)
+    assert log.finish()
     log.close()
     whole = b"".join(writes)
     assert path.read_bytes() == (whole if len(whole) <= 400 else whole[:200] + whole[-200:])

@@ -14,12 +14,15 @@ setup/         the same again, for the supervisor that builds its environment
 work/          the job's own: code, data, inputs, output, checkpoint, metrics.jsonl
 """
 
+import contextlib
 import json
 import os
 import time
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+_SPARE_BYTES = 16384
 
 
 def now_s() -> float:
@@ -72,8 +75,12 @@ class LaunchFolder:
                 os.close(folder)
 
     def set_aside_space(self) -> None:
-        """Hold a few blocks, so that `write_exit` works on a full disk."""
-        (self.path / "spare").write_bytes(os.urandom(16384))
+        """Hold a few blocks, so that a job's last words and `write_exit` fit on a full disk."""
+        (self.path / "spare").write_bytes(os.urandom(2 * _SPARE_BYTES))
+
+    def free_space_for_log(self) -> None:
+        with contextlib.suppress(OSError):
+            os.truncate(self.path / "spare", _SPARE_BYTES)
 
     def write_exit(self, ending: dict[str, Any]) -> None:
         (self.path / "spare").unlink(missing_ok=True)

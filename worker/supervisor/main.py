@@ -22,6 +22,8 @@ TICK_S = 0.25
 CALM_TICK_S = 1.0
 STRAY_GRACE_S = 5.0
 STUCK_AFTER_S = 5.0
+# For how long a job that has ended on a full disk keeps its cards, for the sake of its log.
+WAIT_FOR_SPACE_S = 300.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
@@ -73,14 +75,25 @@ class Supervisor:
             self._copy_output(pipe)
         self._copy_output(pipe)
         self.log.add(self.masker.finish())
-        self.log.close()
         while trouble := processes.run_cleanup(self.run):
             self.stuck = trouble
             self._write_status()
             time.sleep(1)
         self.stuck = ""
+        self._close_log()
         self._write_status()
         return self._ending()
+
+    def _close_log(self) -> None:
+        give_up_s = now_s() + WAIT_FOR_SPACE_S
+        if not self.log.finish():
+            self.folder.free_space_for_log()
+            while not self.log.finish() and now_s() < give_up_s and not self._is_hurried():
+                time.sleep(TICK_S)
+        self.log.close()
+
+    def _is_hurried(self) -> bool:
+        return self.host_is_stopping or (self.folder.read("stop") or {}).get("reason") == "cancelled"
 
     def _tick_s(self) -> float:
         """Output, a child's end and a request to stop all wake it. Only deadlines and samples need ticks."""

@@ -40,9 +40,13 @@ class Log:
         except OSError:
             return  # The disk is full; what is held is tried again.
 
-    def close(self) -> None:
+    def finish(self) -> bool:
+        """Write all that is held. False while the disk has no room for it."""
         self._room = self.size + len(self._held)
         self.flush()
+        return not self._held
+
+    def close(self) -> None:
         if self._held:
             self._drop(len(self._held))
         try:

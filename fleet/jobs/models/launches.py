@@ -104,7 +104,7 @@ class Launch(models.Model):
 
     @property
     def riding(self) -> int:
-        return sum(not rider.has_exited for rider in self.riders.all())
+        return sum(not rider.has_exited for rider in self.riders.all()) if self.base_key else 0
 
     @property
     def holder(self) -> "Launch":

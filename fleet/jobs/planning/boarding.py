@@ -7,7 +7,7 @@ from typing import Any
 
 import scheduler
 from fleet.inventory.overview import NodeView
-from fleet.jobs import ledger, lifecycle
+from fleet.jobs import ledger, lifecycle, outcomes
 from fleet.jobs.models import Job, Launch
 from fleet.jobs.planning import sharing
 from fleet.jobs.planning.sharing import Group, Rider
@@ -101,7 +101,7 @@ class Boarding:
 
 def _may_join(job_id: int, carrier: Launch) -> bool:
     """A retry keeps away from the process that it failed in, and from a node that handed it back."""
-    avoided = Job.objects.get(pk=job_id).avoid.get(carrier.node.name, 0) > time.time()
+    avoided = carrier.node.name in outcomes.avoided(Job.objects.get(pk=job_id).avoid, time.time())
     return not (avoided or carrier.riders.filter(attempts__job=job_id).exists()) and _within_quota(job_id)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import scheduler
 from fleet import rows
 from fleet.accounts.models import User
+from fleet.jobs import outcomes
 from fleet.jobs.models import Job
 from fleet.jobs.models.jobs import attach_owners
 from fleet.jobs.planning import caps, terms
@@ -106,7 +107,7 @@ def _as_of(known: Known, admins: set[str], now_s: float) -> scheduler.Job:
     return replace(
         job,
         admin=admin,
-        avoid=frozenset(name for name, until_s in known.avoid.items() if until_s > now_s),
+        avoid=outcomes.avoided(known.avoid, now_s),
         held=terms.waits_for(known.waits_for),
         after=tuple(known.waits_for),
     )
