@@ -67,7 +67,15 @@ def _manifest_of(zipped: zipfile.ZipFile) -> archive.Manifest:
         raise UserError("This backup is from a later gpufleet than this one. Upgrade gpufleet.")
     manifest = archive.Manifest.model_validate(written)
     schema.check_known(manifest.migrations, "This backup")
+    if (count := len(_files_in(zipped))) != manifest.files:
+        raise zipfile.BadZipFile(f"it has {count} files of {manifest.files}")
     return manifest
+
+
+def _files_in(zipped: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    return [
+        entry for entry in zipped.infolist() if entry.filename.startswith("files/") and not entry.is_dir()
+    ]
 
 
 def _check_room(zipped: zipfile.ZipFile, manifest: archive.Manifest) -> None:
@@ -95,9 +103,7 @@ def _unpack(zipped: zipfile.ZipFile) -> None:
             write_private(settings.HOME / name, zipped.read(f"keys/{name}").decode())
     partial = files.stored("incoming/restoring")
     partial.parent.mkdir(parents=True, exist_ok=True)
-    for entry in zipped.infolist():
-        if entry.is_dir() or not entry.filename.startswith("files/"):
-            continue
+    for entry in _files_in(zipped):
         path = settings.MEDIA_ROOT.joinpath(*relative_parts(entry.filename)[1:])
         # A blob's name is its hash, and a log only grows: what is there already is as good or better.
         if not path.exists() or path.stat().st_size < entry.file_size:

@@ -167,7 +167,7 @@ class JoinTokenAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 @admin.register(CardSpeed)
 class CardSpeedAdmin(LockedAdmin):
-    list_display = ("type", "speed", "measured", "runs")
+    list_display = ("type", "speed")
 
     def save_model(self, *args: Any) -> None:
         super().save_model(*args)

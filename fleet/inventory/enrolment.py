@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 
+from django.conf import settings
 from django.db.models import F
 from django.utils import timezone
 
@@ -24,7 +25,7 @@ def issue_join_token(by: User, uses: int = 1, life_s: float = 86400) -> schemas.
     expires_at = timezone.now() + timedelta(seconds=life_s)
     JoinToken.objects.create(digest=digest_of(secret), created_by=by, expires_at=expires_at, uses_left=uses)
     audit.record(by, f"Made a join token for {uses} node(s)")
-    return schemas.JoinToken(token=secret, uses=uses, expires_at=expires_at)
+    return schemas.JoinToken(token=secret, uses=uses, expires_at=expires_at, url=settings.PUBLIC_URL)
 
 
 def check_protocol(protocol: int) -> None:

@@ -134,7 +134,4 @@ def _view(node: Node, holdings: _Holdings) -> NodeView:
 
 
 def _type_speeds() -> dict[str, float]:
-    found = sorted(rows.select(CardSpeed), key=lambda row: row.speed is not None)
-    return {
-        scheduler.canonical_type(row.type): speed for row in found if (speed := row.speed or row.measured)
-    }
+    return {scheduler.canonical_type(row.type): row.speed for row in rows.select(CardSpeed) if row.speed}

@@ -62,6 +62,7 @@ def add(
     """Print the command to paste on a new machine."""
     from gpufleet import schemas
     from gpufleet.cli import output
+    from gpufleet.connection import is_loopback
 
     client = connect()
     token = client.call(
@@ -70,7 +71,9 @@ def add(
     if as_json:
         output.print_json(token)
     else:
-        print(shlex.join(["gpufleet", "worker", "--server", client.connection.url, "--token", token.token]))
+        url = client.connection.url
+        url = token.url if token.url and is_loopback(urlsplit(url).hostname or "") else url
+        print(shlex.join(["gpufleet", "worker", "--server", url, "--token", token.token]))
 
 
 @app.command("import")

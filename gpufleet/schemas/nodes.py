@@ -67,6 +67,7 @@ class JoinToken(BaseModel):
     token: str
     uses: int
     expires_at: datetime
+    url: str = Field("", description="The server's address, as other machines reach it.")
 
 
 class Dataset(BaseModel):

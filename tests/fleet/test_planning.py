@@ -2,7 +2,6 @@
 
 import pytest
 
-from fleet.inventory.models import CardSpeed
 from fleet.jobs.models import Event, Project
 from tests.fleet.standins import card, plan
 
@@ -78,7 +77,7 @@ def test_the_faster_card_wins_and_an_admin_can_say_which_that_is(api, host):
     assert [(one["gpu"], one["fits"]) for one in placement["candidates"]] == [(1, True), (0, True)]
     node.start()
     node.end(job)
-    CardSpeed.objects.create(type="rtx-3090", speed=3)
+    api.browser.post("/admin/inventory/cardspeed/add/", {"type": "rtx-3090", "speed": 3})
     assert api.job(api.submit(resources={"gpus": 1}))["attempts"][0]["gpus"][0]["index"] == 0
 
 

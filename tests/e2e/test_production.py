@@ -1,0 +1,171 @@
+"""`gpufleet server`: its processes, its failover, and what a node may do in Redis."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx2
+import psutil
+import psycopg
+import pytest
+import redis
+
+from tests.e2e.test_server import cookie, live
+from tests.support import services
+from tests.support.lab import Lab, Process, free_port
+from tests.support.waiting import alive, until
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def stack():
+    with services.stack() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def lab(stack, tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("lab"), env=stack.env, command="server") as started:
+        started.add_worker("birch")
+        yield started
+
+
+def logged(*servers):
+    lines = [line for server in servers for line in server.output.splitlines() if line.startswith("{")]
+    return sorted(map(json.loads, lines), key=lambda line: line["time"])
+
+
+def leaders(*servers):
+    return [line["pid"] for line in logged(*servers) if line.get("event") == "leading"]
+
+
+def readiness(lab):
+    answer = httpx2.get(f"{lab.url}/readyz", trust_env=False, timeout=30)
+    return answer.status_code, answer.json()["status"]
+
+
+def test_a_request_is_logged_as_json_by_its_route(lab):
+    cookie(lab)
+    [line] = until(lambda: [one for one in logged(lab.server) if one.get("route") == "/api/v1/login-links"])
+    assert (line["method"], line["status"], line["user"]) == ("POST", 201, "admin")
+    assert "gfl_" not in json.dumps(logged(lab.server))
+
+
+def test_a_page_hears_of_what_another_process_did(lab):
+    with live(lab, cookie(lab)) as changes:
+        job = lab.submit("true")
+        until(lambda: f"job.{job}" in changes.recv(30))
+
+
+def test_a_nodes_login_reaches_its_own_queue_alone_and_goes_with_its_credential(lab, stack):
+    def join(name):
+        credential, reading = name * 32, {"cpus": 0.1, "cards": []}
+        joining = {"Authorization": f"Bearer {lab.post('/join-tokens')['token']}"}
+        lab.http.post(
+            "/worker/enrol", headers=joining, json={"protocol": 2, "name": name, "credential": credential}
+        )
+        headers = {"Authorization": f"Bearer {credential}", "X-Gpufleet-Machine": name}
+        return lab.http.post(
+            "/worker/sync", headers=headers, json={"protocol": 2, "reading": reading, "launches": []}
+        ).json()
+
+    mine, other = join("x"), join("y")
+    admin, node = redis.from_url(stack.broker.url), redis.from_url(mine["broker_url"])
+    assert stack.broker.url.split("@")[0].rpartition(":")[2] not in mine["broker_url"]
+    admin.lpush(mine["queue"], "for x")
+    admin.lpush(other["queue"], "for y")
+    assert node.brpop([mine["queue"]], 1)[1] == b"for x"
+    refused = [("BRPOP", other["queue"], 1), ("LPUSH", other["queue"], "x"), ("LPUSH", mine["queue"], "x")]
+    for command in (*refused, ("KEYS", "*"), ("PUBLISH", "a", "b"), ("FLUSHALL",), ("ACL", "LIST")):
+        with pytest.raises(redis.exceptions.NoPermissionError):
+            node.execute_command(*command)
+
+    def may_log_in(hello):
+        try:
+            return redis.from_url(hello["broker_url"]).ping()
+        except redis.AuthenticationError:
+            return False
+
+    lab.post("/nodes/x/revoke")
+    until(lambda: not may_log_in(mine))
+    stack.broker.kill()
+    stack.broker.start()
+    until(lambda: may_log_in(other))
+    assert not may_log_in(mine)
+
+
+def test_readiness_follows_the_database_and_the_broker_and_liveness_does_not(lab, stack):
+    until(lambda: readiness(lab) == (200, "ok"))
+    stack.broker.kill()
+    assert readiness(lab) == (200, "degraded")
+    stack.database.kill()
+    assert readiness(lab) == (503, "unavailable")
+    assert httpx2.get(f"{lab.url}/healthz", trust_env=False).status_code == 200
+    stack.database.start()
+    stack.broker.start()
+    until(lambda: readiness(lab) == (200, "ok"))
+
+
+def test_a_process_that_dies_is_replaced(lab):
+    parent = psutil.Process(lab.server.popen.pid)
+    before = parent.children()
+    for child in before:
+        child.kill()
+    until(lambda: len(set(parent.children()) - set(before)) == len(before) == 3)
+    assert lab.run("echo again")["log"] == "again\n"
+
+
+def test_one_of_two_servers_plans_and_the_other_takes_over_when_it_freezes_or_dies(lab, stack):
+    argv = [*lab.server.argv[:-1], free_port()]
+    second = Process(
+        argv, lab.server.env | {"XDG_CONFIG_HOME": str(lab.folder / "second")}, lab.folder / "second.log"
+    )
+    try:
+        until(lambda: "gpufleet is up" in second.output)
+        assert lab.run("true")["state"] == "succeeded" and leaders(second) == []
+        frozen = leaders(lab.server)[-1]
+        os.kill(frozen, signal.SIGSTOP)
+        assert lab.run("true")["state"] == "succeeded"
+        [successor] = leaders(second)
+        os.kill(frozen, signal.SIGCONT)
+        until(
+            lambda: (
+                [line["pid"] for line in logged(lab.server) if line.get("event") == "deposed"][-1:]
+                == [frozen]
+            )
+        )
+    finally:
+        second.kill()
+    until(lambda: not alive(successor))
+    assert len(lab.run("true")["attempts"]) == 1
+    assert leaders(lab.server, second)[-1] == frozen
+    with psycopg.connect(stack.database.url) as session:
+        assert session.execute("SELECT max(number) FROM jobs_attempt").fetchone() == (1,)
+
+
+def test_a_server_with_another_home_or_without_its_settings_says_what_to_do(lab, stack, tmp_path):
+    start = ["server", "--home", tmp_path, "--port", free_port()]
+    assert "Give both the same --home" in lab.cli(*start, env=stack.env, check=False).stderr
+    assert "Set GPUFLEET_DATABASE_URL=" in lab.cli(*start, check=False).stderr
+
+
+def test_behind_a_tls_proxy_djangos_deployment_checks_are_clean(lab):
+    def check(**env):
+        argv = [sys.executable, CHECKOUT / "manage.py", "check", "--deploy", "--fail-level", "WARNING"]
+        env |= {**lab.server.env, "GPUFLEET_HOME": str(lab.home)}
+        return subprocess.run(argv, env=env, capture_output=True).returncode
+
+    assert (check(GPUFLEET_PUBLIC_URL="https://fleet.example.org"), check()) == (0, 1)
+
+
+def test_the_control_planes_tests_pass_on_postgresql():
+    with services.postgresql("-c", "fsync=off") as database:
+        argv = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/fleet"]
+        env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        env["GPUFLEET_DATABASE_URL"] = database.url
+        result = subprocess.run(argv, env=env, cwd=CHECKOUT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-20000:]
