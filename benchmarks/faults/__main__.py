@@ -123,9 +123,7 @@ def main() -> None:
         faults = inflict_all(rig, options.faults, random.Random(f"faults {options.seed}"))
         storm_s = time.monotonic() - began_s
         lifted = wait_until_healed(rig, sending)
-        print(
-            f"{storm_s:.0f} s of faults, and all had ended {time.monotonic() - began_s - storm_s:.0f} s later."
-        )
+        print(f"{storm_s:.0f} s of faults; all was over {time.monotonic() - began_s - storm_s:.0f} s later.")
         audit = Audit(rig, sending.result())
         findings = list(audit.findings())
         counts = {"jobs": options.jobs, **faults, **audit.counts, "quarantines lifted": lifted}

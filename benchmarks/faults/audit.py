@@ -97,7 +97,7 @@ class Audit:
             # SIGKILL may come between writing a line down and printing it.
             all_but_last = run.output[: run.output.rfind(b"\n", 0, -1) + 1]
             if log != run.output and (run.finished or log != all_but_last):
-                yield f"attempt {run.attempt} printed {len(run.output)} bytes, and its log of {len(log)} differs"
+                yield f"attempt {run.attempt} printed {len(run.output)} bytes; its log has {len(log)}"
 
     def _bookings(self) -> Iterator[str]:
         on_card = defaultdict(list)

@@ -102,14 +102,11 @@ class Run:
             "Cores in use:",
             ", ".join(f"{part} {s / took_s:.2f}" for part, s in (self._usage()[0] - cpu_s).items()),
         )
-        print(
-            f"{sum(host.ended for host in self._hosts) - ended:,} jobs ended on {len(self._hosts) * CARDS:,} simulated cards."
-        )
+        ended = sum(host.ended for host in self._hosts) - ended
+        print(f"{ended:,} jobs ended on {len(self._hosts) * CARDS:,} simulated cards.")
         offline = self._count("inventory_nodeevent WHERE text = 'Went offline.'")
         silence_s = max(host.longest_silence_s for host in self._hosts)
-        print(
-            f"Since the first enrolment: {offline} host(s) went offline; the longest silence was {silence_s:.1f} s."
-        )
+        print(f"Since enrolling: {offline} host(s) went offline; the longest silence was {silence_s:.1f} s.")
         seconds = self._timings.seconds
         seconds["API: all"] = [
             one for label, some in seconds.items() if label.startswith("API") for one in some

@@ -1,4 +1,4 @@
-"""A simulated host. It enrols, syncs, claims and listens to its Redis queue as a worker does, but runs nothing."""
+"""A simulated host. It enrols, syncs, claims and reads its Redis queue as a worker does, and runs nothing."""
 
 import asyncio
 import base64
@@ -31,7 +31,8 @@ class Launch:
         age_s = time.monotonic() - self.began_s
         while self.lines * LINE_EVERY_S < min(age_s, self.length_s):
             self.lines += 1
-            self.log += f"step {self.lines}/{self.length_s // LINE_EVERY_S + 1:.0f} loss {1 / self.lines:.4f}\n".encode()
+            steps = int(self.length_s // LINE_EVERY_S) + 1
+            self.log += f"step {self.lines}/{steps} loss {1 / self.lines:.4f}\n".encode()
         data = base64.b64encode(self.log[self.offset :]).decode()
         report = {
             "id": launch_id,

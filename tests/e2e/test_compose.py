@@ -1,7 +1,6 @@
-"""docker/, as far as it can be checked without an engine: the file is valid, and its commands work natively."""
+"""docker/, without an engine: the compose file is valid, and its commands work natively."""
 
 import json
-import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -23,21 +22,22 @@ GIVEN = {
 }
 
 
-def config(**env):
+def config(folder, **env):
+    (folder / ".env").write_text("".join(f"{name}={value}\n" for name, value in env.items()))
     argv = [
         program("docker-compose", "docker-compose"),
         "--env-file",
-        os.devnull,
+        folder / ".env",
         "--profile",
         "worker",
         "config",
     ]
-    return subprocess.run(argv, cwd=DOCKER, env={"PATH": "/usr/bin", **env}, capture_output=True, text=True)
+    return subprocess.run(argv, cwd=DOCKER, env={"PATH": "/usr/bin"}, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("left_out", GIVEN)
-def test_no_secret_has_a_default(left_out):
-    result = config(**{name: value for name, value in GIVEN.items() if name != left_out})
+def test_no_secret_has_a_default(left_out, tmp_path):
+    result = config(tmp_path, **{name: value for name, value in GIVEN.items() if name != left_out})
     assert result.returncode and "set it in .env" in result.stderr
 
 
@@ -63,7 +63,7 @@ def run_natively(namespace, folder):
         return text.replace("@redis", "@127.0.0.1").replace("/data", str(folder)).replace("$$", "$")
 
     def start(name, argv=(), **given):
-        service = yaml.safe_load(config(**GIVEN, **given).stdout)["services"][name]
+        service = yaml.safe_load(config(folder, **GIVEN, **given).stdout)["services"][name]
         env = base | {key: here(value) for key, value in service.get("environment", {}).items()}
         kind, *words = map(here, service["healthcheck"]["test"])
 
