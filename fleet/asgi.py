@@ -9,27 +9,36 @@ from a2wsgi import WSGIMiddleware
 from django.core.wsgi import get_wsgi_application
 
 from fleet.web.bare import BareHandler, InOneGo
-from fleet.web.bodies import Receive, Scope, Send, limit_bodies
+from fleet.web.bodies import Receive, Scope, Send, header, limit_bodies
 from gpufleet.connection import API
+from gpufleet.wire import MACHINE_HEADER
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleet.settings")
 _django: Any = get_wsgi_application()
 
 from fleet import background, news  # noqa: E402 (these need Django's apps to be loaded)
 from fleet.dashboard.sockets import sockets  # noqa: E402
+from fleet.inventory import backlog  # noqa: E402
 from fleet.jobs import mailboxes  # noqa: E402
 
 # Django runs on thread pools rather than its ASGI handler, which would spool a whole upload before
 # checking who sent it and open a database connection for each request. Heartbeats have a pool of their
 # own, so that no number of slow downloads makes a node look offline.
 _bare: Any = BareHandler()
-_heartbeats = limit_bodies(InOneGo(_bare, threads=3))
+_answer_sync = InOneGo(_bare, threads=3)
+_claims = limit_bodies(InOneGo(_bare, threads=2))
 _transfers = limit_bodies(WSGIMiddleware(_bare, workers=10))
 _people = limit_bodies(WSGIMiddleware(_django, workers=14))
 # A thread each, so that the process still shows as alive while the database keeps the others waiting.
 _checks = {path: limit_bodies(InOneGo(_bare, threads=1)) for path in ("/healthz", "/readyz")}
-_HEARTBEAT = re.compile(rf"{API}/worker/(sync|launches/[^/]+/claim)$")
+_CLAIM = re.compile(rf"{API}/worker/launches/[^/]+/claim$")
 OUTSIDE_DJANGO = {("websocket", "/live"): sockets, ("http", f"{API}/worker/messages"): mailboxes.long_poll}
+
+
+@limit_bodies
+async def _syncs(scope: Scope, receive: Receive, send: Send) -> None:
+    with backlog.noted(header(scope, "authorization").removeprefix("Bearer "), header(scope, MACHINE_HEADER)):
+        await _answer_sync(scope, receive, send)
 
 
 async def application(scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,8 +48,10 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
         await own(scope, receive, send)
     elif scope["type"] == "websocket":
         await send({"type": "websocket.close"})
-    elif _HEARTBEAT.match(scope["path"]):
-        await _heartbeats(scope, receive, send)
+    elif scope["path"] == f"{API}/worker/sync":
+        await _syncs(scope, receive, send)
+    elif _CLAIM.match(scope["path"]):
+        await _claims(scope, receive, send)
     elif scope["path"] in ("/healthz", "/readyz"):
         await _checks[scope["path"]](scope, receive, send)
     elif scope["path"].startswith(f"{API}/worker/"):

@@ -2,16 +2,16 @@
 
 import gc
 import sys
+from typing import Any
 
 from django.conf import settings
 
-from fleet import news
+from fleet import leadership, news
 from fleet.data import retention
-from fleet.inventory import history
+from fleet.inventory import backlog, history
 from fleet.jobs import deadlines, logins
 from fleet.jobs.planning import forecasts
 from fleet.jobs.planning.planner import Planner
-from fleet.leadership import Leadership
 from fleet.loops import Loop
 from fleet.notifications import outbox
 
@@ -19,35 +19,45 @@ from fleet.notifications import outbox
 def start_for_requests() -> None:
     """In each process that answers them."""
     Loop("history writer", history.flush, every_s=history.FINEST_S / 2).start()
+    Loop("voucher for late reports", backlog.vouch, every_s=backlog.LATE_S).start()
 
 
-def start_for_the_fleet() -> None:
+def start_planning() -> None:
     """These run in one process at a time, and stand by in the others."""
     loops = [
         Loop("planner", Planner().run_once, every_s=2, wake=news.replan, rest=3),
-        Loop(
-            "forecaster",
-            forecasts.refresh,
-            every_s=3,
-            wake=news.reforecast,
-            rest=9,
-            least_gap_s=1,
-            delay_s=0.1,
-        ),
         Loop("deadline check", deadlines.Watch().check, every_s=0.5),
-        Loop("history roll-up", history.roll_up, every_s=60),
         Loop("notifier", outbox.run_once, every_s=1),
-        Loop("retention", retention.apply, every_s=3600),
     ]
     if settings.REDIS_URL:
         loops += [
             Loop("keeper of Redis logins", logins.keep, every_s=2),
             Loop("trimmer of Redis queues", logins.trim_queues, every_s=60),
         ]
-    leadership = Leadership()
-    leadership.seek()
+    _start(loops, leadership.PLANNING)
+
+
+def start_forecasting() -> None:
+    """And all else that takes long and can wait. Beside the planner, it slows each of its commits."""
+    timing: dict[str, Any] = {"every_s": 3, "rest": 9, "least_gap_s": 1, "delay_s": 0.1}
+    loops = [
+        Loop("forecaster", forecasts.refresh, wake=news.reforecast, **timing),
+        Loop("history roll-up", history.roll_up, every_s=60),
+        Loop("retention", retention.apply, every_s=3600),
+    ]
+    _start(loops, leadership.FORECASTING)
+
+
+def start_for_the_fleet() -> None:
+    start_planning()
+    start_forecasting()
+
+
+def _start(loops: list[Loop], duty: leadership.Duty) -> None:
+    lead = leadership.Leadership(duty)
+    lead.seek()
     for loop in loops:
-        loop.start(leadership.is_ours)
+        loop.start(lead.is_ours)
 
 
 def tune_interpreter() -> None:

@@ -1,4 +1,4 @@
-"""Which process plans. However many servers share a PostgreSQL, it is the one that holds an advisory lock.
+"""Which process has a duty. However many servers share a PostgreSQL, it is the one with an advisory lock.
 
 Nothing rests on there being only one: a deposed leader's last step is checked at its commit like any other.
 """
@@ -6,7 +6,7 @@ Nothing rests on there being only one: a deposed leader's last step is checked a
 import logging
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from django.db import connection
@@ -14,10 +14,19 @@ from django.db import connection
 from fleet import news
 
 log = logging.getLogger(__name__)
-_LEADER_KEY = 0x67706C64
 TRY_EVERY_S, RENEW_EVERY_S = 0.5, 1.0
 # A leader that is frozen or cut off stands down after the first, and is unseated after the second.
 VALID_S, UNSEATED_S = 5.0, 8
+
+
+class Duty(NamedTuple):
+    name: str
+    lock_key: int
+    wake: threading.Event
+
+
+PLANNING = Duty("planning", 0x67706C64, news.replan)
+FORECASTING = Duty("forecasting", 0x67706663, news.reforecast)
 
 
 def own_session() -> "psycopg.Connection[Any]":
@@ -32,13 +41,14 @@ def is_taken() -> bool:
         cursor.execute(
             "SELECT 1 FROM pg_locks JOIN pg_database ON database = pg_database.oid "
             "WHERE locktype = 'advisory' AND granted AND objid = %s AND datname = current_database()",
-            [_LEADER_KEY],
+            [PLANNING.lock_key],
         )
         return cursor.fetchone() is not None
 
 
 class Leadership:
-    def __init__(self) -> None:
+    def __init__(self, duty: Duty) -> None:
+        self._duty = duty
         # With SQLite, the lock on the home allows only one server.
         self._until_s = 0.0 if connection.vendor == "postgresql" else float("inf")
 
@@ -54,25 +64,25 @@ class Leadership:
             try:
                 with own_session() as session:
                     session.execute(f"SET idle_session_timeout = '{UNSEATED_S}s'")
-                    while session.execute("SELECT pg_try_advisory_lock(%s)", [_LEADER_KEY]).fetchone() != (
-                        True,
-                    ):
+                    ask = f"SELECT 1 WHERE pg_try_advisory_lock({self._duty.lock_key})"
+                    while not session.execute(ask).fetchone():
                         time.sleep(TRY_EVERY_S)
                     self._lead(session)
             except psycopg.Error as error:
                 if self._until_s:
-                    log.warning("This process has stopped planning: %s", error, extra={"event": "deposed"})
+                    stopped = {"event": f"stopped {self._duty.name}"}
+                    log.warning("This process has stopped %s: %s", self._duty.name, error, extra=stopped)
                 self._until_s = 0
                 time.sleep(TRY_EVERY_S)
 
     def _lead(self, session: "psycopg.Connection[Any]") -> None:
         session.execute(f"LISTEN {news.PLANNER_CHANNEL}")
-        log.info("This process plans.", extra={"event": "leading"})
+        log.info("This process does the %s.", self._duty.name, extra={"event": self._duty.name})
         while True:
             was_ours, asked_s = self.is_ours(), time.monotonic()
             session.execute("SELECT 1")
             self._until_s = asked_s + VALID_S
             if not was_ours:
-                news.wake_planner()
+                self._duty.wake.set()
             for _ in session.notifies(timeout=RENEW_EVERY_S):
-                news.wake_planner()
+                self._duty.wake.set()

@@ -6,15 +6,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from django.db import connection, transaction
+from django.db import OperationalError, connection, transaction
+from psycopg.errors import LockNotAvailable
 
 from fleet import rows
 
 _ADVISORY_KEY = 0x677075666C656574
 _EXCLUSIVE = f"SELECT pg_advisory_xact_lock({_ADVISORY_KEY})"
-_SHARED = (
-    f"SELECT pg_advisory_xact_lock_shared({_ADVISORY_KEY}), set_config('synchronous_commit', 'off', true)"
-)
+_BESIDE = "SELECT set_config('lock_timeout', '50ms', true), set_config('synchronous_commit', 'off', true)"
 # SQLite makes a waiting writer sleep and try again. Waiting here, it goes on the moment that it may.
 _sqlite_turn = threading.Lock()
 
@@ -30,9 +29,23 @@ def exclusive() -> AbstractContextManager[None]:
     return _locked(_EXCLUSIVE)
 
 
-def for_readings() -> AbstractContextManager[None]:
-    """For heartbeats that change no state: they run beside each other, and a crash may lose the last ones."""
-    return _locked(_SHARED)
+class InUse(Exception):
+    """Another transaction has one of the rows."""
+
+
+@contextmanager
+def beside() -> Iterator[None]:
+    """For readings, forecasts and other figures that change no state. A crash may lose the last of them.
+
+    On PostgreSQL it does not wait for the lock. It gives up on a row that is in use, so it can't deadlock.
+    """
+    try:
+        with _locked(_BESIDE):
+            yield
+    except OperationalError as error:
+        if isinstance(error.__cause__, LockNotAvailable):
+            raise InUse from None
+        raise
 
 
 def is_held() -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from uuid import UUID
 
 from celery import Celery, signals
-from celery.exceptions import SecurityWarning
+from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
 
 from gpufleet import wire
 from worker import longpoll
@@ -58,6 +58,7 @@ def run_celery(agent: Agent, hello: wire.SyncReply) -> None:
     signals.setup_logging.connect(keep_our_logging, weak=False)
     # Celery warns about root because of pickled messages, which this app refuses. --run-as needs root.
     warnings.filterwarnings("ignore", category=SecurityWarning)
+    warnings.filterwarnings("ignore", category=CPendingDeprecationWarning)
     if not hello.broker_url:
         longpoll.listen(agent.site.server, on_reconnect=agent.site.news.set)
     app.Worker(

@@ -88,7 +88,7 @@ class Rig:
 
     @contextlib.contextmanager
     def one_process_killed(self, _: str, chance: random.Random) -> _Fault:
-        """The planner's, or one that answers requests."""
+        """One that plans, forecasts or answers requests."""
         while True:
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):
                 chance.choice(psutil.Process(self.lab.server.popen.pid).children()).kill()

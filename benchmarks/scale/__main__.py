@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import contextlib
 import random
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -51,12 +52,14 @@ class Run:
     async def play(self) -> None:
         options, began_s = self._options, time.monotonic()
         token = self._lab.post("/join-tokens", uses=options.hosts)["token"]
+        await self._queue(options.queued + options.hosts * CARDS)
         async with asyncio.TaskGroup() as tasks:
             running = []
             for host in self._hosts:
                 await host.enrol(token)
                 running.append(tasks.create_task(host.run()))
-            await self._fill()
+            await self._settle()
+            await self._queue(options.queued - self._jobs("queued"))
             print(f"Enrolled and filled in {time.monotonic() - began_s:.0f} s.", flush=True)
             for number in range(options.dashboards):
                 page = PAGES[number % len(PAGES)]
@@ -72,22 +75,23 @@ class Run:
             for task in running:
                 task.cancel()
 
-    async def _fill(self) -> None:
-        """Until the cards are taken, all that was placed has started, and the queue is as long as asked."""
+    async def _queue(self, count: int) -> None:
+        for _ in range(0, count, SWEEP):
+            sweep = {"env": {"LR": "{lr}"}, "sweep": {"lr": list(range(SWEEP))}, "wait_for_hardware": True}
+            person = self._chance.choice(self._people)
+            await person.call("filling", "/api/v1/sweeps", people.draw_job(self._chance) | sweep)
+
+    async def _settle(self) -> None:
+        """Until the cards are taken, and what was placed has started."""
         was_running = -1
         while True:
-            running, short = self._jobs("running"), self._options.queued - self._jobs("queued")
+            await asyncio.sleep(5)
+            running = self._jobs("running")
             starting = self._count("jobs_launch WHERE state IN ('pending', 'preparing')")
-            if short <= 0 and running <= was_running + 10 and starting <= 10:
+            print(f"{running:,} jobs placed, {starting:,} of them starting.", file=sys.stderr)
+            if running <= was_running + 20 and starting <= 50:
                 return
             was_running = running
-            for _ in range(0, max(0, short) + 2 * SWEEP, SWEEP) if short > 0 else ():
-                sweep = people.draw_job(self._chance) | {
-                    "env": {"LR": "{lr}"},
-                    "sweep": {"lr": list(range(SWEEP))},
-                }
-                await self._chance.choice(self._people).call("filling", "/api/v1/sweeps", sweep)
-            await asyncio.sleep(5)
 
     async def _measure(self) -> None:
         self._timings.seconds.clear()
@@ -120,13 +124,17 @@ class Run:
         print(f"{len(self._timings.failures)} request(s) failed.", *self._timings.failures[:10], sep="\n")
 
     def _usage(self) -> tuple[Counter[str], Counter[str]]:
-        """CPU seconds and MiB, by part. The server's first child is its planner."""
+        """CPU seconds and MiB, by part. The server's first children are its planner and its forecaster."""
         cpu_s, mb = Counter[str](), Counter[str]()
-        planner = min(psutil.Process(self._lab.server.popen.pid).children(), key=lambda one: one.pid)
+        planner, forecaster, *_ = sorted(
+            psutil.Process(self._lab.server.popen.pid).children(), key=lambda one: one.pid
+        )
         for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 part = {"postgres": "PostgreSQL", "redis-server": "Redis"}.get(process.name(), "requests")
-                part = {planner: "planner", psutil.Process(): "load"}.get(process, part)
+                part = {planner: "planner", forecaster: "forecaster", psutil.Process(): "load"}.get(
+                    process, part
+                )
                 cpu_s[part] += sum(process.cpu_times()[:4])
                 mb[part] += process.memory_full_info().pss / 2**20
         return cpu_s, mb

@@ -1,6 +1,6 @@
 """One sync: take in what a worker says, and answer with all that it should be running.
 
-Most change no state. Those are routine, and run beside each other. The rest take the lock.
+Most change no state. Those are routine, and wait for nothing. The rest take the lock.
 """
 
 from uuid import UUID
@@ -72,11 +72,13 @@ def _take_as_routine(
     found = measures.take(node, message.reading, launches, arrived)
     if found.lose_nodes:
         return False
-    with locking.for_readings():
-        if not discovery.record_routine(node, message.reading):
-            return False
-        found.store()
-    return True
+    try:
+        with locking.beside():
+            if is_same := discovery.record_routine(node, message.reading):
+                found.store()
+    except locking.InUse:
+        return False
+    return is_same
 
 
 def _is_news(launch: Launch, arrival: Arrival) -> bool:

@@ -1,4 +1,4 @@
-"""`gpufleet server`: processes that answer requests, one that may plan, and a parent that restarts them."""
+"""`gpufleet server`: processes that answer requests, plan and forecast, and a parent that restarts them."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
@@ -44,14 +45,19 @@ def serve(options: Options, processes: int) -> None:
     def answer_requests() -> None:
         serving.serve(opened.listener, lambda: None, options.tls_cert, options.tls_key)
 
-    def plan() -> None:
+    def do_duty(start: Callable[[], None], niceness: int) -> None:
         opened.listener.close()
+        os.nice(niceness)
         background.tune_interpreter()
-        background.start_for_the_fleet()
+        start()
         asyncio.run(news.broadcast())
 
     print(greeting, flush=True)
-    _Children([plan, *[answer_requests] * processes]).keep_running()
+    duties = (
+        partial(do_duty, background.start_planning, 0),
+        partial(do_duty, background.start_forecasting, 10),
+    )
+    _Children([*duties, *[answer_requests] * processes]).keep_running()
     log.info("Stopped. Running jobs go on, and are picked up at the next start.")
 
 

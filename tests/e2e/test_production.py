@@ -40,7 +40,7 @@ def logged(*servers):
 
 
 def leaders(*servers):
-    return [line["pid"] for line in logged(*servers) if line.get("event") == "leading"]
+    return [line["pid"] for line in logged(*servers) if line.get("event") == "planning"]
 
 
 def readiness(lab):
@@ -115,7 +115,7 @@ def test_a_process_that_dies_is_replaced(lab):
     before = parent.children()
     for child in before:
         child.kill()
-    until(lambda: len(set(parent.children()) - set(before)) == len(before) == 3)
+    until(lambda: len(set(parent.children()) - set(before)) == len(before) == 4)
     assert lab.run("echo again")["log"] == "again\n"
 
 
@@ -134,7 +134,7 @@ def test_one_of_two_servers_plans_and_the_other_takes_over_when_it_freezes_or_di
         os.kill(frozen, signal.SIGCONT)
         until(
             lambda: (
-                [line["pid"] for line in logged(lab.server) if line.get("event") == "deposed"][-1:]
+                [line["pid"] for line in logged(lab.server) if line.get("event") == "stopped planning"][-1:]
                 == [frozen]
             )
         )

@@ -60,7 +60,8 @@ def test_the_number_of_queries_does_not_grow_with_the_jobs(api, host):
             counts[path] = len(queries)
         return counts
 
-    assert queries_after_more_jobs(3) == queries_after_more_jobs(3)
+    few, many = queries_after_more_jobs(1), queries_after_more_jobs(3)
+    assert [path for path in paths if many[path] > few[path]] == []
 
 
 @pytest.mark.parametrize("seed", range(20))

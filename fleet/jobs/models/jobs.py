@@ -101,6 +101,7 @@ class Job(Owned, models.Model):
     class Meta:
         indexes = [
             models.Index(fields=["state", "id"]),
+            models.Index(fields=["state", "-priority", "id"]),
             models.Index(fields=["ended_at"]),
             # A search reads these alone, and never the wide rows.
             models.Index(

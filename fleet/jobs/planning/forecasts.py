@@ -3,16 +3,16 @@
 They are stored as Unix times, which stay true as time passes, so a row is rewritten only on real news.
 """
 
+import contextlib
 import time
 from typing import Any
 
 import scheduler
-from fleet import news, rows
+from fleet import locking, news, rows
 from fleet.inventory.loading import load_fleet
 from fleet.jobs.models import Job
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.jobs.planning import snapshots
-from fleet.locking import exclusive
 from gpufleet import schemas
 from gpufleet.states import JobState
 
@@ -41,7 +41,7 @@ def refresh() -> None:
     changes.sort(key=lambda change: change[2].get("made", 0))
     for at in range(0, min(len(changes), MOST_WRITES), WRITES_AT_ONCE):
         batch = changes[at : at + WRITES_AT_ONCE]
-        with exclusive():
+        with contextlib.suppress(locking.InUse), locking.beside():
             for state in ACTIVE:
                 rows.update_each(
                     Job, {pk: fields for pk, fields, _ in batch if states[pk] == state}, state=state

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from typing import Any
 
 import scheduler
 from fleet import news, rows
@@ -18,6 +19,9 @@ from fleet.jobs.planning.waits import Waits
 from fleet.locking import exclusive
 from gpufleet.states import JobState
 
+# So that nobody waits long for the lock.
+STARTS_AT_ONCE = 20
+_Placements = Mapping[int, dict[str, Any]]
 _Groups = Mapping[scheduler.JobId, Group]
 _Parts = list[tuple[NodeView, scheduler.Allocation]]
 
@@ -52,43 +56,77 @@ class Planner:
 
 def _commit(plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups, now_s: float) -> bool:
     """True if part of the plan no longer held, and was left out."""
-    started = {start.job_id for start in plan.starts}
-    left = [job.id for job in (snapshot.queued if groups else ()) if job.id not in started and not job.held]
+    simulated = terms.simulated_cards(snapshot.nodes) if plan.starts else frozenset()
+    placements = {
+        int(start.job_id): terms.placement_of(start.explanation, simulated).model_dump()
+        for start in plan.starts
+    }
+    alone = [start for start in plan.starts if start.job_id not in groups]
+    held = True
+    for at in range(0, len(alone), STARTS_AT_ONCE):
+        held &= _start(alone[at : at + STARTS_AT_ONCE], placements, now_s)
+    # Groups go last, as they may take room that the plan left free.
+    if groups:
+        held &= _board(plan, snapshot, groups, placements, now_s)
+    if plan.preemptions:
+        with exclusive():
+            for preemption in plan.preemptions:
+                if rows.exists(Job, pk=preemption.for_id, state=JobState.QUEUED):
+                    lifecycle.preempt(int(preemption.victim_id), preemption.reason)
+    return not held
+
+
+def _views(starts: list[scheduler.Start], *names: str) -> dict[str, NodeView]:
+    wanted = {*names, *(allocation.node for start in starts for allocation in start.allocations)}
+    return {view.node.name: view for view in load_fleet(name=wanted, retired_at=None)}
+
+
+def _parts(start: scheduler.Start, views: dict[str, NodeView]) -> _Parts:
+    """Empty if one of its nodes has been retired."""
+    known = all(allocation.node in views for allocation in start.allocations)
+    return [(views[part.node], part) for part in start.allocations if known]
+
+
+def _start(starts: list[scheduler.Start], placements: _Placements, now_s: float) -> bool:
+    held = True
+    with exclusive():
+        views = _views(starts)
+        for start in starts:
+            pk, parts = int(start.job_id), _parts(start, views)
+            placed = lifecycle.Placed(pk, placements[pk], _quote(pk, parts, now_s))
+            held &= bool(parts) and lifecycle.start(placed, parts)
+    return held
+
+
+def _board(
+    plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups, placements: _Placements, now_s: float
+) -> bool:
+    """Start the groups that the plan starts, and let the others join a base that is loaded."""
+    starts = [start for start in plan.starts if start.job_id in groups]
+    left = [job.id for job in snapshot.queued if job.id not in placements and not job.held]
     keys = {group.first.key for group in groups.values()}
     with_carriers = rows.column(Launch, "node", state=HOLDING, base_key=keys)
-    if not (plan.starts or plan.preemptions or with_carriers):
-        return False
-    simulated = terms.simulated_cards(snapshot.nodes)
-    out_of_date = False
-    names = {allocation.node for start in plan.starts for allocation in start.allocations}
-    names.update(rows.column(Node, "name", pk=with_carriers))
+    if not (starts or with_carriers):
+        return True
+    held, waiting_keys = True, {groups[pk].first.key if pk in groups else "" for pk in left}
     with exclusive():
-        views = {view.node.name: view for view in load_fleet(name=names, retired_at=None)}
-        waiting_keys = {groups[pk].first.key if pk in groups else "" for pk in left}
+        views = _views(starts, *rows.column(Node, "name", pk=with_carriers))
 
         def boarding(group: Group, parts: _Parts) -> Boarding:
             return Boarding(
                 views, bool(waiting_keys - {group.first.key}), lambda pk: _quote(pk, parts, now_s)
             )
 
-        # Groups go last, as they may take room that the plan left free.
-        for start in sorted(plan.starts, key=lambda start: start.job_id in groups):
-            if any(allocation.node not in views for allocation in start.allocations):
-                out_of_date = True
-                continue
-            job_id, parts = int(start.job_id), [(views[part.node], part) for part in start.allocations]
-            placement = terms.placement_of(start.explanation, simulated).model_dump()
-            if group := groups.get(job_id):
-                out_of_date |= not boarding(group, parts).start(group, start.allocations[0], placement)
-            else:
-                placed = lifecycle.Placed(job_id, placement, _quote(job_id, parts, now_s))
-                out_of_date |= not lifecycle.start(placed, parts)
+        for start in starts:
+            group, parts, placement = (
+                groups[start.job_id],
+                _parts(start, views),
+                placements[int(start.job_id)],
+            )
+            held &= bool(parts) and boarding(group, parts).start(group, start.allocations[0], placement)
         for group in (groups[pk] for pk in left if pk in groups):
             boarding(group, []).join(group)
-        for preemption in plan.preemptions:
-            if Job.objects.filter(pk=preemption.for_id, state=JobState.QUEUED).exists():
-                lifecycle.preempt(int(preemption.victim_id), preemption.reason)
-    return out_of_date
+    return held
 
 
 def _quote(job_id: int, parts: _Parts, now_s: float) -> scheduler.Estimate | None:

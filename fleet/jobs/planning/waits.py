@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import scheduler
-from fleet import news, rows
+from fleet import locking, news, rows
 from fleet.jobs.models import Job
 from fleet.jobs.planning import terms
 from fleet.jobs.planning.sharing import Group
-from fleet.locking import exclusive
 from gpufleet.states import JobState
 
 # A new job is explained at once. All are explained again this often, or in a long queue that often.
@@ -61,10 +60,13 @@ class Waits:
             )
             for same in alike.values()
         ]
-        with exclusive():
-            for ids, placement in writes:
-                rows.update(Job, {"pk": ids, "state": JobState.QUEUED}, wait=placement)
-            news.changed("jobs", *[f"job.{pk}" for ids, _ in writes for pk in ids][:SHORT_QUEUE])
+        try:
+            with locking.beside():
+                for ids, placement in writes:
+                    rows.update(Job, {"pk": ids, "state": JobState.QUEUED}, wait=placement)
+                news.changed("jobs", *[f"job.{pk}" for ids, _ in writes for pk in ids][:SHORT_QUEUE])
+        except locking.InUse:
+            return
         for pk, told in changed.items():
             self._told.pop(pk, None)
             self._told[pk] = told
