@@ -10,6 +10,7 @@ from django.core.wsgi import get_wsgi_application
 
 from fleet.web.bare import BareHandler, InOneGo
 from fleet.web.bodies import Receive, Scope, Send, header, limit_bodies
+from fleet.web.turns import ReadsInTurn
 from gpufleet.connection import API
 from gpufleet.wire import MACHINE_HEADER
 
@@ -28,7 +29,7 @@ _bare: Any = BareHandler()
 _answer_sync = InOneGo(_bare, threads=3)
 _claims = limit_bodies(InOneGo(_bare, threads=2))
 _transfers = limit_bodies(WSGIMiddleware(_bare, workers=10))
-_people = limit_bodies(WSGIMiddleware(_django, workers=14))
+_people = limit_bodies(WSGIMiddleware(ReadsInTurn(_django, at_once=3), workers=14))
 # A thread each, so that the process still shows as alive while the database keeps the others waiting.
 _checks = {path: limit_bodies(InOneGo(_bare, threads=1)) for path in ("/healthz", "/readyz")}
 _CLAIM = re.compile(rf"{API}/worker/launches/[^/]+/claim$")

@@ -52,7 +52,7 @@ class Run:
     async def play(self) -> None:
         options, began_s = self._options, time.monotonic()
         token = self._lab.post("/join-tokens", uses=options.hosts)["token"]
-        await self._queue(options.queued + options.hosts * CARDS)
+        await self._queue(options.queued + options.hosts * CARDS * 3 // 4)
         async with asyncio.TaskGroup() as tasks:
             running = []
             for host in self._hosts:
@@ -83,15 +83,13 @@ class Run:
 
     async def _settle(self) -> None:
         """Until the cards are taken, and what was placed has started."""
-        was_running = -1
         while True:
             await asyncio.sleep(5)
-            running = self._jobs("running")
+            free = self._count("inventory_gpu WHERE booked_ppm = 0")
             starting = self._count("jobs_launch WHERE state IN ('pending', 'preparing')")
-            print(f"{running:,} jobs placed, {starting:,} of them starting.", file=sys.stderr)
-            if running <= was_running + 20 and starting <= 50:
+            print(f"{free:,} cards are free, and {starting:,} jobs are starting.", file=sys.stderr)
+            if max(free, starting) <= 0.03 * CARDS * len(self._hosts):
                 return
-            was_running = running
 
     async def _measure(self) -> None:
         self._timings.seconds.clear()

@@ -61,6 +61,7 @@ class Host:
             url, timings, {"Authorization": f"Bearer {self._credential}", wire.MACHINE_HEADER: self.name}
         )
         self.launches: dict[str, Launch] = {}
+        self._claims: dict[str, asyncio.Task[None]] = {}
         self.ended = 0
         self.longest_silence_s = 0.0
 
@@ -94,21 +95,25 @@ class Host:
             reply, facts, now_s = json.loads(answer), None, time.monotonic()
             self.longest_silence_s, heard_s = max(self.longest_silence_s, now_s - (heard_s or now_s)), now_s
             listening = listening or asyncio.create_task(self._listen(reply["broker_url"], reply["queue"]))
-            await self._obey({wanted["id"]: wanted for wanted in reply["launches"]})
+            self._obey({wanted["id"]: wanted for wanted in reply["launches"]}, {one["id"] for one in reports})
             ends_s = [
                 launch.began_s + launch.length_s - time.monotonic() for launch in self.launches.values()
             ]
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), max(0.01, min([reply["interval_s"], *ends_s])))
+                async with asyncio.timeout(max(0.01, min([reply["interval_s"], *ends_s]))):
+                    await self._news.wait()
 
     async def _listen(self, url: str, queue: str) -> None:
         broker = redis.asyncio.from_url(url, socket_timeout=None)
         while True:
-            await broker.brpop([queue])
-            self._news.set()
+            message = json.loads((await broker.brpop([queue]))[1])
+            if message["headers"]["task"] == wire.LAUNCH_TASK:
+                self._take_up(json.loads(base64.b64decode(message["body"]))[0][0])
+            else:
+                self._news.set()
 
-    async def _obey(self, wanted: dict[str, Any]) -> None:
-        for pk in self.launches.keys() - wanted.keys():
+    def _obey(self, wanted: dict[str, Any], told: set[str]) -> None:
+        for pk in told - wanted.keys():
             del self.launches[pk]
             self.ended += 1
         for pk, want in wanted.items():
@@ -116,9 +121,18 @@ class Host:
                 launch.offset = want["log_offset"]
                 if want["stop"]:
                     launch.length_s, launch.reason = 0, want["stop"]
-            elif order := await self._server.call("host: claim", f"{API}/launches/{pk}/claim", {"nonce": pk}):
+            else:
+                self._take_up(pk)
+
+    def _take_up(self, pk: str) -> None:
+        async def claim() -> None:
+            if order := await self._server.call("host: claim", f"{API}/launches/{pk}/claim", {"nonce": pk}):
                 self.launches[pk] = Launch(json.loads(order))
                 self._news.set()
+            del self._claims[pk]
+
+        if pk not in self._claims and pk not in self.launches:
+            self._claims[pk] = asyncio.create_task(claim())
 
     def _read(self) -> dict[str, Any]:
         chance, cards = self._chance, []

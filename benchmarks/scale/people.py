@@ -22,7 +22,7 @@ def draw_job(chance: random.Random) -> dict[str, Any]:
     return {
         "command": ["python", f"train_{chance.randrange(20)}.py", "--seed", str(chance.randrange(1000))],
         "resources": chance.choice(SHAPES) | {"cpus": chance.choice([1, 4])},
-        "priority": chance.choice([50, 50, 50, 70]),
+        "priority": chance.choice([50, 50, 50, 30]),
         "retries": chance.choice([0, 2]),
     }
 
@@ -69,8 +69,8 @@ async def keep_calling(people: list[Client], jobs: int, hosts: int, chance: rand
     """At random times, however slow the answers are. About as many jobs come as 500 hosts finish."""
     mix = {
         "POST /jobs": 25,
-        "POST /jobs/preview": 2,
-        "GET /jobs/{id}": 35,
+        "POST /jobs/preview": 1,
+        "GET /jobs/{id}": 36,
         "GET /jobs": 10,
         "GET /jobs?state=running": 5,
         "GET /jobs/{id}/logs": 15,

@@ -1,26 +1,69 @@
 """How often workers report and pages refresh: less often in a large fleet, to bound the server's load."""
 
 import time
+from typing import NamedTuple
 
 from django.conf import settings
+from django.utils import timezone
 
 from fleet.inventory.models import Node
+from fleet.jobs.models import Job
+from fleet.jobs.models.jobs import ACTIVE
 
 SYNCS_PER_S = 100
+# A page waits a second between refreshes for every so many jobs that are queued or running.
+JOBS_PER_PAUSE_S = 4000
+LONGEST_PAUSE_S = 5
+MEASURE_EVERY_NTH = 3
 RECOUNT_S = 5
-_counted = (0, float("-inf"))
+
+
+class _Size(NamedTuple):
+    nodes: int
+    jobs: int
+    counted_s: float
+
+
+_counted = _Size(0, 0, float("-inf"))
+
+
+def _size() -> _Size:
+    global _counted
+    if time.monotonic() > _counted.counted_s + RECOUNT_S:
+        _counted = _Size(
+            Node.objects.filter(retired_at=None).exclude(credential_digest="").count(),
+            Job.objects.filter(state__in=ACTIVE).count(),
+            time.monotonic(),
+        )
+    return _counted
+
+
+def is_large() -> bool:
+    return least_gap_s() > 1
 
 
 def least_gap_s() -> float:
     """Between two reports of a node that has only new output or new readings."""
-    global _counted
-    if time.monotonic() > _counted[1] + RECOUNT_S:
-        _counted = (
-            Node.objects.filter(retired_at=None).exclude(credential_digest="").count(),
-            time.monotonic(),
-        )
-    return min(_counted[0] / SYNCS_PER_S, float(settings.OFFLINE_AFTER_S) / 3)
+    return min(_size().nodes / SYNCS_PER_S, float(settings.OFFLINE_AFTER_S) / 3)
 
 
 def interval_s() -> float:
     return max(float(settings.SYNC_INTERVAL_S), least_gap_s())
+
+
+def page_pause_s() -> float:
+    return min(LONGEST_PAUSE_S, max(least_gap_s(), _size().jobs / JOBS_PER_PAUSE_S))
+
+
+def measured_span_s(node: Node) -> float:
+    """How long a time the node's next reading stands for, in the figures of its jobs.
+
+    In a large fleet that is 0 for most readings, and one in every few stands for them all.
+    """
+    now_s = timezone.now().timestamp()
+    last_s = node.last_seen_at.timestamp() if node.last_seen_at else now_s
+    span_s = min(max(0, now_s - last_s), float(settings.OFFLINE_AFTER_S))
+    if not is_large():
+        return span_s
+    period_s, own_s = MEASURE_EVERY_NTH * least_gap_s(), now_s + node.pk
+    return period_s * (own_s // period_s - (own_s - span_s) // period_s)

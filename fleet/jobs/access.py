@@ -9,13 +9,15 @@ from django.http import Http404, HttpRequest
 from fleet.accounts.auth import member, person
 from fleet.jobs import present
 from fleet.jobs.models import Artifact, Attempt, Job, Launch, Sweep
-from fleet.web.errors import find
+from gpufleet.fields import MAX_ID
 
 Row = TypeVar("Row", Job, Sweep)
 
 
 def any_job(job_id: int) -> Job:
-    return find(present.jobs(), f"There is no job {job_id}. `gpufleet jobs` lists them.", pk=job_id)
+    if not (found := 0 < job_id <= MAX_ID and present.load([job_id])):
+        raise Http404(f"There is no job {job_id}. `gpufleet jobs` lists them.")
+    return found[0]
 
 
 def open_job(request: HttpRequest, job_id: int) -> Job:

@@ -1,8 +1,8 @@
 import re
-from typing import Any, Literal
+from typing import Literal
 
 from django.db.models import Q, QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from ninja import Field, Header, Query, Router, Schema, Status
 
 from fleet.accounts.auth import person
@@ -60,10 +60,13 @@ def preview_job(request: HttpRequest, spec: JobSpec) -> schemas.Preview:
 
 
 @router.get("/jobs", response=responses(schemas.Page[schemas.Job]))
-def list_jobs(request: HttpRequest, query: Query[JobFilter]) -> dict[str, Any]:
+def list_jobs(request: HttpRequest, query: Query[JobFilter]) -> HttpResponse:
     """Newest first."""
     page = query.page(query.rows(person(request)).only("pk"), lambda job: job.pk, newest_first=True)
-    return {**page, "items": present.show_jobs(page["items"], person(request))}
+    items = present.show_all(present.load(page["items"]), person(request))
+    # Ninja would validate each job again, which takes as long as making it.
+    answer = schemas.Page[schemas.Job](items=items, next=page["next"])
+    return HttpResponse(answer.model_dump_json(), content_type="application/json")
 
 
 @router.get("/jobs/{job_id}", response=responses(schemas.Job))

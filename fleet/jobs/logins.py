@@ -5,7 +5,7 @@ Redis forgets its users when it restarts, so the planner's process keeps putting
 
 import contextlib
 import hashlib
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -66,6 +66,7 @@ def keep() -> None:
     batch.execute()
 
 
+@lru_cache(maxsize=10_000)
 def _hashed(credential_digest: str) -> str:
     return "#" + hashlib.sha256(_password(credential_digest).encode()).hexdigest()
 

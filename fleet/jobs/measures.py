@@ -1,12 +1,12 @@
 """What a sync says about running attempts: their memory, progress, metrics and how busy their cards are."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import UUID
 
 from fleet import news, rows
-from fleet.inventory import revisions
+from fleet.inventory import pace, revisions
 from fleet.inventory.models import Node
 from fleet.jobs import digests, elastic, metering, progress
 from fleet.jobs.arrivals import Arrival
@@ -45,8 +45,13 @@ class Measures:
 def take(
     node: Node, reading: wire.HostReading, launches: list[Launch], arrived: dict[UUID, Arrival]
 ) -> Measures:
-    found = Measures(node.pk)
-    busy = metering.busyness(node, reading, launches)
+    found, span_s = Measures(node.pk), pace.measured_span_s(node)
+    if pace.is_large():
+        if not (span_s or any(one.report.ending for one in arrived.values())):
+            return found
+        # A log may have grown with one of the reports that were passed over.
+        arrived = {pk: replace(one, log_grew=one.sizes["log"] > 0) for pk, one in arrived.items()}
+    busy = metering.busyness(node, reading, launches, span_s)
     claimed = [launch for launch in launches if launch.state != LaunchState.PENDING]
     told = [launch for launch in claimed if launch.pk in arrived and _says_much(arrived[launch.pk])]
     served = _running_attempts(claimed) if busy or told else {}
@@ -102,7 +107,7 @@ def _measure(found: Measures, attempt: _Row, launch: Launch, arrival: Arrival) -
             fields["metrics"] = digests.update(known, launch.pk, arrival.complete)
             if elastic.lost_nodes(fields["metrics"]) != elastic.lost_nodes(known):
                 found.lose_nodes.append(attempt["pk"])
-        latest = progress.update(attempt["progress"], launch.pk, arrival.log_grew, arrival.metrics_grew)
+        latest = progress.update(attempt["progress"], launch.pk, arrival.log_grew, unread)
         if latest != attempt["progress"]:
             fields["progress"] = latest
             found.topics.add("jobs")

@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any
 from uuid import UUID
 
-from django.conf import settings
 from django.utils import timezone
 
 from fleet import rows
@@ -33,15 +32,16 @@ def share_out(carrier: Launch) -> None:
         )
 
 
-def busyness(node: Node, reading: wire.HostReading, launches: list[Launch]) -> dict[UUID, dict[str, Any]]:
-    """For each running launch on cards, what to add to its attempts for the time since the last reading."""
+def busyness(
+    node: Node, reading: wire.HostReading, launches: list[Launch], span_s: float
+) -> dict[UUID, dict[str, Any]]:
+    """For each running launch on cards, what to add to its attempts for a reading of `span_s`."""
     busy = {
         card.uuid: card.utilization_pct for card in reading.cards or () if card.utilization_pct is not None
     }
     running = [launch.pk for launch in launches if launch.state == LaunchState.RUNNING]
-    if not (busy and running and node.last_seen_at):
+    if not (busy and running and span_s):
         return {}
-    span_s = min(max(0, (timezone.now() - node.last_seen_at).total_seconds()), settings.OFFLINE_AFTER_S)
     uuids = {pk: uuid for pk, uuid in rows.values(Gpu, "pk", "uuid", node=node.pk) if uuid in busy}
     shares: dict[UUID, list[float]] = defaultdict(list)
     for launch_id, gpu_id in rows.values(Reservation, "launch", "gpu", launch=running):

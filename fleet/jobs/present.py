@@ -2,18 +2,17 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from django.db.models import QuerySet
-from django.db.models.functions import Coalesce
-
 from fleet import rows
 from fleet.accounts.models import User
+from fleet.adapters.models import Adapter
 from fleet.inventory.models import Gpu, Node
-from fleet.jobs.models import Attempt, Decision, Job, Launch, Reservation
+from fleet.jobs.models import Attempt, Decision, Job, Launch, Project, Reservation
+from fleet.jobs.models.jobs import attach_owners
 from fleet.jobs.planning import forecasts
 from gpufleet import schemas
 from gpufleet.states import JobState, LaunchState, Reason
@@ -23,63 +22,89 @@ from gpufleet.states import JobState, LaunchState, Reason
 class _Whereabouts:
     """Where an attempt is, or was."""
 
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list)
     cards: list[tuple[Gpu, schemas.AttemptCard]] = field(default_factory=list)
     riders: set[int] = field(default_factory=set)
     preparing: bool = False
 
 
-def jobs() -> QuerySet[Job]:
-    return Job.objects.select_related("owner", "project", "adapter")
+def load(ids: Sequence[int]) -> list[Job]:
+    """Those that exist, in order, with their owners and projects."""
+    found = rows.by_pk(Job, ids)
+    attach_owners(found.values())
+    projects = rows.by_pk(Project, (job.project_id for job in found.values()))
+    for job in found.values():
+        job.project = projects[job.project_id]
+    return [found[pk] for pk in ids if pk in found]
 
 
 def show_job(job: Job, viewer: User) -> schemas.Job:
     return show_all([job], viewer)[0]
 
 
-def show_jobs(ids: Sequence[int], viewer: User) -> list[schemas.Job]:
-    found = jobs().in_bulk(ids)
-    return show_all([found[pk] for pk in ids], viewer)
+def show_rows(ids: Sequence[int], viewer: User) -> list[schemas.Job]:
+    """For a table, which has no use for the candidates of a placement."""
+    return show_all(load(ids), viewer, with_candidates=False)
 
 
-def show_all(these: Iterable[Job], viewer: User) -> list[schemas.Job]:
+def show_all(found: list[Job], viewer: User, with_candidates: bool = True) -> list[schemas.Job]:
     """In a fixed number of queries. Django's prefetching would take several times as long."""
-    found, attempts = list(these), defaultdict(list)
+    attempts = defaultdict(list)
     every = sorted(rows.select(Attempt, job=[job.pk for job in found]), key=lambda attempt: attempt.number)
-    decisions = rows.by_pk(Decision, (attempt.pk for attempt in every))
-    places = _whereabouts([attempt.pk for attempt in every]) if every else {}
+    places = _whereabouts([attempt.pk for attempt in every])
     for attempt in every:
-        attempt.decision = decisions[attempt.pk]
         attempts[attempt.job_id].append((attempt, places[attempt.pk]))
-    return [_show(job, attempts[job.pk], viewer) for job in found]
+    latest = {attempt.job_id: attempt.pk for attempt in every if with_candidates}
+    decided = rows.mapping(Decision, "pk", "placement", pk=list(latest.values()))
+    adapters = rows.mapping(Adapter, "job", "pk", job=[job.pk for job in found if job.kind == "adapter"])
+    holds = {job.pk: attempts[job.pk][-1] for job in found if job.is_hold and job.state == JobState.RUNNING}
+    holding = {
+        node.name: node for node in rows.select(Node, name={place.nodes[0] for _, place in holds.values()})
+    }
+    return [
+        _show(
+            job,
+            attempts[job.pk],
+            viewer,
+            placement=_placement(job, decided.get(latest.get(job.pk)), with_candidates),
+            adapter_id=adapters.get(job.pk),
+            hold=_hold(job, *holds[job.pk], holding) if job.pk in holds else None,
+        )
+        for job in found
+    ]
 
 
 def _whereabouts(attempt_ids: list[int]) -> dict[int, _Whereabouts]:
-    launches = Launch.objects.filter(attempts__in=attempt_ids)
-    parts = list(
-        launches.values_list("attempts", "node", "carrier", "pk", Coalesce("carrier__state", "state"))
-    )
-    holders = {carrier or pk for _, _, carrier, pk, _ in parts}
-    held: dict[UUID, list[tuple[int, int, bool]]] = defaultdict(list)
-    for holder, *row in Reservation.objects.filter(launch__in=holders).values_list(
-        "launch", "gpu", "vram_mb", "whole"
-    ):
-        held[holder].append((row[0], row[1], bool(row[2])))
+    links = rows.values(Launch.attempts.through, "launch", "attempt", attempt=attempt_ids)
+    attempt_of = {launch: attempt for launch, attempt in links}
+    parts = sorted(rows.values(Launch, "rank", "pk", "node", "carrier", "state", pk=list(attempt_of)))
+    carriers = {carrier for *_, carrier, _ in parts if carrier}
+    carrier_states = rows.mapping(Launch, "pk", "state", pk=carriers)
     riders: dict[UUID | None, set[int]] = defaultdict(set)
-    for carrier, job_id in Launch.objects.filter(carrier__in=holders).values_list("carrier", "attempts__job"):
+    aboard = (
+        Launch.objects.filter(carrier__in=carriers).values_list("carrier", "attempts__job")
+        if carriers
+        else ()
+    )
+    for carrier, job_id in aboard:
         riders[carrier].add(job_id)
-    nodes = Node.objects.defer("reading").in_bulk({part[1] for part in parts})
-    gpus = Gpu.objects.in_bulk({row[0] for some in held.values() for row in some})
+    held = defaultdict(list)
+    for holder, *row in rows.values(
+        Reservation, "launch", "gpu", "vram_mb", "whole", launch={*attempt_of, *carriers}
+    ):
+        held[holder].append(row)
+    names = rows.mapping(Node, "pk", "name", pk={part[2] for part in parts})
+    gpus = rows.by_pk(Gpu, (row[0] for some in held.values() for row in some))
     found: dict[int, _Whereabouts] = defaultdict(_Whereabouts)
-    for attempt_id, node_id, carrier, pk, state in parts:
-        place, node = found[attempt_id], nodes[node_id]
-        place.nodes.append(node)
+    for _, pk, node_id, carrier, state in parts:
+        place = found[attempt_of[pk]]
+        place.nodes.append(names[node_id])
         place.riders |= riders[carrier]
-        place.preparing |= state == LaunchState.PREPARING
+        place.preparing |= carrier_states.get(carrier, state) == LaunchState.PREPARING
         for gpu_id, vram_mb, whole in sorted(held[carrier or pk], key=lambda row: gpus[row[0]].index):
             gpu = gpus[gpu_id]
             card = schemas.AttemptCard(
-                node=node.name,
+                node=names[node_id],
                 index=gpu.index,
                 type=gpu.type,
                 vram_mb=vram_mb or None,
@@ -90,7 +115,7 @@ def _whereabouts(attempt_ids: list[int]) -> dict[int, _Whereabouts]:
     return found
 
 
-def _show(job: Job, attempts: list[tuple[Attempt, _Whereabouts]], viewer: User) -> schemas.Job:
+def _show(job: Job, attempts: list[tuple[Attempt, _Whereabouts]], viewer: User, **more: Any) -> schemas.Job:
     latest, is_open = attempts[-1][0] if attempts else None, job.is_open_to(viewer)
     return schemas.Job(
         id=job.pk,
@@ -99,9 +124,6 @@ def _show(job: Job, attempts: list[tuple[Attempt, _Whereabouts]], viewer: User) 
         owner=job.owner.username,
         kind=job.kind,
         paused=job.paused,
-        hold=_hold(job, *attempts[-1])
-        if job.is_hold and job.state == JobState.RUNNING and attempts
-        else None,
         state=JobState(job.state),
         reason=Reason(job.reason) if job.reason else None,
         detail=job.detail if is_open else "",
@@ -113,21 +135,20 @@ def _show(job: Job, attempts: list[tuple[Attempt, _Whereabouts]], viewer: User) 
         ended_at=job.ended_at,
         progress=show_progress(job.state, latest.progress if latest else {}),
         attempts=[_show_attempt(job, attempt, place, is_open) for attempt, place in attempts],
-        placement=_placement(job, latest),
         eta=forecasts.eta_of(job, time.time(), is_open),
-        adapter_id=job.adapter.pk if job.kind == "adapter" and hasattr(job, "adapter") else None,
         spec=job.spec if is_open else {},
         sweep_id=job.sweep_id,
         params=job.params if is_open else {},
         metrics=latest.metrics.get("latest", {}) if latest and is_open else {},
         memory=schemas.Memory(**job.memory) if job.memory and is_open else None,
+        **more,
     )
 
 
-def _hold(job: Job, attempt: Attempt, place: _Whereabouts) -> schemas.Hold | None:
+def _hold(job: Job, attempt: Attempt, place: _Whereabouts, holding: dict[str, Node]) -> schemas.Hold | None:
     if not attempt.started_at:
         return None
-    attempt.job, [node], gpus = job, place.nodes, [gpu for gpu, _ in place.cards]
+    attempt.job, node, gpus = job, holding[place.nodes[0]], [gpu for gpu, _ in place.cards]
     idle = [since for gpu in gpus if (since := gpu.long_idle_since)]
     devices = ",".join(gpu.uuid if gpu.mig_parent else str(gpu.index) for gpu in gpus)
     return schemas.Hold(
@@ -145,12 +166,11 @@ def show_progress(state: str, known: dict[str, Any]) -> schemas.Progress | None:
     return schemas.Progress(step=known["done"], total_steps=known["total"])
 
 
-def _placement(job: Job, latest: Attempt | None) -> schemas.Placement:
-    if latest and job.state != JobState.QUEUED:
-        return schemas.Placement(**latest.decision.placement)
-    if not job.active:
-        return schemas.Placement(summary="It ended before it was placed.")
-    return schemas.Placement(**job.wait or {"summary": "It has just joined the queue."})
+def _placement(job: Job, decided: dict[str, Any] | None, with_candidates: bool) -> schemas.Placement:
+    if job.state == JobState.QUEUED:
+        wait = job.wait or {"summary": "It has just joined the queue."}
+        return schemas.Placement(**wait) if with_candidates else schemas.Placement(summary=wait["summary"])
+    return schemas.Placement(**decided or {"summary": "It ended before it was placed."})
 
 
 def _show_attempt(job: Job, attempt: Attempt, place: _Whereabouts, in_full: bool) -> schemas.Attempt:
@@ -160,7 +180,7 @@ def _show_attempt(job: Job, attempt: Attempt, place: _Whereabouts, in_full: bool
         reason=Reason(attempt.reason) if attempt.reason else None,
         detail=attempt.detail if in_full else "",
         exit_code=attempt.exit_code,
-        nodes=[node.name for node in place.nodes],
+        nodes=place.nodes,
         gpus=[card for _, card in place.cards],
         simulated=attempt.simulated,
         placed_at=attempt.placed_at,

@@ -1,8 +1,11 @@
 """Turning a job's `resources`, or their absence, into a request to the scheduler."""
 
+import time
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import scheduler
+from fleet.inventory.loading import load_fleet
 from fleet.inventory.overview import NodeView
 from fleet.jobs.models import Job, Upload
 from fleet.jobs.planning import snapshots, terms
@@ -23,10 +26,26 @@ class Sized:
 class Hardware:
     fleet: list[NodeView]
     nodes: _Nodes
+    _misfits: dict[scheduler.Request, scheduler.Misfit | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, fleet: list[NodeView]) -> "Hardware":
         return cls(fleet, terms.nodes_of(fleet))
+
+    @staticmethod
+    def of_late() -> "Hardware":
+        """Up to a minute old, as reading a large fleet takes longer than all else in a submission."""
+        return _hardware_in(int(time.monotonic() // 60))
+
+    def misfit(self, request: scheduler.Request) -> scheduler.Misfit | None:
+        if request not in self._misfits:
+            self._misfits[request] = scheduler.check_fit(request, self.nodes)
+        return self._misfits[request]
+
+
+@lru_cache(maxsize=1)
+def _hardware_in(minute: int) -> Hardware:
+    return Hardware.of(load_fleet())
 
 
 def as_asked(job: Job, nodes: _Nodes) -> Sized:

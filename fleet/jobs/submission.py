@@ -1,5 +1,6 @@
 """Checking a job, and storing it or showing what would happen to it."""
 
+import contextlib
 import hashlib
 import json
 import time
@@ -11,7 +12,7 @@ from fleet import rows
 from fleet.accounts import audit
 from fleet.accounts.models import User
 from fleet.adapters import registry
-from fleet.inventory import datasets
+from fleet.inventory import datasets, pace
 from fleet.inventory.loading import load_fleet
 from fleet.jobs import estimates, lifecycle, permits, sizing, uploads
 from fleet.jobs.models import Job, MemoryEstimate, Project, Sweep
@@ -29,6 +30,8 @@ from gpufleet.states import JobState
 from gpufleet.units import show_size
 
 Sent = TypeVar("Sent", Job, Sweep)
+# Each play of a preview walks the whole queue. A single one has every job run to its p90.
+LONG_QUEUE = 2000
 
 
 def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) -> Job:
@@ -39,7 +42,7 @@ def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) ->
         return earlier
     _check_names(owner, spec)
     uploads.check(owner, spec)
-    job, notes = _draft(owner, spec, Hardware.of(load_fleet()))
+    [(job, notes)] = _drafts(owner, [spec])
     job.idempotency_key = key
     with exclusive():
         if earlier := _sent_before(Job, owner, spec, key):
@@ -56,13 +59,13 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
     if earlier := _sent_before(Sweep, owner, spec, key):
         return earlier
     _check_names(owner, spec)
-    hardware, drafts = Hardware.of(load_fleet()), []
-    for point, variant in spec.variants():
+    variants = list(spec.variants())
+    for _, variant in variants:
         uploads.check(owner, variant)
-        job, notes = _draft(owner, variant, hardware)
+    drafts = _drafts(owner, [variant for _, variant in variants])
+    for (point, variant), (job, _) in zip(variants, drafts, strict=True):
         job.name, job.params = variant.name or f"{_default_name(spec)} {sweeps.label(point)}"[:200], point
         job.is_named &= not any(key.startswith("env.") for key in point)
-        drafts.append((job, notes))
     with exclusive():
         if earlier := _sent_before(Sweep, owner, spec, key):
             return earlier
@@ -130,7 +133,7 @@ def preview(owner: User, spec: JobSpec) -> schemas.Preview:
         held=terms.waits_for(parents),
         after=tuple(parents),
     )
-    answer = scheduler.preview(snapshot, newcomer, now_s)
+    answer = scheduler.preview(snapshot, newcomer, now_s, plays=3 if len(snapshot.queued) < LONG_QUEUE else 1)
     if spec.kind in ("command", "ddp") and (
         learned := sizing.learned_memory(job, work.request, snapshot.nodes)
     ):
@@ -161,6 +164,15 @@ def _sent_before(model: type[Sent], owner: User, spec: JobSpec, key: str) -> Sen
     return earlier
 
 
+def _drafts(owner: User, specs: list[JobSpec]) -> list[tuple[Job, list[str]]]:
+    """Nothing is refused, and no adapter sized, but by the fleet as it is now."""
+    if pace.is_large() and not specs[0].adapter:
+        with contextlib.suppress(InvalidInput):
+            return [_draft(owner, spec, Hardware.of_late()) for spec in specs]
+    hardware = Hardware.of(load_fleet())
+    return [_draft(owner, spec, hardware) for spec in specs]
+
+
 def _draft(owner: User, spec: JobSpec, hardware: Hardware) -> tuple[Job, list[str]]:
     """An unsaved job, and notes for its owner."""
     if unknown := set(spec.after) - set(rows.column(Job, "pk", pk=list(spec.after))):
@@ -180,7 +192,7 @@ def _draft(owner: User, spec: JobSpec, hardware: Hardware) -> tuple[Job, list[st
     )
     job.parsed = spec
     sized = estimates.size(job, hardware) if spec.adapter else sizing.as_asked(job, hardware.nodes)
-    if not spec.wait_for_hardware and (misfit := scheduler.check_fit(sized.request, hardware.nodes)):
+    if not spec.wait_for_hardware and (misfit := hardware.misfit(sized.request)):
         advice = "To queue it all the same, set wait_for_hardware: true."
         raise InvalidInput(
             (f"resources.{misfit.field}".rstrip("."), " ".join([misfit.message, *sized.notes, advice]))

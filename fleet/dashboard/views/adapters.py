@@ -10,6 +10,7 @@ from fleet.dashboard.views.listing import Window, is_id
 from fleet.dashboard.views.live import render_live
 from fleet.dashboard.views.sweeps import CURVES
 from fleet.jobs import present
+from fleet.jobs.models import Job
 from gpufleet import describe
 from gpufleet.errors import InvalidInput, UserError
 
@@ -34,7 +35,7 @@ def adapter(request: HttpRequest, adapter_id: int) -> HttpResponse:
         "acts": row.job.is_owned_by(user),
     }
     if context["own"]:
-        children = present.jobs().filter(parents=row.job).order_by("-pk")[:50]
+        children = Job.objects.select_related("owner", "project").filter(parents=row.job).order_by("-pk")[:50]
         tries = [job for job in children if actions.is_a_try(job) and job.is_open_to(user)][:TRIES_SHOWN]
         context |= {
             "tries": list(zip(present.show_all(tries, user), map(actions.answers_of, tries), strict=True)),

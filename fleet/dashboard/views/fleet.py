@@ -34,7 +34,7 @@ def fleet(request: HttpRequest) -> HttpResponse:
     mine = list(by_rank.filter(owner=user, state=JobState.QUEUED)[:JOBS_SHOWN])
     first = list(by_rank.filter(state=JobState.RUNNING)[:JOBS_SHOWN])
     first += by_rank.filter(state=JobState.QUEUED)[: JOBS_SHOWN - len(first)]
-    jobs = present.show_jobs(first + mine, user)
+    jobs = present.show_rows(first + mine, user)
     starts = [job for job in jobs[len(first) :] if job.eta.start_p50_s is not None]
     nodes = node_window(request, views)
     context = {

@@ -35,7 +35,7 @@ def queue(request: HttpRequest) -> HttpResponse:
         for name, rows in groups.items()
     }
     shown = {
-        job.id: job for job in present.show_jobs([pk for page in pages.values() for pk in page.rows], user)
+        job.id: job for job in present.show_rows([pk for page in pages.values() for pk in page.rows], user)
     }
     context = {
         "sections": [

@@ -5,9 +5,6 @@ from django.shortcuts import render
 
 from fleet.inventory import pace
 
-# A page of a large fleet refreshes about twice between two readings of a node.
-PAUSE_MS_PER_S = 500
-
 
 def render_live(
     request: HttpRequest, page: str, context: dict[str, Any], parts: tuple[str, ...] = ("live",)
@@ -15,6 +12,4 @@ def render_live(
     """The whole page; or, for `?part=NAME`, just the region that an open page is refreshing."""
     part = request.GET.get("part")
     template = f"dashboard/{page}_{part}.html" if part in parts else f"dashboard/{page}.html"
-    return render(
-        request, template, {**context, "page": page, "pause_ms": round(PAUSE_MS_PER_S * pace.least_gap_s())}
-    )
+    return render(request, template, {**context, "page": page, "pause_ms": round(1000 * pace.page_pause_s())})

@@ -31,12 +31,14 @@ def node(request: HttpRequest, name: str) -> HttpResponse:
     row = node_named(name)
     view = load_node(row)
     latest = row.launches.of_jobs().order_by("-placed_at").values_list("attempts__job", flat=True)[:15]
-    jobs = present.jobs().filter(pk__in=list(latest)).order_by("-pk")
+    part = request.GET.get("part")
     context = {
         "view": view,
         "node": row,
         "concerns": attention.concerns([view]),
-        "jobs": present.show_all(jobs, person(request)),
+        "jobs": present.show_rows(sorted(set(latest), reverse=True), person(request))
+        if part != "live"
+        else [],
         "events": row.events.order_by("-pk")[:15],
         "spans": SPANS_S,
         "has_lost_cards": any(card.gpu.missing for card in view.cards),
