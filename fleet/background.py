@@ -10,7 +10,7 @@ from fleet import leadership, news
 from fleet.data import retention
 from fleet.inventory import backlog, history
 from fleet.jobs import deadlines, logins
-from fleet.jobs.planning import forecasts
+from fleet.jobs.planning import forecasts, previews
 from fleet.jobs.planning.planner import Planner
 from fleet.loops import Loop
 from fleet.notifications import outbox
@@ -45,6 +45,8 @@ def start_forecasting() -> None:
         Loop("history roll-up", history.roll_up, every_s=60),
         Loop("retention", retention.apply, every_s=3600),
     ]
+    if settings.HAS_FORECASTER_PROCESS:
+        loops.append(Loop("previewer", previews.answer_one, every_s=0))
     _start(loops, leadership.FORECASTING)
 
 

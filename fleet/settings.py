@@ -86,6 +86,7 @@ REDIS_URL = _read("REDIS_URL", _redis_url, "")
 NODE_REDIS_URL = REDIS_URL and _read(
     "NODE_REDIS_URL", lambda url: "" if url == "none" else _redis_url(url), REDIS_URL
 )
+HAS_FORECASTER_PROCESS = False  # `gpufleet server` sets it.
 _DATABASE_URL = _read("DATABASE_URL", str, "")
 
 SECRET_KEY = _secret_key(HOME / "secret_key")

@@ -24,16 +24,13 @@ class Client:
     async def call(self, label: str, path: str, body: Any = None) -> bytes | None:
         """A POST if there is a body. None if it fails, which is recorded."""
         began_s, data = time.perf_counter(), b"" if body is None else json.dumps(body).encode()
-        self._idle = [one for one in self._idle if not one[0].at_eof()]
-        address = self._address
-        reader, writer = (
-            self._idle.pop() if self._idle else await asyncio.open_connection(address.hostname, address.port)
-        )
-        method = "GET" if body is None else "POST"
-        writer.write(
-            f"{method} {path} HTTP/1.1\r\n{self._headers}Content-Length: {len(data)}\r\n\r\n".encode() + data
-        )
+        request = f"{'GET' if body is None else 'POST'} {path} HTTP/1.1\r\n{self._headers}"
+        self._idle, place = [one for one in self._idle if not one[0].at_eof()], self._address
         try:
+            reader, writer = (
+                self._idle.pop() if self._idle else await asyncio.open_connection(place.hostname, place.port)
+            )
+            writer.write(f"{request}Content-Length: {len(data)}\r\n\r\n".encode() + data)
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
             answer = await _read_body(reader, head)
         except (OSError, asyncio.IncompleteReadError) as error:

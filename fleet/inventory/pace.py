@@ -38,6 +38,10 @@ def _size() -> _Size:
     return _counted
 
 
+def active_jobs() -> int:
+    return _size().jobs
+
+
 def is_large() -> bool:
     return least_gap_s() > 1
 

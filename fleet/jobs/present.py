@@ -75,8 +75,7 @@ def show_all(found: list[Job], viewer: User, with_candidates: bool = True) -> li
 
 
 def _whereabouts(attempt_ids: list[int]) -> dict[int, _Whereabouts]:
-    links = rows.values(Launch.attempts.through, "launch", "attempt", attempt=attempt_ids)
-    attempt_of = {launch: attempt for launch, attempt in links}
+    attempt_of = rows.mapping(Launch.attempts.through, "launch", "attempt", attempt=attempt_ids)
     parts = sorted(rows.values(Launch, "rank", "pk", "node", "carrier", "state", pk=list(attempt_of)))
     carriers = {carrier for *_, carrier, _ in parts if carrier}
     carrier_states = rows.mapping(Launch, "pk", "state", pk=carriers)

@@ -3,11 +3,8 @@
 import contextlib
 import hashlib
 import json
-import time
-from dataclasses import replace
 from typing import TypeVar
 
-import scheduler
 from fleet import rows
 from fleet.accounts import audit
 from fleet.accounts.models import User
@@ -16,7 +13,7 @@ from fleet.inventory import datasets, pace
 from fleet.inventory.loading import load_fleet
 from fleet.jobs import estimates, lifecycle, permits, sizing, uploads
 from fleet.jobs.models import Job, MemoryEstimate, Project, Sweep
-from fleet.jobs.planning import snapshots, terms
+from fleet.jobs.planning import previews, terms
 from fleet.jobs.sizing import Hardware
 from fleet.locking import exclusive
 from fleet.notifications import outbox
@@ -24,14 +21,9 @@ from fleet.vault import lookup
 from fleet.web.errors import Refusal
 from gpufleet import schemas, sweeps
 from gpufleet.errors import InvalidInput
-from gpufleet.fields import MAX_ID
 from gpufleet.spec import JobSpec
-from gpufleet.states import JobState
-from gpufleet.units import show_size
 
 Sent = TypeVar("Sent", Job, Sweep)
-# Each play of a preview walks the whole queue. A single one has every job run to its p90.
-LONG_QUEUE = 2000
 
 
 def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) -> Job:
@@ -112,39 +104,16 @@ def _project(name: str) -> Project:
 
 def preview(owner: User, spec: JobSpec) -> schemas.Preview:
     """Stores nothing, and needs nothing to have been uploaded yet."""
-    fleet, now_s = load_fleet(), time.time()
     _check_names(owner, spec)
     variants = [variant for _, variant in spec.variants()] if spec.sweep else [spec]
-    job, notes = _draft(owner, variants[0], Hardware.of(fleet))
+    [(job, notes)] = _drafts(owner, variants[:1])
     if spec.sweep:
         notes.append(f"This is the first of the sweep's {len(variants)} jobs.")
     if job.estimate and not job.memory:
         notes.append("Once it is submitted, a node estimates its memory.")
-    snapshot, _ = snapshots.shared().take(fleet, now_s)
-    work = terms.work_of(job)
-    simulated = terms.runs_simulated(work.request, terms.real_card_types(snapshot.nodes))
-    parents = list(
-        Job.objects.filter(pk__in=spec.after).exclude(state=JobState.SUCCEEDED).values_list("pk", flat=True)
-    )
-    newcomer = replace(
-        terms.job_of(job, work),
-        id=MAX_ID,
-        estimate=snapshots.shared().experience.remaining(work, now_s, simulated),
-        held=terms.waits_for(parents),
-        after=tuple(parents),
-    )
-    answer = scheduler.preview(snapshot, newcomer, now_s, plays=3 if len(snapshot.queued) < LONG_QUEUE else 1)
-    if spec.kind in ("command", "ddp") and (
-        learned := sizing.learned_memory(job, work.request, snapshot.nodes)
-    ):
-        sizes = {"vram": learned.vram_mb, "ram": learned.ram_mb}
-        enough = " and ".join(f"{name}: {show_size(mb)}" for name, mb in sizes.items() if mb)
-        notes.append(f"Earlier runs suggest {enough} ({learned.basis}).")
-    return schemas.Preview(
-        placement=terms.placement_of(answer.explanation, terms.simulated_cards(snapshot.nodes)),
-        eta=schemas.Eta.model_validate(answer.eta, from_attributes=True),
-        notes=notes,
-    )
+    answer = previews.of(job)
+    answer.notes[:0] = notes
+    return answer
 
 
 def fingerprint(spec: JobSpec) -> str:

@@ -32,6 +32,7 @@ _Role = Callable[[], object]
 def serve(options: Options, processes: int) -> None:
     _check_redis()
     opened = open_up(options)
+    settings.HAS_FORECASTER_PROCESS = True
     # Logs are often kept and shipped, so a link goes there only until the admin has found a way in.
     greeting = opened.greeting(with_link=opened.admin.last_login is None)
     # What is loaded now is shared by the children. Connections must not be.

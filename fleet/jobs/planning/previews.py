@@ -1,0 +1,91 @@
+"""Where and when a job would run, were it submitted.
+
+With a long queue that takes a second or more, and the whole queue in memory. A production server then
+leaves it to its forecaster's process, which has the queue already and holds up no request.
+"""
+
+import contextlib
+import json
+import secrets
+import time
+from dataclasses import replace
+
+from django.conf import settings
+from redis import RedisError
+
+import scheduler
+from fleet import rows
+from fleet.accounts.models import User
+from fleet.inventory import pace
+from fleet.inventory.loading import load_fleet
+from fleet.jobs import logins, sizing
+from fleet.jobs.models import Job
+from fleet.jobs.planning import snapshots, terms
+from fleet.web.errors import Refusal
+from gpufleet import schemas
+from gpufleet.fields import MAX_ID
+from gpufleet.states import JobState
+from gpufleet.units import show_size
+
+LONG_QUEUE = 2000
+PATIENCE_S, POLL_S = 30, 2
+_SENT = ("owner_id", "kind", "spec", "request", "priority")
+
+
+def _queue() -> str:
+    return f"previews.{settings.HOME_ID}"
+
+
+def of(job: Job) -> schemas.Preview:
+    if settings.HAS_FORECASTER_PROCESS and pace.active_jobs() >= LONG_QUEUE:
+        with contextlib.suppress(RedisError):
+            return _ask(job)
+    return _work_out(job)
+
+
+def _ask(job: Job) -> schemas.Preview:
+    reply_to = f"{_queue()}.{secrets.token_hex(8)}"
+    question = json.dumps({"reply_to": reply_to, **{name: getattr(job, name) for name in _SENT}})
+    logins.client().rpush(_queue(), question)
+    for _ in range(PATIENCE_S // POLL_S):
+        if answer := logins.client().blpop([reply_to], POLL_S):
+            return schemas.Preview.model_validate_json(answer[1])
+    logins.client().lrem(_queue(), 1, question)
+    raise Refusal("The server is too busy for a preview. Try again, or submit the job and ask why it waits.")
+
+
+def answer_one() -> None:
+    if question := logins.client().blpop([_queue()], POLL_S):
+        fields = json.loads(question[1])
+        reply_to, job = fields.pop("reply_to"), Job(**fields)
+        job.owner = rows.get(User, job.owner_id)
+        answer = _work_out(job).model_dump_json()
+        logins.client().pipeline().rpush(reply_to, answer).expire(reply_to, PATIENCE_S).execute()
+
+
+def _work_out(job: Job) -> schemas.Preview:
+    now_s, work, after = time.time(), terms.work_of(job), list(job.parsed.after)
+    snapshot, _ = snapshots.shared().take(load_fleet(), now_s)
+    simulated = terms.runs_simulated(work.request, terms.real_card_types(snapshot.nodes))
+    parents = sorted(set(after) - set(rows.column(Job, "pk", pk=after, state=JobState.SUCCEEDED)))
+    newcomer = replace(
+        terms.job_of(job, work),
+        id=MAX_ID,
+        estimate=snapshots.shared().experience.remaining(work, now_s, simulated),
+        held=terms.waits_for(parents),
+        after=tuple(parents),
+    )
+    # Each play walks the whole queue. A single one has every job run to its p90.
+    answer = scheduler.preview(snapshot, newcomer, now_s, plays=3 if len(snapshot.queued) < LONG_QUEUE else 1)
+    notes = []
+    if job.kind in ("command", "ddp") and (
+        learned := sizing.learned_memory(job, work.request, snapshot.nodes)
+    ):
+        sizes = {"vram": learned.vram_mb, "ram": learned.ram_mb}
+        enough = " and ".join(f"{name}: {show_size(mb)}" for name, mb in sizes.items() if mb)
+        notes.append(f"Earlier runs suggest {enough} ({learned.basis}).")
+    return schemas.Preview(
+        placement=terms.placement_of(answer.explanation, terms.simulated_cards(snapshot.nodes)),
+        eta=schemas.Eta.model_validate(answer.eta, from_attributes=True),
+        notes=notes,
+    )
