@@ -49,6 +49,8 @@ class Api(NinjaAPI):
 api = Api(
     title="gpufleet", version=gpufleet.__version__, urls_namespace="api", auth=PersonAuth(), docs_url=None
 )
+# First, as routes are tried in order, and most requests are workers'.
+api.add_router("/worker", worker_api.router)
 for router in (
     *(
         jobs.router,
@@ -62,7 +64,6 @@ for router in (
     *(accounts.router, people_api.router, projects_api.router),
 ):
     api.add_router("", router)
-api.add_router("/worker", worker_api.router)
 
 
 def _answer(status: int, detail: str, problems: tuple[tuple[str, str], ...] = ()) -> JsonResponse:

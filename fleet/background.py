@@ -24,9 +24,10 @@ def start_for_requests() -> None:
 
 def start_planning() -> None:
     """These run in one process at a time, and stand by in the others."""
+    planner = Planner()
     loops = [
-        Loop("planner", Planner().run_once, every_s=2, wake=news.replan, rest=3),
-        Loop("deadline check", deadlines.Watch().check, every_s=0.5),
+        Loop("planner", planner.run_once, every_s=2, wake=news.replan, rest=lambda: planner.rest),
+        Loop("deadline check", deadlines.Watch().check, every_s=1),
         Loop("notifier", outbox.run_once, every_s=1),
     ]
     if settings.REDIS_URL:
@@ -39,7 +40,7 @@ def start_planning() -> None:
 
 def start_forecasting() -> None:
     """And all else that takes long and can wait. Beside the planner, it slows each of its commits."""
-    timing: dict[str, Any] = {"every_s": 3, "rest": 9, "least_gap_s": 1, "delay_s": 0.1}
+    timing: dict[str, Any] = {"every_s": 3, "rest": lambda: 9, "least_gap_s": 1, "delay_s": 0.1}
     loops = [
         Loop("forecaster", forecasts.refresh, wake=news.reforecast, **timing),
         Loop("history roll-up", history.roll_up, every_s=60),

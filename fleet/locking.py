@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -46,6 +46,11 @@ def beside() -> Iterator[None]:
         if isinstance(error.__cause__, LockNotAvailable):
             raise InUse from None
         raise
+
+
+def for_one_row() -> AbstractContextManager[None]:
+    """As `beside`, for a single statement on a single row. On PostgreSQL that needs no transaction."""
+    return nullcontext() if connection.vendor == "postgresql" else beside()
 
 
 def is_held() -> bool:

@@ -19,7 +19,7 @@ class Loop:
     step: Callable[[], object]
     every_s: float
     wake: threading.Event | None = None
-    rest: float = 0
+    rest: Callable[[], float] = lambda: 0
     """How many times its own duration a long step is followed by a pause, to bound its share of a core."""
     least_gap_s: float = 0
     delay_s: float = 0
@@ -51,7 +51,7 @@ class Loop:
                 time.sleep(0.5)
                 continue
             if (
-                pause_s := max(self.least_gap_s, self.rest * (time.thread_time() - began_s - SHORT_STEP_S))
+                pause_s := max(self.least_gap_s, self.rest() * (time.thread_time() - began_s - SHORT_STEP_S))
             ) > 0:
                 time.sleep(pause_s)
             if wake.wait(self.every_s) and self.delay_s:

@@ -104,6 +104,17 @@ def update(model: type[Model], where: Mapping[str, Any], **changes: Any) -> int:
         return int(cursor.rowcount)
 
 
+def jot(model: type[Model], where: Mapping[str, Any], **changes: Any) -> int:
+    """As `update`. Outside a transaction PostgreSQL skips the wait for its disk, and a crash may undo it."""
+    statement, params = _update(model, where, changes)
+    database = connections[DEFAULT_DB_ALIAS]
+    if database.vendor == "postgresql" and not database.in_atomic_block:
+        statement += " AND set_config('synchronous_commit', 'off', true) IS NOT NULL"
+    with cursor_of(database) as cursor:
+        cursor.execute(statement, params)
+        return int(cursor.rowcount)
+
+
 def update_each(model: type[Model], changes: Mapping[Any, Mapping[str, Any]], **where: Any) -> None:
     """By primary key, and in its order, so that two callers can't deadlock."""
     batches: list[tuple[str, list[list[Any]]]] = []

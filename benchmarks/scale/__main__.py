@@ -27,7 +27,7 @@ from benchmarks.scale.hosts import CARDS, Host
 from tests.support import services
 from tests.support.lab import Lab
 
-PEOPLE, SWEEP = 10, 50
+PEOPLE, SWEEP = 10, 100
 PAGES = ["/", "/jobs", "/", "/timeline", "/", "/jobs/1", "/", "/nodes/host-0000", "/", "/jobs"]
 
 
@@ -52,7 +52,7 @@ class Run:
     async def play(self) -> None:
         options, began_s = self._options, time.monotonic()
         token = self._lab.post("/join-tokens", uses=options.hosts)["token"]
-        await self._queue(options.queued + options.hosts * CARDS * 3 // 4)
+        await self._queue(options.queued + options.hosts * CARDS * 7 // 8)
         async with asyncio.TaskGroup() as tasks:
             running = []
             for host in self._hosts:
@@ -114,7 +114,7 @@ class Run:
             one for label, some in seconds.items() if label.startswith("API") for one in some
         ]
         print(f"{'':32}{'calls':>8}{'p50 ms':>8}{'p95 ms':>8}{'p99 ms':>8}")
-        for label, some in sorted(seconds.items()):
+        for label, some in sorted(pair for pair in seconds.items() if pair[1]):
             print(
                 f"{label:32}{len(some):8}",
                 *(f"{1000 * s:7.0f}" for s in numpy.percentile(some, [50, 95, 99])),

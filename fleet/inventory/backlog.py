@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from django.utils import timezone
 
@@ -30,5 +30,5 @@ def vouch() -> None:
     nodes = rows.values(Node, "pk", "credential_digest", "machine", credential_digest=list(late))
     for pk, digest, machine in nodes:
         if machine == late[digest]:
-            with suppress(locking.InUse), locking.beside():
-                rows.update(Node, {"pk": pk, "online": True}, last_seen_at=timezone.now())
+            with locking.for_one_row():
+                rows.jot(Node, {"pk": pk, "online": True}, last_seen_at=timezone.now())

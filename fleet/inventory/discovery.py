@@ -1,5 +1,6 @@
 """Taking in a worker's reading. Nothing here touches a field that an admin sets."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from django.utils import timezone
@@ -54,10 +55,12 @@ def record(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire
 
 def _store(node: Node, where: dict[str, Any], reading: wire.HostReading, **fields: Any) -> bool:
     new = _as_stored(reading)
-    if not rows.update(Node, where, reading=new, last_seen_at=timezone.now(), **fields):
+    if not rows.jot(Node, where, reading=new, last_seen_at=timezone.now(), **fields):
         return False
     history.add(node.pk, reading)
-    news.changed("nodes", f"node.{node.pk}", plan=_room(new) != _room(node.reading))
+    news.changed("nodes", f"node.{node.pk}")
+    if _room(new) != _room(node.reading):
+        revisions.touch(node.pk, plan=True)
     return True
 
 
@@ -91,11 +94,13 @@ def _changes_idleness(node: Node, reading: wire.HostReading) -> bool:
         if card.get("utilization_pct", 100) < IDLE_BELOW_PCT
     }
     return bool(idle or was) and any(
-        bool(since) != (uuid in idle and booked > 0)
-        for uuid, booked, since in rows.values(
-            Gpu, "uuid", "booked_ppm", "idle_since", node=node.pk, missing=False
-        )
+        bool(since) != (uuid in idle and booked > 0) for uuid, booked, since in _bookings(node)
     )
+
+
+@revisions.once_per_revision
+def _bookings(node: Node) -> list[Sequence[Any]]:
+    return rows.values(Gpu, "uuid", "booked_ppm", "idle_since", node=node.pk, missing=False)
 
 
 def _is_idle(card: wire.CardReading) -> bool:

@@ -11,7 +11,7 @@ from django.db.models import prefetch_related_objects
 
 import scheduler
 from fleet import locking, rows
-from fleet.inventory import datasets, revisions
+from fleet.inventory import datasets, pace, revisions
 from fleet.inventory.models import CardSpeed, Gpu, Node
 from fleet.inventory.overview import CardView, NodeView
 from fleet.jobs.models import Launch, Reservation
@@ -37,6 +37,7 @@ class _Holdings:
 class _Kept(NamedTuple):
     holdings: _Holdings
     view: NodeView
+    read_s: float
 
 
 _kept: dict[int, _Kept] = {}
@@ -44,24 +45,26 @@ _kept: dict[int, _Kept] = {}
 _reading = threading.Lock()
 
 
-def load_fleet(**which: Any) -> list[NodeView]:
+def load_fleet(*, fresh: bool = False, **which: Any) -> list[NodeView]:
     """By default, every node that is not retired; `which` is a condition as in `fleet.rows`.
 
+    Unless `fresh`, readings may lag in a large fleet.
     The views are shared, and must not be changed. Under the lock they are the caller's own, to book on.
     """
     which = which or {"retired_at": None}
     if locking.is_held():
         found = _read(rows.select(Node, **which), revisions.touched())
         return _by_name([one.view for one in found.values()])
+    lag_s = 0 if fresh else pace.list_lag_s()
     with _reading:
         stamps, now_s = rows.values(Node, "pk", "revision", "last_seen_at", **which), time.monotonic()
-        stale = [pk for pk, *stamp in stamps if not _is_current(pk, stamp, now_s)]
+        stale = [pk for pk, *stamp in stamps if not _is_current(pk, stamp, now_s, lag_s)]
         _kept.update(_read(rows.select(Node, pk=stale), ()))
         return _by_name([_kept[pk].view for pk, *_ in stamps])
 
 
 def load_node(node: Node) -> NodeView:
-    return load_fleet(pk=node.pk)[0]
+    return load_fleet(fresh=True, pk=node.pk)[0]
 
 
 def forget() -> None:
@@ -72,12 +75,14 @@ def _by_name(views: list[NodeView]) -> list[NodeView]:
     return sorted(views, key=lambda view: view.node.name)
 
 
-def _is_current(pk: int, stamp: list[Any], now_s: float) -> bool:
+def _is_current(pk: int, stamp: list[Any], now_s: float, lag_s: float) -> bool:
     kept = _kept.get(pk)
     return bool(
         kept
         and now_s < kept.holdings.expires_s
-        and [kept.view.node.revision, kept.view.node.last_seen_at] == stamp
+        and kept.view.node.revision == stamp[0]
+        # Spread out, so that no one caller has to read them all.
+        and (kept.view.node.last_seen_at == stamp[1] or now_s < kept.read_s + lag_s * (1 - pk % 50 / 100))
     )
 
 
@@ -93,7 +98,7 @@ def _read(nodes: list[Node], touched: Collection[int]) -> dict[int, _Kept]:
     }
     if changed := [node for node in nodes if node.pk not in holdings]:
         holdings |= _read_holdings(changed, now_s)
-    return {node.pk: _Kept(holdings[node.pk], _view(node, holdings[node.pk])) for node in nodes}
+    return {node.pk: _Kept(holdings[node.pk], _view(node, holdings[node.pk]), now_s) for node in nodes}
 
 
 def _read_holdings(nodes: list[Node], now_s: float) -> dict[int, _Holdings]:

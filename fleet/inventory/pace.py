@@ -14,7 +14,8 @@ SYNCS_PER_S = 100
 # A page waits a second between refreshes for every so many jobs that are queued or running.
 JOBS_PER_PAUSE_S = 4000
 LONGEST_PAUSE_S = 5
-MEASURE_EVERY_NTH = 3
+MEASURE_EVERY_NTH = 6
+LIST_EVERY_NTH = 4
 RECOUNT_S = 5
 
 
@@ -57,6 +58,11 @@ def interval_s() -> float:
 
 def page_pause_s() -> float:
     return min(LONGEST_PAUSE_S, max(least_gap_s(), _size().jobs / JOBS_PER_PAUSE_S))
+
+
+def list_lag_s() -> float:
+    """How old a reading may be where a large fleet is read as a whole. Any other change shows at once."""
+    return LIST_EVERY_NTH * least_gap_s() if is_large() else 0
 
 
 def measured_span_s(node: Node) -> float:

@@ -4,9 +4,14 @@ Whatever changes a node's settings, cards or launches calls `touch`. A reading s
 """
 
 import secrets
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar
 
 from fleet import locking, news, rows
 from fleet.inventory.models import Node
+
+T = TypeVar("T")
 
 
 def touch(*node_ids: int, plan: bool = False) -> None:
@@ -21,6 +26,22 @@ def touch_all() -> None:
 def touched() -> set[int]:
     """So far in this transaction."""
     return locking.given_for(_revise)
+
+
+def once_per_revision(read: Callable[[Node], T]) -> Callable[[Node], T]:
+    """What it returns is shared, and must not be changed. Under the lock it is read afresh."""
+    kept: dict[int, tuple[int, T]] = {}
+
+    @wraps(read)
+    def cached(node: Node) -> T:
+        if locking.is_held() or not node.revision:
+            return read(node)
+        found = kept.get(node.pk)
+        if found is None or found[0] != node.revision:
+            found = kept[node.pk] = node.revision, read(node)
+        return found[1]
+
+    return cached
 
 
 def _revise(node_ids: set[int]) -> None:

@@ -11,6 +11,7 @@ from django.utils import timezone
 import scheduler
 from fleet import rows
 from fleet.adapters import sizing
+from fleet.inventory import revisions
 from fleet.inventory.loading import load_fleet
 from fleet.inventory.models import Node
 from fleet.inventory.overview import NodeView
@@ -82,6 +83,7 @@ def hand_out(fleet: list[NodeView]) -> None:
             with exclusive():
                 _outline_again(estimate, Hardware.of(fleet))
                 MemoryEstimate.objects.filter(pk=estimate.pk).update(node=view.node, asked_at=timezone.now())
+                revisions.touch(view.node.pk)
                 broker.ask_for_sync(view.node.pk)
 
 
@@ -116,8 +118,13 @@ def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | No
     )
 
 
+@revisions.once_per_revision
+def _may_have_inquiries(node: Node) -> bool:
+    return rows.exists(MemoryEstimate, node=node.pk, answer=None)
+
+
 def inquiries_of(node: Node) -> list[wire.Inquiry]:
-    if not rows.exists(MemoryEstimate, node=node.pk, answer=None):
+    if not _may_have_inquiries(node):
         return []
     return [
         wire.Inquiry(

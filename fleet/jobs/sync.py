@@ -41,6 +41,7 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
     )
 
 
+@revisions.once_per_revision
 def _live_on(node: Node) -> list[Launch]:
     launches = rows.select(Launch, node=node.pk, state=LIVE)
     for launch in launches:
@@ -73,7 +74,7 @@ def _take_as_routine(
     if found.lose_nodes:
         return False
     try:
-        with locking.beside():
+        with locking.beside() if found.attempts or found.launches else locking.for_one_row():
             if is_same := discovery.record_routine(node, message.reading):
                 found.store()
     except locking.InUse:

@@ -65,6 +65,7 @@ def _replace_for_server():
     locking._sqlite_turn = contextlib.nullcontext()
     broker._outbox = lambda: world.now.server
     pace.least_gap_s = lambda: 5
+    pace.list_lag_s = lambda: 0 if world.now.server.weather.is_calm else 20
 
 
 def _replace_for_hosts():

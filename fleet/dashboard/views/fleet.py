@@ -8,7 +8,7 @@ from django.template.loader import render_to_string
 from fleet.accounts.auth import person
 from fleet.dashboard.views.listing import Window
 from fleet.dashboard.views.live import render_live
-from fleet.inventory import attention
+from fleet.inventory import attention, pace
 from fleet.inventory.loading import load_fleet
 from fleet.inventory.overview import NodeView, once_per_view
 from fleet.jobs import present
@@ -37,10 +37,13 @@ def fleet(request: HttpRequest) -> HttpResponse:
     jobs = present.show_rows(first + mine, user)
     starts = [job for job in jobs[len(first) :] if job.eta.start_p50_s is not None]
     nodes = node_window(request, views)
+    shown = (
+        load_fleet(fresh=True, pk=[view.node.pk for view in nodes.rows]) if pace.is_large() else nodes.rows
+    )
     context = {
         "node_count": len(views),
         "nodes": nodes,
-        "panels": [(view, _cards_drawn(view)) for view in nodes.rows],
+        "panels": [(view, _cards_drawn(view)) for view in shown],
         "is_large": len(views) > NODES_SHOWN,
         **_Room(*map(sum, zip(*map(_room, views), strict=True)))._asdict(),
         "counts": {state.value: Job.objects.filter(state=state).count() for state in ACTIVE},

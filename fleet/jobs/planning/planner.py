@@ -6,6 +6,7 @@ from typing import Any
 
 import scheduler
 from fleet import news, rows
+from fleet.inventory import pace
 from fleet.inventory.loading import load_fleet
 from fleet.inventory.models import Node
 from fleet.inventory.overview import NodeView
@@ -29,6 +30,8 @@ _Parts = list[tuple[NodeView, scheduler.Allocation]]
 class Planner:
     def __init__(self) -> None:
         self._waits = Waits()
+        self.rest = 0.0
+        """How many times its length to pause after the last pass. Little, while jobs wait only for us."""
 
     def run_once(self) -> None:
         asking = estimates.are_open()
@@ -40,6 +43,7 @@ class Planner:
             estimates.hand_out(fleet)
         snapshot, groups = snapshots.shared().take(fleet, now_s)
         plan = scheduler.plan(snapshot, now_s, self._waits.to_explain(snapshot, now_s))
+        self.rest = 1 if plan.more else 7 if pace.is_large() else 3
         out_of_date = _commit(plan, snapshot, groups, now_s)
         self._waits.store(snapshot, groups, plan)
         if plan.starts:

@@ -11,8 +11,8 @@ from fleet.jobs.planning import terms
 from fleet.jobs.planning.sharing import Group
 from gpufleet.states import JobState
 
-# A new job is explained at once. All are explained again this often, or in a long queue that often.
-SHORT_QUEUE, EVERY_S, LONG_EVERY_S = 200, 1.0, 5.0
+# A new job is explained at once. All are explained again this often, or in a long queue less often.
+SHORT_QUEUE, EVERY_S, LONG_EVERY_S, JOBS_PER_S = 200, 1.0, 5.0, 500
 # The head of the queue goes first, and the rest take turns.
 MOST_WRITES = 1000
 
@@ -31,7 +31,8 @@ class Waits:
 
     def to_explain(self, snapshot: scheduler.Snapshot, now_s: float) -> list[scheduler.JobId] | None:
         """None for all."""
-        every_s = LONG_EVERY_S if len(snapshot.queued) > SHORT_QUEUE else EVERY_S
+        length = len(snapshot.queued)
+        every_s = max(LONG_EVERY_S, length / JOBS_PER_S) if length > SHORT_QUEUE else EVERY_S
         if abs(now_s - self._explained_all_s) < every_s:
             told = self._told
             return [
