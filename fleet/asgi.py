@@ -10,7 +10,7 @@ from django.core.wsgi import get_wsgi_application
 
 from fleet.web.bare import BareHandler, InOneGo
 from fleet.web.bodies import Receive, Scope, Send, header, limit_bodies
-from fleet.web.turns import ReadsInTurn
+from fleet.web.turns import LongReadsInTurn
 from gpufleet.connection import API
 from gpufleet.wire import MACHINE_HEADER
 
@@ -19,7 +19,7 @@ _django: Any = get_wsgi_application()
 
 from fleet import background, news  # noqa: E402 (these need Django's apps to be loaded)
 from fleet.dashboard.sockets import sockets  # noqa: E402
-from fleet.inventory import backlog  # noqa: E402
+from fleet.inventory import backlog, pace  # noqa: E402
 from fleet.jobs import mailboxes  # noqa: E402
 
 # Django runs on thread pools rather than its ASGI handler, which would spool a whole upload before
@@ -29,7 +29,7 @@ _bare: Any = BareHandler()
 _answer_sync = InOneGo(_bare, threads=3)
 _claims = limit_bodies(InOneGo(_bare, threads=2))
 _transfers = limit_bodies(WSGIMiddleware(_bare, workers=10))
-_people = limit_bodies(WSGIMiddleware(ReadsInTurn(_django, at_once=3), workers=14))
+_people = limit_bodies(WSGIMiddleware(LongReadsInTurn(_django), workers=24))
 # A thread each, so that the process still shows as alive while the database keeps the others waiting.
 _checks = {path: limit_bodies(InOneGo(_bare, threads=1)) for path in ("/healthz", "/readyz")}
 _CLAIM = re.compile(rf"{API}/worker/launches/[^/]+/claim$")
@@ -64,7 +64,7 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
 async def _lifespan(receive: Receive, send: Send) -> None:
     await receive()
     mailboxes.open_on(asyncio.get_running_loop())
-    broadcasting = asyncio.create_task(news.broadcast())
+    broadcasting = asyncio.create_task(news.broadcast(pace.last_page_pause_s))
     background.start_for_requests()
     background.tune_interpreter()
     await send({"type": "lifespan.startup.complete"})

@@ -68,4 +68,4 @@ def tune_interpreter() -> None:
     gc.freeze()
     gc.set_threshold(20_000)
     # A request gives up the GIL at each query, and waits this long if another thread is at work.
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(0.001)

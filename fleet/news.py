@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from collections.abc import Callable
 
 from channels.layers import get_channel_layer
 from django.db import connection, transaction
@@ -44,11 +45,11 @@ def _tell_planner(_: object) -> None:
         transaction.on_commit(wake_planner)
 
 
-async def broadcast() -> None:
+async def broadcast(page_pause_s: Callable[[], float]) -> None:
     """Runs on the process's event loop, the only thread that may use the in-memory channel layer."""
     failing = False
     while True:
-        await asyncio.sleep(BROADCAST_EVERY_S)
+        await asyncio.sleep(max(BROADCAST_EVERY_S, page_pause_s() / 3))
         topics = [_topics.pop() for _ in range(len(_topics))]
         if not topics:
             continue

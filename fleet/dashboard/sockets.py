@@ -26,8 +26,12 @@ class Changes(AsyncJsonWebsocketConsumer):  # type: ignore[misc]
         await self.channel_layer.group_add(news.GROUP, self.channel_name)
         await self.send_json([])
 
-    async def changed(self, event: dict[str, Any]) -> None:
-        await self.send_json(event["topics"])
+    async def dispatch(self, message: dict[str, Any]) -> None:
+        """Channels would first go to a thread and tidy the database's connections, for every message."""
+        if message["type"] == "changed":
+            await self.send_json(message["topics"])
+        else:
+            await super().dispatch(message)
 
 
 sockets = AuthMiddlewareStack(Changes.as_asgi())

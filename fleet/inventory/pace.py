@@ -1,9 +1,10 @@
 """How often workers report and pages refresh: less often in a large fleet, to bound the server's load."""
 
 import time
-from typing import NamedTuple
+from typing import Any
 
 from django.conf import settings
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleet.inventory.models import Node
@@ -16,31 +17,25 @@ JOBS_PER_PAUSE_S = 4000
 LONGEST_PAUSE_S = 5
 MEASURE_EVERY_NTH = 6
 LIST_EVERY_NTH = 4
-RECOUNT_S = 5
 
 
-class _Size(NamedTuple):
-    nodes: int
-    jobs: int
-    counted_s: float
+class _Count:
+    def __init__(self, found: QuerySet[Any], every_s: float) -> None:
+        self._found, self._every_s, self._due_s = found, every_s, float("-inf")
+        self.last = 0
+
+    def get(self) -> int:
+        if time.monotonic() > self._due_s:
+            self.last, self._due_s = self._found.count(), time.monotonic() + self._every_s
+        return self.last
 
 
-_counted = _Size(0, 0, float("-inf"))
-
-
-def _size() -> _Size:
-    global _counted
-    if time.monotonic() > _counted.counted_s + RECOUNT_S:
-        _counted = _Size(
-            Node.objects.filter(retired_at=None).exclude(credential_digest="").count(),
-            Job.objects.filter(state__in=ACTIVE).count(),
-            time.monotonic(),
-        )
-    return _counted
+_nodes = _Count(Node.objects.filter(retired_at=None).exclude(credential_digest=""), every_s=5)
+_jobs = _Count(Job.objects.filter(state__in=ACTIVE), every_s=30)
 
 
 def active_jobs() -> int:
-    return _size().jobs
+    return _jobs.get()
 
 
 def is_large() -> bool:
@@ -49,7 +44,7 @@ def is_large() -> bool:
 
 def least_gap_s() -> float:
     """Between two reports of a node that has only new output or new readings."""
-    return min(_size().nodes / SYNCS_PER_S, float(settings.OFFLINE_AFTER_S) / 3)
+    return min(_nodes.get() / SYNCS_PER_S, float(settings.OFFLINE_AFTER_S) / 3)
 
 
 def interval_s() -> float:
@@ -57,7 +52,13 @@ def interval_s() -> float:
 
 
 def page_pause_s() -> float:
-    return min(LONGEST_PAUSE_S, max(least_gap_s(), _size().jobs / JOBS_PER_PAUSE_S))
+    _nodes.get(), _jobs.get()
+    return last_page_pause_s()
+
+
+def last_page_pause_s() -> float:
+    """Without asking the database, as an event loop must."""
+    return min(LONGEST_PAUSE_S, max(_nodes.last / SYNCS_PER_S, _jobs.last / JOBS_PER_PAUSE_S))
 
 
 def list_lag_s() -> float:

@@ -19,6 +19,7 @@ from django.conf import settings
 from django.db import connection
 
 from fleet import background, news
+from fleet.inventory import pace
 from fleet.launcher import serving
 from fleet.launcher.opening import Options, open_up
 from gpufleet.errors import UserError
@@ -48,10 +49,10 @@ def serve(options: Options, processes: int) -> None:
 
     def do_duty(start: Callable[[], None], niceness: int) -> None:
         opened.listener.close()
-        os.nice(niceness)
+        os.nice(niceness and 19)
         background.tune_interpreter()
         start()
-        asyncio.run(news.broadcast())
+        asyncio.run(news.broadcast(pace.last_page_pause_s))
 
     print(greeting, flush=True)
     duties = (

@@ -182,6 +182,7 @@ class Attempt(models.Model):
 
     class Meta:
         ordering = ["job_id", "number"]
+        indexes = [models.Index(fields=["master_port", "state"])]
         constraints = [
             models.UniqueConstraint(fields=["job", "number"], name="attempt_number_once"),
             models.UniqueConstraint(fields=["job"], condition=Q(state="running"), name="one_live_attempt"),

@@ -18,7 +18,7 @@ from gpufleet.states import JobState
 
 TIMES = ("start_p50", "start_p90", "finish_p50", "finish_p90")
 RE_ESTIMATES = 300
-MOST_WRITES, WRITES_AT_ONCE = 5000, 200
+MOST_WRITES, WRITES_AT_ONCE = 2000, 100
 _Forecast = dict[str, Any]
 
 
