@@ -6,7 +6,7 @@ from typing import Any
 
 from django.conf import settings
 
-from fleet import leadership, news
+from fleet import leadership, locking, news
 from fleet.data import retention
 from fleet.inventory import backlog, history
 from fleet.jobs import deadlines, logins
@@ -67,5 +67,4 @@ def tune_interpreter() -> None:
     # A full collection would otherwise walk all of Django now and then, and stall every request meanwhile.
     gc.freeze()
     gc.set_threshold(20_000)
-    # A request gives up the GIL at each query, and waits this long if another thread is at work.
-    sys.setswitchinterval(0.001)
+    sys.setswitchinterval(locking.USUAL_WAIT_S)

@@ -1,5 +1,6 @@
 """The one lock under which nodes, jobs and the ledger change."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -14,6 +15,8 @@ from fleet import rows
 _ADVISORY_KEY = 0x677075666C656574
 _EXCLUSIVE = f"SELECT pg_advisory_xact_lock({_ADVISORY_KEY})"
 _BESIDE = "SELECT set_config('lock_timeout', '50ms', true), set_config('synchronous_commit', 'off', true)"
+# After each statement, a thread waits for the interpreter if another is at work. The holder must not.
+USUAL_WAIT_S, _HOLDERS_WAIT_S = 0.0005, 0.00005
 # SQLite makes a waiting writer sleep and try again. Waiting here, it goes on the moment that it may.
 _sqlite_turn = threading.Lock()
 
@@ -87,6 +90,9 @@ def _locked(statement: str) -> Iterator[None]:
             if on_postgresql:
                 with rows.cursor_of(connection) as cursor:
                     cursor.execute(statement)
+            if statement == _EXCLUSIVE:
+                held.callback(sys.setswitchinterval, USUAL_WAIT_S)
+                sys.setswitchinterval(_HOLDERS_WAIT_S)
             yield
             if not transaction.get_rollback():
                 for finish, items in unfinished.items():

@@ -1,8 +1,8 @@
 """A large fleet of simulated hosts on one production server, with a long queue and open dashboards.
 
-python -m benchmarks.scale [--hosts 500] [--queued 10000] [--dashboards 20] [--minutes 10]
+python -m benchmarks.scale [--hosts 500] [--queued 10000] [--dashboards 20] [--minutes 10] [--calls 5]
 
-The server, PostgreSQL, Redis and the load all share this machine.
+`--calls` is of the API, each second. The server, PostgreSQL, Redis and the load all share this machine.
 """
 
 import argparse
@@ -59,7 +59,9 @@ class Run:
                 await host.enrol(token)
                 running.append(tasks.create_task(host.run()))
             await self._settle()
-            await self._queue(options.queued - self._jobs("queued"))
+            await self._queue(
+                options.queued + 3 * options.hosts - self._jobs("queued")
+            )  # More end than come.
             print(f"Enrolled and filled in {time.monotonic() - began_s:.0f} s.", flush=True)
             for number in range(options.dashboards):
                 page = PAGES[number % len(PAGES)]
@@ -69,7 +71,9 @@ class Run:
                     )
                 )
                 await asyncio.sleep(0.25)
-            calls = people.keep_calling(self._people, self._count("jobs_job"), options.hosts, self._chance)
+            calls = people.keep_calling(
+                self._people, self._count("jobs_job"), options.hosts, self._chance, options.calls
+            )
             running.append(tasks.create_task(calls))
             await self._measure()
             for task in running:
@@ -140,7 +144,13 @@ class Run:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name, default in {"hosts": 500, "queued": 10_000, "dashboards": 20, "minutes": 10.0}.items():
+    for name, default in {
+        "hosts": 500,
+        "queued": 10_000,
+        "dashboards": 20,
+        "minutes": 10.0,
+        "calls": 5.0,
+    }.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     options = parser.parse_args()
     with (

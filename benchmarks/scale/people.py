@@ -11,7 +11,6 @@ from websockets.asyncio.client import connect
 
 from benchmarks.scale.client import Client, Timings
 
-CALLS_PER_S = 10
 SHAPES = (
     [{"gpus": 1}] * 5 + [{"vram": "8GiB"}] * 2 + [{"gpus": 2}, {"gpus": 1, "gpu_types": ["h100", "a100"]}]
 )
@@ -65,8 +64,10 @@ async def keep_dashboard_open(url: str, cookie: str, path: str, timings: Timings
         raise AssertionError("the server closed a dashboard's socket")
 
 
-async def keep_calling(people: list[Client], jobs: int, hosts: int, chance: random.Random) -> None:
-    """At random times, however slow the answers are. About as many jobs come as 500 hosts finish."""
+async def keep_calling(
+    people: list[Client], jobs: int, hosts: int, chance: random.Random, per_s: float
+) -> None:
+    """At random times, however slow the answers are."""
     mix = {
         "POST /jobs": 25,
         "POST /jobs/preview": 1,
@@ -79,7 +80,7 @@ async def keep_calling(people: list[Client], jobs: int, hosts: int, chance: rand
     }
     async with asyncio.TaskGroup() as tasks:
         while True:
-            await asyncio.sleep(chance.expovariate(CALLS_PER_S))
+            await asyncio.sleep(chance.expovariate(per_s))
             [route] = chance.choices(list(mix), list(mix.values()))
             method, path = route.format(
                 id=chance.randint(1, jobs), name=f"host-{chance.randrange(hosts):04}"

@@ -5,11 +5,14 @@ from django.shortcuts import render
 
 from fleet.inventory import pace
 
+_OF_THE_WHOLE_FLEET = ("fleet", "jobs", "timeline")
+
 
 def render_live(
     request: HttpRequest, page: str, context: dict[str, Any], parts: tuple[str, ...] = ("live",)
 ) -> HttpResponse:
     """The whole page; or, for `?part=NAME`, just the region that an open page is refreshing."""
+    pause_s = pace.page_pause_s() * (2 if page in _OF_THE_WHOLE_FLEET else 1)
     part = request.GET.get("part")
     template = f"dashboard/{page}_{part}.html" if part in parts else f"dashboard/{page}.html"
-    return render(request, template, {**context, "page": page, "pause_ms": round(1000 * pace.page_pause_s())})
+    return render(request, template, {**context, "page": page, "pause_ms": round(1000 * pause_s)})
