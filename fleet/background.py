@@ -26,7 +26,14 @@ def start_planning() -> None:
     """These run in one process at a time, and stand by in the others."""
     planner = Planner()
     loops = [
-        Loop("planner", planner.run_once, every_s=2, wake=news.replan, rest=lambda: planner.rest),
+        Loop(
+            "planner",
+            planner.run_once,
+            every_s=2,
+            wake=news.replan,
+            rest=lambda: planner.rest,
+            longest_rest_s=2.5,
+        ),
         Loop("deadline check", deadlines.Watch().check, every_s=1),
         Loop("notifier", outbox.run_once, every_s=1),
     ]

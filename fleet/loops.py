@@ -21,6 +21,7 @@ class Loop:
     wake: threading.Event | None = None
     rest: Callable[[], float] = lambda: 0
     """How many times its own duration a long step is followed by a pause, to bound its share of a core."""
+    longest_rest_s: float = 60
     least_gap_s: float = 0
     delay_s: float = 0
     """After a wake-up, so that more urgent work on the same news goes first."""
@@ -50,9 +51,8 @@ class Loop:
                 connection.close()
                 time.sleep(0.5)
                 continue
-            if (
-                pause_s := max(self.least_gap_s, self.rest() * (time.thread_time() - began_s - SHORT_STEP_S))
-            ) > 0:
+            rest_s = min(self.rest() * (time.thread_time() - began_s - SHORT_STEP_S), self.longest_rest_s)
+            if (pause_s := max(self.least_gap_s, rest_s)) > 0:
                 time.sleep(pause_s)
             if wake.wait(self.every_s) and self.delay_s:
                 time.sleep(self.delay_s)

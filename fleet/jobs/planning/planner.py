@@ -21,7 +21,7 @@ from fleet.locking import exclusive
 from gpufleet.states import JobState
 
 # So that nobody waits long for the lock.
-STARTS_AT_ONCE = 20
+STARTS_AT_ONCE = 8
 _Placements = Mapping[int, dict[str, Any]]
 _Groups = Mapping[scheduler.JobId, Group]
 _Parts = list[tuple[NodeView, scheduler.Allocation]]
