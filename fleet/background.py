@@ -10,7 +10,7 @@ from fleet import leadership, locking, news
 from fleet.data import retention
 from fleet.inventory import backlog, history
 from fleet.jobs import deadlines, logins
-from fleet.jobs.planning import forecasts, previews
+from fleet.jobs.planning import forecasts, previews, speeds
 from fleet.jobs.planning.planner import Planner
 from fleet.loops import Loop
 from fleet.notifications import outbox
@@ -51,6 +51,7 @@ def start_forecasting() -> None:
     loops = [
         Loop("forecaster", forecasts.refresh, wake=news.reforecast, **timing),
         Loop("history roll-up", history.roll_up, every_s=60),
+        Loop("learner of speeds", speeds.learn, every_s=600),
         Loop("retention", retention.apply, every_s=3600),
     ]
     if settings.HAS_FORECASTER_PROCESS:

@@ -167,7 +167,7 @@ class JoinTokenAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 @admin.register(CardSpeed)
 class CardSpeedAdmin(LockedAdmin):
-    list_display = ("type", "speed")
+    list_display = ("type", "speed", "measured", "runs")
 
     def save_model(self, *args: Any) -> None:
         super().save_model(*args)

@@ -139,4 +139,5 @@ def _view(node: Node, holdings: _Holdings) -> NodeView:
 
 
 def _type_speeds() -> dict[str, float]:
-    return {scheduler.canonical_type(row.type): row.speed for row in rows.select(CardSpeed) if row.speed}
+    found = sorted(rows.select(CardSpeed), key=lambda row: row.speed is not None)
+    return {scheduler.canonical_type(row.type): speed for row in found if (speed := row.speed or row.measured)}

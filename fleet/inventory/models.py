@@ -148,8 +148,10 @@ class CardSpeed(models.Model):
         null=True,
         blank=True,
         validators=[MinValueValidator(0.001), MaxValueValidator(1000)],
-        help_text="An RTX 4090 is 1. It overrides the built-in table.",
+        help_text="An RTX 4090 is 1. It overrides the table and the measured speed.",
     )
+    measured = models.FloatField(null=True, editable=False)
+    runs = models.PositiveIntegerField(default=0, editable=False)
 
     def __str__(self) -> str:
         return self.type

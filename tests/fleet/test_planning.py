@@ -3,6 +3,7 @@
 import pytest
 
 from fleet.jobs.models import Event, Project
+from fleet.jobs.planning import speeds
 from tests.fleet.standins import card, plan
 
 GIB = 1024
@@ -177,3 +178,14 @@ def test_after_running_out_of_memory_a_retry_asks_for_more(api, host, reason, gr
     node.end(job, reason)
     node.start()
     assert grown(node.orders[job]) > 4 * GIB
+
+
+def test_runs_of_one_command_on_two_types_of_card_correct_their_speeds(api, host):
+    node = host(cards=[card(0, name="NVIDIA GeForce RTX 3090"), card(1)])
+    for card_type, took_s in [("rtx-3090", 100), ("rtx-4090", 300)] * 4:
+        job = api.submit("python train.py", resources={"gpus": 1, "gpu_types": [card_type]})
+        node.start()
+        node.end(job, took_s=took_s)
+    speeds.learn()
+    older, newer = (gpu["speed"] for gpu in api.node("birch")["gpus"])
+    assert 2 < older / newer < 3

@@ -62,7 +62,7 @@ def use(lab):
     )
     token = lab.add_person("ann")
     lab.http.put("/secrets/KEY", json={"value": "open sesame"})
-    lab.cli("projects", "set", "vision", "--max-gpus", 4)
+    lab.cli("projects", "set", "vision", "--gpus", 4)
     lab.cli("datasets", "set", "sums", f"birch={FOLDER}")
     script = 'echo {n} ✓ | tee "$GPUFLEET_OUTPUT_DIR/n"; echo \'{"loss": {n}}\' > "$GPUFLEET_METRICS_FILE"'
     for job in lab.post("/sweeps", command=script, sweep={"n": [1, 2]}, resources={"vram": "1GiB"})[

@@ -103,3 +103,7 @@ class Experience:
     def memory(self, work: scheduler.Work, simulated: bool) -> scheduler.MemorySuggestion | None:
         with self._lock:
             return scheduler.suggest_memory(self._runs.values(), work, simulated=simulated)
+
+    def runs(self) -> list[scheduler.Run]:
+        with self._lock:
+            return list(self._runs.values())
