@@ -21,6 +21,7 @@ from fleet import background, news  # noqa: E402 (these need Django's apps to be
 from fleet.dashboard.sockets import sockets  # noqa: E402
 from fleet.inventory import backlog, pace  # noqa: E402
 from fleet.jobs import mailboxes  # noqa: E402
+from fleet.web import relay  # noqa: E402
 
 # Django runs on thread pools rather than its ASGI handler, which would spool a whole upload before
 # checking who sent it and open a database connection for each request. Heartbeats have a pool of their
@@ -57,7 +58,7 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
         await _checks[scope["path"]](scope, receive, send)
     elif scope["path"].startswith(f"{API}/worker/"):
         await _transfers(scope, receive, send)
-    else:
+    elif not await relay.passed_on(scope, send):
         await _people(scope, receive, send)
 
 

@@ -1,5 +1,6 @@
 """What the server does besides answering requests."""
 
+import ctypes
 import gc
 import sys
 from typing import Any
@@ -14,6 +15,8 @@ from fleet.jobs.planning import forecasts, previews, speeds
 from fleet.jobs.planning.planner import Planner
 from fleet.loops import Loop
 from fleet.notifications import outbox
+
+_M_ARENA_MAX = -8
 
 
 def start_for_requests() -> None:
@@ -42,6 +45,8 @@ def start_planning() -> None:
             Loop("keeper of Redis logins", logins.keep, every_s=2),
             Loop("trimmer of Redis queues", logins.trim_queues, every_s=60),
         ]
+    if settings.HAS_PLANNER_PROCESS:
+        loops.append(Loop("previewer", previews.answer_one, every_s=0))
     _start(loops, leadership.PLANNING)
 
 
@@ -54,8 +59,6 @@ def start_forecasting() -> None:
         Loop("learner of speeds", speeds.learn, every_s=600),
         Loop("retention", retention.apply, every_s=3600),
     ]
-    if settings.HAS_FORECASTER_PROCESS:
-        loops.append(Loop("previewer", previews.answer_one, every_s=0))
     _start(loops, leadership.FORECASTING)
 
 
@@ -74,5 +77,8 @@ def _start(loops: list[Loop], duty: leadership.Duty) -> None:
 def tune_interpreter() -> None:
     # A full collection would otherwise walk all of Django now and then, and stall every request meanwhile.
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(150_000, 2, 2)
+    # glibc gives each thread a heap of its own, and each keeps the room of the largest answer that it made.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
     sys.setswitchinterval(locking.USUAL_WAIT_S)

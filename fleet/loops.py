@@ -21,7 +21,7 @@ class Loop:
     wake: threading.Event | None = None
     rest: Callable[[], float] = lambda: 0
     """How many times its own duration a long step is followed by a pause, to bound its share of a core."""
-    longest_rest_s: float = 60
+    longest_rest_s: float = float("inf")
     least_gap_s: float = 0
     delay_s: float = 0
     """After a wake-up, so that more urgent work on the same news goes first."""

@@ -86,7 +86,8 @@ REDIS_URL = _read("REDIS_URL", _redis_url, "")
 NODE_REDIS_URL = REDIS_URL and _read(
     "NODE_REDIS_URL", lambda url: "" if url == "none" else _redis_url(url), REDIS_URL
 )
-HAS_FORECASTER_PROCESS = False  # `gpufleet server` sets it.
+# `gpufleet server` sets these, for the work that it has further processes for.
+HAS_PLANNER_PROCESS, READER_PORT = False, 0
 _DATABASE_URL = _read("DATABASE_URL", str, "")
 
 SECRET_KEY = _secret_key(HOME / "secret_key")

@@ -126,17 +126,20 @@ class Run:
         print(f"{len(self._timings.failures)} request(s) failed.", *self._timings.failures[:10], sep="\n")
 
     def _usage(self) -> tuple[Counter[str], Counter[str]]:
-        """CPU seconds and MiB, by part. The server's first children are its planner and its forecaster."""
+        """CPU seconds and MiB, by part. The server starts its planner, forecaster and reader first."""
         cpu_s, mb = Counter[str](), Counter[str]()
-        planner, forecaster, *_ = sorted(
+        planner, forecaster, reader, *_ = sorted(
             psutil.Process(self._lab.server.popen.pid).children(), key=lambda one: one.pid
         )
         for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 part = {"postgres": "PostgreSQL", "redis-server": "Redis"}.get(process.name(), "requests")
-                part = {planner: "planner", forecaster: "forecaster", psutil.Process(): "load"}.get(
-                    process, part
-                )
+                part = {
+                    planner: "planner",
+                    forecaster: "forecaster",
+                    reader: "reader",
+                    psutil.Process(): "load",
+                }.get(process, part)
                 cpu_s[part] += sum(process.cpu_times()[:4])
                 mb[part] += process.memory_full_info().pss / 2**20
         return cpu_s, mb

@@ -19,7 +19,7 @@ from fleet.jobs.models.launches import HOLDING, attach_attempts
 from gpufleet import wire
 
 # A row that was changed by hand shows after this long, or up to twice that.
-KEEP_S = 120
+KEEP_S = 300
 
 
 @dataclass
@@ -140,4 +140,6 @@ def _view(node: Node, holdings: _Holdings) -> NodeView:
 
 def _type_speeds() -> dict[str, float]:
     found = sorted(rows.select(CardSpeed), key=lambda row: row.speed is not None)
-    return {scheduler.canonical_type(row.type): speed for row in found if (speed := row.speed or row.measured)}
+    return {
+        scheduler.canonical_type(row.type): speed for row in found if (speed := row.speed or row.measured)
+    }

@@ -1,17 +1,21 @@
 """Turning a job's `resources`, or their absence, into a request to the scheduler."""
 
+import random
 import time
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import scheduler
+from fleet import rows
 from fleet.inventory.loading import load_fleet
+from fleet.inventory.models import Node
 from fleet.inventory.overview import NodeView
 from fleet.jobs.models import Job, Upload
 from fleet.jobs.planning import snapshots, terms
 from gpufleet.spec import Resources, upload_digest
 from gpufleet.units import MIB, show_size
 
+SAMPLED = 24
 _Nodes = tuple[scheduler.Node, ...]
 
 
@@ -33,9 +37,9 @@ class Hardware:
         return cls(fleet, terms.nodes_of(fleet))
 
     @staticmethod
-    def of_late() -> "Hardware":
-        """Up to a minute old, as reading a large fleet takes longer than all else in a submission."""
-        return _hardware_in(int(time.monotonic() // 60))
+    def sample() -> "Hardware":
+        """A few nodes, as of this minute. What fits them fits the fleet, which is slow to read if large."""
+        return _sample_in(int(time.monotonic() // 60))
 
     def misfit(self, request: scheduler.Request) -> scheduler.Misfit | None:
         if request not in self._misfits:
@@ -44,8 +48,9 @@ class Hardware:
 
 
 @lru_cache(maxsize=1)
-def _hardware_in(minute: int) -> Hardware:
-    return Hardware.of(load_fleet())
+def _sample_in(minute: int) -> Hardware:
+    every = rows.column(Node, "pk", retired_at=None)
+    return Hardware.of(load_fleet(pk=random.sample(every, min(len(every), SAMPLED))))
 
 
 def as_asked(job: Job, nodes: _Nodes) -> Sized:

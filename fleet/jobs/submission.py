@@ -21,7 +21,7 @@ from fleet.vault import lookup
 from fleet.web.errors import Refusal
 from gpufleet import schemas, sweeps
 from gpufleet.errors import InvalidInput
-from gpufleet.spec import JobSpec
+from gpufleet.spec import JobSpec, Resources
 
 Sent = TypeVar("Sent", Job, Sweep)
 
@@ -134,10 +134,11 @@ def _sent_before(model: type[Sent], owner: User, spec: JobSpec, key: str) -> Sen
 
 
 def _drafts(owner: User, specs: list[JobSpec]) -> list[tuple[Job, list[str]]]:
-    """Nothing is refused, and no adapter sized, but by the fleet as it is now."""
-    if pace.is_large() and not specs[0].adapter:
+    """Nothing is refused, and nothing chosen for the user, but by the whole fleet as it is now."""
+    asked = [spec.resources or Resources() for spec in specs]
+    if pace.is_large() and not (specs[0].adapter or any(one.node or one.vram == "auto" for one in asked)):
         with contextlib.suppress(InvalidInput):
-            return [_draft(owner, spec, Hardware.of_late()) for spec in specs]
+            return [_draft(owner, spec, Hardware.sample()) for spec in specs]
     hardware = Hardware.of(load_fleet())
     return [_draft(owner, spec, hardware) for spec in specs]
 

@@ -33,7 +33,8 @@ _Role = Callable[[], object]
 def serve(options: Options, processes: int) -> None:
     _check_redis()
     opened = open_up(options)
-    settings.HAS_FORECASTER_PROCESS = True
+    settings.HAS_PLANNER_PROCESS = True
+    for_reader = serving.listen("127.0.0.1", 0)
     # Logs are often kept and shipped, so a link goes there only until the admin has found a way in.
     greeting = opened.greeting(with_link=opened.admin.last_login is None)
     # What is loaded now is shared by the children. Connections must not be.
@@ -44,12 +45,18 @@ def serve(options: Options, processes: int) -> None:
     database.close_pool()
     gc.freeze()
 
+    def read_the_fleet() -> None:
+        opened.listener.close()
+        os.nice(5)
+        serving.serve(for_reader, lambda: None)
+
     def answer_requests() -> None:
+        settings.READER_PORT = for_reader.getsockname()[1]
         serving.serve(opened.listener, lambda: None, options.tls_cert, options.tls_key)
 
     def do_duty(start: Callable[[], None], niceness: int) -> None:
         opened.listener.close()
-        os.nice(niceness and 19)
+        os.nice(niceness)
         background.tune_interpreter()
         start()
         asyncio.run(news.broadcast(pace.last_page_pause_s))
@@ -57,9 +64,9 @@ def serve(options: Options, processes: int) -> None:
     print(greeting, flush=True)
     duties = (
         partial(do_duty, background.start_planning, 0),
-        partial(do_duty, background.start_forecasting, 10),
+        partial(do_duty, background.start_forecasting, 19),
     )
-    _Children([*duties, *[answer_requests] * processes]).keep_running()
+    _Children([*duties, read_the_fleet, *[answer_requests] * processes]).keep_running()
     log.info("Stopped. Running jobs go on, and are picked up at the next start.")
 
 

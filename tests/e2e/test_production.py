@@ -115,7 +115,7 @@ def test_a_process_that_dies_is_replaced(lab):
     before = parent.children()
     for child in before:
         child.kill()
-    until(lambda: len(set(parent.children()) - set(before)) == len(before) == 4)
+    until(lambda: len(set(parent.children()) - set(before)) == len(before) == 5)
     assert lab.run("echo again")["log"] == "again\n"
 
 
@@ -151,6 +151,28 @@ def test_a_server_with_another_home_or_without_its_settings_says_what_to_do(lab,
     start = ["server", "--home", tmp_path, "--port", free_port()]
     assert "Give both the same --home" in lab.cli(*start, env=stack.env, check=False).stderr
     assert "Set GPUFLEET_DATABASE_URL=" in lab.cli(*start, check=False).stderr
+
+
+def test_with_a_long_queue_other_processes_answer_previews_and_the_reads_of_the_whole_fleet(lab):
+    for _ in range(5):
+        lab.post(
+            "/sweeps",
+            command="echo {n}",
+            sweep={"n": list(range(820))},
+            resources={"gpus": 1},
+            wait_for_hardware=True,
+        )
+    lab.server.kill()  # The queue is counted at the start, and then seldom.
+    lab.start_server_again()
+    assert lab.post("/jobs/preview", command="true")["placement"]["nodes"] == ["birch"]
+    with httpx2.Client(base_url=lab.url, headers={"Cookie": cookie(lab)}, trust_env=False) as visitor:
+        assert all("4100 queued" in visitor.get("/").text for _ in range(3))
+        assert "No such jobs" in visitor.get("/jobs", params={"q": "é & ?"}).text
+    assert httpx2.get(lab.url, trust_env=False).status_code == 302
+    assert (
+        psutil.Process([line for line in logged(lab.server) if line.get("route") == "/"][-2]["pid"]).nice()
+        > 0
+    )
 
 
 def test_behind_a_tls_proxy_djangos_deployment_checks_are_clean(lab):

@@ -17,7 +17,7 @@ from tests.fleet.standins import card
 @pytest.fixture
 def large(monkeypatch):
     monkeypatch.setattr(pace, "least_gap_s", lambda: 5)
-    sizing._hardware_in.cache_clear()
+    sizing._sample_in.cache_clear()
 
 
 def test_one_reading_in_six_stands_for_all_in_a_jobs_figures(large, api, host, monkeypatch):
@@ -61,7 +61,10 @@ def test_a_report_that_waits_for_the_server_keeps_its_own_node_from_looking_sile
     monkeypatch.setattr(backlog, "LATE_S", -1)
     with backlog.noted(silent.credential, silent.machine):
         pass
-    with backlog.noted(waiting.credential, waiting.machine), backlog.noted(copied.credential, "another machine"):
+    with (
+        backlog.noted(waiting.credential, waiting.machine),
+        backlog.noted(copied.credential, "another machine"),
+    ):
         backlog.vouch()
     assert [node.name for node in Node.objects.all() if node.last_seen_at != before[node.name]] == ["ash"]
 
@@ -70,7 +73,9 @@ def test_a_worker_one_protocol_behind_is_served_and_gets_no_redis_login(host, se
     node, settings.NODE_REDIS_URL = host(), "redis://fleet.example.org"
 
     def sync(protocol):
-        return node.call("/sync", {"protocol": protocol, "reading": {"cpus": 8, "cards": []}, "launches": []}).json()
+        return node.call(
+            "/sync", {"protocol": protocol, "reading": {"cpus": 8, "cards": []}, "launches": []}
+        ).json()
 
     assert sync(wire.PROTOCOL)["broker_url"].endswith("@fleet.example.org")
     assert sync(wire.PROTOCOL - 1)["broker_url"] is None

@@ -5,7 +5,15 @@ import sys
 import pytest
 
 # For each of sabotage.py's bugs, a seed at or shortly before one that finds it.
-BUGS = {"no-lease": 0, "hasty-move": 0, "no-record-of-start": 0, "no-idempotency": 0, "blind-append": 0, "no-release": 0, "stale-nodes": 0}
+BUGS = {
+    "no-lease": 0,
+    "hasty-move": 0,
+    "no-record-of-start": 0,
+    "no-idempotency": 0,
+    "blind-append": 0,
+    "no-release": 0,
+    "stale-nodes": 0,
+}
 
 
 def simulate(*options, **env):

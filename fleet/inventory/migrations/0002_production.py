@@ -4,15 +4,14 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-
     dependencies = [
-        ('inventory', '0001_initial'),
+        ("inventory", "0001_initial"),
     ]
 
     operations = [
         migrations.AddField(
-            model_name='node',
-            name='revision',
-            field=models.BigIntegerField(default=0, editable=False, help_text='New with each change to it.'),
+            model_name="node",
+            name="revision",
+            field=models.BigIntegerField(default=0, editable=False, help_text="New with each change to it."),
         ),
     ]

@@ -9,6 +9,7 @@ from typing import Any
 
 import scheduler
 from fleet import locking, news, rows
+from fleet.inventory import pace
 from fleet.inventory.loading import load_fleet
 from fleet.jobs.models import Job
 from fleet.jobs.models.jobs import ACTIVE
@@ -19,6 +20,8 @@ from gpufleet.states import JobState
 TIMES = ("start_p50", "start_p90", "finish_p50", "finish_p90")
 RE_ESTIMATES = 300
 MOST_WRITES, WRITES_AT_ONCE = 2000, 100
+# Each play walks every job.
+_IN_A_LARGE_FLEET: dict[str, Any] = {"plays": 3, "work": 200_000}
 _Forecast = dict[str, Any]
 
 
@@ -28,7 +31,7 @@ def refresh() -> None:
     snapshot, groups = snapshots.shared().take(load_fleet(), now_s, RE_ESTIMATES)
     if not (snapshot.queued or snapshot.running):
         return
-    etas = dict(scheduler.forecast(snapshot, now_s))
+    etas = dict(scheduler.forecast(snapshot, now_s, **(_IN_A_LARGE_FLEET if pace.is_large() else {})))
     etas |= {pk: etas[first] for first, group in groups.items() if first in etas for pk in group.riders}
     running = {run.job.id for run in snapshot.running}
     states = {pk: JobState.RUNNING if pk in running else JobState.QUEUED for pk in etas}

@@ -1,7 +1,7 @@
 """Where and when a job would run, were it submitted.
 
 With a long queue that takes a second or more, and the whole queue in memory. A production server then
-leaves it to its forecaster's process, which has the queue already and holds up no request.
+leaves it to its planner's process, which has the queue already and holds up no request.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ def _queue() -> str:
 
 
 def of(job: Job) -> schemas.Preview:
-    if settings.HAS_FORECASTER_PROCESS and pace.active_jobs() >= LONG_QUEUE:
+    if settings.HAS_PLANNER_PROCESS and pace.active_jobs() >= LONG_QUEUE:
         with contextlib.suppress(RedisError):
             return _ask(job)
     return _work_out(job)

@@ -16,6 +16,8 @@ def learn() -> None:
         row = known.get(card_type) or CardSpeed(type=card_type)
         if (row.measured, row.runs) != (found.speed, found.runs):
             with exclusive():
-                CardSpeed.objects.update_or_create(type=row.type, defaults={"measured": found.speed, "runs": found.runs})
+                CardSpeed.objects.update_or_create(
+                    type=row.type, defaults={"measured": found.speed, "runs": found.runs}
+                )
                 if row.measured != found.speed:
                     revisions.touch_all()
