@@ -10,6 +10,7 @@ from fleet.inventory import backlog, pace
 from fleet.inventory.models import Node
 from fleet.jobs import sizing
 from fleet.jobs.models import Attempt
+from fleet.jobs.planning import previews
 from gpufleet import wire
 from tests.fleet.standins import card
 
@@ -81,3 +82,16 @@ def test_a_worker_one_protocol_behind_is_served_and_gets_no_redis_login(host, se
     assert sync(wire.PROTOCOL - 1)["broker_url"] is None
     assert "on the worker" in sync(wire.PROTOCOL - 2)["detail"]
     assert "on the server" in sync(wire.PROTOCOL + 1)["detail"]
+
+
+def test_in_a_long_queue_a_preview_goes_by_the_job_that_it_would_follow(api, host, monkeypatch):
+    node, job = host(cards=[card()]), {"resources": {"gpus": 1}, "time_limit": "1h"}
+    last = [api.submit(**job) for _ in range(3)][-1]
+    node.start()
+    monkeypatch.setattr(previews, "LONG_QUEUE", 2)
+    waiting, free = (api.post("/jobs/preview", {"command": "true", **more}).json() for more in (job, {}))
+    assert (
+        waiting["eta"]["start_p50_s"] == pytest.approx(7200, abs=60)
+        and f"job {last}" in waiting["eta"]["basis"]
+    )
+    assert (free["eta"]["start_p50_s"], free["placement"]["nodes"]) == (0, ["birch"])

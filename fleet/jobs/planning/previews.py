@@ -1,6 +1,6 @@
 """Where and when a job would run, were it submitted.
 
-With a long queue that takes a second or more, and the whole queue in memory. A production server then
+With a long queue that takes the whole queue in memory. A production server then
 leaves it to its planner's process, which has the queue already and holds up no request.
 """
 
@@ -11,6 +11,7 @@ import time
 from dataclasses import replace
 
 from django.conf import settings
+from django.db.models import Q
 from redis import RedisError
 
 import scheduler
@@ -20,7 +21,7 @@ from fleet.inventory import pace
 from fleet.inventory.loading import load_fleet
 from fleet.jobs import logins, sizing
 from fleet.jobs.models import Job
-from fleet.jobs.planning import snapshots, terms
+from fleet.jobs.planning import forecasts, snapshots, terms
 from fleet.web.errors import Refusal
 from gpufleet import schemas
 from gpufleet.fields import MAX_ID
@@ -75,8 +76,11 @@ def _work_out(job: Job) -> schemas.Preview:
         held=terms.waits_for(parents),
         after=tuple(parents),
     )
-    # Each play walks the whole queue. A single one has every job run to its p90.
-    answer = scheduler.preview(snapshot, newcomer, now_s, plays=3 if len(snapshot.queued) < LONG_QUEUE else 1)
+    if len(snapshot.queued) < LONG_QUEUE:
+        answer = scheduler.preview(snapshot, newcomer, now_s)
+        explanation, eta = answer.explanation, schemas.Eta.model_validate(answer.eta, from_attributes=True)
+    else:
+        explanation, eta = _roughly(job, newcomer, snapshot, now_s)
     notes = []
     if job.kind in ("command", "ddp") and (
         learned := sizing.learned_memory(job, work.request, snapshot.nodes)
@@ -85,7 +89,32 @@ def _work_out(job: Job) -> schemas.Preview:
         enough = " and ".join(f"{name}: {show_size(mb)}" for name, mb in sizes.items() if mb)
         notes.append(f"Earlier runs suggest {enough} ({learned.basis}).")
     return schemas.Preview(
-        placement=terms.placement_of(answer.explanation, terms.simulated_cards(snapshot.nodes)),
-        eta=schemas.Eta.model_validate(answer.eta, from_attributes=True),
+        placement=terms.placement_of(explanation, terms.simulated_cards(snapshot.nodes)),
+        eta=eta,
         notes=notes,
     )
+
+
+def _roughly(
+    job: Job, newcomer: scheduler.Job, snapshot: scheduler.Snapshot, now_s: float
+) -> tuple[scheduler.Explanation, schemas.Eta]:
+    """Playing a long queue forward takes seconds, so the start is that of the job which it would follow."""
+    plan = scheduler.plan(replace(snapshot, queued=(*snapshot.queued, newcomer)), now_s, explain=[MAX_ID])
+    starts = [start.explanation for start in plan.starts if start.job_id == MAX_ID]
+    explanation = starts[0] if starts else plan.waits[0].explanation
+    eta = schemas.Eta(start_p50_s=0, start_p90_s=0, basis="start: now")
+    if not starts:
+        queued = Job.objects.filter(state=JobState.QUEUED, forecast__start_p50__gt=0).order_by(
+            "forecast__start_p50"
+        )
+        ahead = queued.filter(Q(priority__gt=job.priority) | Q(priority=job.priority, owner=job.owner))
+        like = ahead.last() or queued.first()
+        if like is None or newcomer.held or scheduler.check_fit(newcomer.request, snapshot.nodes):
+            return explanation, schemas.Eta(basis="it is worked out once the job is in the queue")
+        known = forecasts.eta_of(like, now_s, in_full=False)
+        basis = f"start: roughly, with job {like.pk}"
+        eta = schemas.Eta(start_p50_s=known.start_p50_s, start_p90_s=known.start_p90_s, basis=basis)
+    if (run := newcomer.estimate) and eta.start_p50_s is not None:
+        eta.finish_p50_s, eta.basis = eta.start_p50_s + run.p50_s, f"{eta.basis}; run time: {run.basis}"
+        eta.finish_p90_s = None if eta.start_p90_s is None else eta.start_p90_s + run.p90_s
+    return explanation, eta
