@@ -59,7 +59,11 @@ def _streak(node: Node) -> list[Attempt]:
     for attempt in ended.order_by("-ended_at")[:200]:
         if attempt.reason not in _SUSPECT or (attempt.duration_s or 0) > QUICK_S:
             break
-        if attempt.request["nodes"] == 1:
+        # One job's retries fail alike on any node.
+        is_repeat = attempt.reason != Reason.NODE_FAULT and any(
+            one.job_id == attempt.job_id for one in streak
+        )
+        if attempt.request["nodes"] == 1 and not is_repeat:
             streak.append(attempt)
     return streak
 

@@ -200,3 +200,19 @@ def test_a_node_that_alone_fails_every_job_is_quarantined_and_a_broken_sweep_bla
     assert api.node("good")["state"] == "online"
     assert api.node("bad")["state"] == ("online" if sweep_is_broken else "unhealthy")
     assert sorted(good.start()) == ([] if sweep_is_broken else sorted(victims))
+
+
+def test_the_retries_of_one_broken_job_quarantine_nothing(api, host):
+    good, other = host("good", cpus=2), host("other", cpus=1)
+    api.post("/nodes/other/cordon", {"reason": "not yet"})
+    sound = [api.submit("python train.py") for _ in range(2)]
+    api.post("/nodes/other/uncordon")
+    broken = api.submit("python train.py", retries=2)
+    for _ in range(3):
+        assert other.start() == [broken]
+        other.end(broken, "exit_code", took_s=2)
+    assert sorted(good.start()) == sound
+    for job in sound:
+        good.end(job)
+    quarantine.review()
+    assert (api.node("other")["state"], api.job(broken)["state"]) == ("online", "failed")

@@ -79,7 +79,7 @@ def use(lab):
     assert lab.run(None, kind="adapter", adapter=adapter | {"steps": 2}, resources={"cpus": 1})["adapter_id"]
     ddp = {"entry": "line.py:build", "steps": 200, "checkpoint_every": "1s"}
     paused = [
-        {"kind": "adapter", "adapter": adapter | {"steps": 600}, "resources": {"cpus": 1}},
+        {"kind": "adapter", "adapter": adapter | {"steps": 400}, "resources": {"cpus": 1}},
         {"kind": "ddp", "ddp": ddp, "code": upload(tar_of({"line.py": DDP}))},
     ]
     paused = [pause_at_a_checkpoint(lab, lab.submit(None, preemptible=True, **job)) for job in paused]
@@ -96,7 +96,10 @@ def use(lab):
 
 def pause_at_a_checkpoint(lab, job):
     until(lambda: lab.get(f"/jobs/{job}/artifacts", checkpoint=True)["items"], lambda: lab.log(job), 180)
+    lab.post("/nodes/birch/drain", reason="upkeep", deadline="0.1s")
+    lab.wait_for(job, lambda job: job["state"] == "queued")
     lab.post(f"/jobs/{job}/pause")
+    lab.post("/nodes/birch/uncordon")
     lab.wait_for(job, lambda job: "paused" in job["placement"]["summary"])
     return job
 
@@ -108,7 +111,8 @@ def pack(target):
     def anonymous(entry):
         if entry.isfile():
             assert sys.prefix.encode() not in (FOLDER / entry.name).read_bytes(), entry.name
-        return entry.replace(uid=0, gid=0, uname="", gname="")
+        entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+        return entry
 
     with tarfile.open(target, "w:xz") as tar:
         for name in ("server", "birch", "models", "backup.zip", "expected.json"):

@@ -26,7 +26,9 @@ def may_start(new, lives):
     for life in lives:
         if life.order.job_id != order.job_id or life.order.attempt == order.attempt:
             continue
-        assert order.spec.get("retries") or order.spec.get("preemptible"), f"job {order.job_id} ran twice"
+        if not (order.spec.get("retries") or order.spec.get("preemptible")):
+            assert Job.objects.get(pk=order.job_id).revived, f"job {order.job_id} ran twice"
+            new.host.weather.count("job without retries run again after a quarantine")
         assert life.over or "frozen" in life.excuses or was_overruled, (
             f"two attempts of job {order.job_id} run at once"
         )

@@ -237,6 +237,9 @@ class Host:
         checks.may_start(life, self.lives)
         self.lives.append(life)
         world.now.note(f"job {life.order.job_id} attempt {life.order.attempt} starts on {self.name}")
+        if life.order.lease_s and self.weather.strikes("long partition"):
+            self.weather.count("partition")
+            self.cut_until_s = world.now.time_s + 45
         left_s, code, cause = float(real.run["argv"][1]), int(real.run["argv"][2]), None
         try:
             while left_s > 0 and not cause:

@@ -10,7 +10,7 @@ from django.http import Http404
 
 from fleet import api, news
 from fleet.inventory import enrolment, history, loading
-from fleet.jobs import deadlines
+from fleet.jobs import deadlines, sizing
 from fleet.jobs.planning import snapshots
 from fleet.jobs.planning.planner import Planner
 from gpufleet import wire
@@ -33,6 +33,7 @@ class Server:
         """With nothing in its memory."""
         self.process = world.Process()
         loading.forget()
+        sizing._sample_in.cache_clear()
         snapshots.shared.cache_clear()
         history._open.clear()
         enrolment._first_refused.clear()

@@ -36,4 +36,4 @@ def test_a_seed_tells_the_same_story_alone_and_after_others():
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_found(bug):
-    assert "AssertionError" in simulate("--plant", bug, "--first", BUGS[bug], "--seeds", 300).stderr
+    assert "fails. To see how" in simulate("--plant", bug, "--first", BUGS[bug], "--seeds", 300).stderr

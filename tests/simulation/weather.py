@@ -14,6 +14,8 @@ ODDS = {
     "database crash": 0.002,
     "worker crash": 0.03,
     "power cut": 0.006,
+    # For each start of a job with a lease. By chance alone, a partition would seldom outlast one.
+    "long partition": 0.5,
 }
 
 
