@@ -64,7 +64,7 @@ def _ask_starter(path: Path, descriptors: list[int]) -> None:
             subprocess.run(
                 # The last argument only shows in `ps` whose supervisors these are.
                 [sys.executable, "-I", "-S", "-c", _SERVE, _PACKAGES, f"{path.parent}/"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=descriptors[1],
                 cwd="/",

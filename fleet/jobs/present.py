@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 from uuid import UUID
 
@@ -76,7 +77,9 @@ def show_all(found: list[Job], viewer: User, with_candidates: bool = True) -> li
 
 def _whereabouts(attempt_ids: list[int]) -> dict[int, _Whereabouts]:
     attempt_of = rows.mapping(Launch.attempts.through, "launch", "attempt", attempt=attempt_ids)
-    parts = sorted(rows.values(Launch, "rank", "pk", "node", "carrier", "state", pk=list(attempt_of)))
+    parts = sorted(
+        rows.values(Launch, "rank", "pk", "node", "carrier", "state", pk=list(attempt_of)), key=itemgetter(0)
+    )
     carriers = {carrier for *_, carrier, _ in parts if carrier}
     carrier_states = rows.mapping(Launch, "pk", "state", pk=carriers)
     riders: dict[UUID | None, set[int]] = defaultdict(set)

@@ -55,7 +55,7 @@ def _streak(node: Node) -> list[Attempt]:
         .filter(launches__node=node, ended_at__gt=node.trusted_since)
         .exclude(state=JobState.CANCELLED)
     )
-    streak = []
+    streak: list[Attempt] = []
     for attempt in ended.order_by("-ended_at")[:200]:
         if attempt.reason not in _SUSPECT or (attempt.duration_s or 0) > QUICK_S:
             break

@@ -16,7 +16,7 @@ class LongReadsInTurn:
     def __init__(self, application: Any) -> None:
         self._application, self._refreshes, self._lists = application, threading.Lock(), threading.Lock()
 
-    def __call__(self, environ: dict[str, Any], start_response: Any) -> Any:
+    def __call__(self, environ: Any, start_response: Any) -> Any:
         is_list = _LIST.match(environ["PATH_INFO"])
         if environ["REQUEST_METHOD"] != "GET" or not (is_list or "part=" in environ["QUERY_STRING"]):
             return self._application(environ, start_response)

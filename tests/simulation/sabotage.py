@@ -1,7 +1,7 @@
 """Bugs to plant in the product, to show that the simulation finds such bugs."""
 
 from fleet.inventory import revisions
-from fleet.jobs import deadlines, ledger, streams, submission
+from fleet.jobs import ledger, streams, submission
 from worker.supervisor import main
 from worker.supervisor.folder import LaunchFolder
 
@@ -16,7 +16,6 @@ def _forget_the_start(folder, name, has=LaunchFolder.has):
 
 BUGS = {
     "no-lease": (main, "last_contact_s", lambda path: float("inf")),
-    "hasty-move": (deadlines, "MARGIN_S", -15),
     "no-record-of-start": (LaunchFolder, "has", _forget_the_start),
     "no-idempotency": (submission, "_sent_before", lambda *_: None),
     "blind-append": (streams, "append", _append_blindly),

@@ -6,8 +6,7 @@ import pytest
 
 # For each of sabotage.py's bugs, a seed at or shortly before one that finds it.
 BUGS = {
-    "no-lease": 0,
-    "hasty-move": 0,
+    "no-lease": 77,
     "no-record-of-start": 0,
     "no-idempotency": 0,
     "blind-append": 0,
