@@ -26,7 +26,7 @@ class PersonAdmin(UserAdmin):  # type: ignore[type-arg]
     def make_login_links(self, request: HttpRequest, users: QuerySet[User]) -> None:
         for user in users:
             audit.record(person(request), f"Made a login link for {user}")
-            messages.info(request, f"{user}: {request.build_absolute_uri(tokens.issue_login_link(user))}")
+            messages.info(request, f"{user}: {tokens.login_url(request, user)}")
 
 
 @admin.register(Token)

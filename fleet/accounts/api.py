@@ -50,9 +50,7 @@ def get_me(request: HttpRequest) -> schemas.Identity:
 def create_login_link(request: HttpRequest) -> Status[schemas.LoginLink]:
     """A link that logs a browser in as you, once."""
     audit.record(person(request), "Made a login link for themselves")
-    return Status(
-        201, schemas.LoginLink(url=request.build_absolute_uri(tokens.issue_login_link(person(request))))
-    )
+    return Status(201, schemas.LoginLink(url=tokens.login_url(request, person(request))))
 
 
 @router.patch("/me", response=responses(schemas.Person))

@@ -62,5 +62,5 @@ def list_audit_entries(request: HttpRequest, query: Query[AuditFilter]) -> dict[
 
 
 def _invite(request: HttpRequest, user: User) -> schemas.Invitation:
-    url = request.build_absolute_uri(tokens.issue_login_link(user))
+    url = tokens.login_url(request, user)
     return schemas.Invitation(**people.show(user).model_dump(), url=url)

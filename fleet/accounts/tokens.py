@@ -3,12 +3,16 @@
 import hashlib
 import secrets
 from datetime import datetime, timedelta
+from urllib.parse import urlsplit
 
+from django.conf import settings
+from django.http import HttpRequest
 from django.urls import reverse
 from django.utils import timezone
 
 from fleet import rows
 from fleet.accounts.models import Token, User
+from gpufleet.connection import is_loopback
 
 LOGIN_LINK_LIFE = timedelta(hours=24)
 NOTE_USE_EVERY = timedelta(minutes=10)
@@ -60,3 +64,13 @@ def _valid(secret: str, kind: Token.Kind) -> Token | None:
         return None
     token.user = rows.get(User, token.user_id)
     return token if token.user.is_active else None
+
+
+def login_url(request: HttpRequest, user: User) -> str:
+    """A command on the server's own host asks through loopback, for a browser that is elsewhere."""
+    url = request.build_absolute_uri(path := issue_login_link(user))
+    return (
+        settings.PUBLIC_URL + path
+        if settings.PUBLIC_URL and is_loopback(urlsplit(url).hostname or "")
+        else url
+    )
