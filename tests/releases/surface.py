@@ -140,8 +140,6 @@ def _choices(document, schema):
         for step in schema["$ref"].split("/")[1:]:
             target = target[step]
         return _choices(document, target)
-    return (
-        [one for part in schema["anyOf"] for one in _choices(document, part)]
-        if "anyOf" in schema
-        else [schema]
-    )
+    # An allOf here has one part: a model that is given a default.
+    parts = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+    return [one for part in parts for one in _choices(document, part)] if parts else [schema]

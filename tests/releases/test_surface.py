@@ -40,6 +40,11 @@ def test_a_worker_of_this_protocol_or_the_one_before_is_understood_and_understan
     assert list(surface.breaks_in_messages(recorded, surface.messages())) == []
 
 
+def states_asked_for(paths):
+    [state] = [one for one in paths["/api/v1/jobs"]["get"]["parameters"] if one["name"] == "state"]
+    return state["schema"]["items"]["enum"]
+
+
 @pytest.mark.parametrize(
     ("change", "found"),
     [
@@ -48,7 +53,7 @@ def test_a_worker_of_this_protocol_or_the_one_before_is_understood_and_understan
         (lambda paths, models: models["Job"]["properties"]["id"].update(type="string"), "id: string is new"),
         (lambda paths, models: models["Cordon"]["required"].append("gpu"), "gpu is newly required"),
         (lambda paths, models: models["JoinRequest"]["properties"]["uses"].update(maximum=5), "is tighter"),
-        (lambda paths, models: models["JobState"]["enum"].pop(), "its values have changed"),
+        (lambda paths, models: states_asked_for(paths).pop(), "its values have changed"),
     ],
 )
 def test_the_comparison_finds_a_break(routes, change, found):
