@@ -141,6 +141,13 @@ class Launch:
             raise NotStarted(Reason.SETUP_FAILED, str(error)) from None
         except OSError as error:
             raise NotStarted(Reason.NODE_FAULT, f"The node could not set it up: {error}.") from None
+        except NotStarted:
+            raise
+        except Exception as error:
+            # Its text may quote the order, secrets and all.
+            log.exception("Launch %s could not be set up.", self.id)
+            why = f"The node could not set it up: {type(error).__name__}. Its worker's log has the rest."
+            raise NotStarted(Reason.NODE_FAULT, why) from None
 
     def _stage(self, order: wire.Order, spec: JobSpec, account: Account | None) -> tuple[list[str], Path]:
         """The command line and the working directory."""

@@ -2,16 +2,15 @@
 
 import os
 import shutil
-import tarfile
 from collections.abc import Callable
 from pathlib import Path
 
 from gpufleet.errors import UserError
 from gpufleet.files import relative_parts
 from gpufleet.spec import JobSpec, upload_digest
-from gpufleet.units import show_bytes
 from gpufleet.wire import Order
 from worker.accounts import Account
+from worker.archives import unpack
 from worker.supervisor.folder import LaunchFolder
 
 Fetch = Callable[[str, Path], None]
@@ -58,18 +57,6 @@ def hand_over(folder: LaunchFolder, account: Account) -> None:
     for path in folder.work.rglob("*"):
         os.chown(path, account.uid, account.gid, follow_symlinks=False)
     folder.work.chmod(0o711)
-
-
-def unpack(archive: Path, target: Path) -> None:
-    """The `data` filter refuses devices, and any path or link that leads out of `target`."""
-    try:
-        with tarfile.open(archive) as tar:
-            size = sum(member.size for member in tar)
-            if size > shutil.disk_usage(target).free:
-                raise UserError(f"Its code unpacks to {show_bytes(size)}, more than this node's free disk.")
-            tar.extractall(target, filter="data")
-    except (tarfile.TarError, EOFError) as error:
-        raise UserError(f"Its code could not be unpacked: {error}. Upload a plain tar archive.") from None
 
 
 def remove_tree(path: Path) -> None:
