@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import constants, get_session, try_to_load_from_cache
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
@@ -120,13 +120,36 @@ def reading(settings: AdapterSpec) -> Iterator[dict[str, Any]]:
             f"adapter.base_model: {name} is no folder on this host. Copy it there, or give a Hub name."
         )
     transformers.logging.disable_progress_bar()
+    options = {"revision": settings.revision or "main", "trust_remote_code": False}
     try:
-        yield {"revision": settings.revision or "main", "trust_remote_code": False}
+        yield options | {"local_files_only": bool(_cached_revision(settings)) and not _hub_answers()}
     except (OSError, ValueError) as error:
         raise TrainingError(
             f"adapter.base_model: can't load {name} as a causal language model. Check its name, and that "
             f"this host reaches huggingface.co or has it cached. ({str(error).splitlines()[0][:200]})"
         ) from None
+
+
+def _cached_revision(settings: AdapterSpec) -> str | None:
+    if os.path.isdir(settings.base_model):
+        return None
+    cached = try_to_load_from_cache(settings.base_model, "config.json", revision=settings.revision)
+    return Path(cached).parent.name if isinstance(cached, str) else None
+
+
+def _hub_answers() -> bool:
+    """On a host that is cut off, the library would retry for minutes over files that a model never had."""
+    try:
+        get_session().head(constants.ENDPOINT, timeout=10)
+    except Exception:  # Its HTTP client, and so the errors, differ between its versions.
+        return False
+    return True
+
+
+def read_model(name: str, options: dict[str, Any], **more: Any) -> Any:
+    # It also looks for an adapter beside the model, by options of their own.
+    beside = {"local_files_only": options["local_files_only"]}
+    return transformers.AutoModelForCausalLM.from_pretrained(name, adapter_kwargs=beside, **options, **more)
 
 
 def load_base(settings: AdapterSpec, device: torch.device) -> Base:
@@ -143,8 +166,8 @@ def load_base(settings: AdapterSpec, device: torch.device) -> Base:
     with reading(settings) as options:
         config = transformers.AutoConfig.from_pretrained(settings.base_model, **options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.base_model, config=config, **options)
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            settings.base_model, config=config, dtype=dtype, device_map=device, **options, **quantization
+        model = read_model(
+            settings.base_model, options, config=config, dtype=dtype, device_map=device, **quantization
         )
     if quantization and device.type == "cpu":
         for layer in model.modules():
@@ -152,7 +175,5 @@ def load_base(settings: AdapterSpec, device: torch.device) -> Base:
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
     base = Base(model, tokenizer, settings.gradient_checkpointing)
-    if not os.path.isdir(settings.base_model):
-        cached = try_to_load_from_cache(settings.base_model, "config.json", revision=settings.revision)
-        base.revision = Path(cached).parent.name if isinstance(cached, str) else None
+    base.revision = _cached_revision(settings)
     return base

@@ -19,7 +19,7 @@ from gpufleet.adapter_spec import AdapterSpec
 
 from ..errors import TrainingError
 from . import files, tokens
-from .base import choose_device, dtype_of, reading
+from .base import choose_device, dtype_of, read_model, reading
 
 
 def _load(adapter: Path, dtype: torch.dtype | str, device: torch.device) -> tuple[Any, Any]:
@@ -27,9 +27,7 @@ def _load(adapter: Path, dtype: torch.dtype | str, device: torch.device) -> tupl
     name = config["base_model_name_or_path"]
     with reading(AdapterSpec(base_model=name, revision=config["revision"], dataset="none")) as options:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-        base = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, device_map=device, **options
-        )
+        base = read_model(name, options, dtype=dtype, device_map=device)
     return PeftModel.from_pretrained(base, adapter), tokenizer
 
 
