@@ -20,6 +20,8 @@ from gpufleet import wire
 
 # A row that was changed by hand shows after this long, or up to twice that.
 KEEP_S = 300
+# Otherwise a process that reads a few nodes at a time would come to hold them all.
+DROP_UNUSED_AFTER_S = 30
 
 
 @dataclass
@@ -41,6 +43,7 @@ class _Kept(NamedTuple):
 
 
 _kept: dict[int, _Kept] = {}
+_used_s: dict[int, float] = {}
 # Requests that come together would each read the same nodes.
 _reading = threading.Lock()
 
@@ -60,6 +63,9 @@ def load_fleet(*, fresh: bool = False, **which: Any) -> list[NodeView]:
         stamps, now_s = rows.values(Node, "pk", "revision", "last_seen_at", **which), time.monotonic()
         stale = [pk for pk, *stamp in stamps if not _is_current(pk, stamp, now_s, lag_s)]
         _kept.update(_read(rows.select(Node, pk=stale), ()))
+        _used_s.update((pk, now_s) for pk, *_ in stamps)
+        for pk in [pk for pk, used_s in _used_s.items() if now_s > used_s + DROP_UNUSED_AFTER_S]:
+            del _kept[pk], _used_s[pk]
         return _by_name([_kept[pk].view for pk, *_ in stamps])
 
 
@@ -69,6 +75,7 @@ def load_node(node: Node) -> NodeView:
 
 def forget() -> None:
     _kept.clear()
+    _used_s.clear()
 
 
 def _by_name(views: list[NodeView]) -> list[NodeView]:

@@ -1,12 +1,14 @@
 """What a large fleet does less often, and what it still does at once."""
 
+import gc
 import itertools
+import weakref
 from datetime import timedelta
 
 import pytest
 from django.utils import timezone
 
-from fleet.inventory import backlog, pace
+from fleet.inventory import backlog, loading, pace
 from fleet.inventory.models import Node
 from fleet.jobs import sizing
 from fleet.jobs.models import Attempt
@@ -95,3 +97,12 @@ def test_in_a_long_queue_a_preview_goes_by_the_job_that_it_would_follow(api, hos
         and f"job {last}" in waiting["eta"]["basis"]
     )
     assert (free["eta"]["start_p50_s"], free["placement"]["nodes"]) == (0, ["birch"])
+
+
+def test_a_process_lets_go_of_the_nodes_that_it_no_longer_reads(host, monkeypatch):
+    host("birch"), host("cedar")
+    birch, cedar = (weakref.ref(view) for view in loading.load_fleet())
+    monkeypatch.setattr(loading, "DROP_UNUSED_AFTER_S", 0)
+    loading.load_fleet(name="cedar")
+    gc.collect()
+    assert birch() is None and cedar() is not None
