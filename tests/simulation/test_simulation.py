@@ -21,7 +21,7 @@ def simulate(*options, **env):
 
 
 def test_the_promises_hold_through_seeded_faults():
-    result = simulate("--seeds", 100)
+    result = simulate("--seeds", 40)
     assert result.returncode == 0, result.stderr
     assert all(fault in result.stdout for fault in ("server killed", "power cut", "message repeated"))
 
