@@ -5,17 +5,17 @@ it before 3.11.13. Here links are made last, so nothing is ever written through 
 """
 
 import errno
+import lzma
 import os
 import shutil
 import tarfile
 import zlib
-from gzip import BadGzipFile
 from pathlib import Path, PurePosixPath
 
 from gpufleet.errors import UserError
-from gpufleet.units import show_bytes
+from gpufleet.units import MIB, show_bytes
 
-_OF_THE_ARCHIVE = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ENOENT)
+_CLASHES = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ENOENT, errno.EMLINK)
 
 
 def unpack(archive: Path, target: Path) -> None:
@@ -23,15 +23,20 @@ def unpack(archive: Path, target: Path) -> None:
     try:
         with tarfile.open(archive) as tar:
             size = sum(member.size for member in tar)
+            # tarfile takes a damaged header for the end. Reading on also has the checksum checked.
+            if tar.fileobj and tar.fileobj.read(MIB).strip(b"\0"):
+                raise ValueError("it is damaged")
             if size > shutil.disk_usage(target).free:
                 raise UserError(f"Its code unpacks to {show_bytes(size)}, more than this node's free disk.")
             for member in tar:
                 _write(tar, member, target)
             _make_links([member for member in tar if member.issym()], target)
-    except (tarfile.TarError, BadGzipFile, EOFError, ValueError, OverflowError, zlib.error) as error:
+    except (tarfile.TarError, EOFError, ValueError, OverflowError, zlib.error, lzma.LZMAError) as error:
         raise _refusal(error) from None
     except OSError as error:
-        if error.errno in _OF_THE_ARCHIVE:
+        if error.errno is None:  # From gzip or bzip2.
+            raise _refusal(error) from None
+        if error.errno in _CLASHES:
             raise _refusal(f"{error.strerror}: {os.path.basename(error.filename)!r:.80}") from None
         raise
 
@@ -51,8 +56,11 @@ def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> None:
     path = _place(member.name, target)
     (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
     if member.islnk():
-        path.unlink(missing_ok=True)
-        os.link(_place(member.linkname, target), path)
+        if not (source := _place(member.linkname, target)).is_file():
+            raise ValueError(f"{member.name!r:.80} is a hard link to no file")
+        if source != path:
+            path.unlink(missing_ok=True)
+            os.link(source, path)
     elif member.isfile() and (content := tar.extractfile(member)):
         with content, path.open("wb") as file:
             shutil.copyfileobj(content, file)

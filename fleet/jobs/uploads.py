@@ -1,5 +1,6 @@
 """Checking the uploads that a job names."""
 
+import lzma
 import os
 import tarfile
 import zlib
@@ -50,7 +51,7 @@ def _check_code(upload: Upload, recipe: str | None) -> None:
     try:
         with tarfile.open(blob_path(upload.pk)) as tar:
             found = wanted is None or any(os.path.normpath(member.name) == wanted for member in tar)
-    except (tarfile.TarError, EOFError, OSError, zlib.error):
+    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError):
         raise InvalidInput(("code", "that upload is not a tar archive; upload a .tar or .tar.gz")) from None
     if not found:
         advice = "give its path within that folder, and see that no ignore file lists it"

@@ -1,4 +1,5 @@
 import io
+import random
 import stat
 import subprocess
 import tarfile
@@ -21,7 +22,7 @@ def test_what_tar_packed_comes_out_the_same_but_for_special_modes(tmp_path, code
     script = """
         mkdir -p from/deep/empty && cd from && echo hello > deep/a && touch -d @1000 deep/a && ln deep/a hard
         ln -s deep/a soft && ln -s ../deep deep/again && echo true > run && chmod 4777 run
-        tar czf ../a.tgz .
+        tar czf ../a.tgz . ./run
     """
     subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True)
     unpack(tmp_path / "a.tgz", code)
@@ -41,6 +42,7 @@ def test_what_tar_packed_comes_out_the_same_but_for_special_modes(tmp_path, code
         [("own", HARD, "../kept"), ("own", FILE, "")],
         [("here", LINK, "."), ("out", LINK, "here/../kept")],
         [("absolute", LINK, "/etc/passwd")],
+        [("a/b", FILE, ""), ("c", HARD, "a")],
         [("pipe", PIPE, "")],
         [("a", FILE, ""), ("a/b", FILE, "")],
         [("x" * 300, FILE, "")],
@@ -58,3 +60,15 @@ def test_an_archive_cant_reach_outside_its_folder(tmp_path, code, entries):
         unpack(tmp_path / "a.tar", code)
     assert {path.name for path in tmp_path.iterdir()} == {"a.tar", "code", "kept"}
     assert (tmp_path / "kept").read_text() == "as it was"
+
+
+@pytest.mark.parametrize("compression", ["gz", "bz2", "xz"])
+def test_a_damaged_archive_is_the_jobs_fault_and_not_the_nodes(tmp_path, code, compression):
+    (tmp_path / "data").write_bytes(random.Random(0).randbytes(150_000).hex().encode())
+    with tarfile.open(archive := tmp_path / "a", f"w:{compression}") as tar:
+        for name in "abcd":
+            tar.add(tmp_path / "data", name)
+    packed = archive.read_bytes()
+    archive.write_bytes(packed[:-20_000] + b"\xff" * 5000)
+    with pytest.raises(UserError, match="could not be unpacked"):
+        unpack(archive, code)
