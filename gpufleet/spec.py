@@ -206,14 +206,21 @@ class JobSpec(Strict):
         resources = data.get("resources") or {}
         if isinstance(resources, dict) and resources.get("gpus") is None:
             resources = {**resources, "gpus": 1}
-        return {**data, "resources": resources, "time_limit": data.get("time_limit") or f"{HOLD_S}s"}
+        limit = f"{HOLD_S}s" if data.get("time_limit") in (None, "") else data["time_limit"]
+        return {**data, "resources": resources, "time_limit": limit}
 
     def variants(self) -> list[tuple[Point, Self]]:
         """The jobs of a sweep, each with its own values."""
         found = []
         for point, job in sweeps.expand(self.to_json()):
             try:
-                found.append((point, self.parse(job)))
+                found.append((point, one := self.parse(job)))
+                if (
+                    self.early_stopping
+                    and one.adapter
+                    and (one.trains_in_parallel or one.adapter.validation == 0)
+                ):
+                    raise InvalidInput(("early_stopping", "needs one card and a validation split; remove it"))
             except InvalidInput as error:
                 said = ((where, f"{what} (with {sweeps.label(point)})") for where, what in error.problems)
                 raise InvalidInput(*said) from None
@@ -285,7 +292,8 @@ class JobSpec(Strict):
             raise InvalidField((f"env.{both[0]}", "is also among the secrets; remove it here"))
         for name in re.findall(r"\{data\.([\w.-]+)\}", f"{self.command} {self.env}"):
             if name not in self.datasets and not self.sweep:
-                raise InvalidField(("datasets", f"lacks {name}, which {{data.{name}}} stands for; add it"))
+                remedy = "add it" if name == name.lower() else "write names in lower case"
+                raise InvalidField(("datasets", f"lacks {name}, which {{data.{name}}} stands for; {remedy}"))
         if self.code is not None and self.workdir is not None:
             raise InvalidField(("workdir", "can't be used with code; keep one of the two"))
         if self.workdir is not None and not self.workdir.startswith("/"):

@@ -15,6 +15,8 @@ from gpufleet.errors import InvalidField
 MAX_JOBS = 1000
 _OF_THE_WHOLE_SWEEP = ("sweep", "early_stopping", "max_parallel")
 _REQUIRED = ("base_model", "dataset", "entry")
+# Other settings are checked against these.
+_SIZES = ("resources.gpus", "resources.nodes")
 _SECTIONS = ("adapter", "ddp", "resources", "env")
 _SWEPT_AS_THEY_ARE = ("priority", "time_limit", "retries")
 
@@ -45,7 +47,8 @@ def checked(job: _Job) -> _Job:
             advice = f"write {{{key}}} in command or env, or name a setting such as adapter.lr"
             raise InvalidField((f"sweep.{key!s:.60}", f"is used nowhere; {advice}"))
     for key, value in next(_points(sweep)).items():
-        if (path := _path(job, key)) and path[-1] in _REQUIRED:
+        is_size = key in _SIZES and all(key in point for point in _points(sweep))
+        if (path := _path(job, key)) and (is_size or path[-1] in _REQUIRED):
             _section(job, path).setdefault(path[-1], value)
     return job
 

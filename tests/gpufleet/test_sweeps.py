@@ -36,6 +36,12 @@ def test_any_setting_can_be_swept_even_one_that_the_job_leaves_out():
     ]
 
 
+def test_the_cards_can_be_swept_beside_settings_that_need_them():
+    jobs = variants(command="f", resources={"gpu_types": ["a100"]}, sweep={"resources.gpus": [1, 2]})
+    jobs += variants(**ADAPTER, ddp={"policy": "cadence"}, sweep={"resources.gpus": [2, 4]})
+    assert [job.resources.gpus for job in jobs] == [1, 2, 2, 4]
+
+
 def test_a_list_gives_just_its_settings():
     jobs = variants(**ADAPTER, sweep=[{"rank": 2, "lr": "1e-3"}, {"rank": 4}])
     assert [(job.adapter.rank, job.adapter.lr) for job in jobs] == [(2, 1e-3), (4, 2e-4)]
@@ -52,6 +58,8 @@ def test_a_list_gives_just_its_settings():
         ({"command": "f {x}", "sweep": {"x": [float("nan")]}}, "finite number"),
         ({**ADAPTER, "sweep": "lr"}, "must be a grid"),
         ({**ADAPTER, "early_stopping": True}, "needs a sweep"),
+        ({**ADAPTER, "early_stopping": True, "sweep": {"validation": [4, 0]}}, "with validation=0"),
+        ({**ADAPTER, "early_stopping": True, "sweep": {"resources.gpus": [1, 2]}}, "with gpus=2"),
     ],
 )
 def test_a_bad_sweep_is_refused(job, words):
