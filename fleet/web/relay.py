@@ -15,6 +15,7 @@ from gpufleet.connection import API
 
 _OF_THE_WHOLE_FLEET = {"/", "/jobs", "/timeline", "/metrics", f"{API}/metrics", f"{API}/nodes"}
 _OF_THE_CONNECTION = {b"connection", b"content-length", b"transfer-encoding", b"date", b"x-forwarded-for"}
+_TIMEOUTS_S = {"connect": 2, "read": 30, "write": 5, "pool": 5}
 
 
 @cache
@@ -31,8 +32,13 @@ async def passed_on(scope: Scope, send: Send) -> bool:
     target = scope["path"].encode() + b"?" + scope["query_string"]
     headers = [pair for pair in scope["headers"] if pair[0] not in _OF_THE_CONNECTION]
     headers += [(b"x-forwarded-for", scope["client"][0].encode())] if scope["client"] else []
+    if scope["scheme"] == "https":
+        headers = [pair for pair in headers if pair[0] != b"x-forwarded-proto"]
+        headers.append((b"x-forwarded-proto", b"https"))
     url = f"http://127.0.0.1:{settings.READER_PORT}"
-    request = httpx2.Request("GET", url, headers=headers, extensions={"target": target})
+    request = httpx2.Request(
+        "GET", url, headers=headers, extensions={"target": target, "timeout": _TIMEOUTS_S}
+    )
     try:
         answer = await _transport().handle_async_request(request)
         body = await answer.aread()

@@ -13,7 +13,7 @@ import psycopg
 import pytest
 import redis
 
-from tests.e2e.test_server import cookie, live
+from tests.e2e.test_server import cookie, live, tls_options
 from tests.support import services
 from tests.support.lab import Lab, Process, free_port
 from tests.support.waiting import alive, until
@@ -191,3 +191,24 @@ def test_the_control_planes_tests_pass_on_postgresql():
         env["GPUFLEET_DATABASE_URL"] = database.url
         result = subprocess.run(argv, env=env, cwd=CHECKOUT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-20000:]
+
+
+def test_a_large_fleets_overview_is_drawn_by_another_process_also_over_tls(tmp_path):
+    public = {"GPUFLEET_PUBLIC_URL": "https://lab.example"}
+    with (
+        services.stack() as stack,
+        Lab(tmp_path, *tls_options(tmp_path), env=stack.env | public, command="server") as lab,
+    ):
+        joining = {"Authorization": f"Bearer {lab.post('/join-tokens', uses=101)['token']}"}
+        for number in range(101):
+            node = {"protocol": 2, "name": f"node-{number}", "credential": f"{number:032}"}
+            lab.http.post("/worker/enrol", headers=joining, json=node).raise_for_status()
+        lab.http.get(lab.printed_link.replace("https://lab.example", lab.url))
+        reader = sorted(child.pid for child in psutil.Process(lab.server.popen.pid).children())[2]
+
+        def drawn_by_the_reader():
+            page = lab.http.get(f"{lab.url}/")
+            assert page.status_code == 200 and "node-0" in page.text
+            return any(line["pid"] == reader and line.get("route") == "/" for line in logged(lab.server))
+
+        until(drawn_by_the_reader)

@@ -102,13 +102,17 @@ def test_a_second_server_on_the_same_home_or_port_says_what_to_do(server, tmp_pa
     assert "give another --port" in server.cli("up", "--home", tmp_path, "--port", port, check=False).stderr
 
 
-def test_with_tls_the_cli_and_the_workers_use_it(new_lab, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+def tls_options(folder):
+    cert, key = folder / "cert.pem", folder / "key.pem"
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=lab.example"
     subprocess.run(
         [program("openssl", "openssl"), *request.split(), "-keyout", key, "-out", cert], check=True
     )
-    lab = new_lab("--tls-cert", cert, "--tls-key", key, worker=True)
+    return "--tls-cert", cert, "--tls-key", key
+
+
+def test_with_tls_the_cli_and_the_workers_use_it(new_lab, tmp_path):
+    lab = new_lab(*tls_options(tmp_path), worker=True)
     assert lab.url.startswith("https://")
     assert lab.cli("run", "--wait", "--", "echo", "over TLS").stdout == "over TLS\n"
     untrusting = lab.cli("login", lab.url, "--token", lab.connection.token, check=False)
