@@ -51,6 +51,9 @@ def _server(home: Path, options: dict[str, Any]) -> None:
 def _backup(home: Path, options: dict[str, Any]) -> None:
     if not (home / "secret_key").exists():
         raise UserError(f"No server has used {home}. Give the server's --home.")
+    if not (home / "vault_key").exists():
+        # The server has its key in the environment. One made here would pass for it.
+        os.environ.setdefault("GPUFLEET_VAULT_KEY", "a backup decrypts nothing")
     _set_up()
     from fleet.data.backup import back_up
 

@@ -26,7 +26,7 @@ _ROWS_AT_ONCE = 500
 
 
 def restore(source: Path, pause_queue: bool) -> str:
-    """The rows come last, in one transaction. So a restore that fails can simply be run again."""
+    """The rows come last, in one transaction. So a restore that fails before then can be run again."""
     try:
         with zipfile.ZipFile(source) as zipped:
             manifest = _manifest_of(zipped)
@@ -34,7 +34,6 @@ def restore(source: Path, pause_queue: bool) -> str:
             _unpack(zipped)
             _migrate_to(manifest.migrations)
             _load(zipped, manifest)
-        call_command("migrate", verbosity=0, skip_checks=True)
     except (
         zipfile.BadZipFile,
         zlib.error,
@@ -43,7 +42,7 @@ def restore(source: Path, pause_queue: bool) -> str:
         ValidationError,
         json.JSONDecodeError,
     ) as error:
-        cause = str(error).splitlines()[0]
+        cause = str(error).partition("\n")[0] or "it ends early"
         raise UserError(
             f"{source} is not a whole backup ({cause}). Give a file that `gpufleet backup` wrote."
         ) from None
@@ -53,6 +52,13 @@ def restore(source: Path, pause_queue: bool) -> str:
         ) from None
     except OSError as error:
         raise UserError(f"Can't restore {source}: {error}. Check the path and the free space.") from None
+    try:
+        call_command("migrate", verbosity=0, skip_checks=True)
+    except DatabaseError as error:
+        raise UserError(
+            f"The backup is in, but could not be brought up to this version: {error}. "
+            "Correct that, and restore it into another empty database."
+        ) from None
     said = [f"Restored the state of {manifest.made_at:%Y-%m-%d %H:%M} UTC, with {manifest}."]
     if pause_queue:
         said.append(f"Paused {lifecycle.pause_queue()} queued job(s). `gpufleet resume` lets them go.")

@@ -63,6 +63,13 @@ def test_a_restore_can_pause_the_jobs_that_may_have_run_since(server, backup, tm
         until(lambda: "paused" in lab.job(waiting)["placement"]["summary"])
 
 
+def test_a_backup_invents_no_vault_key_for_a_server_that_was_given_one(tmp_path):
+    with Lab(tmp_path / "lab", env={"GPUFLEET_VAULT_KEY": "a long random text"}) as lab:
+        lab.cli("backup", tmp_path / "b.zip", "--home", lab.home)
+        restored = lab.cli("restore", tmp_path / "b.zip", "--home", tmp_path / "new")
+    assert "need the GPUFLEET_VAULT_KEY" in restored.stdout
+
+
 def test_a_backup_overwrites_nothing_and_a_restore_spares_a_running_server(server, backup):
     assert "exists already" in server.cli("backup", backup, "--home", server.home, check=False).stderr
     assert "another --home" in server.cli("restore", backup, "--home", server.home, check=False).stderr
