@@ -63,10 +63,11 @@ def load_fleet(*, fresh: bool = False, **which: Any) -> list[NodeView]:
         stamps, now_s = rows.values(Node, "pk", "revision", "last_seen_at", **which), time.monotonic()
         stale = [pk for pk, *stamp in stamps if not _is_current(pk, stamp, now_s, lag_s)]
         _kept.update(_read(rows.select(Node, pk=stale), ()))
-        _used_s.update((pk, now_s) for pk, *_ in stamps)
+        found_now = [pk for pk, *_ in stamps if pk in _kept]
+        _used_s.update(dict.fromkeys(found_now, now_s))
         for pk in [pk for pk, used_s in _used_s.items() if now_s > used_s + DROP_UNUSED_AFTER_S]:
             del _kept[pk], _used_s[pk]
-        return _by_name([_kept[pk].view for pk, *_ in stamps])
+        return _by_name([_kept[pk].view for pk in found_now])
 
 
 def load_node(node: Node) -> NodeView:
@@ -74,6 +75,7 @@ def load_node(node: Node) -> NodeView:
 
 
 def forget() -> None:
+    """For tests, which put one database in the place of another."""
     _kept.clear()
     _used_s.clear()
 

@@ -5,7 +5,6 @@ import socket
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import psycopg
 from django.conf import settings
@@ -17,8 +16,9 @@ from fleet.accounts import tokens
 from fleet.accounts.models import User
 from fleet.data import schema
 from fleet.launcher import serving
+from fleet.launcher.first_admin import admin_client
 from fleet.leadership import own_session
-from gpufleet.connection import Connection, is_loopback, saved_path
+from gpufleet.connection import Connection, is_loopback
 from gpufleet.errors import UserError
 
 _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -60,7 +60,7 @@ def open_up(options: Options) -> Opened:
             schema.check_known(schema.applied(), "This database")
             call_command("migrate", verbosity=0, skip_checks=True)
             local_url = _url(options, _EVERY_ADDRESS.get(options.host, options.host), port)
-            admin, client = _admin_client(local_url, options)
+            admin, client = admin_client(local_url, options.tls_cert)
     except (DatabaseError, psycopg.Error) as error:
         raise UserError(f"Can't use the database: {error}. Check GPUFLEET_DATABASE_URL.") from None
     public_host = socket.getfqdn() if options.host in _EVERY_ADDRESS else options.host
@@ -108,36 +108,3 @@ def _one_server_at_a_time() -> Iterator[None]:
 
 def _url(options: Options, host: str, port: int) -> str:
     return f"{'https' if options.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-
-
-def _admin_client(url: str, options: Options) -> tuple[User, Connection]:
-    """The admin in client.json, with the same token as long as that is valid."""
-    path = settings.HOME / "client.json"
-    saved = Connection.load(path)
-    admin = tokens.user_of(saved.token) if saved else None
-    if saved and admin and admin.is_superuser:
-        token = saved.token
-    else:
-        admin = (
-            User.objects.filter(is_superuser=True, is_active=True).order_by("pk").first() or _first_admin()
-        )
-        token = tokens.issue_token(admin, "client.json of the server")
-    client = Connection(url, token, options.tls_cert and str(Path(options.tls_cert).resolve()))
-    client.save(path)
-    try:
-        client.save(saved_path("local"))
-        if (login := Connection.load(saved_path("login"))) and login.url != url:
-            print(f"The CLI is logged in to {login.url}. After `gpufleet logout` it uses this server.")
-    except (OSError, UserError) as error:
-        print(
-            f"Note: the CLI won't find this server by itself ({error}). Its address and token are in {path}."
-        )
-    return admin, client
-
-
-def _first_admin() -> User:
-    """With no password: the way in is the login link. Whoever can read the home can have one."""
-    admin = User.objects.filter(username="admin").first() or User.objects.create_user("admin")
-    admin.is_superuser = admin.is_active = True
-    admin.save()
-    return admin

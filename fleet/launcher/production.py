@@ -1,17 +1,13 @@
 """`gpufleet server`: processes that answer requests, plan and forecast, and a parent that restarts them."""
 
 import asyncio
-import contextlib
 import gc
 import importlib
 import logging
 import os
-import signal
-import threading
-import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 from urllib.parse import urlsplit
 
 import redis
@@ -21,13 +17,11 @@ from django.db import connection
 from fleet import background, news
 from fleet.inventory import pace
 from fleet.launcher import serving
+from fleet.launcher.children import Children
 from fleet.launcher.opening import Options, open_up
 from gpufleet.errors import UserError
 
 log = logging.getLogger(__name__)
-RESTART_AFTER_S = 0.5
-STOP_WITHIN_S = 8
-_Role = Callable[[], object]
 
 
 def serve(options: Options, processes: int) -> None:
@@ -66,7 +60,7 @@ def serve(options: Options, processes: int) -> None:
         partial(do_duty, background.start_planning, 0),
         partial(do_duty, background.start_forecasting, 19),
     )
-    _Children([*duties, read_the_fleet, *[answer_requests] * processes]).keep_running()
+    Children([*duties, read_the_fleet, *[answer_requests] * processes]).keep_running()
     log.info("Stopped. Running jobs go on, and are picked up at the next start.")
 
 
@@ -88,56 +82,3 @@ def _check_redis() -> None:
         return
     if not urlsplit(settings.REDIS_URL).password:
         log.warning("Redis has no password, so whoever reaches it can read every queue. Set its requirepass.")
-
-
-class _Children:
-    def __init__(self, roles: list[_Role]) -> None:
-        # Each child reads this pipe, and so learns when the parent is gone, even by SIGKILL.
-        self._their_end, self._our_end = os.pipe()
-        self._stopping = False
-        self._roles: dict[int, _Role] = {}
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._stop)
-        signal.signal(signal.SIGALRM, lambda *_: self._signal_all(signal.SIGKILL))
-        for role in roles:
-            self._start(role)
-
-    def keep_running(self) -> None:
-        while self._roles:
-            pid, status = os.wait()
-            if (role := self._roles.pop(pid, None)) and not self._stopping:
-                log.warning(
-                    "Process %s ended with %s; starting another.", pid, os.waitstatus_to_exitcode(status)
-                )
-                time.sleep(RESTART_AFTER_S)
-                self._start(role)
-
-    def _start(self, role: _Role) -> None:
-        if not self._stopping:
-            self._roles[os.fork() or self._become(role)] = role
-
-    def _become(self, role: _Role) -> NoReturn:
-        try:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
-                signal.signal(number, signal.SIG_DFL)
-            os.close(self._our_end)
-            threading.Thread(target=self._leave_with_parent, daemon=True).start()
-            role()
-        except Exception:
-            log.exception("A server process failed.")
-        finally:
-            os._exit(1)
-
-    def _leave_with_parent(self) -> None:
-        os.read(self._their_end, 1)
-        os._exit(0)
-
-    def _stop(self, *_: object) -> None:
-        self._stopping = True
-        signal.alarm(STOP_WITHIN_S)
-        self._signal_all(signal.SIGTERM)
-
-    def _signal_all(self, number: signal.Signals) -> None:
-        for pid in self._roles:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)

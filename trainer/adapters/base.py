@@ -173,7 +173,7 @@ def load_base(settings: AdapterSpec, device: torch.device) -> Base:
         for layer in model.modules():
             # Its fastest CPU kernel repacks the weights for inference, and has no backward pass.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
-                layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+                layer.support_avx512bf16_for_cpu = False
     base = Base(model, tokenizer, settings.gradient_checkpointing)
     base.revision = _cached_revision(settings)
     return base

@@ -1,0 +1,43 @@
+"""The admin that a server starts with, and the credentials by which the CLI on its host finds it."""
+
+from pathlib import Path
+
+from django.conf import settings
+
+from fleet.accounts import tokens
+from fleet.accounts.models import User
+from gpufleet.connection import Connection, saved_path
+from gpufleet.errors import UserError
+
+
+def admin_client(url: str, tls_cert: str | None) -> tuple[User, Connection]:
+    """The admin in client.json, with the same token as long as that is valid."""
+    path = settings.HOME / "client.json"
+    saved = Connection.load(path)
+    admin = tokens.user_of(saved.token) if saved else None
+    if saved and admin and admin.is_superuser:
+        token = saved.token
+    else:
+        admin = (
+            User.objects.filter(is_superuser=True, is_active=True).order_by("pk").first() or _first_admin()
+        )
+        token = tokens.issue_token(admin, "client.json of the server")
+    client = Connection(url, token, tls_cert and str(Path(tls_cert).resolve()))
+    client.save(path)
+    try:
+        client.save(saved_path("local"))
+        if (login := Connection.load(saved_path("login"))) and login.url != url:
+            print(f"The CLI is logged in to {login.url}. After `gpufleet logout` it uses this server.")
+    except (OSError, UserError) as error:
+        print(
+            f"Note: the CLI won't find this server by itself ({error}). Its address and token are in {path}."
+        )
+    return admin, client
+
+
+def _first_admin() -> User:
+    """With no password: the way in is the login link. Whoever can read the home can have one."""
+    admin = User.objects.filter(username="admin").first() or User.objects.create_user("admin")
+    admin.is_superuser = admin.is_active = True
+    admin.save()
+    return admin
