@@ -45,7 +45,9 @@ def test_a_container_gets_its_secret_data_and_output_folder_and_goes_with_its_jo
     lab.http.put("/datasets/scans", json={"paths": {"*": str(tmp_path)}})
     script = 'trap "" TERM; touch {data.scans}/x "$GPUFLEET_OUTPUT_DIR/made"; echo "$KEY ${#KEY}"; sleep 600'
     job = lab.submit(script, environment=f"image:{IMAGE}", secrets=["KEY"], datasets=["scans"], grace="0.5s")
-    lab.printed(job, r"Read-only file system\n\*\*\* 7")
+    # The engine copies the two streams apart, so either may come first.
+    lab.printed(job, "Read-only file system")
+    lab.printed(job, r"\*\*\* 7")
     assert podman("ps", "--quiet").stdout
     lab.post(f"/jobs/{job}/cancel")
     assert lab.ended(job)["state"] == "cancelled"
