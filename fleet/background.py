@@ -77,7 +77,8 @@ def _start(loops: list[Loop], duty: leadership.Duty) -> None:
 def tune_interpreter() -> None:
     # A full collection would otherwise walk all of Django now and then, and stall every request meanwhile.
     gc.freeze()
-    gc.set_threshold(150_000, 2, 2)
+    # Each request leaves a cycle that holds its answer. Sweeping often is cheap where no whole fleet is kept.
+    gc.set_threshold(5000 if settings.READER_PORT else 150_000, 2, 2)
     # glibc gives each thread a heap of its own, and each keeps the room of the largest answer that it made.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
