@@ -100,7 +100,7 @@ class Trial:
         with self._occupied(SLOTS):
             for _ in range(QUEUED + 200):
                 began_s = time.perf_counter()
-                self._submit(":")
+                self._submit("true")
                 times.append(time.perf_counter() - began_s)
         return 1000 * statistics.median(times[QUEUED:])
 

@@ -111,7 +111,7 @@ def slurm(folder: Path) -> Iterator[Submit]:
     env = {"PATH": "/usr/sbin:/usr/bin:/bin", "SLURM_CONF": str(folder / "slurm.conf")}
 
     def call(*argv: str) -> str:
-        return subprocess.run(argv, env=env, cwd=folder, capture_output=True, text=True, check=True).stdout
+        return subprocess.check_output(argv, env=env, cwd=folder, text=True)
 
     files = [f"--{name}-file={folder / f'munge.{name}'}" for name in ("key", "pid", "seed")]
     with _running(["munged", "-F", "-f", f"--socket={munge}", *files], env, folder / "munged.log"):
