@@ -4,12 +4,15 @@ The ORM takes several times as long to build a simple query as the database take
 A condition is a field with a value, a list or set of values, or None. Everywhere else, use the ORM.
 """
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.db.models import Field, Model
+from django.db.models import Field, JSONField, Model
+from django.db.models.base import ModelState
+from pydantic_core import from_json
 
 M = TypeVar("M", bound=Model)
 _MANY = (list, set, frozenset)
@@ -29,8 +32,14 @@ def cursor_of(database: Any) -> Any:
 
 
 def select(model: type[M], **where: Any) -> list[M]:
-    names = _names(model)
-    return [model.from_db(DEFAULT_DB_ALIAS, names, row) for row in values(model, *names, **where)]
+    """Sends no signal, and calls no `__init__`."""
+    names, found = _names(model), []
+    for row in values(model, *names, **where):
+        found.append(one := model.__new__(model))
+        one._state = state = ModelState()
+        state.adding, state.db = False, DEFAULT_DB_ALIAS
+        one.__dict__.update(zip(names, row, strict=True))
+    return found
 
 
 def first(model: type[M], **where: Any) -> M | None:
@@ -192,5 +201,19 @@ def _readers(model: type[Model], names: tuple[str, ...]) -> list[tuple[int, Call
     return [
         (at, read, one)
         for at, one in enumerate(columns)
-        for read in (*database.ops.get_db_converters(one), *one.get_db_converters(database))
+        for read in (
+            [_read_json]
+            if isinstance(one.target, JSONField)
+            else database.ops.get_db_converters(one) + one.get_db_converters(database)
+        )
     ]
+
+
+def _read_json(text: str | None, *_: object) -> Any:
+    """Quicker than `json`, and rows share their keys. It refuses deep nesting and lone surrogates."""
+    if text is None:
+        return None
+    try:
+        return from_json(text, cache_strings="keys")
+    except ValueError:
+        return json.loads(text)

@@ -1,13 +1,30 @@
-"""Django's PostgreSQL backend, with a cheaper check of pooled connections, and prepared statements."""
+"""Django's PostgreSQL backend, with prepared statements, and cheaper times and checks of connections."""
 
 import select
+from datetime import UTC, datetime
 from typing import Any
 
 import psycopg
 from django.db.backends.postgresql import base
+from psycopg.abc import Buffer
+from psycopg.adapt import Loader
+
+
+class _TimeLoader(Loader):
+    """Django's own takes each time apart in Python. It keeps its connections in UTC."""
+
+    timezone = UTC
+
+    def load(self, data: Buffer) -> datetime:
+        return datetime.fromisoformat(str(data, "ascii"))
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
+    def get_connection_params(self) -> dict[str, Any]:
+        params = super().get_connection_params()
+        params["context"].register_loader("timestamptz", _TimeLoader)
+        return params
+
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
         """The pool's own check costs a round trip, and pauses longer after each dead connection it finds."""
         pool: Any = self.pool

@@ -1,0 +1,27 @@
+import datetime as dt
+import json
+
+import pytest
+from django.db import connection
+
+from fleet import rows
+from fleet.inventory.models import Node
+
+pytestmark = pytest.mark.django_db
+
+
+def stored(row):
+    return {name: value for name, value in vars(row).items() if name != "_state"}
+
+
+@pytest.mark.parametrize("microsecond", [0, 120000, 123456])
+@pytest.mark.parametrize("value", [None, 0.1 + 0.2, 2**70, 'é😀"\\', [{}], json.loads("[" * 300 + "]" * 300)])
+def test_a_row_is_read_as_the_orm_reads_it(value, microsecond):
+    seen = dt.datetime(2026, 3, 29, 2, 30, 0, microsecond, dt.timezone(dt.timedelta(hours=5, minutes=30)))
+    pk = Node.objects.create(name="one", facts={"value": value}, last_seen_at=seen).pk
+
+    ours = rows.get(Node, pk)
+
+    assert stored(ours) == stored(Node.objects.get(pk=pk))
+    assert (ours.facts, ours.last_seen_at, ours.last_seen_at.tzinfo) == ({"value": value}, seen, dt.UTC)
+    assert (ours._state.adding, ours._state.db) == (False, connection.alias)
