@@ -2,7 +2,7 @@
 
 import select
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 import psycopg
 from django.db.backends.postgresql import base
@@ -19,11 +19,21 @@ class _TimeLoader(Loader):
         return datetime.fromisoformat(str(data, "ascii"))
 
 
+class _OrmCursor(psycopg.ClientCursor[Any]):
+    def execute(self, *arguments: Any, **options: Any) -> Self:
+        """A connection that prepares statements would keep the last hundred of these, values and all."""
+        threshold, self.connection.prepare_threshold = self.connection.prepare_threshold, None
+        try:
+            return super().execute(*arguments, **options)
+        finally:
+            self.connection.prepare_threshold = threshold
+
+
 class DatabaseWrapper(base.DatabaseWrapper):
     def get_connection_params(self) -> dict[str, Any]:
         params = super().get_connection_params()
         params["context"].register_loader("timestamptz", _TimeLoader)
-        return params
+        return params | {"cursor_factory": _OrmCursor}
 
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
         """The pool's own check costs a round trip, and pauses longer after each dead connection it finds."""

@@ -1,5 +1,7 @@
 import datetime as dt
+import gc
 import json
+import tracemalloc
 
 import pytest
 from django.db import connection
@@ -25,3 +27,16 @@ def test_a_row_is_read_as_the_orm_reads_it(value, microsecond):
     assert stored(ours) == stored(Node.objects.get(pk=pk))
     assert (ours.facts, ours.last_seen_at, ours.last_seen_at.tzinfo) == ({"value": value}, seen, dt.UTC)
     assert (ours._state.adding, ours._state.db) == (False, connection.alias)
+
+
+def test_a_connection_does_not_keep_the_values_of_past_statements():
+    tracemalloc.start()
+    try:
+        for number in range(20):
+            Node.objects.filter(name="none").update(facts=[number, "x" * 10**6])
+        gc.collect()
+        kept_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert kept_bytes < 5 * 10**6
