@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from contextlib import nullcontext
 from typing import Any
 
 from a2wsgi import WSGIMiddleware
@@ -10,6 +11,7 @@ from django.core.wsgi import get_wsgi_application
 
 from fleet.web.bare import BareHandler, InOneGo
 from fleet.web.bodies import Receive, Scope, Send, header, limit_bodies
+from fleet.web.precedence import Precedence
 from fleet.web.turns import LongReadsInTurn
 from gpufleet.connection import API
 from gpufleet.wire import MACHINE_HEADER
@@ -28,19 +30,24 @@ from fleet.web import relay  # noqa: E402
 # own, so that no number of slow downloads makes a node look offline.
 _bare: Any = BareHandler()
 _answer_sync = InOneGo(_bare, threads=3)
+_precedence = Precedence(reports_at_once=3)
 _claims = limit_bodies(InOneGo(_bare, threads=2))
 _transfers = limit_bodies(WSGIMiddleware(_bare, workers=10))
 _people = limit_bodies(WSGIMiddleware(LongReadsInTurn(_django), workers=24))
 # A thread each, so that the process still shows as alive while the database keeps the others waiting.
 _checks = {path: limit_bodies(InOneGo(_bare, threads=1)) for path in ("/healthz", "/readyz")}
 _CLAIM = re.compile(rf"{API}/worker/launches/[^/]+/claim$")
+_TELLS_OF_AN_END = re.compile(rb'"ending":\s*\{')
 OUTSIDE_DJANGO = {("websocket", "/live"): sockets, ("http", f"{API}/worker/messages"): mailboxes.long_poll}
 
 
 @limit_bodies
 async def _syncs(scope: Scope, receive: Receive, send: Send) -> None:
+    patience_s = pace.last_patience_s()
+    can_wait = patience_s and not _TELLS_OF_AN_END.search((await receive())["body"])
     with backlog.noted(header(scope, "authorization").removeprefix("Bearer "), header(scope, MACHINE_HEADER)):
-        await _answer_sync(scope, receive, send)
+        async with _precedence.report(patience_s) if can_wait else nullcontext():
+            await _answer_sync(scope, receive, send)
 
 
 async def application(scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,7 +66,8 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
     elif scope["path"].startswith(f"{API}/worker/"):
         await _transfers(scope, receive, send)
     elif not await relay.passed_on(scope, send):
-        await _people(scope, receive, send)
+        with _precedence.call() if scope["path"].startswith(API) else nullcontext():
+            await _people(scope, receive, send)
 
 
 async def _lifespan(receive: Receive, send: Send) -> None:

@@ -44,7 +44,16 @@ def is_large() -> bool:
 
 def least_gap_s() -> float:
     """Between two reports of a node that has only new output or new readings."""
-    return min(_nodes.get() / SYNCS_PER_S, float(settings.OFFLINE_AFTER_S) / 3)
+    return _gap_s(_nodes.get())
+
+
+def _gap_s(nodes: int) -> float:
+    return min(nodes / SYNCS_PER_S, float(settings.OFFLINE_AFTER_S) / 3)
+
+
+def last_patience_s() -> float:
+    """How long a report may wait for people's calls. Without asking the database, as an event loop must."""
+    return gap_s / 2 if (gap_s := _gap_s(_nodes.last)) > 1 else 0
 
 
 def interval_s() -> float:
