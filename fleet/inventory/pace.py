@@ -34,6 +34,10 @@ _nodes = _Count(Node.objects.filter(retired_at=None).exclude(credential_digest="
 _jobs = _Count(Job.objects.filter(state__in=ACTIVE), every_s=30)
 
 
+def enrolled_nodes() -> int:
+    return _nodes.get()
+
+
 def active_jobs() -> int:
     return _jobs.get()
 

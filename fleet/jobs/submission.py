@@ -136,7 +136,8 @@ def _sent_before(model: type[Sent], owner: User, spec: JobSpec, key: str) -> Sen
 def _drafts(owner: User, specs: list[JobSpec]) -> list[tuple[Job, list[str]]]:
     """Nothing is refused, and nothing chosen for the user, but by the whole fleet as it is now."""
     asked = [spec.resources or Resources() for spec in specs]
-    if pace.is_large() and not (specs[0].adapter or any(one.node or one.vram == "auto" for one in asked)):
+    needs_all = specs[0].adapter or any(one.node or one.vram == "auto" for one in asked)
+    if pace.enrolled_nodes() > sizing.SAMPLED and not needs_all:
         with contextlib.suppress(InvalidInput):
             return [_draft(owner, spec, Hardware.sample()) for spec in specs]
     hardware = Hardware.of(load_fleet())

@@ -2,6 +2,7 @@ import pytest
 
 from fleet.accounts.models import User
 from fleet.inventory import history, loading
+from fleet.jobs import sizing
 from fleet.jobs.planning import snapshots
 from tests.fleet.standins import Api, Host
 
@@ -12,6 +13,7 @@ def empty_server(db, settings, tmp_path):
     settings.ALLOWED_HOSTS = ["testserver"]
     snapshots.shared.cache_clear()
     loading.forget()
+    sizing._sample_in.cache_clear()
     history._open.clear()
 
 

@@ -10,7 +10,6 @@ from django.utils import timezone
 
 from fleet.inventory import backlog, loading, pace
 from fleet.inventory.models import Node
-from fleet.jobs import sizing
 from fleet.jobs.models import Attempt
 from fleet.jobs.planning import previews
 from gpufleet import wire
@@ -20,7 +19,7 @@ from tests.fleet.standins import card
 @pytest.fixture
 def large(monkeypatch):
     monkeypatch.setattr(pace, "least_gap_s", lambda: 5)
-    sizing._sample_in.cache_clear()
+    monkeypatch.setattr(pace, "enrolled_nodes", lambda: 500)
 
 
 def test_one_reading_in_six_stands_for_all_in_a_jobs_figures(large, api, host, monkeypatch):
