@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import json
 import os
 import re
 import tarfile
@@ -12,7 +13,6 @@ from typing import IO
 
 from pathspec import GitIgnoreSpec
 
-from gpufleet import textfiles
 from gpufleet.errors import UserError
 from gpufleet.files import relative_parts
 from gpufleet.units import MIB, show_bytes
@@ -110,7 +110,7 @@ def _own_rules(folder: Path) -> _Rules:
 
 def _read(file: Path) -> str:
     raw = file.read_bytes()
-    return raw.decode(textfiles.encoding_of(raw), "replace")
+    return raw.decode(json.detect_encoding(raw), "replace")
 
 
 def _inherited(folder: Path) -> _Rules:

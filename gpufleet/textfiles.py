@@ -1,6 +1,5 @@
 """Reading text files as people really save them."""
 
-import codecs
 import json
 import re
 from typing import Any
@@ -9,27 +8,10 @@ import yaml
 
 from gpufleet.errors import UserError
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def encoding_of(head: bytes) -> str:
-    """The Unicode encoding that a file's first bytes show."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    if head[:1] != b"\0" and head[1:2] == head[3:4] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if head[0:1] == head[2:3] == b"\0" else "utf-8-sig"
-
 
 def decode(raw: bytes) -> str:
     try:
-        text = raw.decode(encoding_of(raw))
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None

@@ -25,6 +25,8 @@ class Ticket(BaseModel):
     metrics: Path | None = None
     start_from: Path | None = None
     contest: str | None = Field(None, description="The sweep, if its losers are stopped early.")
+    file_names: dict[str, str] = Field({}, description="By path, the name that an uploaded file had.")
+    preview: Path | None = Field(None, description="Where the trainer writes a DataPreview, as JSON.")
     rivals: Path | None = Field(None, description="JSON: by rung, the loss of each job of the contest.")
 
 
@@ -42,6 +44,8 @@ class Question(BaseModel):
     has_dropout: bool
     batch_size: int
     max_length: int
+    method: Literal["sft", "dpo"] = "sft"
+    modules_to_save: list[str] = []
 
     @classmethod
     def about(cls, settings: AdapterSpec, device: str, has_bf16: bool) -> "Question":

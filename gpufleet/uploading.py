@@ -73,9 +73,7 @@ class Uploader:
                 f"adapter.dataset: {path} is not a file; "
                 "give one relative to the job file, an absolute path on the hosts, or a Hub data set's name"
             )
-        file_format = (
-            formats.BY_SUFFIX.get(path.suffix.lower(), "auto") if file_format == "auto" else file_format
-        )
+        file_format = formats.format_by_name(path.name) if file_format == "auto" else file_format
         try:
             with contextlib.suppress(formats.NeedsPyarrow), self.bar(f"Checking {path.name}"):
                 check_examples(path, file_format, spec.adapter.columns)

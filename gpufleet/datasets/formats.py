@@ -3,24 +3,25 @@
 import csv
 import gzip
 import io
+import json
 import re
 from collections.abc import Iterator
 from gzip import BadGzipFile
 from itertools import islice
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any
 
 from gpufleet import textfiles
 from gpufleet.datasets import jsonrows
 from gpufleet.datasets.examples import Shapes
-from gpufleet.datasets.lines import MAX_ROW_CHARS, Rows, lines, undecodable
+from gpufleet.datasets.lines import MAX_ROW_CHARS, Place, Rows, lines, undecodable
 from gpufleet.errors import InvalidInput, UserError
 from gpufleet.units import MIB
 
-__all__ = ["BY_SUFFIX", "BadGzipFile", "NeedsPyarrow", "rows"]
+__all__ = ["BadGzipFile", "NeedsPyarrow", "format_by_name", "rows"]
 
 # Other formats show in a file's content. These two can be mistaken for each other.
-BY_SUFFIX: dict[str, Literal["text", "csv"]] = {".txt": "text", ".md": "text", ".csv": "csv", ".tsv": "csv"}
+_BY_SUFFIX = {".txt": "text", ".md": "text", ".csv": "csv", ".tsv": "csv"}
 HEADER_WITHIN_LINES = 50
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"
@@ -30,7 +31,12 @@ class NeedsPyarrow(UserError):
     pass
 
 
-def rows(path: Path, file_format: str, shapes: Shapes) -> Rows:
+def format_by_name(name: str) -> str:
+    """Return the format that a file's name suggests, or `auto` if its content must tell."""
+    return _BY_SUFFIX.get(Path(name.lower().removesuffix(".gz")).suffix, "auto")
+
+
+def rows(path: Path, file_format: str, shapes: Shapes, name: str) -> Rows:
     with path.open("rb") as raw:
         magic = raw.read(4)
     if magic == b"PAR1" or file_format == "parquet":
@@ -39,13 +45,13 @@ def rows(path: Path, file_format: str, shapes: Shapes) -> Rows:
     if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise InvalidInput(("", "the file is a workbook or a zip; save it as CSV, or unpack it"))
     with gzip.open(path) if magic.startswith(b"\x1f\x8b") else path.open("rb") as raw:
-        encoding = textfiles.encoding_of(raw.read(4))
+        encoding = json.detect_encoding(raw.read(4))
         raw.seek(0)
         file = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
         head = file.read(MIB)
         file.seek(0)
         if file_format == "auto":
-            file_format = _format_of(head, shapes)
+            file_format = _format_of(head, shapes, name)
         if file_format == "json":
             yield from jsonrows.rows(file, head)
         elif file_format == "csv":
@@ -54,25 +60,42 @@ def rows(path: Path, file_format: str, shapes: Shapes) -> Rows:
             yield from _text_rows(file, head)
 
 
-def _format_of(head: str, shapes: Shapes) -> str:
+def _format_of(head: str, shapes: Shapes, name: str) -> str:
+    """Choose the format. Rows that are malformed must be refused as rows, and not learned as prose."""
     first_lines = head.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]
-    if re.match(r'\s*(\{|\[\s*([\[{"\]]|$))', head):
+    named, header = format_by_name(name), _header(head, shapes)
+    opens_as_json = re.match(r'\s*(\{|\[\s*([\[{"\]]|$))', head)
+    if named == "text":  # Rows are often saved as .txt, by Excel for one.
+        if re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:', head):
+            return "json"
+        return "csv" if header and len(header[2]) > 1 and _is_table(first_lines, header[1]) else "text"
+    if opens_as_json or re.search(r"\.(nd)?jsonl?(\.gz)?$", name, re.IGNORECASE):
         return "json"
-    if _header(head, shapes):
+    if header or named == "csv":
         return "csv"
-    # JSON under a title or a comment is refused by its line, and not learned as prose.
-    if any(re.match(r'[\s\[]*\{\s*("|$)', line) for line in first_lines):
+    if any(re.match(r'[\s\[]*\{\s*("|$)', line) for line in first_lines):  # Under a title or a comment.
         return "json"
-    # A table with columns that we don't know must be refused, and not learned as prose.
-    return "csv" if any(_is_table(first_lines, delimiter) for delimiter in _DELIMITERS) else "text"
+    has_one_column = re.match(r'\s*"?[^\W\d]\w{0,40}"?\n[^\n]', head)
+    return "csv" if has_one_column or any(_is_table(first_lines, one) for one in _DELIMITERS) else "text"
 
 
 def _is_table(first_lines: list[str], delimiter: str) -> bool:
-    found = [row for row in _cells("\n".join(first_lines), delimiter) if any(row)][:10]
+    """Tell a table from prose: by names over rows as wide, or by delimiters with no space after them."""
+    text = "\n".join(first_lines)
+    found = _first_rows(text, delimiter)
+    named = found and all(re.fullmatch(r"[\w ()-]{0,40}", cell) for cell in found[0])
+    if named and len(found[0]) > 1 and all(len(row) == len(found[0]) for row in found[1:]):
+        return True
+    as_in_prose = rf"{re.escape(delimiter)}(?= |$)|(?<=\d),(?=\d{{3}}\b)|^\t+"
+    widths = [len(row) for row in _first_rows(re.sub(as_in_prose, "", text, flags=re.MULTILINE), delimiter)]
+    return sum(width > 1 for width in widths) > 0.7 * len(widths)
+
+
+def _first_rows(text: str, delimiter: str) -> list[list[str]]:
+    found = [row for row in _cells(text, delimiter) if any(row)][:10]
     while len(found) > 2 and len(found[0]) == 1:
         del found[0]  # A title.
-    named = found and all(re.fullmatch(r"[\w ()-]{0,40}", cell) for cell in found[0])
-    return bool(named) and len(found[0]) > 1 and all(len(row) == len(found[0]) for row in found[1:])
+    return found
 
 
 def _cells(text: str, delimiter: str) -> list[list[str]]:
@@ -99,7 +122,9 @@ def _table_rows(file: IO[str], head: str, shapes: Shapes) -> Rows:
         cells = max(
             (row for delimiter in _DELIMITERS for row in _cells(first, delimiter)), key=len, default=[]
         )
-        raise InvalidInput(("the header", f"{shapes.missing(cells)}. For prose, set adapter.format to text"))
+        line = head.count("\n", 0, head.find(first)) + 1
+        problem = f"the header {shapes.missing(cells)}. For prose, set adapter.format to text"
+        raise InvalidInput((f"line {line}", problem))
     header_line, delimiter, header = found
     keys = [textfiles.plain_key(cell) for cell in header]
     if twice := next((key for key in keys if key and keys.count(key) > 1), None):
@@ -110,13 +135,13 @@ def _table_rows(file: IO[str], head: str, shapes: Shapes) -> Rows:
     body = islice((line for _, line in lines(file)), header_line, None)
     reader = csv.reader(body, delimiter=delimiter, strict=not padded, skipinitialspace=padded)
     while True:
-        where = f"line {header_line + reader.line_num + 1}"
+        where = Place(header_line + reader.line_num + 1)
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            raise InvalidInput((where, f"is not valid CSV ({error}); check its quotes")) from None
+            raise InvalidInput((str(where), f"is not valid CSV ({error}); check its quotes")) from None
         if any(cell.strip() for cell in cells) and cells != header:
             yield where, undecodable("".join(cells)) or _table_row(keys, cells, padded)
 
@@ -135,7 +160,7 @@ def _text_rows(file: IO[str], head: str) -> Rows:
     by_paragraph = re.search(r"\n[ \t]*\n", head.strip())
     for number, text in _paragraphs(file) if by_paragraph else lines(file):
         if text.strip():
-            yield f"line {number}", undecodable(text) or text.strip()
+            yield Place(number), undecodable(text) or text.strip()
 
 
 def _paragraphs(file: IO[str]) -> Iterator[tuple[int, str]]:
@@ -161,6 +186,13 @@ def _parquet_rows(path: Path) -> Rows:
         with pyarrow.parquet.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
             batches = file.iter_batches(batch_size=256, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield f"row {number}", row
+                yield Place(number, unit="row"), {key: _without_nulls(value) for key, value in row.items()}
     except (pyarrow.ArrowException, OSError) as error:
         raise InvalidInput(("", f"the file is not whole Parquet ({error!s:.100}); write it again")) from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object in a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

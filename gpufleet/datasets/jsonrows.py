@@ -4,7 +4,7 @@ import json
 import re
 from typing import IO
 
-from gpufleet.datasets.lines import MAX_ROW_CHARS, TOO_LONG, Rows, lines, undecodable
+from gpufleet.datasets.lines import MAX_ROW_CHARS, TOO_LONG, Place, Rows, lines, undecodable
 from gpufleet.errors import InvalidInput
 
 _BLOCK_CHARS = 64 * 1024
@@ -27,7 +27,7 @@ def _one_a_line(file: IO[str]) -> Rows:
                 row = undecodable(line) or json.loads(line.strip().removesuffix(","))
             except (ValueError, RecursionError) as error:
                 row = ValueError(f"is not JSON ({getattr(error, 'msg', error)}); write one object a line")
-            yield f"line {number}", row
+            yield Place(number), row
 
 
 def _values(file: IO[str], opening_chars: int) -> Rows:
@@ -50,7 +50,7 @@ def _values(file: IO[str], opening_chars: int) -> Rows:
                 return
             raise _refusal(error, text, at, line, too_long) from None
         count += 1
-        yield f"line {line} (item {count})", undecodable(text[at:end]) or row
+        yield Place(line, count), undecodable(text[at:end]) or row
         line, at = line + text.count("\n", at, end), end
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 from gpufleet.errors import InvalidInput
 from gpufleet.units import MIB
@@ -10,8 +10,20 @@ from gpufleet.units import MIB
 MAX_ROW_CHARS = 16 * MIB
 TOO_LONG = "is over 16 million characters; split it into shorter examples"
 
-# Each row with where it stands in the file, such as "line 3".
-Rows = Iterator[tuple[str, object]]
+
+class Place(NamedTuple):
+    """Where a row starts in its file."""
+
+    line: int
+    item: int = 0
+    """Its number in a JSON array, whose items may share a line."""
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return f"{self.unit} {self.line}" + (f" (item {self.item})" if self.item else "")
+
+
+Rows = Iterator[tuple[Place, object]]
 
 
 def lines(file: IO[str]) -> Iterator[tuple[int, str]]:

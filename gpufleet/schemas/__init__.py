@@ -1,6 +1,7 @@
 """What the REST API answers. The server writes these models and the client reads them."""
 
 from gpufleet.schemas.common import Error, Page, Problem, Upload
+from gpufleet.schemas.examples import DataPreview, Remark, RenderedExample, TextPart
 from gpufleet.schemas.jobs import (
     Adapter,
     Artifact,
@@ -46,6 +47,7 @@ __all__ = [
     "AttemptCard",
     "AuditEntry",
     "Candidate",
+    "DataPreview",
     "Dataset",
     "Destination",
     "Error",
@@ -74,10 +76,13 @@ __all__ = [
     "Progress",
     "Project",
     "Rank",
+    "Remark",
+    "RenderedExample",
     "Secret",
     "Standing",
     "Subscription",
     "Sweep",
+    "TextPart",
     "Token",
     "Upload",
     "Usage",

@@ -152,6 +152,22 @@ def read_model(name: str, options: dict[str, Any], **more: Any) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, adapter_kwargs=beside, **options, **more)
 
 
+def load_outline(settings: AdapterSpec) -> Base:
+    """Load the base's tokenizer and the shapes of its layers, and none of its weights."""
+    with reading(settings) as options:
+        config = transformers.AutoConfig.from_pretrained(settings.base_model, **options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(settings.base_model, config=config, **options)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        with contextlib.suppress(OSError):  # A model needn't have this file.
+            model.generation_config = transformers.GenerationConfig.from_pretrained(
+                settings.base_model,
+                revision=options["revision"],
+                local_files_only=options["local_files_only"],
+            )
+    return Base(model, tokenizer, settings.gradient_checkpointing)
+
+
 def load_base(settings: AdapterSpec, device: torch.device) -> Base:
     dtype, quantization = dtype_of(settings.precision, device), {}
     if settings.quantize == "4bit":

@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.datasets import formats, read_examples
 from gpufleet.errors import InvalidInput
+from gpufleet.tickets import Ticket
 
 from ..errors import TrainingError
 from ..store import packed
 from . import sources, tokens
 from .base import Base
-from .tokens import Sample
+from .samples import Sample
 
 HELD_OUT_SHARE = 0.02
 HELD_OUT_RANGE = (8, 256)
@@ -52,6 +53,17 @@ class Data:
         count = held_out_count(settings.validation, len(self._store))
         self._held_out = np.sort(_permutation(len(self._store), 2**32 - 1)[:count])
         self.examples = len(self._store) - count
+
+    @classmethod
+    def of(cls, ticket: Ticket, base: Base, on_progress: Callable[[int], None] = lambda _: None) -> "Data":
+        return cls(ticket.settings, ticket.folder, base, on_progress)
+
+    @property
+    def hashes(self) -> list[str]:
+        return [self.sha256]
+
+    def save_template(self, out: Path) -> None:
+        pass
 
     def held_out(self) -> list[Sample]:
         return [Sample(self._store[index]) for index in self._held_out.tolist()]
@@ -96,7 +108,7 @@ class Data:
 
     def _format_of(self, path: Path) -> str:
         given = self._settings.format
-        return formats.BY_SUFFIX.get(path.suffix.lower(), given) if given == "auto" else given
+        return formats.format_by_name(path.name) if given == "auto" else given
 
     def _tokenise(self, notes: packed.Notes, on_progress: Callable[[int], None]) -> Iterator[bytes]:
         notes |= {"cut": 0, "skipped": 0}

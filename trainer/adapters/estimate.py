@@ -18,8 +18,8 @@ from gpufleet.units import MIB
 from ..errors import TrainingError
 from .base import Base, dtype_of, reading
 from .lora import Lora
+from .samples import Sample
 from .scoring import LOGIT_CHUNK, Row, Scorer
-from .tokens import Sample
 from .tracking import Tracker, bytes_of
 
 # Half a byte, one more for each 64 to scale them, and four for each 256 of those.

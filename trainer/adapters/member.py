@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gpufleet import halving
-from gpufleet.adapter_spec import AdapterSpec
+from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
 
 from .. import checkpoints
 from ..errors import TrainingError
@@ -69,7 +69,7 @@ class Member:
         self.lora = Lora(base, self.settings)
         if self.ticket.start_from:
             files.load_into(self.lora, self.ticket.start_from)
-        self.data = Data(self.settings, self.ticket.folder, base, self._while_tokenising)
+        self.data = Data.of(self.ticket, base, self._while_tokenising)
         self.optimizer = optimizer_for(self.lora, self.settings)
         self.total_steps = self.settings.total_steps(self.data.examples)
         self.progress = Progress()
@@ -153,6 +153,7 @@ class Member:
             **measured,
         }
         files.save(self.ticket.out, self.ticket.name, self.lora, self.base, self.settings, results)
+        data.save_template(self.ticket.out)
         self.seat.say(
             "Saved the adapter. Its loss went from {first_loss:.3f} to {last_loss:.3f}.".format(**results)
         )
@@ -190,9 +191,9 @@ class Member:
     def _fingerprint(self) -> str:
         """Settings at their defaults are left out, so that a new one doesn't outdate old checkpoints."""
         settings = self.settings.model_dump(
-            mode="json", exclude={"dataset", "schedule"}, exclude_defaults=True
+            mode="json", exclude={*FILE_SETTINGS, "schedule"}, exclude_defaults=True
         )
-        parts = [settings, self.data.sha256, self.base.revision]
+        parts = [settings, *self.data.hashes, self.base.revision]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def _report(self, keep: bool, **values: float) -> None:

@@ -17,8 +17,8 @@ from .base import choose_device, load_base
 from .data import Data
 from .lora import Lora
 from .member import learning_rate
+from .samples import Sample
 from .scoring import Row, Scorer
-from .tokens import Sample
 
 
 class Replica:
@@ -31,7 +31,7 @@ class Replica:
         self._scorer, lora = Scorer(self._base), Lora(self._base, settings)
         if self._ticket.start_from:
             files.load_into(lora, self._ticket.start_from)
-        self._data = Data(settings, self._ticket.folder, self._base)
+        self._data = Data.of(self._ticket, self._base)
         print(self._data.in_words(), flush=True)
         return {
             "model": lora,
@@ -68,3 +68,4 @@ class Replica:
         if checks:
             report(step=steps, total_steps=steps, val_loss=checks[-1])
         files.save(out, self._ticket.name, lora, self._base, self._settings, results)
+        self._data.save_template(out)

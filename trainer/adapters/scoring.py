@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from .base import Base
 from .compacting import Compactor
 from .lora import Block, Lora, Router
-from .tokens import Sample
+from .samples import Sample
 
 # Logits are the largest tensors of a small model, so only this many tokens have them at a time.
 LOGIT_CHUNK = {"cpu": 128, "cuda": 1024}

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
-from numpy.typing import NDArray
 
 from gpufleet.datasets import Example
-from gpufleet.datasets.examples import Turn
+from gpufleet.datasets.turns import Turn
+
+from .samples import Sample
 
 # It names the cached samples, so it rises with any change to what this module gives.
 VERSION = 3
@@ -20,28 +20,6 @@ PLAIN = "plain text"
 
 _STAND_IN = "\ue000answer\ue000"
 _Spans = list[tuple[int, int]]
-
-
-class Sample:
-    """Stored as 32-bit token ids, with the bits of those that aren't scored inverted."""
-
-    def __init__(self, stored: bytes) -> None:
-        self.stored = stored
-        marked = np.frombuffer(stored, "<i4")
-        self.mask: NDArray[np.bool_] = marked >= 0
-        self.ids: NDArray[np.int32] = np.where(self.mask, marked, ~marked)
-
-    @classmethod
-    def of(cls, ids: Sequence[int], mask: Sequence[bool]) -> "Sample":
-        return cls(np.where(mask, ids, np.invert(ids)).astype("<i4").tobytes())
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @cached_property
-    def scored(self) -> int:
-        """Nothing predicts the first token."""
-        return int(self.mask[1:].sum())
 
 
 def prompt_format(example: Example, tokenizer: Any) -> str:
