@@ -122,7 +122,7 @@ def reading(settings: AdapterSpec) -> Iterator[dict[str, Any]]:
     transformers.logging.disable_progress_bar()
     options = {"revision": settings.revision or "main", "trust_remote_code": False}
     try:
-        yield options | {"local_files_only": bool(_cached_revision(settings)) and not _hub_answers()}
+        yield options | {"local_files_only": bool(_cached_revision(settings)) and not hub_answers()}
     except (OSError, ValueError) as error:
         raise TrainingError(
             f"adapter.base_model: can't load {name} as a causal language model. Check its name, and that "
@@ -137,7 +137,7 @@ def _cached_revision(settings: AdapterSpec) -> str | None:
     return Path(cached).parent.name if isinstance(cached, str) else None
 
 
-def _hub_answers() -> bool:
+def hub_answers() -> bool:
     """On a host that is cut off, the library would retry for minutes over files that a model never had."""
     try:
         get_session().head(constants.ENDPOINT, timeout=10)
