@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,19 +13,12 @@ import transformers
 from huggingface_hub import constants, get_session, try_to_load_from_cache
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
 from gpufleet.adapter_spec import AdapterSpec
 
 from ..errors import TrainingError
-
-
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    module: torch.nn.Module
-    inputs: int
-    outputs: int
+from .architectures import check_causal, read_config, unreadable
+from .targets import Targets, choose, linear_layers
 
 
 class Base:
@@ -40,11 +32,7 @@ class Base:
         self.dtype: torch.dtype = embeddings.dtype
         self.revision: str | None = None
         """The commit on the Hub that it was loaded from."""
-        self.layers = [
-            Layer(name, module, *_widths(module))
-            for name, module in model.named_modules()
-            if isinstance(module, torch.nn.Linear | Conv1D) and module is not self.head
-        ]
+        self.layers = linear_layers(model)
         # What a pass costs whatever its size, in tokens: reading the weights, or launching the kernels.
         weights = sum(layer.inputs * layer.outputs for layer in self.layers)
         self.pass_cost = 64 if self.device.type == "cpu" else 1e12 / max(1, weights)
@@ -55,27 +43,12 @@ class Base:
         most = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         return min(settings.max_length, most or settings.max_length)
 
-    def targets(self, wanted: list[str]) -> list[Layer]:
-        """The layers whose names end in one of `wanted`; by default all."""
-        wanted = [name for name in wanted if name != "all-linear"]
-        unmatched = [name for name in wanted if not any(ends_in(one.name, [name]) for one in self.layers)]
-        if unmatched or not self.layers:
-            existing = ", ".join(sorted({layer.name.rpartition(".")[2] for layer in self.layers})) or "none"
-            problem = (
-                f"{', '.join(unmatched)} matches no layer" if unmatched else "there is no layer to train"
-            )
-            raise TrainingError(
-                f"adapter.target_modules: {problem}. Those that can be trained are: {existing}."
-            )
-        return [layer for layer in self.layers if not wanted or ends_in(layer.name, wanted)]
+    def check(self, settings: AdapterSpec) -> None:
+        """Raise TrainingError for any fault of `target_modules` or `modules_to_save`. It needs no weights."""
+        self.targets(settings)
 
-
-def ends_in(name: str, endings: list[str]) -> bool:
-    return any(f".{name}".endswith(f".{ending}") for ending in endings)
-
-
-def _widths(module: Any) -> tuple[int, int]:
-    return (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)
+    def targets(self, settings: AdapterSpec) -> Targets:
+        return choose(self.model, settings)
 
 
 def _recompute_in_backward(model: torch.nn.Module) -> None:
@@ -123,11 +96,8 @@ def reading(settings: AdapterSpec) -> Iterator[dict[str, Any]]:
     options = {"revision": settings.revision or "main", "trust_remote_code": False}
     try:
         yield options | {"local_files_only": bool(_cached_revision(settings)) and not hub_answers()}
-    except (OSError, ValueError) as error:
-        raise TrainingError(
-            f"adapter.base_model: can't load {name} as a causal language model. Check its name, and that "
-            f"this host reaches huggingface.co or has it cached. ({str(error).splitlines()[0][:200]})"
-        ) from None
+    except (OSError, ValueError, ImportError) as error:
+        raise unreadable(settings, error) from None
 
 
 def _cached_revision(settings: AdapterSpec) -> str | None:
@@ -155,7 +125,7 @@ def read_model(name: str, options: dict[str, Any], **more: Any) -> Any:
 def load_outline(settings: AdapterSpec) -> Base:
     """Load the base's tokenizer and the shapes of its layers, and none of its weights."""
     with reading(settings) as options:
-        config = transformers.AutoConfig.from_pretrained(settings.base_model, **options)
+        config = read_config(settings.base_model, options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.base_model, config=config, **options)
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -180,7 +150,7 @@ def load_base(settings: AdapterSpec, device: torch.device) -> Base:
             bnb_4bit_compute_dtype=dtype,
         )
     with reading(settings) as options:
-        config = transformers.AutoConfig.from_pretrained(settings.base_model, **options)
+        config = read_config(settings.base_model, options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.base_model, config=config, **options)
         model = read_model(
             settings.base_model, options, config=config, dtype=dtype, device_map=device, **quantization
@@ -191,5 +161,6 @@ def load_base(settings: AdapterSpec, device: torch.device) -> Base:
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False
     base = Base(model, tokenizer, settings.gradient_checkpointing)
+    check_causal(settings.base_model, model)
     base.revision = _cached_revision(settings)
     return base

@@ -82,9 +82,16 @@ def _distinct(
     """The places of one adapter's distinct tokens; and for each place, which of those stands for it."""
     sources, places, count = np.zeros((len(rows), length), np.int64), [], 0
     for number, row in enumerate(rows):
-        both = min(len(row), len(rows[0])) if number and share_openings else 0
-        shared = int(np.append(row[:both] == rows[0][:both], False).argmin())
-        sources[number, :shared] = np.arange(shared)
+        # The two sides of a preference pair follow each other, and have their whole prompt in common.
+        others = {0, number - 1} if number and share_openings else ()
+        shared, other = max(((_common(row, rows[other]), other) for other in others), default=(0, 0))
+        sources[number, :shared] = sources[other, :shared]
         sources[number, shared : len(row)] = np.arange(count, count := count + len(row) - shared)
         places.append(number * length + np.arange(shared, len(row)))
     return np.concatenate(places), sources
+
+
+def _common(row: NDArray[np.int32], other: NDArray[np.int32]) -> int:
+    """Count the tokens that two rows open with alike."""
+    both = min(len(row), len(other))
+    return int(np.append(row[:both] == other[:both], False).argmin())

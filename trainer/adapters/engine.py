@@ -17,10 +17,14 @@ from .base import Base
 from .contests import Contests
 from .lora import CantFuse, Lora
 from .member import Member, Stopped
+from .objectives import FIGURES, Row
+from .references import References
 from .room import Room
-from .scoring import Row, Scorer
+from .scoring import Scorer
 from .seats import STOPPED, Seat
 from .tracking import Tracker
+
+Figures = dict[str, float]
 
 
 class _Again(Exception):
@@ -38,6 +42,7 @@ class Engine:
     def __init__(self, base: Base, schedule: str, limit_mb: int | None = None) -> None:
         self._base, self._schedule = base, schedule
         self._scorer, self._room, self._contests = Scorer(base), Room(base, limit_mb), Contests()
+        self._references = References(self._scorer)
         self.members: list[Member] = []
         self._admitted = 0
 
@@ -70,10 +75,10 @@ class Engine:
         self._let_go()
         self._train(self._whose_turn())
         due = [member for member in self.members if member.validation_is_due]
-        for group in [due] if self._fuses else [[member] for member in due]:
-            for member, loss in self._score(group, Member.validation_rows, train=False).items():
+        for group in self._groups(due):
+            for member, figures in self._score(group, Member.validation_rows, train=False).items():
                 with self._guarding(member):
-                    member.validated(loss)
+                    member.validated(**figures)
         for member, why_it_stops in list(self._contests.verdicts(self.members)):
             member.progress.waiting_at = None
             if why_it_stops:
@@ -105,15 +110,21 @@ class Engine:
         self.members.append(ready[0])
         return ready[:1]
 
+    def _groups(self, members: Sequence[Member]) -> list[list[Member]]:
+        """Part members into those that can share passes."""
+        fused = [member for member in members if self._fuses and member.lora.can_fuse]
+        return [fused, *([member] for member in members if member not in fused)]
+
     def _train(self, members: Sequence[Member]) -> None:
-        for member, loss in self._score(members, Member.training_rows, train=True).items():
-            with self._guarding(member):
-                member.update(loss)
+        for group in self._groups(members):
+            for member, figures in self._score(group, Member.training_rows, train=True).items():
+                with self._guarding(member):
+                    member.update(**figures)
 
     def _score(
         self, members: Sequence[Member], rows_of: Callable[[Member], list[Row]], train: bool
-    ) -> dict[Member, float]:
-        """The loss of each that is still here afterwards. A failure is laid at one adapter's door."""
+    ) -> dict[Member, Figures]:
+        """The figures of each that is still here afterwards. A failure is laid at one adapter's door."""
         while members := [member for member in members if member in self.members]:
             for member in members:
                 member.lora.zero_grad()
@@ -126,38 +137,44 @@ class Engine:
                     self._fail(members[0], error)
                 self._room.can_fuse &= not isinstance(error, CantFuse)
             alone = (self._score([member], rows_of, train) for member in members)
-            return {member: loss for scores in alone for member, loss in scores.items()}
+            return {member: figures for scores in alone for member, figures in scores.items()}
         return {}
 
-    def _in_passes(self, members: Sequence[Member], rows: list[Row], train: bool) -> dict[Member, float]:
-        losses: dict[Lora, list[torch.Tensor]] = defaultdict(list)
+    def _in_passes(self, members: Sequence[Member], rows: list[Row], train: bool) -> dict[Member, Figures]:
+        sums: dict[Lora, list[torch.Tensor]] = defaultdict(list)
         while rows:
             measuring = train and len(members) > 1 and self._room.bytes_per_token is None
             most = self._room.tokens([member.batch_tokens for member in members])
-            planned = passes.cut([len(row.sample) for row in rows], most, self._base.pass_cost)
+            lengths, heights = [row.length for row in rows], [len(row.sides) for row in rows]
+            planned = passes.cut(lengths, most, self._base.pass_cost, heights)
             # After the pass that is measured, the rest may be cut more generously.
             later = [rows[at] for part in planned[1:] for at in part] if measuring else []
             for part in planned[:1] if measuring else planned:
                 staying = {member.lora for member in self.members}
                 if batch := [rows[at] for at in part if rows[at].lora in staying]:
-                    for lora, loss in self._one_pass(batch, train, measuring).items():
-                        losses[lora].append(loss)
+                    for lora, figures in self._one_pass(batch, train, measuring).items():
+                        sums[lora].append(figures)
                 self._let_go()
             rows = later
-        return {one: torch.stack(losses[one.lora]).sum().item() for one in members if one in self.members}
+        return {
+            one: dict(zip(FIGURES, torch.stack(sums[one.lora]).sum(dim=0).tolist(), strict=False))
+            for one in members
+            if one in self.members
+        }
 
     def _one_pass(self, rows: list[Row], train: bool, measuring: bool) -> dict[Lora, torch.Tensor]:
-        tokens, tracker = len(rows) * len(rows[0].sample), Tracker()
+        tokens, tracker = sum(len(row.sides) for row in rows) * rows[0].length, Tracker()
         try:
+            rows = self._references.fill_in(rows)
             with tracker if measuring else contextlib.nullcontext():
-                losses = self._scorer.score(rows, train)
+                figures = self._scorer.score(rows, train)
         except torch.OutOfMemoryError:
             if len(rows) == 1:
                 raise
         else:
             if measuring:
                 self._room.learn(tracker.peak, tokens)
-            return losses
+            return figures
         self._room.shrink(tokens)
         raise _Again
 

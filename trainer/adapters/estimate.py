@@ -16,10 +16,13 @@ from gpufleet.tickets import Answer, Question
 from gpufleet.units import MIB
 
 from ..errors import TrainingError
+from .architectures import read_config
 from .base import Base, dtype_of, reading
 from .lora import Lora
+from .objectives import Dpo, Row
 from .samples import Sample
-from .scoring import LOGIT_CHUNK, Row, Scorer
+from .scoring import LOGIT_CHUNK, Scorer
+from .targets import choose
 from .tracking import Tracker, bytes_of
 
 # Half a byte, one more for each 64 to scale them, and four for each 256 of those.
@@ -31,25 +34,31 @@ def estimate(question: Question) -> Answer:
     """The fake tensors are on the CPU, as fake ones on a card would take a CUDA context there."""
     settings = question.as_settings()
     with reading(settings) as options, torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(settings.base_model, **options)
+        config = read_config(settings.base_model, options)
         saved_dtype = config.dtype or torch.float32
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=dtype_of(settings.precision, _CPU)
         )
+    targets = choose(model, settings)
     # Unable to read fake positions, the library would assume packed rows, and build masks that no run needs.
     unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None)
     with unpacked, FakeTensorMode(allow_non_fake_inputs=True):
         _make_fake(model)
         base = Base(model, None, settings.gradient_checkpointing)
-        lora, scorer = Lora(base, settings), Scorer(base, LOGIT_CHUNK[question.device])
+        lora, scorer = Lora(base, settings, targets), Scorer(base, LOGIT_CHUNK[question.device])
         length = base.max_length(settings)
-        rows = [Row(lora, Sample.of([n] * length, [True] * length), 1) for n in range(settings.batch_size)]
+        # The reference's pass keeps no activations, so it is never the peak.
+        dpo = Dpo(settings.beta, lora, b"") if settings.method == "dpo" else None
+        rows = [
+            Row(lora, _longest_sample(n, length, bool(dpo)), 1, dpo=dpo) for n in range(settings.batch_size)
+        ]
         with Tracker() as tracker:
             scorer.score(rows, train=True)
         weights = bytes_of([*model.parameters(), *model.buffers()])
         adapter = bytes_of(lora.parameters())
-    # Weights and AdamW's two moments stay; the gradients come at a pass's end, when its peak is over.
-    kept, passing = 3 * adapter, float(tracker.peak)
+    # Weights and AdamW's two moments stay, and under DPO there is room for a frozen copy as the reference.
+    # The gradients come at a pass's end, when its peak is over.
+    kept, passing = (4 if dpo else 3) * adapter, float(tracker.peak)
     if settings.quantize == "4bit":
         sizes = [layer.inputs * layer.outputs for layer in base.layers]
         weights -= int(sum(sizes) * (base.dtype.itemsize - NF4_BYTES))
@@ -60,6 +69,12 @@ def estimate(question: Question) -> Answer:
         activations_mb=passing / MIB,
         download_mb=sum(each.numel() for each in model.parameters()) * saved_dtype.itemsize / MIB,
     )
+
+
+def _longest_sample(number: int, length: int, is_pair: bool) -> Sample:
+    """Return a sample that has no opening in common with another, and all of whose tokens are scored."""
+    rejected = Sample.of([2 * number + 1] * length, [True] * length) if is_pair else None
+    return Sample.of([2 * number] * length, [True] * length, rejected=rejected)
 
 
 def _make_fake(model: torch.nn.Module) -> None:

@@ -1,6 +1,7 @@
 """An adapter's files: PEFT's two, a summary, and a model card."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,10 @@ import yaml
 from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
-from gpufleet.adapter_spec import AdapterSpec
+from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
 
 from ..errors import TrainingError
-from .base import Base, ends_in
+from .base import Base
 from .lora import Lora
 
 WEIGHTS, CONFIG, SUMMARY, CARD = (
@@ -20,13 +21,26 @@ WEIGHTS, CONFIG, SUMMARY, CARD = (
     "training.json",
     "README.md",
 )
+_FIGURES = {
+    "sft": """\
+`first_loss` and `last_loss` are means over the first and the last tenth of the steps. `val_loss` is the
+mean over the answer tokens of the held-out examples.""",
+    "dpo": """\
+It was trained by direct preference optimization (DPO). An answer's reward is `beta` times the log of how
+much likelier it is with the adapter than under the reference, which is the model that training began from.
+A pair's reward margin is the chosen answer's reward less the rejected one's, and its loss is
+`-log(sigmoid(margin))`, which starts at 0.693. Reward accuracy is the share of pairs whose margin is above 0.
+The `first_` and `last_` figures are means over the first and the last tenth of the steps, and the `val_`
+ones over the held-out pairs.""",
+}
 
 
 def save(
     out: Path, name: str, lora: Lora, base: Base, settings: AdapterSpec, results: dict[str, Any]
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    weights = {key: matrix.to("cpu", copy=True) for key, matrix in lora.matrices()}
+    tensors = dict(lora.matrices()) | lora.whole.buffers_by_peft_name()
+    weights = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
     save_file(weights, out / WEIGHTS, metadata={"format": "pt"})
     config = {
         "peft_type": "LORA",
@@ -36,7 +50,9 @@ def save(
         "r": settings.rank,
         "lora_alpha": settings.alpha or 2 * settings.rank,
         "lora_dropout": settings.dropout,
-        "target_modules": _shortest_names(lora, base),
+        "use_rslora": settings.use_rslora,
+        "target_modules": lora.targets.names,
+        "modules_to_save": settings.modules_to_save or None,
         "fan_in_fan_out": isinstance(lora.layers[0].module, Conv1D),
         "bias": "none",
         "inference_mode": True,
@@ -48,29 +64,40 @@ def save(
 
 
 def load_into(lora: Lora, folder: Path) -> None:
+    """Start from a saved adapter. A module that only the new one trains whole starts as the base has it."""
     saved, own = load_file(folder / WEIGHTS), dict(lora.matrices())
-    if {key: value.shape for key, value in saved.items()} != {key: value.shape for key, value in own.items()}:
-        config = json.loads((folder / CONFIG).read_bytes())
-        targets = ", ".join(config["target_modules"][:10])
+    config = json.loads((folder / CONFIG).read_bytes())
+    for key in lora.whole.buffers_by_peft_name():
+        saved.pop(key, None)
+    if config.get("modules_to_save") and any(".lora_" not in key for key in saved.keys() - own.keys()):
         raise TrainingError(
-            f"adapter.init_from: that adapter has rank {config['r']} on {targets} of "
+            f"adapter.init_from: that adapter trained {', '.join(config['modules_to_save'])} whole. "
+            "Give the same modules_to_save."
+        )
+    needed = {key: value.shape for key, value in own.items() if ".lora_" in key or key in saved}
+    if {key: value.shape for key, value in saved.items()} != needed:
+        targets = config["target_modules"]
+        raise TrainingError(
+            f"adapter.init_from: that adapter has rank {config['r']} on "
+            f"{targets if isinstance(targets, str) else ', '.join(targets[:10])} of "
             f"{config['base_model_name_or_path']}. Give the same rank, target_modules and base_model."
         )
-    for key, matrix in own.items():
-        matrix.copy_(saved[key])
-
-
-def _shortest_names(lora: Lora, base: Base) -> list[str]:
-    """PEFT matches names by their endings, so an ending will do where it matches no other module."""
-    names = [layer.name for layer in lora.layers]
-    endings = sorted({name.rpartition(".")[2] for name in names})
-    matched = [name for name, _ in base.model.named_modules() if ends_in(name, endings)]
-    return endings if matched == names else names
+    alpha, is_stabilised = config["lora_alpha"], bool(config.get("use_rslora"))
+    scale = alpha / (math.sqrt(config["r"]) if is_stabilised else config["r"])
+    if not math.isclose(scale, lora.scale):
+        raise TrainingError(
+            f"adapter.init_from: that adapter's weights are scaled by {scale:g}, and this job would scale "
+            f"them by {lora.scale:g}. Give alpha: {alpha:g} and use_rslora: {json.dumps(is_stabilised)}."
+        )
+    for key, matrix in saved.items():
+        own[key].copy_(matrix)
 
 
 def _card(name: str, settings: AdapterSpec, summary: dict[str, Any]) -> str:
-    about = {"base_model": settings.base_model, "library_name": "peft", "tags": ["lora"]}
-    used = settings.model_dump(mode="json", exclude={"dataset", "init_from"}, exclude_none=True)
+    is_dpo = settings.method == "dpo"
+    about = {"base_model": settings.base_model, "library_name": "peft", "tags": ["lora", *["dpo"] * is_dpo]}
+    unused = {*FILE_SETTINGS, "init_from", *([] if is_dpo else ["beta"])}
+    used = settings.model_dump(mode="json", exclude=unused, exclude_none=True)
     return f"""---
 {yaml.safe_dump(about)}---
 
@@ -88,8 +115,8 @@ model = PeftModel.from_pretrained(base, "path/to/this/folder")
 
 ## Results
 
-`first_loss` and `last_loss` are means over the first and the last tenth of the steps. `val_loss` is the
-mean over the answer tokens of the held-out examples.
+{_FIGURES[settings.method]}
+The weights, and the figures on held-out data, are those of step `kept_step`.
 
 ```yaml
 {yaml.safe_dump(summary, sort_keys=False)}```

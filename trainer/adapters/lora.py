@@ -4,6 +4,7 @@ PEFT refuses such batches in training. Here an adapter is two flat tensors, so t
 a few kernels however deep the model is, and adapters of one shape share one batched product in a layer.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,23 +15,33 @@ import torch
 
 from gpufleet.adapter_spec import AdapterSpec
 
-from .base import Base, Layer
+from .base import Base
+from .targets import Layer, Targets
+from .whole import WholeModules
 
 
 class CantFuse(Exception):
-    """A layer sees the batch in an order of its own, as a routed expert does."""
+    """These adapters can't share a pass, as when a routed expert sees the batch in an order of its own."""
 
 
 class Lora(torch.nn.Module):
-    def __init__(self, base: Base, settings: AdapterSpec) -> None:
+    def __init__(self, base: Base, settings: AdapterSpec, targets: Targets | None = None) -> None:
+        """With empty `targets` it changes nothing, and so stands for the base alone."""
         super().__init__()
-        self.layers = base.targets(settings.target_modules)
+        self.targets = targets or base.targets(settings)
+        self.layers = self.targets.layers
         self.rank, self.scale, self.dropout = settings.rank, settings.scale, settings.dropout
         self.a_sizes = [self.rank * layer.inputs for layer in self.layers]
         self.b_sizes = [self.rank * layer.outputs for layer in self.layers]
         self.a = torch.nn.Parameter(self._first_a(settings.seed).to(base.device))
         self.b = torch.nn.Parameter(torch.zeros(sum(self.b_sizes), device=base.device))
+        self.whole = WholeModules(self.targets.whole)
         self.shape = hash((self.rank, *(layer.name for layer in self.layers)))
+
+    @property
+    def can_fuse(self) -> bool:
+        """Modules that are trained whole replace the base's for a pass, which no other adapter may share."""
+        return not self.targets.whole
 
     def _first_a(self, seed: int) -> torch.Tensor:
         """The very numbers that PEFT draws after `torch.manual_seed(seed)`: it keeps its third draw."""
@@ -49,6 +60,7 @@ class Lora(torch.nn.Module):
         for layer, a, b in parts:
             yield f"base_model.model.{layer.name}.lora_A.weight", a.view(self.rank, layer.inputs)
             yield f"base_model.model.{layer.name}.lora_B.weight", b.view(layer.outputs, self.rank)
+        yield from self.whole.by_peft_name()
 
 
 @dataclass(frozen=True)
@@ -105,6 +117,7 @@ class Router:
         self._stacks: list[_Stacked] = []
         self._rows: list[int] = []
         self._length = 0
+        self._replaced = contextlib.ExitStack()
         self.compacted: list[int] | None = None
         """While a layer gets one row of chosen tokens: how many are each block's."""
         for position, layer in enumerate(base.layers):
@@ -112,6 +125,12 @@ class Router:
 
     def route(self, blocks: Sequence[Block] = (), length: int = 0) -> None:
         """Until the next call, batches are these blocks' rows, each of this length."""
+        self._replaced.close()
+        loras = [lora for block in blocks for lora in block.loras]
+        if not all(lora.can_fuse for lora in loras):
+            if len(loras) > 1:
+                raise CantFuse
+            self._replaced.enter_context(loras[0].whole.in_place())
         self._stacks = [_Stacked(block, self._dtype) for block in blocks]
         self._rows = [len(block.loras) * block.rows_each for block in blocks]
         self._length, self.compacted = length, None

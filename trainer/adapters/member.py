@@ -3,12 +3,14 @@
 import hashlib
 import json
 import math
-import statistics
+import shutil
 import time
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from gpufleet import halving
@@ -16,11 +18,13 @@ from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
 
 from .. import checkpoints
 from ..errors import TrainingError
-from . import files
+from ..parallel.best import Best
+from . import files, results
 from .base import Base
 from .data import Data
 from .lora import Lora
-from .scoring import Row
+from .objectives import Row, units_in
+from .references import dpo_of
 from .seats import Seat
 
 PRINT_EVERY_S = 2.0
@@ -28,6 +32,7 @@ MAX_POINTS = 1000
 # A held-out example costs under half of what a trained one does, so validation takes under a tenth.
 TRAINED_PER_VALIDATED = 5
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_STATE = "state.safetensors"
 
 
 class Stopped(Exception):
@@ -40,6 +45,10 @@ class Progress:
     samples: int = 0
     first_losses: list[float] = field(default_factory=list)
     last_losses: list[float] = field(default_factory=list)
+    first_rewards: dict[str, list[float]] = field(default_factory=dict)
+    last_rewards: dict[str, list[float]] = field(default_factory=dict)
+    val_rewards: dict[str, float] = field(default_factory=dict)
+    """These three have DPO's figures besides the loss, by name."""
     points: list[dict[str, float]] = field(default_factory=list)
     """Enough of the metrics to draw the curves again after a resume."""
     val_loss: float | None = None
@@ -49,10 +58,11 @@ class Progress:
 
 
 def learning_rate(settings: AdapterSpec, step: int, total_steps: int) -> float:
-    """For a step counted from 0."""
-    if step < settings.warmup_steps:
-        return settings.lr * (step + 1) / settings.warmup_steps
-    done = (step - settings.warmup_steps) / (total_steps - settings.warmup_steps)
+    """Return the rate for a step counted from 0."""
+    warmup_steps = settings.warmup_steps or math.ceil(total_steps * settings.warmup_ratio)
+    if step < warmup_steps:
+        return settings.lr * (step + 1) / warmup_steps
+    done = (step - warmup_steps) / (total_steps - warmup_steps)
     left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return settings.lr * left[settings.lr_schedule]
 
@@ -69,7 +79,10 @@ class Member:
         self.lora = Lora(base, self.settings)
         if self.ticket.start_from:
             files.load_into(self.lora, self.ticket.start_from)
+        self.dpo = dpo_of(self.ticket, base)
         self.data = Data.of(self.ticket, base, self._while_tokenising)
+        self._best = results.best_for(self.settings, self.data.held_out_count)
+        self._outdated: Path | None = None
         self.optimizer = optimizer_for(self.lora, self.settings)
         self.total_steps = self.settings.total_steps(self.data.examples)
         self.progress = Progress()
@@ -79,24 +92,30 @@ class Member:
     @property
     def batch_tokens(self) -> int:
         """The size of pass that its memory was estimated for."""
-        return self.settings.batch_size * self.data.max_length
+        return self.settings.batch_size * self.data.max_length * (2 if self.dpo else 1)
 
     def training_rows(self) -> list[Row]:
         step = self.progress.step
         batch = [self.data.sample(number) for number in self.data.numbers(step)]
-        weight = 1 / sum(sample.scored for sample in batch)
+        weight = 1 / units_in(batch, self.dpo)
         return [
-            Row(self.lora, one, weight, hash((self.settings.seed, step, n))) for n, one in enumerate(batch)
+            Row(self.lora, one, weight, hash((self.settings.seed, step, n)), self.dpo)
+            for n, one in enumerate(batch)
         ]
 
     def validation_rows(self) -> list[Row]:
         held_out = self.data.held_out()
-        weight = 1 / sum(sample.scored for sample in held_out)
-        return [Row(self.lora, sample, weight) for sample in held_out]
+        weight = 1 / units_in(held_out, self.dpo)
+        return [Row(self.lora, sample, weight, dpo=self.dpo) for sample in held_out]
 
-    def update(self, loss: float) -> None:
+    def update(self, loss: float, **rewards: float) -> None:
         """Finish the step whose gradients it holds."""
         progress = self.progress
+        if all(weights.grad is None for weights in self.lora.parameters()):
+            raise TrainingError(
+                "adapter.target_modules: the model never calls those layers on text, so nothing would be "
+                "learned. Name others, or leave it out."
+            )
         norm = torch.nn.utils.clip_grad_norm_(self.lora.parameters(), self.settings.max_grad_norm)
         self._check_finite(loss + norm.item(), progress.step + 1)
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.settings, progress.step, self.total_steps)
@@ -107,9 +126,12 @@ class Member:
         tenth = min(MAX_POINTS, max(1, self.total_steps // 10))
         progress.first_losses += [loss][: tenth - len(progress.first_losses)]
         progress.last_losses = [*progress.last_losses, loss][-tenth:]
-        self._report(progress.step % math.ceil(self.total_steps / MAX_POINTS) == 0, loss=loss)
+        for name, value in rewards.items():
+            progress.first_rewards[name] = [*progress.first_rewards.get(name, []), value][:tenth]
+            progress.last_rewards[name] = [*progress.last_rewards.get(name, []), value][-tenth:]
+        self._report(progress.step % math.ceil(self.total_steps / MAX_POINTS) == 0, loss=loss, **rewards)
         if progress.step == self.total_steps or self._may_speak():
-            self.seat.say(f"step {progress.step}/{self.total_steps}  loss {loss:.4f}")
+            self._say_figures(loss=loss, **rewards)
 
     @property
     def validation_is_due(self) -> bool:
@@ -120,12 +142,16 @@ class Member:
             return False
         return step % every == 0 or step == self.total_steps or self._rung is not None
 
-    def validated(self, loss: float) -> None:
+    def validated(self, loss: float, **rewards: float) -> None:
         progress = self.progress
         self._check_finite(loss, progress.step)
         progress.val_loss, progress.validated_at, progress.waiting_at = loss, progress.step, self._rung
-        self._report(True, val_loss=loss, **({} if self._rung is None else {"rung": self._rung}))
-        self.seat.say(f"step {progress.step}/{self.total_steps}  validation loss {loss:.4f}")
+        progress.val_rewards = rewards
+        if self._best:
+            self._best.offer(progress.step, {"loss": loss, **rewards}, self.lora)
+        point = {f"val_{name}": value for name, value in rewards.items()}
+        self._report(True, val_loss=loss, **point, **({} if self._rung is None else {"rung": self._rung}))
+        self._say_figures(validation_loss=loss, **rewards)
 
     def checkpoint_if_due(self) -> None:
         if self.progress.step and time.monotonic() >= self._saved_s + self.settings.checkpoint_every:
@@ -134,29 +160,41 @@ class Member:
     def checkpoint(self) -> None:
         tensors = dict(self.lora.state_dict())
         for name, weights in self.lora.named_parameters():
-            tensors |= {f"{name}.{moment}": self.optimizer.state[weights][moment] for moment in _MOMENTS}
-        state = {"of": self._fingerprint(), "progress": asdict(self.progress)}
+            # A module that no pass has called has no moments yet.
+            held = self.optimizer.state.get(weights) or {one: torch.zeros_like(weights) for one in _MOMENTS}
+            tensors |= {f"{name}.{moment}": held[moment] for moment in _MOMENTS}
+        state = {
+            "of": self._fingerprint(),
+            "total_steps": self.total_steps,
+            "progress": asdict(self.progress),
+        }
+        if self._best and self._best.weights:
+            tensors |= {f"best.{name}": weights for name, weights in self._best.weights.items()}
+            state["best"] = {"step": self._best.step, "figures": self._best.figures}
+        if self._outdated:  # It would be taken for this one, if it is of the same step.
+            shutil.rmtree(self._outdated, ignore_errors=True)
+            self._outdated = None
         with checkpoints.writing(self.ticket.checkpoints, self.progress.step, state) as folder:
-            save_file(tensors, folder / "state.safetensors")
+            save_file(tensors, folder / _STATE)
         self._saved_s = time.monotonic()
 
     def save(self, measured: dict[str, Any]) -> None:
         progress, data = self.progress, self.data
-        results = {
-            "steps": progress.step,
+        ends = {
+            "first": {"loss": progress.first_losses, **progress.first_rewards},
+            "last": {"loss": progress.last_losses, **progress.last_rewards},
+        }
+        validation = {} if progress.val_loss is None else {"loss": progress.val_loss, **progress.val_rewards}
+        summary = {
+            **results.conclude(self.lora, self.settings, progress.step, ends, validation, self._best),
             "stopped_early": progress.step < self.total_steps,
             "samples": progress.samples,
-            "first_loss": statistics.mean(progress.first_losses),
-            "last_loss": statistics.mean(progress.last_losses),
-            "val_loss": progress.val_loss,
             **data.facts(),
             **measured,
         }
-        files.save(self.ticket.out, self.ticket.name, self.lora, self.base, self.settings, results)
+        files.save(self.ticket.out, self.ticket.name, self.lora, self.base, self.settings, summary)
         data.save_template(self.ticket.out)
-        self.seat.say(
-            "Saved the adapter. Its loss went from {first_loss:.3f} to {last_loss:.3f}.".format(**results)
-        )
+        self.seat.say(results.in_words(summary))
 
     @property
     def _rung(self) -> int | None:
@@ -167,26 +205,50 @@ class Member:
         self.seat.say(data.in_words())
         if self.ticket.contest and not data.held_out_count:
             self.seat.say("With nothing held out, it can't be stopped early. Set adapter.validation.")
+        for note in results.opening_notes(self.ticket, self.lora):
+            self.seat.say(note)
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         count = sum(weights.numel() for weights in self.lora.parameters())
         self.seat.say(f"Training {count:,} parameters for {self.total_steps:,} steps on {where}")
 
     def _resume(self) -> None:
         found = checkpoints.latest(self.ticket.checkpoints)
-        if found and found[1]["of"] != self._fingerprint():
-            self.seat.say("Its checkpoint is of other data or settings, so it starts afresh.")
+        if found and (misfit := self._misfit(*found)):
+            self._outdated = found[0]
+            self.seat.say(f"Its checkpoint is of {misfit}, so it starts afresh.")
         elif found:
-            self.progress = Progress(**found[1]["progress"])
-            tensors = load_file(found[0] / "state.safetensors")
-            self.lora.load_state_dict({name: tensors[name] for name in self.lora.state_dict()})
-            state = {
-                number: {"step": torch.tensor(float(self.progress.step))}
-                | {moment: tensors[f"{name}.{moment}"] for moment in _MOMENTS}
-                for number, (name, _) in enumerate(self.lora.named_parameters())
-            }
-            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+            self._load(*found)
             self.seat.say(f"Resuming from the checkpoint of step {self.progress.step}")
         self.seat.report(*self.progress.points, {"step": self.progress.step, "total_steps": self.total_steps})
+
+    def _misfit(self, folder: Path, state: dict[str, Any]) -> str:
+        """Say why a checkpoint can't be resumed. A new release may make other examples of the same data."""
+        if state.get("of") != self._fingerprint():
+            return "other data or settings"
+        # Release 0.1.0 noted the number of steps only in the points.
+        noted = (one["total_steps"] for one in (state, *state["progress"]["points"]) if "total_steps" in one)
+        total_steps = next(noted, self.total_steps)
+        if total_steps != self.total_steps or state["progress"]["step"] > self.total_steps:
+            return f"a run of {total_steps:,} steps, and this one has {self.total_steps:,}"
+        with safe_open(folder / _STATE, "pt") as file:
+            names = file.keys()
+            shapes = {name: file.get_slice(name).get_shape() for name in names}
+        if any(shapes.get(name) != list(own.shape) for name, own in self.lora.state_dict().items()):
+            return "an adapter on other layers"
+        return ""
+
+    def _load(self, folder: Path, state: dict[str, Any]) -> None:
+        self.progress = Progress(**state["progress"])
+        tensors, names = load_file(folder / _STATE), list(self.lora.state_dict())
+        self.lora.load_state_dict({name: tensors[name] for name in names})
+        moments = {
+            number: {"step": torch.tensor(float(self.progress.step))}
+            | {moment: tensors[f"{name}.{moment}"] for moment in _MOMENTS}
+            for number, (name, _) in enumerate(self.lora.named_parameters())
+        }
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        if "best" in state:
+            self._best = Best(**state["best"], weights={name: tensors[f"best.{name}"] for name in names})
 
     def _fingerprint(self) -> str:
         """Settings at their defaults are left out, so that a new one doesn't outdate old checkpoints."""
@@ -200,6 +262,10 @@ class Member:
         point = {"step": self.progress.step, "total_steps": self.total_steps, **values}
         self.seat.report(point)
         self.progress.points += [point] if keep else []
+
+    def _say_figures(self, **figures: float) -> None:
+        named = (f"{name.replace('_', ' ')} {value:.4f}" for name, value in figures.items())
+        self.seat.say("  ".join([f"step {self.progress.step}/{self.total_steps}", *named]))
 
     def _check_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):

@@ -37,7 +37,7 @@ def main() -> int:
     from .replica import Replica
 
     replica = Replica(ticket)
-    return run_node(replica.build, spec, replica.save, ticket.out)
+    return run_node(replica.build, spec, replica.save, ticket.out, replica.hooks)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """One rank's copy of an adapter, in the terms of the data-parallel engine."""
 
 import json
-import statistics
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,22 @@ from torch.optim.lr_scheduler import LambdaLR
 from gpufleet.injob import report
 from gpufleet.tickets import Ticket
 
-from . import files
+from ..parallel.hooks import Hooks
+from . import files, results
 from .base import choose_device, load_base
 from .data import Data
 from .lora import Lora
 from .member import learning_rate
+from .objectives import FIGURES, Row, units_in
+from .references import References, dpo_of
 from .samples import Sample
-from .scoring import Row, Scorer
+from .scoring import Scorer
 
 
 class Replica:
     def __init__(self, ticket: Ticket) -> None:
         self._ticket, self._settings = ticket, ticket.settings
+        self.hooks = Hooks(starts_afresh=True)
 
     def build(self, _: dict[str, Any]) -> dict[str, Any]:
         settings = self._settings
@@ -31,8 +34,10 @@ class Replica:
         self._scorer, lora = Scorer(self._base), Lora(self._base, settings)
         if self._ticket.start_from:
             files.load_into(lora, self._ticket.start_from)
+        self._references, self._dpo = References(self._scorer), dpo_of(self._ticket, self._base)
         self._data = Data.of(self._ticket, self._base)
-        print(self._data.in_words(), flush=True)
+        self.hooks.best = results.best_for(settings, self._data.held_out_count)
+        print(self._data.in_words(), *results.opening_notes(self._ticket, lora), sep="\n", flush=True)
         return {
             "model": lora,
             "dataset": self._data,
@@ -45,27 +50,30 @@ class Replica:
             ),
         }
 
-    def _loss(self, lora: Lora, batch: list[bytes]) -> tuple[torch.Tensor, int]:
+    def _loss(self, lora: Lora, batch: list[bytes]) -> tuple[torch.Tensor, int, dict[str, float]]:
+        """Return the batch's mean loss, the tokens or pairs that it is the mean over, and DPO's rewards."""
         samples = [Sample(stored) for stored in batch]
-        tokens, dropout_seed = sum(sample.scored for sample in samples), int(torch.randint(2**31, ()))
-        return self._scorer.loss([Row(lora, sample, 1 / tokens, dropout_seed) for sample in samples]), tokens
+        units, dropout_seed = units_in(samples, self._dpo), int(torch.randint(2**31, ()))
+        rows = [Row(lora, sample, 1 / units, dropout_seed, self._dpo) for sample in samples]
+        figures = self._scorer.figures(self._references.fill_in(rows))[lora]
+        return figures[0], units, dict(zip(FIGURES[1:], figures[1:].tolist(), strict=False))
 
     def save(self, lora: torch.nn.Module, out: Path) -> None:
-        """The engine has reported the losses, so they are read back from the metrics."""
+        """The engine has reported the figures, so they are read back from the metrics."""
         assert isinstance(lora, Lora) and self._ticket.metrics
         points = [json.loads(line) for line in self._ticket.metrics.read_text().splitlines()]
-        losses, checks = (
-            [point[name] for point in points if name in point] for name in ("loss", "eval_loss")
-        )
-        tenth, steps = max(1, len(losses) // 10), max(point.get("step", 0) for point in points)
-        results = {
-            "steps": steps,
-            "first_loss": statistics.mean(losses[:tenth]) if losses else None,
-            "last_loss": statistics.mean(losses[-tenth:]) if losses else None,
-            "val_loss": checks[-1] if checks else None,
-            **self._data.facts(),
+        series = {name: [point[name] for point in points if name in point] for name in FIGURES}
+        tenth, steps = max(1, len(series["loss"]) // 10), max(point.get("step", 0) for point in points)
+        ends = {
+            "first": {name: values[:tenth] for name, values in series.items()},
+            "last": {name: values[-tenth:] for name, values in series.items()},
         }
-        if checks:
-            report(step=steps, total_steps=steps, val_loss=checks[-1])
-        files.save(out, self._ticket.name, lora, self._base, self._settings, results)
+        validation = {
+            name: one[f"eval_{name}"] for one in points for name in FIGURES if f"eval_{name}" in one
+        }
+        if validation:
+            report(step=steps, total_steps=steps, **{f"val_{name}": one for name, one in validation.items()})
+        summary = results.conclude(lora, self._settings, steps, ends, validation, self.hooks.best)
+        files.save(out, self._ticket.name, lora, self._base, self._settings, summary | self._data.facts())
         self._data.save_template(out)
+        print(results.in_words(summary), flush=True)

@@ -1,31 +1,21 @@
 """One pass through the model: the loss of each adapter's rows, and its gradients."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
-from torch.utils.checkpoint import checkpoint
 
+from . import losses, objectives
 from .base import Base
 from .compacting import Compactor
 from .lora import Block, Lora, Router
-from .samples import Sample
+from .objectives import Row
 
 # Logits are the largest tensors of a small model, so only this many tokens have them at a time.
 LOGIT_CHUNK = {"cpu": 128, "cuda": 1024}
-
-
-@dataclass(frozen=True)
-class Row:
-    lora: Lora
-    sample: Sample
-    weight: float
-    """Of each scored token in the adapter's loss."""
-    dropout_seed: int = 0
 
 
 class Scorer:
@@ -43,44 +33,47 @@ class Scorer:
         return bool(given) and logits is given[0]
 
     def score(self, rows: Sequence[Row], train: bool) -> dict[Lora, torch.Tensor]:
-        """Each adapter's weighted loss. In training, its gradients are added to those that it has."""
+        """Return each adapter's weighted figures, its loss first. In training, add to its gradients."""
+        with self._one_pass(train):
+            figures = self.figures(rows)
+            total = torch.stack([own[0] for own in figures.values()]).sum()
+            if total.requires_grad:
+                total.backward()
+        return {lora: own.detach() for lora, own in figures.items()}
+
+    def figures(self, rows: Sequence[Row]) -> dict[Lora, torch.Tensor]:
+        """The same, for a caller that runs the backward pass itself. It must do so before the next call."""
+        own, token_losses = self._token_losses(rows)
+        counts = [sum(side.scored for row in its_rows for side in row.sides) for its_rows in own.values()]
+        parts = zip(own.items(), token_losses.split(counts), strict=True)
+        return {lora: objectives.figures(its_rows, part) for (lora, its_rows), part in parts}
+
+    def log_odds(self, pairs: Sequence[Row]) -> list[float]:
+        """Return how much one adapter prefers each pair's chosen answer, in log-probability."""
+        with self._one_pass(train=False):
+            return objectives.log_odds(pairs, self._token_losses(pairs)[1]).tolist()
+
+    @contextlib.contextmanager
+    def _one_pass(self, train: bool) -> Iterator[None]:
         try:
             with torch.set_grad_enabled(train):
-                rows, *scored = self._forward_rows(rows, train)
-                losses = self._losses_and_gradients(*scored)
+                yield
         finally:
             self._router.route()
             self._compactor.plan()
-        counts: dict[Lora, int] = defaultdict(int)
-        for row in rows:
-            counts[row.lora] += row.sample.scored
-        return {
-            lora: part.sum() for lora, part in zip(counts, losses.split(list(counts.values())), strict=True)
-        }
-
-    def loss(self, rows: Sequence[Row]) -> torch.Tensor:
-        """For a caller that runs the backward pass itself. It must do so before the next call."""
-        _, scored, labels, weights = self._forward_rows(rows, torch.is_grad_enabled())
-        if not self._head_is_last:
-            return _weighted(scored, labels, weights).sum()
-
-        def of_chunk(hidden: torch.Tensor, *targets: torch.Tensor) -> torch.Tensor:
-            return _weighted(self._base.head(hidden), *targets).sum()
-
-        chunks = zip(*(each.split(self._chunk) for each in (scored, labels, weights)), strict=True)
-        return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
     def _batch(self, rows: Sequence[Row]) -> list[torch.Tensor]:
         """Padding follows the real tokens, which never attend to it, so it needs no mask and no pad token."""
-        length = max(len(row.sample) for row in rows) - 1
-        tokens = np.zeros((len(rows), length), np.int64)
+        sides = [(side, row.token_weight) for row in rows for side in row.sides]
+        length = max(row.length for row in rows) - 1
+        tokens = np.zeros((len(sides), length), np.int64)
         where, labels, weights = [], [], []
-        for number, row in enumerate(rows):
-            ids, scored = row.sample.ids, np.flatnonzero(row.sample.mask[1:])
+        for number, (side, weight) in enumerate(sides):
+            ids, scored = side.ids, np.flatnonzero(side.mask[1:])
             tokens[number, : len(ids) - 1] = ids[:-1]
             where.append(number * length + scored)
             labels.append(ids[scored + 1].astype(np.int64))
-            weights.append(np.full(len(scored), row.weight, np.float32))
+            weights.append(np.full(len(scored), weight, np.float32))
         arrays = (tokens, np.concatenate(where), np.concatenate(labels), np.concatenate(weights))
         return [torch.tensor(array, device=self._base.device) for array in arrays]
 
@@ -88,70 +81,37 @@ class Scorer:
         logits: torch.Tensor = self._base.model(input_ids=tokens, use_cache=False).logits
         return logits
 
-    def _forward_rows(
-        self, rows: Sequence[Row], train: bool
-    ) -> tuple[list[Row], torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The rows in their new order; then each scored token's input to the head, label and weight.
-
-        Where the head can't be run apart, its logits stand in place of its input.
-        """
-        blocks, ordered = _in_blocks(rows, train)
+    def _token_losses(self, rows: Sequence[Row]) -> tuple[dict[Lora, list[Row]], torch.Tensor]:
+        """Return each adapter's rows, and in that order the weighted loss of each scored token."""
+        blocks, own = _in_blocks(rows, torch.is_grad_enabled())
+        ordered, head = [row for its_rows in own.values() for row in its_rows], self._base.head
         tokens, where, labels, weights = self._batch(ordered)
         self._router.route(blocks, tokens.shape[1])
-        self._compactor.plan(blocks, [row.sample.ids[:-1] for row in ordered])
+        self._compactor.plan(blocks, [side.ids[:-1] for row in ordered for side in row.sides])
         chosen: list[torch.Tensor] = []
 
         def keep_scored_tokens(_: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
             chosen.append(inputs[0].flatten(0, 1).index_select(0, where))
             return (chosen[0][:1].detach() if self._head_is_last else chosen[0])[None]
 
-        with self._base.head.register_forward_pre_hook(keep_scored_tokens):
+        with head.register_forward_pre_hook(keep_scored_tokens):
             logits = self._forward(tokens).flatten(0, 1)
-        if self._head_is_last:
-            return ordered, chosen[0], labels, weights
-        return ordered, logits if chosen else logits[where], labels, weights
-
-    def _losses_and_gradients(
-        self, hidden: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor
-    ) -> torch.Tensor:
         if not self._head_is_last:
-            return _weighted_losses(hidden, labels, weights)
-        losses, gradients = [], []
-        for part, *targets in zip(
-            *(each.split(self._chunk) for each in (hidden.detach(), labels, weights)), strict=True
-        ):
-            losses.append(
-                _weighted_losses(self._base.head(part.requires_grad_(hidden.requires_grad)), *targets)
-            )
-            gradients += [] if part.grad is None else [part.grad]
-        if gradients:
-            hidden.backward(torch.cat(gradients))
-        return torch.cat(losses)
+            return own, losses.from_logits(logits if chosen else logits[where], labels, weights)
+        through = losses.through_trained_head if rows[0].lora.whole.has(head) else losses.through_frozen_head
+        return own, through(head, chosen[0], labels, weights, self._chunk)
 
 
-def _weighted(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return cross_entropy(logits.float(), labels, reduction="none") * weights
-
-
-def _weighted_losses(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Runs the backward pass too, with the logits let go before it."""
-    losses = _weighted(logits, labels, weights)
-    del logits
-    if losses.requires_grad:
-        losses.sum().backward()
-    return losses.detach()
-
-
-def _in_blocks(rows: Sequence[Row], train: bool) -> tuple[list[Block], list[Row]]:
-    """The blocks, and the rows in their order."""
+def _in_blocks(rows: Sequence[Row], train: bool) -> tuple[list[Block], dict[Lora, list[Row]]]:
+    """Return the blocks, and each adapter's rows in the blocks' order."""
     own: dict[Lora, list[Row]] = defaultdict(list)
     for row in rows:
         own[row.lora].append(row)
     alike: dict[tuple[int, int], list[Lora]] = defaultdict(list)
     for lora, its_rows in own.items():
-        alike[lora.shape, len(its_rows)].append(lora)
+        alike[lora.shape, sum(len(row.sides) for row in its_rows)].append(lora)
     blocks = [
         Block(loras, rows_each, [own[lora][0].dropout_seed for lora in loras] if train else None)
         for (_, rows_each), loras in alike.items()
     ]
-    return blocks, [row for block in blocks for lora in block.loras for row in own[lora]]
+    return blocks, {lora: own[lora] for block in blocks for lora in block.loras}

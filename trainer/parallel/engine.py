@@ -16,7 +16,8 @@ from ..errors import TrainingError
 from . import state
 from .evaluation import evaluate
 from .feed import Feed
-from .job import Job, loss_and_weight
+from .hooks import Hooks
+from .job import Job, read_loss
 from .meter import Report
 from .metrics import Metrics
 from .net.collective import CollectiveGroup
@@ -33,9 +34,11 @@ from .replica import Replica
 class Engine:
     """Take each batch of `batches`, and give its loss to `step`. Waits for peers fall between batches."""
 
-    def __init__(self, job: Job, spec: DdpSpec, session: Session, device: torch.device) -> None:
+    def __init__(
+        self, job: Job, spec: DdpSpec, session: Session, device: torch.device, hooks: Hooks | None = None
+    ) -> None:
         self._job, self._spec, self._session, self._device = job, spec, session, device
-        place = session.place
+        self._hooks, place = hooks or Hooks(), session.place
         replica = Replica(job, device, spec.max_grad_norm)
         self._feed = Feed(job, spec, device, place.per_node)
         self.progress = Progress(spec, self._feed.length, place.nodes * place.per_node)
@@ -68,14 +71,14 @@ class Engine:
             self._metrics.summarise()
 
     def step(self, loss: Any) -> None:
-        """`loss` is the batch's mean loss, or that and its weight."""
+        """`loss` is the batch's mean loss, alone or in a tuple that `read_loss` takes."""
         batch, self._batch = self._batch, None
         if batch is None:
             raise TrainingError("step was called without a new batch. Call it once for each batch.")
-        self._policy.learn(*loss_and_weight(loss, batch.samples))
+        self._policy.learn(*read_loss(loss, batch.samples))
 
     def _begin_as_lead(self) -> None:
-        if state.resume(self._policy):
+        if state.resume(self._policy, self._hooks):
             print(f"Resuming from the checkpoint at step {self.progress.step}.", flush=True)
         self._policy.replica.plan_schedule(self.progress.total_steps)
         optimizer = self._policy.replica.optimizer
@@ -96,7 +99,7 @@ class Engine:
         except PeerFailure:
             # What rank 0 has committed is sound whatever became of its peers, so the restart loses nothing.
             if self._metrics and self.progress.version:
-                state.write_checkpoint(self._policy, self._policy.feedback.error)
+                state.write_checkpoint(self._policy, self._policy.feedback.error, self._hooks.best)
             if self._terminated or self._session.link.stopping:
                 raise Stopped from None
             raise
@@ -167,7 +170,7 @@ class Engine:
             own = error.clone()
             error = group.run(lambda: group.sum_exactly(own))
         if self._metrics:
-            state.write_checkpoint(self._policy, error)
+            state.write_checkpoint(self._policy, error, self._hooks.best)
         self._checkpointed_s = time.monotonic()
 
     def _evaluate(self) -> None:
@@ -177,6 +180,9 @@ class Engine:
         self.evaluation = evaluate(self._job, self._policy)
         self.progress.evaluated_step = self.progress.step
         self._policy.replica.after_evaluation(self.evaluation.get("loss"))
+        if self._metrics and self._hooks.best:
+            with self._policy.committed():
+                self._hooks.best.offer(self.progress.step, self.evaluation, self._job.model)
         if self._metrics:
             self._metrics.evaluated(self.evaluation, time.monotonic() - began_s)
 

@@ -8,7 +8,7 @@ import torch
 
 from ..errors import TrainingError
 from .balancer import apportion
-from .job import Job, loss_and_weight
+from .job import Job, read_loss
 from .policies.base import Policy
 
 
@@ -45,9 +45,10 @@ def _measurements(job: Job, policy: Policy) -> Iterator[tuple[str, float, float]
         means = _means(job.evaluate(job.model, batch)) if job.evaluate else {}
         yield from ((name, mean, len(indices)) for name, mean in means.items())
         if job.loss and "loss" not in means:
-            loss, weight = loss_and_weight(job.loss(job.model, batch), len(indices))
+            loss, weight, figures = read_loss(job.loss(job.model, batch), len(indices))
             if weight:
                 yield "loss", float(loss), weight
+                yield from ((name, mean, weight) for name, mean in figures.items() if name not in means)
 
 
 def _means(result: Any) -> dict[str, float]:

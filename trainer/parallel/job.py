@@ -86,6 +86,18 @@ def _check_dataset(name: str, dataset: Any) -> None:
         raise TrainingError(f"{name} is empty. Check where it reads its samples from.")
 
 
+def read_loss(result: Any, samples: int) -> tuple[Tensor, float, dict[str, float]]:
+    """Return the mean loss, its weight and any other figures, from what a loss function gave.
+
+    After the loss and its weight may come a dict of other means, which are charted beside the loss.
+    """
+    if isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[2], Mapping):
+        return *loss_and_weight(result[:2], samples), {
+            str(name): float(one) for name, one in result[2].items()
+        }
+    return *loss_and_weight(result, samples), {}
+
+
 def loss_and_weight(result: Any, samples: int) -> tuple[Tensor, float]:
     """A loss function gives the mean loss, or that and what it is the mean over, such as tokens."""
     loss, weight = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)

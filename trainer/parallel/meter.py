@@ -17,6 +17,8 @@ class Report:
     samples: int = 0
     loss_sum: float = 0
     loss_weight: float = 0
+    # Other means that the loss function gave, weighted as the loss is.
+    figure_sums: dict[str, float] = field(default_factory=dict)
     compute_s: float = 0
     # For the balancer: seconds a step, or a sample under sync.
     times_s: list[float] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +45,8 @@ class Metrics:
         self._began_s: float | None = None
         self._generation = 0
         self._latest: dict[str, float] = {}
-        self._loss_sum = self._loss_weight = self._evaluate_s = 0.0
+        self._sums: dict[str, float] = defaultdict(float)
+        self._loss_weight = self._evaluate_s = 0.0
         self._written_s = {"point": -math.inf, "ranks": -math.inf, "print": -math.inf}
 
     @property
@@ -114,7 +116,8 @@ class Metrics:
             account.compute_s += report.compute_s
             account.average_s += sum(report.waits_s) if own_waits else exchanges_s
             account.bytes_sent = report.bytes_sent
-            self._loss_sum += report.loss_sum
+            for name, total in {"loss": report.loss_sum, **report.figure_sums}.items():
+                self._sums[name] += total
             self._loss_weight += report.loss_weight
         self._latest["lr"] = reports[0].lr
         if self._spec.policy != "sync":
@@ -124,10 +127,10 @@ class Metrics:
                 self._latest[name] = max(values)
 
     def _write_point(self) -> None:
-        loss = {"loss": self._loss_sum / self._loss_weight} if self._loss_weight else {}
-        self._loss_sum = self._loss_weight = 0.0
+        means = {name: total / self._loss_weight for name, total in self._sums.items() if self._loss_weight}
+        self._sums, self._loss_weight = defaultdict(float), 0.0
         last = self._progress.step == self._progress.total_steps
-        self._write(loss | self._latest, aloud=self._due("print", PRINT_EVERY_S) or last)
+        self._write(means | self._latest, aloud=self._due("print", PRINT_EVERY_S) or last)
 
     def _write(self, values: dict[str, float], aloud: bool) -> None:
         step, total = self._progress.step, self._progress.total_steps

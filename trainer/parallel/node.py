@@ -27,6 +27,7 @@ from gpufleet.errors import UserError
 
 from ..errors import TrainingError
 from .engine import Engine
+from .hooks import Hooks
 from .job import Job
 from .net.hub import listen
 from .net.link import Finished, Stopped
@@ -51,7 +52,13 @@ def save_state_dict(model: torch.nn.Module, folder: Path) -> None:
     partial.replace(folder / "model.safetensors")
 
 
-def run_node(build: Build, spec: DdpSpec, save: Save = save_state_dict, out: Path | None = None) -> int:
+def run_node(
+    build: Build,
+    spec: DdpSpec,
+    save: Save = save_state_dict,
+    out: Path | None = None,
+    hooks: Hooks | None = None,
+) -> int:
     """Trains this node's part of a job. Returns the exit code, 0 or STOPPED, or raises TrainingError.
 
     Each rank calls `build(spec.params)` with its card as the current one. Rank 0 ends by calling
@@ -70,7 +77,9 @@ def run_node(build: Build, spec: DdpSpec, save: Save = save_state_dict, out: Pat
         if listener and local_rank:
             listener.close()
         own = replace(place, local_rank=local_rank)
-        sys.exit(_exit_code(lambda: _train(build, spec, own, listener, save, out.absolute()), last_words))
+        sys.exit(
+            _exit_code(lambda: _train(build, spec, own, listener, save, out.absolute(), hooks), last_words)
+        )
 
     ranks = [context.Process(target=rank_main, args=(local,)) for local in range(place.per_node)]
     for rank in ranks:
@@ -86,7 +95,13 @@ def die_with_parent() -> None:
 
 
 def _train(
-    build: Build, spec: DdpSpec, place: Place, listener: socket.socket | None, save: Save, out: Path
+    build: Build,
+    spec: DdpSpec,
+    place: Place,
+    listener: socket.socket | None,
+    save: Save,
+    out: Path,
+    hooks: Hooks | None,
 ) -> None:
     # Joining comes first, so that heartbeats vouch for a rank while it loads a large model.
     with joined(place, spec, listener if place.rank == 0 else None) as session:
@@ -97,7 +112,7 @@ def _train(
         job = Job.from_built(build(dict(spec.params)))
         assert job.loss is not None
         job.model.train()
-        engine = Engine(job, spec, session, device)
+        engine = Engine(job, spec, session, device, hooks)
         with contextlib.closing(engine.batches()) as batches:
             for batch in batches:
                 engine.step(job.loss(job.model, batch))

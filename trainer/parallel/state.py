@@ -1,6 +1,7 @@
 """Moving the committed state: to ranks that lack it, and to and from checkpoints."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from .. import checkpoints
 from ..errors import TrainingError
 from . import serial
+from .best import Best
+from .hooks import Hooks
 from .net.group import Group
 from .policies.base import Policy
 
@@ -92,21 +95,25 @@ def checkpoint_folder() -> Path | None:
     return Path(folder) if folder else None
 
 
-def write_checkpoint(policy: Policy, error: Tensor | None) -> None:
+def write_checkpoint(policy: Policy, error: Tensor | None, best: Best | None) -> None:
     """`error` is the sum of the ranks' compression errors. Only the sum matters, so it fits any group."""
     if top := checkpoint_folder():
-        raw, progress = _snapshot(policy, error=error), policy.progress
+        raw, progress = _snapshot(policy, error=error, best=best and vars(best)), policy.progress
         with checkpoints.writing(top, progress.step, _identity(policy) | progress.to_json()) as folder:
             (folder / _FILE).write_bytes(raw)
 
 
-def resume(policy: Policy) -> bool:
+def resume(policy: Policy, hooks: Hooks) -> bool:
     """Loads the newest whole checkpoint, if there is one."""
     top = checkpoint_folder()
     if top is None or (found := checkpoints.latest(top)) is None:
         return False
     folder, sealed = found
     difference = _difference(_identity(policy), sealed) if "layout" in sealed else "another program wrote it"
+    if difference and hooks.starts_afresh:
+        print(f"The checkpoint {folder.name} does not fit: {difference}. Training starts afresh.", flush=True)
+        shutil.rmtree(folder)
+        return False
     if difference:
         raise TrainingError(f"The checkpoint {folder.name} does not fit: {difference}. Submit a new job.")
     policy.progress.load(sealed)
@@ -114,4 +121,6 @@ def resume(policy: Policy) -> bool:
     state = serial.loads((folder / _FILE).read_bytes())
     _restore(policy, state)
     policy.feedback.commit(None if state["error"] is None else state["error"].to(policy.replica.device))
+    if hooks.best and state.get("best"):
+        hooks.best = Best(**state["best"])
     return True

@@ -51,12 +51,14 @@ class Policy(ABC):
     def backward(self, loss: Tensor, weight: float) -> None:
         loss.backward()
 
-    def learn(self, loss: Tensor, weight: float) -> None:
+    def learn(self, loss: Tensor, weight: float, figures: dict[str, float]) -> None:
         # A batch with no tokens to predict has a mean of 0 / 0.
         if weight:
             self.backward(loss, weight)
             self.report.loss_sum += float(loss.detach()) * weight
             self.report.loss_weight += weight
+            for name, mean in figures.items():
+                self.report.figure_sums[name] = self.report.figure_sums.get(name, 0) + mean * weight
 
     def join(self, group: Group) -> None:
         """Starts over in a new group, whose members all hold the same committed model."""
