@@ -1,6 +1,7 @@
 """`gpufleet train JOB_FILE`: train a job's adapter, or a sweep of them, on this machine with no server."""
 
 import argparse
+import contextlib
 import json
 import os
 import queue
@@ -53,17 +54,21 @@ def seats_of(file: Path, out: Path, start_from: Path | None = None) -> list[Loca
 
 def _beside(settings: AdapterSpec, folder: Path) -> AdapterSpec:
     """Paths in a job file are relative to it."""
-    changes = {}
+
+    def located(setting: str, named: str) -> str:
+        is_on_the_hub = setting != "chat_template" and is_hub_name(named) and not (folder / named).exists()
+        return HUB_PREFIX * is_on_the_hub + named
+
+    changes = settings.changed_files(located)
     if (folder / settings.base_model[:255] / "config.json").is_file():
         changes["base_model"] = str((folder / settings.base_model).resolve())
-    if is_hub_name(settings.dataset) and not (folder / settings.dataset).exists():
-        changes["dataset"] = HUB_PREFIX + settings.dataset
     return settings.model_copy(update=changes)
 
 
 def train(seats: list[LocalSeat]) -> None:
-    from .adapters.base import choose_device, load_base
+    from .adapters.base import choose_device, load_base, load_outline
     from .adapters.engine import Engine
+    from .adapters.screening import passes
 
     groups: dict[object, list[LocalSeat]] = defaultdict(list)
     for seat in seats:
@@ -72,14 +77,17 @@ def train(seats: list[LocalSeat]) -> None:
     for group in groups.values():
         if group[0].stop.is_set():
             return
+        settings = group[0].ticket.settings
+        print(f"Loading {settings.base_model}", flush=True)
+        outline = load_outline(settings)
+        if not (admitted := [seat for seat in group if passes(seat, outline)]):
+            continue
         arrivals: queue.Queue[Seat | None] = queue.Queue()
-        for seat in group:
+        for seat in admitted:
             seat.ticket.out.mkdir(parents=True, exist_ok=True)
             (seat.ticket.out / "metrics.jsonl").unlink(missing_ok=True)
             arrivals.put(seat)
         arrivals.put(None)
-        settings = group[0].ticket.settings
-        print(f"Loading {settings.base_model}", flush=True)
         Engine(load_base(settings, choose_device()), settings.schedule).run(arrivals)
     for seat in seats:
         if seat.exit_code == 0:
@@ -104,6 +112,17 @@ def _print_estimates(seats: list[LocalSeat]) -> None:
         seat.say(f"{show_size(sum(parts.values()))} on {question.device}, in {question.precision}: {listed}")
 
 
+def _print_preview(seat: LocalSeat, count: int, as_json: bool) -> None:
+    from .adapters.base import load_outline
+    from .adapters.preview import preview
+
+    with contextlib.redirect_stdout(sys.stderr):
+        shown = preview(seat.ticket, load_outline(seat.ticket.settings), count)
+    if shown.refusal and not shown.examples:
+        raise TrainingError(shown.refusal)
+    print(json.dumps(shown.model_dump(), indent=2) if as_json else shown.in_words())
+
+
 def _print_ranking(seats: list[LocalSeat]) -> None:
     done = [seat.ticket.out for seat in seats if seat.exit_code == 0]
     results = [(json.loads((out / "training.json").read_bytes()), out) for out in done]
@@ -121,14 +140,34 @@ def main() -> int:
     parser.add_argument("--out", type=Path, help="where the result goes (default: adapter, or output)")
     parser.add_argument("--start-from", type=Path, help="the folder of an adapter to go on from")
     parser.add_argument("--estimate", action="store_true", help="print the memory needed, and train nothing")
+    parser.add_argument(
+        "--preview",
+        type=int,
+        nargs="?",
+        const=5,
+        metavar="N",
+        help="print the first N rows (default: 5) as the model will see them, and train nothing",
+    )
+    parser.add_argument("--json", action="store_true", help="print the preview as JSON")
     arguments = parser.parse_args()
+    if arguments.preview is not None and arguments.preview < 1:
+        parser.error("--preview takes a number of rows, 1 or more")
+    if arguments.json and not arguments.preview:
+        parser.error("--json is for --preview; add that, or leave it out")
     if read_job_file(arguments.job).kind == "ddp":
+        if arguments.preview or arguments.estimate:
+            raise TrainingError("--preview and --estimate are for jobs of kind adapter. Leave them out.")
         out = ["--out", str(arguments.out or "output")]
         os.execv(sys.executable, [sys.executable, "-P", "-m", "trainer.parallel", str(arguments.job), *out])
     seats = seats_of(arguments.job, arguments.out or Path("adapter"), arguments.start_from)
     with prepare():
         from .adapters import engine  # noqa: F401
 
+    if arguments.preview:
+        if len(seats) > 1:
+            print("The preview is of the sweep's first job.", file=sys.stderr)
+        _print_preview(seats[0], arguments.preview, arguments.json)
+        return 0
     if arguments.estimate:
         _print_estimates(seats)
         return 0

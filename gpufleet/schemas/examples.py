@@ -1,5 +1,6 @@
 """A fine-tune's data as the model sees it."""
 
+import re
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -59,3 +60,17 @@ class DataPreview(BaseModel):
         examples = f"{self.example_count:,} example{'s' * (self.example_count != 1)}"
         lengths = f", of {self.mean_tokens:,} tokens on average and {self.longest_tokens:,} at most"
         return f"{rows} gave {examples}{lengths if self.example_count else ''}."
+
+    def in_words(self) -> str:
+        """Lay it out for a terminal, with each learned span between ⟦ and ⟧."""
+        blocks = [
+            f"--- {example.heading}\n"
+            + "".join(f"⟦{part.text}⟧" if part.learned else part.text for part in example.parts)
+            for example in self.examples
+        ]
+        ending = [f"{self.summary} What is between ⟦ and ⟧ is learned."]
+        ending += [remark.in_words() for remark in self.remarks]
+        ending += [f"Training on these rows is refused: {self.refusal}"] if self.refusal else []
+        # A row's control characters would otherwise be commands to the terminal.
+        text = "\n\n".join([*(block.rstrip("\n") for block in blocks), "\n".join(ending)])
+        return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

@@ -28,6 +28,9 @@ class Seat(ABC):
         """The trainer is about to use the job's files. False if the job has gone meanwhile."""
         return not self.stop.is_set()
 
+    def put_back(self) -> None:  # noqa: B027 (a local job has nothing to undo)
+        """Undo `take`, for a job that must now wait for the base to load."""
+
     def report(self, *points: dict[str, float]) -> None:
         if self.ticket.metrics:
             with self.ticket.metrics.open("a") as file:

@@ -58,6 +58,12 @@ class RemoteSeat(Seat):
             self._is_taken = super().take()
             return self._is_taken
 
+    def put_back(self) -> None:
+        with self._lock:
+            self._is_taken = False
+        if self.stop.is_set():
+            self.ask_to_stop()
+
     def say(self, text: str) -> None:
         self._send(text)
 
@@ -75,7 +81,7 @@ class Door:
 
     def __init__(self, path: Path, greeting: str) -> None:
         self.arrivals: queue.Queue[Seat | None] = queue.Queue()
-        self.greeting = greeting
+        self.greeting, self.arrived = greeting, 0
         self._seats: list[RemoteSeat] = []
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(short_address(path))
@@ -91,6 +97,7 @@ class Door:
         seat.say(self.greeting)
         self._seats.append(seat)
         self.arrivals.put(seat)
+        self.arrived += 1
         seat.listen()
         self._seats.remove(seat)
 
@@ -118,22 +125,30 @@ def main() -> None:
     gathered_s = time.monotonic() + GATHER_S
 
     with prepare():
-        from .base import choose_device, load_base
+        from .base import choose_device, load_base, load_outline
         from .engine import Engine, last_words
+        from .screening import passes
 
+    admitted: list[Seat] = []
     try:
-        device = choose_device()
+        device, outline = choose_device(), load_outline(settings)
+        while not (admitted and door.arrivals.empty()):
+            seat = door.arrivals.get()
+            admitted += [seat] if seat and passes(seat, outline) else []
+        del outline
         limit_mb = arguments.vram_mb if device.type == "cuda" else arguments.ram_mb
         engine = Engine(load_base(settings, device), settings.schedule, limit_mb)
     except Exception as error:
         print(cause := last_words(error), file=sys.stderr)
-        while seat := door.arrivals.get():
+        while seat := admitted.pop() if admitted else door.arrivals.get():
             seat.say(cause)
             seat.leave(1)
         return
     door.greeting = f"Joining a process that has {settings.base_model} loaded"
-    while door.arrivals.qsize() < arguments.expect and time.monotonic() < gathered_s:
+    while door.arrived < arguments.expect and time.monotonic() < gathered_s:
         time.sleep(0.02)
+    for seat in admitted:
+        engine.admit(seat)
     engine.run(door.arrivals)
 
 

@@ -20,6 +20,8 @@ from gpufleet.adapter_spec import AdapterSpec
 from ..errors import TrainingError
 from . import files, tokens
 from .base import choose_device, dtype_of, read_model, reading
+from .data import TEMPLATE_FILE
+from .template import Unfit, read_template
 
 
 def _load(adapter: Path, dtype: torch.dtype | str, device: torch.device) -> tuple[Any, Any]:
@@ -28,6 +30,8 @@ def _load(adapter: Path, dtype: torch.dtype | str, device: torch.device) -> tupl
     with reading(AdapterSpec(base_model=name, revision=config["revision"], dataset="none")) as options:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         base = read_model(name, options, dtype=dtype, device_map=device)
+    if (adapter / TEMPLATE_FILE).is_file():
+        tokenizer.chat_template = read_template(adapter / TEMPLATE_FILE, TEMPLATE_FILE)
     return PeftModel.from_pretrained(base, adapter), tokenizer
 
 
@@ -43,16 +47,22 @@ def try_prompt(adapter: Path, out: Path, prompt: str, max_new_tokens: int) -> No
     """Greedy, so that the two answers differ by the adapter alone."""
     device = choose_device()
     model, tokenizer = _load(adapter, dtype_of("auto", device), device)
-    as_chat = json.loads((adapter / files.SUMMARY).read_bytes()).get("prompt_format") != tokens.PLAIN
-    text = tokens.prompt_text([{"role": "user", "content": prompt}], tokenizer) if as_chat else prompt
-    templated = as_chat and bool(tokenizer.chat_template)
-    ids = tokenizer(text, add_special_tokens=not templated, return_tensors="pt").input_ids.to(device)
+    summary = json.loads((adapter / files.SUMMARY).read_bytes())
+    encoder = tokens.Encoder(model.get_base_model(), tokenizer, len(prompt) + 2**12)
+    as_chat = summary.get("prompt_format") != tokens.PLAIN
+    try:
+        ids = torch.tensor(
+            [encoder.prompt_ids(prompt, as_chat, summary.get("thinking", False))], device=device
+        )
+    except Unfit as unfit:
+        raise TrainingError(f"The prompt {unfit}.") from None
 
     def answer() -> str:
         options = {
             "max_new_tokens": max_new_tokens,
             "do_sample": False,
-            "pad_token_id": tokenizer.eos_token_id,
+            "eos_token_id": encoder.stop_ids,
+            "pad_token_id": encoder.stop_ids[0],
         }
         made = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
         return str(tokenizer.decode(made[0, ids.shape[1] :], skip_special_tokens=True))

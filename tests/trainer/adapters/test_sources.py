@@ -44,7 +44,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.wfile.write(self.body)
 
 
-def test_a_hub_data_set_gives_the_files_of_its_train_split(tmp_path):
+def test_a_hub_data_set_gives_its_train_split_and_the_cached_copy_once_the_hub_is_gone(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {
@@ -52,16 +52,14 @@ def test_a_hub_data_set_gives_the_files_of_its_train_split(tmp_path):
             "HF_HOME": str(tmp_path),
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         }
-        found, missing = (
-            subprocess.run(
-                [sys.executable, "-c", PRINT_FILES, f"hf://datasets/{name}"],
-                env=env,
-                capture_output=True,
-                text=True,
-            )
-            for name in ("lab/sums", "lab/other")
-        )
+
+        def fetch(name):
+            command = [sys.executable, "-c", PRINT_FILES, f"hf://datasets/{name}"]
+            return subprocess.run(command, env=env, capture_output=True, text=True)
+
+        found, missing = fetch("lab/sums"), fetch("lab/other")
         hub.shutdown()
+    assert fetch("lab/sums").stdout == "a b\n"
     assert found.stdout == "a b\n", found.stderr
     assert "can't fetch hf://datasets/lab/other" in missing.stderr
 
@@ -89,3 +87,30 @@ def test_a_folder_with_several_train_splits_asks_which(tmp_path):
     with pytest.raises(TrainingError, match="one of: main, socratic"):
         sources.files_of(".", tmp_path)
     assert sources.files_of("socratic", tmp_path) == [tmp_path / "socratic" / "train.csv"]
+
+
+@pytest.mark.parametrize(
+    ("names", "split", "expected"),
+    [
+        ("train.jsonl test.jsonl", None, "train.jsonl"),
+        ("a.jsonl b.jsonl dev.jsonl", None, "a.jsonl b.jsonl"),
+        ("train_1.csv train_2.csv valid.csv", None, "train_1.csv train_2.csv"),
+        ("train_1.csv valid.csv", "validation", "valid.csv"),
+        (
+            "train/data-00000-of-00001.parquet test/data-00000-of-00001.parquet",
+            "test",
+            "test/data-00000-of-00001.parquet",
+        ),
+        (
+            "train_prefs-00000-of-00001.parquet test_prefs-00000-of-00001.parquet",
+            None,
+            "train_prefs-00000-of-00001.parquet",
+        ),
+        ("alpaca.json dolly.json", "dolly", "dolly.json"),
+    ],
+)
+def test_a_folders_splits_are_told_by_its_files_names(tmp_path, names, split, expected):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert sources.files_of(".", tmp_path, split) == [tmp_path / name for name in expected.split()]

@@ -2,95 +2,21 @@
 
 import hashlib
 import json
-import math
 import subprocess
 from pathlib import Path
 
 import peft
 import pytest
-import transformers
 
 from gpufleet.adapter_spec import AdapterSpec
-from gpufleet.datasets import Example
 from gpufleet.tickets import Question
 from tests.support.lab import GPUFLEET
-from tests.support.tiny import CHAT_TEMPLATE
 from tests.support.training import CPU, allocated_peak_mb, padded, train
 from trainer.adapters import tokens
 from trainer.adapters.base import load_base
 from trainer.adapters.data import Data
 from trainer.adapters.estimate import estimate
 from trainer.adapters.member import learning_rate
-
-STRICT_TEMPLATE = (
-    "{% if messages[0].role != 'user' %}{{ raise_exception('user first') }}{% endif %}" + CHAT_TEMPLATE
-)
-
-
-def chat(*turns):
-    return [{"role": role, "content": text} for role, text in turns]
-
-
-def learned(example, tokenizer, max_length=512):
-    sample, _ = tokens.encode(example, tokenizer, max_length)
-    return tokenizer.decode(sample.ids), tokenizer.decode(sample.ids[sample.mask])
-
-
-@pytest.mark.parametrize(
-    ("template", "whole", "answers"),
-    [
-        (
-            CHAT_TEMPLATE,
-            "<system>S</s><user>hi</s><assistant>hi</s><user>Q</s><assistant>B</s>",
-            "hi</s>B</s>",
-        ),
-        (STRICT_TEMPLATE, "<user>S\n\nhi</s><assistant>hi</s><user>Q</s><assistant>B</s>", "hi</s>B</s>"),
-        (None, "S\nhi\nhi\nQ\nB</s>", "hi\nB</s>"),
-    ],
-)
-def test_every_assistant_turn_is_learned_and_nothing_else(tiny, template, whole, answers):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(chat_template=template))
-    turns = chat(
-        ("system", "S"), ("user", "hi"), ("assistant", "hi"), ("user", "Q"), ("assistant", "B"), ("user", "?")
-    )
-    assert tokenizer.pad_token is None
-    assert learned(Example(turns=tuple(turns)), tokenizer) == (whole, answers)
-    assert learned(Example(" 4", "2+2 ="), tokenizer) == ("2+2 = 4</s>", " 4</s>")
-
-
-@pytest.mark.parametrize("template", [CHAT_TEMPLATE, STRICT_TEMPLATE, None])
-def test_awkward_examples_are_trained_on_or_skipped_and_counted(job, tiny, tmp_path, template):
-    rows = [
-        {"text": "long " * 200_000},
-        {"question": "cut before its answer " * 20, "answer": "never reached"},
-        {"messages": chat(("assistant", "I speak first"))},
-        {"messages": chat(("user", "nobody answers"))},
-        {"question": "blank?", "answer": " "},
-        {"text": "x"},
-    ]
-    (tmp_path / "odd.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    done = train(
-        job(base_model=tiny(chat_template=template), dataset=str(tmp_path / "odd.jsonl"), max_length=64)
-    )
-    assert [done.summary[f"examples{kind}"] for kind in ("", "_cut", "_skipped")] == [3, 1, 3]
-    assert all(map(math.isfinite, done.series("loss")))
-    assert "1 cut to 64 tokens; 3 skipped" in done.log
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        CHAT_TEMPLATE.replace("<assistant>{% endif %}", "<assistant>[think]{% endif %}"),
-        CHAT_TEMPLATE.replace(
-            "{{ message.content }}", "{{ '[]' if loop.last and loop.index == 2 }}{{ message.content }}"
-        ),
-    ],
-    ids=["the prompt opens a tag", "earlier turns are rewritten"],
-)
-def test_a_short_answer_is_not_mistaken_for_part_of_a_role_marker(tiny, template):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(chat_template=template))
-    turns = chat(("user", "Q"), ("assistant", "a"), ("user", "Q"), ("assistant", "s"))
-    assert learned(Example(turns=tuple(turns)), tokenizer)[1] == "a</s>s</s>"
 
 
 def test_data_with_no_answer_in_reach_is_refused(job):

@@ -1,0 +1,99 @@
+"""Showing a job's first rows as the model will see them."""
+
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Literal
+
+from gpufleet.schemas import DataPreview, RenderedExample, TextPart
+from gpufleet.tickets import Ticket
+
+from ..errors import TrainingError
+from .base import Base
+from .data import Data, template_of
+from .rows import Outcome, Rows
+from .samples import Sample
+from .tokens import Encoder
+
+# A job's page shows this many rows, and fewer if their text would pass the bound.
+ROWS_ON_A_PAGE, CHARS_ON_A_PAGE = 20, 500_000
+
+
+def preview(ticket: Ticket, base: Base, count: int) -> DataPreview:
+    """Render the first `count` rows, and count what becomes of them."""
+    settings, max_length = ticket.settings, base.max_length(ticket.settings)
+    template = template_of(settings, ticket.folder, ticket.file_names, ticket.start_from)
+    encoder = Encoder(base.model, base.tokenizer, max_length, template)
+    rows = Rows(settings, ticket.folder, ticket.file_names)
+    examples: list[RenderedExample] = []
+    lengths: list[int] = []
+    refusal = None
+    try:
+        for outcome in islice(rows.outcomes(encoder), count):
+            examples += _rendered(outcome, encoder)
+            lengths += [max(len(one), len(one.rejected or ())) for one in outcome.encoded.samples]
+        rows.check()
+    except TrainingError as error:
+        refusal = str(error)
+    return DataPreview(
+        examples=examples,
+        rows=rows.tally.rows,
+        max_length=max_length,
+        example_count=len(lengths),
+        mean_tokens=round(sum(lengths) / max(1, len(lengths))),
+        longest_tokens=max(lengths, default=0),
+        remarks=rows.tally.remarks,
+        refusal=refusal,
+    )
+
+
+def save_for_the_page(ticket: Ticket, base: Base, outcome: Data | TrainingError) -> None:
+    """Write the ticket's preview file: the first rows, with the figures or the refusal of the whole data."""
+    if not ticket.preview:
+        return
+    shown, chars = preview(ticket, base, ROWS_ON_A_PAGE), 0
+    shown.examples = [
+        example
+        for example in shown.examples
+        if (chars := chars + sum(len(part.text) for part in example.parts)) <= CHARS_ON_A_PAGE
+    ]
+    shown.refusal = str(outcome) if isinstance(outcome, TrainingError) else None
+    if isinstance(outcome, Data):
+        counts, shown.remarks = outcome.counts, outcome.remarks
+        shown.rows, shown.example_count = counts["rows"], counts["samples"]
+        shown.mean_tokens, shown.longest_tokens = (
+            round(counts["tokens"] / counts["samples"]),
+            counts["longest"],
+        )
+    partial = ticket.preview.with_name(f".{ticket.preview.name}.partial")
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    partial.write_text(shown.model_dump_json(), encoding="utf-8")
+    partial.replace(ticket.preview)
+
+
+def _rendered(outcome: Outcome, encoder: Encoder) -> Iterator[RenderedExample]:
+    row = RenderedExample(
+        line=outcome.place.line, file=outcome.file, parts=[], problem=outcome.problem or None
+    )
+    if outcome.problem:
+        yield row
+    for sample in outcome.encoded.samples:
+        sides: list[tuple[Literal["chosen", "rejected"] | None, Sample]] = [(None, sample)]
+        for side, one in [("chosen", sample), ("rejected", sample.rejected)] if sample.rejected else sides:
+            about = {
+                "side": side,
+                "tokens": len(one),
+                "learned_tokens": one.scored,
+                "cut": outcome.encoded.cut,
+            }
+            yield row.model_copy(update={"parts": parts_of(one, encoder), **about})
+
+
+def parts_of(sample: Sample, encoder: Encoder) -> list[TextPart]:
+    """Decode the very tokens that are trained on. A run alone would lose SentencePiece's leading space."""
+    ids, parts, end, before = sample.ids.tolist(), [], 0, ""
+    for learned, run in groupby(sample.mask.tolist()):
+        end += len(list(run))
+        text = encoder.text_of(ids[:end])
+        parts.append(TextPart(text=text[len(before) :], learned=learned))
+        before = text
+    return parts
