@@ -140,7 +140,8 @@ class ChatRenderer:
         if not gaps:
             return refusals[0]
         lacking = "the chat template has no place for" if self._template.exists else "need a chat template"
-        return f"has {' and '.join(min(gaps, key=len))}, which {lacking}; {WAY_OUT}"
+        fewest = min(gaps, key=len)
+        return f"has {' and '.join(fewest)}, which {lacking}; {WAY_OUT}"
 
     def _ending(self, chat: Chat) -> tuple[str, list[str]]:
         """Choose a stop token where the template writes none. Some models stop at the next role marker."""

@@ -42,7 +42,7 @@ class Rows:
         datasets = [settings.eval_dataset] if for_validation and settings.eval_dataset else settings.datasets
         ranges = parse_split(self._split) if self._split else [None]
         self._parts = [
-            (sources.files_of(dataset, folder, part and part.name, self.setting), part)
+            (sources.files_of(dataset, folder, part.name if part else None, self.setting), part)
             for dataset in datasets
             for part in ranges
         ]
@@ -83,7 +83,9 @@ class Rows:
     def check(self) -> None:
         """Raise `TrainingError` if a row read so far is malformed, or too few can be trained on."""
         if self._malformed:
-            raise self._error("", InvalidInput(*self._malformed))
+            first_places = {problem: where for where, problem in reversed(self._malformed)}
+            distinct = [(where, what) for where, what in self._malformed if first_places[what] == where]
+            raise self._error("", InvalidInput(*distinct))
         name = self._names[self._files[0]] if len(self._names) == 1 else ""
         if not self.tally.rows:
             empty = f"the split {self._split} has" if self._split else "it holds"

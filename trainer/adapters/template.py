@@ -129,7 +129,7 @@ def read_template(path: Path, name: str) -> str:
             raw = file.read(4 * MIB + 1)
         if len(raw) > 4 * MIB:
             raise UserError("it is over 4 MiB; check that it is the right file")
-        text = textfiles.decode(raw)
+        text: Any = textfiles.decode(raw)
         if text.lstrip().removeprefix("{").lstrip().startswith('"'):
             found = json.loads(text)
             text = found.get("chat_template") if isinstance(found, dict) else found
@@ -141,7 +141,7 @@ def read_template(path: Path, name: str) -> str:
         ) from None
     except (UserError, ValueError) as error:
         raise TrainingError(f"adapter.chat_template: {name}: {error}.") from None
-    return text
+    return str(text)
 
 
 def _joined(turns: Sequence[Turn]) -> list[Turn]:

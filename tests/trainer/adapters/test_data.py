@@ -20,8 +20,8 @@ from tests.trainer.adapters.vendors import (
     WITH_TOOLS,
     encoded,
     encoder_for,
-    spans,
     source_of,
+    spans,
 )
 from trainer.adapters import use
 from trainer.adapters.base import load_base, load_outline

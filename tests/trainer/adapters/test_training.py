@@ -20,7 +20,7 @@ from trainer.adapters.member import learning_rate
 
 
 def test_data_with_no_answer_in_reach_is_refused(job):
-    assert "Raise adapter.max_length" in train(job(max_length=4)).log
+    assert "raise adapter.max_length" in train(job(max_length=4)).log
 
 
 def test_an_epoch_draws_each_sample_once_and_none_that_is_held_out(job):
@@ -40,7 +40,7 @@ def test_an_epoch_draws_each_sample_once_and_none_that_is_held_out(job):
 
 def test_a_data_set_is_tokenised_once(job, monkeypatch):
     train(job())
-    monkeypatch.delattr(tokens, "encode")
+    monkeypatch.delattr(tokens.Encoder, "encode")
     assert train(job(lr=1e-4, rank=2)).exit_code == 0
 
 
