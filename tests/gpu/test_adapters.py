@@ -3,12 +3,21 @@
 import gc
 import importlib.util
 import itertools
+import json
 
 import pytest
 
 from gpufleet.tickets import Question
 from tests.support.tiny import save_tiny_model
-from tests.support.training import Job, allocated_peak_mb, distance, stock_peft, train, write_sums
+from tests.support.training import (
+    Job,
+    allocated_peak_mb,
+    distance,
+    stock_peft,
+    train,
+    write_preferences,
+    write_sums,
+)
 from trainer.adapters.base import choose_device, has_bf16, load_base
 from trainer.adapters.estimate import estimate
 
@@ -63,6 +72,43 @@ def test_a_run_with_dropout_resumes_as_if_uninterrupted(job, card):
         )
         < 1e-4
     )
+
+
+def test_dpo_beside_sft_equals_the_cpus_in_fp32_and_learns_in_the_cards_own_precision(job, card, tmp_path):
+    own = {"method": "dpo", "dataset": str(write_preferences(tmp_path / "pairs.jsonl")), "steps": 20}
+    on_cpu = train(job(**own))
+    on_card = train(job(**own, precision="fp32"), job(precision="fp32"), device=card)
+    assert on_card.series("reward_margin") == pytest.approx(on_cpu.series("reward_margin"), abs=0.01)
+    margin = train(job(**own), device=card).summary["last_reward_margin"]
+    assert margin == pytest.approx(on_cpu.summary["last_reward_margin"], rel=0.1)
+
+
+def test_whole_modules_and_rslora_equal_a_stock_peft_loop_and_leave_a_neighbour_alone(job, card):
+    own = {"modules_to_save": ["lm_head", "embed_tokens", "norm"], "use_rslora": True}
+    shared = [job(precision="fp32", **own), job(precision="fp32")]
+    train(*shared, device=card)
+    assert max(distance(one.weights, stock_peft(one, card)[0]) for one in shared) < 1e-3
+
+
+def test_the_best_step_is_kept_across_a_resume(job, card):
+    own = {"keep": "best", "steps": 12, "eval_every": 1, "lr": 0.1, "modules_to_save": ["lm_head"]}
+    train(job(folder="again", stop_at=11, **own), device=card)
+    done = train(job(folder="again", **own), device=card)
+    losses = done.series("val_loss")
+    assert done.summary["val_loss"] == min(losses) == losses[done.summary["kept_step"] - 1]
+
+
+@pytest.mark.parametrize(
+    "own", [{"method": "dpo"}, {"modules_to_save": ["lm_head", "embed_tokens"], "gradient_accumulation": 2}]
+)
+def test_the_estimate_holds_for_dpo_and_for_whole_modules(job, card, tmp_path, own):
+    rows = [{"prompt": chr(65 + n), "chosen": "yes " * 200, "rejected": "no " * 200} for n in range(20)]
+    (tmp_path / "long.json").write_text(json.dumps(rows))
+    model = str(save_tiny_model(tmp_path / "larger", **LARGER["llama"]))
+    one = job(base_model=model, dataset="../long.json" if "method" in own else "../long.txt", steps=2, **own)
+    answer = estimate(Question.about(one.ticket.settings, "cuda", has_bf16(card)))
+    base = load_base(one.ticket.settings, card)
+    assert answer.adapter_mb + answer.activations_mb == pytest.approx(allocated_peak_mb(one, base), rel=0.1)
 
 
 @pytest.mark.parametrize("architecture", LARGER)

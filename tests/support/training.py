@@ -1,5 +1,6 @@
 """Training adapters in this process, and the stock PEFT loop that they must equal."""
 
+import contextlib
 import json
 import queue
 import random
@@ -8,13 +9,16 @@ import peft
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.tickets import Ticket
 from trainer.adapters.base import load_base
 from trainer.adapters.data import Data
 from trainer.adapters.engine import Engine
+from trainer.adapters.replica import Replica
 from trainer.adapters.seats import Seat
+from trainer.parallel.node import run_node
 
 CPU = torch.device("cpu")
 
@@ -26,6 +30,22 @@ def write_sums(path, count=60):
     rows = [
         {"question": " + ".join(map(str, row)), "answer": f"It is {sum(row)}{'!' * row[0]}"} for row in terms
     ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_preferences(path, count=24, as_chats=False):
+    """Sums with a right and a wrong answer, either of which may be the longer."""
+    chance, rows = random.Random(0), []
+    for _ in range(count):
+        terms = [chance.randrange(100) for _ in range(chance.randrange(2, 9))]
+        row = {
+            "prompt": " + ".join(map(str, terms)) + " =",
+            "chosen": f"It is {sum(terms)}{'!' * (terms[0] % 20)}",
+            "rejected": f"No idea{'.' * (terms[1] % 30)}",
+        }
+        roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+        rows.append({key: [{"role": roles[key], "content": row[key]}] for key in row} if as_chats else row)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
@@ -81,6 +101,12 @@ def train(*jobs, device=CPU, limit_mb=None, watch=None, base=None):
     return jobs[0]
 
 
+def run_replicas(ticket, spec):
+    """One node of an adapter job on several cards, for a test cluster's `run`."""
+    replica = Replica(ticket)
+    return run_node(replica.build, spec, replica.save, ticket.out, replica.hooks)
+
+
 def allocated_peak_mb(job, base=None):
     """What training takes beyond the base, by the allocator's own record and not by the estimate's count."""
     base = base or load_base(job.ticket.settings, CPU)
@@ -107,6 +133,8 @@ def stock_peft(job, device=CPU):
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
         target_modules=settings.target_modules or "all-linear",
+        use_rslora=settings.use_rslora,
+        modules_to_save=settings.modules_to_save or None,
         fan_in_fan_out=base.config.model_type == "gpt2",
     )
     torch.manual_seed(settings.seed)
@@ -122,6 +150,24 @@ def stock_peft(job, device=CPU):
         optimizer.zero_grad()
         losses.append(loss.item())
     return {key: value.cpu() for key, value in peft.get_peft_model_state_dict(model).items()}, losses
+
+
+@contextlib.contextmanager
+def recording_gradients():
+    """Gives a dict that gets, by learning rate, the gradients at each step of any optimizer, as one vector.
+
+    Weights are ordered as an adapter of ours has them: every A, then every B.
+    """
+    recorded = {}
+
+    def record(optimizer, *_):
+        weights = [one for group in optimizer.param_groups for one in group["params"]]
+        ordered = weights if weights[0].ndim == 1 else weights[::2] + weights[1::2]
+        vector = torch.cat([one.grad.flatten() for one in ordered])
+        recorded.setdefault(optimizer.param_groups[0]["lr"], []).append(vector)
+
+    with register_optimizer_step_pre_hook(record):
+        yield recorded
 
 
 def padded(samples):

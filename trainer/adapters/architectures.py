@@ -58,7 +58,8 @@ def check_causal(name: str, model: Any) -> None:
     # Unlike a difference between two passes, this gradient is zero whatever the rounding.
     (gradient,) = torch.autograd.grad(first.max(), embedded[0], materialize_grads=True)
     influence = gradient.flatten(0, -2).float().norm(dim=1)
-    if len(influence) == tokens.numel() and influence[1:].max() > 1e-4 * influence[0]:
+    # Some models put tokens of their own before the text.
+    if len(influence) >= tokens.numel() and influence[-2:].max() > 1e-4 * influence[:-2].max():
         raise _refusal(name, f"lets tokens attend to later ones, and so {_NOT_CAUSAL}")
 
 

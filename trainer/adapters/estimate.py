@@ -55,10 +55,11 @@ def estimate(question: Question) -> Answer:
         with Tracker() as tracker:
             scorer.score(rows, train=True)
         weights = bytes_of([*model.parameters(), *model.buffers()])
-        adapter = bytes_of(lora.parameters())
+        adapter, whole = bytes_of(lora.parameters()), bytes_of(lora.whole.parameters())
     # Weights and AdamW's two moments stay, and under DPO there is room for a frozen copy as the reference.
-    # The gradients come at a pass's end, when its peak is over.
-    kept, passing = (4 if dpo else 3) * adapter, float(tracker.peak)
+    # The gradients come at a pass's end, when its peak is over. Those of whole modules are large, and wait
+    # through the step's later passes.
+    kept, passing = (4 if dpo else 3) * adapter + whole, float(tracker.peak)
     if settings.quantize == "4bit":
         sizes = [layer.inputs * layer.outputs for layer in base.layers]
         weights -= int(sum(sizes) * (base.dtype.itemsize - NF4_BYTES))

@@ -16,7 +16,7 @@ def through_frozen_head(
     head: torch.nn.Module, hidden: Tensor, labels: Tensor, weights: Tensor, chunk: int
 ) -> Tensor:
     """Return each token's weighted loss, from its input to the head. The head runs once each way."""
-    losses: Tensor = _FrozenHead.apply(hidden, head, labels, weights, chunk)
+    losses: Tensor = _FrozenHead.apply(hidden, head, labels, weights, chunk)  # type: ignore[no-untyped-call]
     return losses
 
 
@@ -39,7 +39,8 @@ class _FrozenHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: torch.nn.Module, labels: Tensor, weights: Tensor, chunk: int
     ) -> Tensor:
-        losses, gradients = [], []
+        losses: list[Tensor] = []
+        gradients: list[Tensor] = []
         for part, *targets in zip(
             *(each.split(chunk) for each in (hidden.detach(), labels, weights)), strict=True
         ):

@@ -36,6 +36,7 @@ def _dry_run(model: Any, target_modules: list[str], layers: Sequence[str], modul
     expected = {f"base_model.model.{name}.lora_{side}.weight" for name in layers for side in "AB"}
     if differing := expected ^ {key for key in weights if ".lora_" in key}:
         return f"It would adapt other layers than were trained, as with {min(differing)}."
-    if unplaced := peft.set_peft_model_state_dict(adapted, weights).unexpected_keys:
+    loaded: Any = peft.set_peft_model_state_dict(adapted, weights)
+    if unplaced := loaded.unexpected_keys:
         return f"It would find no place for {unplaced[0]}."
     return ""

@@ -41,7 +41,7 @@ class References:
 
     def fill_in(self, rows: Sequence[Row]) -> list[Row]:
         """Give the pairs of one pass their `reference_log_odds`, in passes that are no larger than it."""
-        keys = [row.dpo and _key(row.dpo, row) for row in rows]
+        keys = [_key(row.dpo, row) if row.dpo else None for row in rows]
         missing: dict[bytes, dict[bytes, Row]] = defaultdict(dict)
         references: dict[bytes, Lora] = {}
         for row, key in zip(rows, keys, strict=True):

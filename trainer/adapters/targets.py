@@ -40,7 +40,7 @@ def linear_layers(model: Any) -> list[Layer]:
     return [
         Layer(name, module, *_widths(module))
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head and not _is_router(module)
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head and _is_plain(module)
     ]
 
 
@@ -166,9 +166,9 @@ def _is_within(name: str, modules: Sequence[tuple[str, torch.nn.Module]]) -> boo
     return any(f"{name}.".startswith(f"{outer}.") for outer, _ in modules)
 
 
-def _is_router(module: torch.nn.Module) -> bool:
-    """Some routers subclass the linear layer, and return their choice of experts in place of its product."""
-    return "Router" in type(module).__name__
+def _is_plain(module: torch.nn.Module) -> bool:
+    """Some subclasses of the linear layer return a choice of experts, or multiply block by block."""
+    return not re.search("Router|Grouped", type(module).__name__)
 
 
 def _last_parts(names: Iterable[str]) -> list[str]:

@@ -1,0 +1,120 @@
+"""Which models and layers can be trained, and what is said of those that can't."""
+
+import http.server
+import json
+import subprocess
+import sys
+import threading
+
+import peft
+import pytest
+
+from gpufleet.adapter_spec import AdapterSpec
+from tests.support.training import CPU, padded, train
+from trainer.adapters.base import load_base, load_outline
+from trainer.adapters.data import Data
+from trainer.errors import TrainingError
+
+MAMBA = {"state_size": 4}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+QWEN2_MOE = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}
+LLAMA4 = {"num_local_experts": 4, "intermediate_size_mlp": 32}
+PRINT_REFUSALS = """
+import sys
+from gpufleet.adapter_spec import AdapterSpec
+from trainer.adapters.base import load_outline
+from trainer.errors import TrainingError
+for name in sys.argv[1:]:
+    try:
+        load_outline(AdapterSpec(base_model=name, revision="v2", dataset="none"))
+    except TrainingError as error:
+        print(error)
+"""
+
+
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
+@pytest.mark.parametrize(
+    ("architecture", "shape", "left_out"),
+    [
+        ("mamba", MAMBA, "out_proj, which PEFT does not support"),
+        ("qwen2_moe", QWEN2_MOE, "mlp.experts.gate_up_proj, mlp.experts.down_proj"),
+        ("llama4_text", LLAMA4, "feed_forward.router"),
+    ],
+)
+def test_stock_peft_loads_the_default_targets_and_the_log_says_what_has_no_lora(
+    job, tiny, architecture, shape, left_out
+):
+    done = train(job(base_model=tiny(architecture, **shape), steps=2, lr=2e-2, max_length=64))
+    assert any(left_out in line for line in done.log.splitlines() if line.startswith("No LoRA goes on"))
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(done.ticket.out)
+    assert peft.get_peft_model_state_dict(model).keys() == done.weights.keys()
+    batch = padded(Data.of(done.ticket, load_base(done.ticket.settings, CPU)).held_out())
+    assert model(**batch).loss.item() == pytest.approx(done.summary["val_loss"], rel=1e-5)
+    with model.disable_adapter():
+        assert model(**batch).loss.item() > done.summary["val_loss"] + 1e-3
+
+
+def test_a_dense_model_has_lora_on_everything_and_no_note(job):
+    settings = job().ticket.settings
+    targets = load_outline(settings).targets(settings)
+    assert (len(targets.layers), len(targets.names), list(targets.notes)) == (14, 7, [])
+
+
+def test_a_named_target_that_peft_would_refuse_is_refused_first(job, tiny):
+    settings = job(base_model=tiny("mamba", **MAMBA), target_modules=["in_proj", "out_proj"]).ticket.settings
+    with pytest.raises(TrainingError, match="PEFT could not load an adapter on out_proj of this model"):
+        load_outline(settings).check(settings)
+
+
+def test_targets_that_the_model_never_calls_fail_the_job(job, tiny):
+    done = train(job(base_model=tiny("mamba", **MAMBA), target_modules=["dt_proj"]))
+    assert done.exit_code == 1 and "never calls those layers" in done.log
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [
+        ({"model_type": "bert"}, "architecture bert, which is not supported: only causal"),
+        ({"model_type": "t5"}, "architecture t5, which is not supported: only causal"),
+        ({"model_type": "bart"}, "architecture bart, which is not supported: only causal"),
+        ({"model_type": "novel"}, "architecture novel, which is not supported by transformers"),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}, "needs code of its own"),
+        ({}, "no config.json that names an architecture"),
+    ],
+)
+def test_an_unsupported_architecture_is_named(tmp_path, config, said):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(TrainingError, match=said):
+        load_outline(AdapterSpec(base_model=str(tmp_path), dataset="none"))
+
+
+def test_a_decoder_whose_attention_goes_both_ways_is_refused(job, tiny):
+    settings = job(base_model=tiny("gemma3_text", use_bidirectional_attention=True)).ticket.settings
+    with pytest.raises(TrainingError, match="lets tokens attend to later ones"):
+        load_base(settings, CPU)
+
+
+class RefusingHub(http.server.BaseHTTPRequestHandler):
+    """Answers as the Hub does, with the error that the repository is named for."""
+
+    def do_HEAD(self):
+        code = self.path.partition("/lab/")[2].partition("/")[0]
+        self.send_response(404 if code == "RevisionNotFound" else 401)
+        self.send_header("X-Error-Code", code)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+
+def test_a_gated_model_a_wrong_name_and_a_wrong_revision_are_told_apart(tmp_path):
+    names = ["lab/GatedRepo", "lab/RepoNotFound", "lab/RevisionNotFound"]
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        printed = subprocess.check_output([sys.executable, "-c", PRINT_REFUSALS, *names], env=env, text=True)
+        hub.shutdown()
+    gated, wrong_name, wrong_revision = printed.splitlines()
+    assert "Accept its licence" in gated and "HF_TOKEN" in gated and "name" not in gated
+    assert "is not on the Hub. Check its name" in wrong_name
+    assert "has no branch, tag or commit v2" in wrong_revision
