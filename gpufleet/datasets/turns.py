@@ -137,7 +137,7 @@ def _sorted_parts(content: Any) -> tuple[str, str, list[dict[str, Any]]]:
     text, reasoning, calls = "", "", []
     for given in content:
         part = Fields(given if isinstance(given, dict) else {"text": given})
-        kind = str(part.peek("type") or "text").lower()
+        kind = str(part.peek("type") or "text").strip().lower()
         if kind in ("text", "input_text", "output_text") and not part.has("image"):
             text += part.optional_text("text", "value", "content")
         elif kind in REASONING_KEYS:

@@ -120,6 +120,8 @@ class Encoder:
             )
             if chat.turns[-1]["role"] != "assistant" and any(map(is_learned, chat.turns)):
                 encoded.notes.append("ends with a turn that no answer follows, which is left out")
+            if any(turn["role"] == "user" and not turn["content"].strip() for turn in chat.turns):
+                encoded.notes.append("has an empty question")
         else:
             exchanges = [Exchange(example.prompt, self._ended(example.text))] if example.text.strip() else []
         for ids, mask in self._merged(exchanges, encoded, bool(example.turns), of_pair):
