@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import quote, urlencode
 
-from gpufleet import schemas, transfer
+from gpufleet import adapter_files, schemas, transfer
 from gpufleet.connection import find_connection
 from gpufleet.errors import UserError
 from gpufleet.files import relative_parts
@@ -39,7 +39,7 @@ class Client(Session):
         self.http.close()
 
     def submit(self, job: JobLike, *, base: str | Path = ".") -> schemas.Job:
-        """Uploads its code and a local data set. Their paths are relative to the job file, or to `base`."""
+        """Uploads its code, data and template. Their paths are relative to the job file, or to `base`."""
         return self._once(schemas.Job, "/jobs", self._resolved(job, base))
 
     def submit_sweep(self, job: JobLike, *, base: str | Path = ".") -> schemas.Sweep:
@@ -92,10 +92,26 @@ class Client(Session):
 
     def rerun(self, job_id: int, changes: Mapping[str, Any] | None = None) -> schemas.Job:
         """A new job like this one. Keys may be dotted: `{"resources.vram": "16GiB", "code": "."}`."""
-        changes = dict(changes or {})
+        changes = self._with_files(job_id, dict(changes or {}))
         if changes.get("code") and upload_digest(str(changes["code"])) is None:
             changes |= Uploader(Path(), self.http, self._bar).code(changes["code"])
         return self._once(schemas.Job, f"/jobs/{job_id}/rerun", {"changes": changes})
+
+    def continue_adapter(self, adapter_id: int, changes: Mapping[str, Any] | None = None) -> schemas.Job:
+        """Submit a job that trains on from an adapter. `changes` are settings, such as `{"steps": 200}`."""
+        job_id = self.call(schemas.Adapter, "GET", f"/adapters/{adapter_id}").job_id
+        dotted = {f"adapter.{key}": value for key, value in (changes or {}).items()}
+        body: dict[str, dict[str, Any]] = {}
+        for key, value in self._with_files(job_id, dotted).items():
+            section, _, within = key.partition(".")
+            body.setdefault(section, {})[within] = value
+        return self.call(schemas.Job, "POST", f"/adapters/{adapter_id}/continue", json=body)
+
+    def _with_files(self, job_id: int, changes: dict[str, Any]) -> dict[str, Any]:
+        """Upload the local data and template that changes to a fine-tune name."""
+        if not (adapter_files.names_files(changes) and "adapter" in (job := self.job(job_id).spec)):
+            return changes
+        return changes | Uploader(Path(), self.http, self._bar).changed_files(job, changes)
 
     def pause(self, job_id: int) -> schemas.Job:
         return self._act(job_id, "pause")
@@ -143,6 +159,10 @@ class Client(Session):
 
     def metrics(self, job_id: int, *, attempt: int | None = None) -> Iterator[dict[str, Any]]:
         return self._listed(f"/jobs/{job_id}/metrics", {"attempt": attempt, "limit": 10_000})
+
+    def examples(self, job_id: int, *, attempt: int | None = None) -> schemas.DataPreview:
+        """Fetch a fine-tune's first rows as its model sees them, with what was cut or skipped."""
+        return self.call(schemas.DataPreview, "GET", f"/jobs/{job_id}/examples", params={"attempt": attempt})
 
     def artifacts(
         self, job_id: int, *, attempt: int | None = None, checkpoint: bool = False

@@ -1,14 +1,18 @@
 """Phrases about a job that the CLI and the pages share."""
 
 import shlex
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 from gpufleet import schemas
+from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.states import JobState
 from gpufleet.sweeps import as_text
 from gpufleet.units import show_bytes, show_duration, show_range, show_size
+
+HIDDEN = "(hidden)"
 
 
 def where(attempt: schemas.Attempt) -> str:
@@ -73,24 +77,81 @@ def number(value: float | None) -> str:
     return "" if value is None else f"{value:.5g}"
 
 
+def on_cpu(spec: dict[str, Any]) -> str:
+    """Say that a fine-tune gets no card, and why. `spec` is empty for someone else's job."""
+    if "resources" in spec:
+        return (
+            "It trains on the CPU, as its resources ask for no card. For a card, add gpus: 1 or vram: auto."
+        )
+    return f"It trains on the CPU{', as no node that can train it has a card' if spec else ''}."
+
+
+def rows_lost(skipped: int, cut: int) -> str:
+    """Say how many rows a fine-tune skipped and cut. Empty if none."""
+    fates = {"skipped": skipped, "cut to max_length": cut}
+    return " and ".join(
+        f"{rows:,} {'rows were' if rows > 1 else 'row was'} {fate}" for fate, rows in fates.items() if rows
+    )
+
+
+def setting(value: Any, file_names: Mapping[str, str]) -> str:
+    """Write a setting's value, with uploaded files under their names."""
+    if isinstance(value, list):
+        return ", ".join(setting(one, file_names) for one in value)
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={one}" for key, one in value.items())
+    return "" if value is None else file_names.get(str(value), as_text(value))
+
+
 def side_by_side(adapters: Sequence[schemas.Adapter]) -> list[list[str]]:
-    """Rows of a label and each adapter's value. Of several adapters' settings, only those that differ."""
+    """Make rows of a label and each adapter's value. Of several adapters' settings, only those that differ.
+
+    What is hidden from the reader is said to be, and counts as no difference.
+    """
     rows = [
         ["name", *(one.name for one in adapters)],
-        ["validation loss", *(number(one.val_loss) for one in adapters)],
+        ["validation loss", *(_validation_loss(one) for one in adapters)],
         ["training loss", *(f"{number(one.first_loss)} to {number(one.last_loss)}" for one in adapters)],
         ["steps trained", *(str(one.steps) for one in adapters)],
         ["size", *(show_bytes(one.size_bytes) for one in adapters)],
-        ["data sha256", *((one.data_sha256 or "")[:12] for one in adapters)],
+        ["data sha256", *((one.data_sha256 or "")[:12] if one.settings else HIDDEN for one in adapters)],
         ["base revision", *((one.base_revision or "")[:12] for one in adapters)],
     ]
+    if any(lost := [rows_lost(one.rows_skipped, one.rows_cut) for one in adapters]) and len(adapters) > 1:
+        rows.append(["of its data", *lost])
     for key in dict.fromkeys(key for one in adapters for key in one.settings):
-        values = [
-            "" if one.settings.get(key) in (None, {}) else as_text(one.settings[key]) for one in adapters
+        values = [_settings_of(one)[key] for one in adapters if one.settings]
+        shown = [
+            setting(_settings_of(one)[key], one.file_names) if one.settings else HIDDEN for one in adapters
         ]
-        if len(set(values)) > 1 or (len(values) == 1 and values[0]):
-            rows.append([key, *values])
+        if any(value != values[0] for value in values) or (len(adapters) == 1 and shown[0]):
+            rows.append([key, *shown])
     return rows
+
+
+def _validation_loss(adapter: schemas.Adapter) -> str:
+    return number(adapter.val_loss) + (f", at step {adapter.kept_step:,}" if adapter.kept_step else "")
+
+
+def _settings_of(adapter: schemas.Adapter) -> dict[str, Any]:
+    """Fill in the defaults that the API leaves out."""
+    defaults = {key: field.default for key, field in AdapterSpec.model_fields.items()}
+    return defaultdict(lambda: None, defaults | adapter.settings)
+
+
+def cautions(adapters: Sequence[schemas.Adapter]) -> list[str]:
+    """Say why these adapters' losses can't be compared, or why that is not known."""
+    seen = [_settings_of(one) for one in adapters if one.settings]
+    found = []
+    if len({one.data_sha256 for one in adapters if one.data_sha256}) > 1:
+        found.append("These were trained on different data, so their losses can't be compared.")
+    elif len({(one["eval_dataset"], one["eval_split"]) for one in seen}) > 1:
+        found.append("These were validated on different data, so their validation losses can't be compared.")
+    if len({(one["method"], one["beta"]) for one in seen}) > 1:
+        found.append("These differ in method or beta, so their losses are on different scales.")
+    if hidden := ", ".join(str(one.id) for one in adapters if not one.settings):
+        found.append(f"The data and settings of adapter {hidden} are hidden from you, and are not compared.")
+    return found
 
 
 def gain(parallel: schemas.Parallel) -> str:

@@ -11,6 +11,19 @@ from gpufleet.errors import InvalidInput, UserError
 from gpufleet.spec import JobSpec
 from gpufleet.units import MIB
 
+# Changing a setting removes those that would override it, clash with it, or describe what it replaces.
+_DISPLACES = {
+    "code": ("workdir", "git"),
+    "workdir": ("code", "git"),
+    "adapter.dataset": ("adapter.format",),
+    "adapter.epochs": ("adapter.steps",),
+    "adapter.warmup_ratio": ("adapter.warmup_steps",),
+    "adapter.warmup_steps": ("adapter.warmup_ratio",),
+    "adapter.eval_dataset": ("adapter.validation", "adapter.eval_split"),
+    "adapter.eval_split": ("adapter.validation",),
+    "adapter.validation": ("adapter.eval_dataset", "adapter.eval_split"),
+}
+
 
 def read_job(text: str, **overrides: Any) -> JobSpec:
     data = textfiles.with_plain_keys(textfiles.load_document(text))
@@ -26,11 +39,13 @@ def write_job(job: dict[str, Any]) -> str:
 
 
 def with_changes(job: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A key may be dotted, such as `resources.vram`. None removes a setting."""
+    """Return a changed copy. A key may be dotted, such as `resources.vram`. None removes a setting."""
     job = copy.deepcopy(job)
-    if changes.keys() & {"code", "workdir"}:
-        job = {key: value for key, value in job.items() if key not in ("code", "workdir", "git")}
-    for key, value in changes.items():
+    is_set = (key for key, value in changes.items() if value is not None or key in ("code", "workdir"))
+    displaced = [other for key in is_set for other in _DISPLACES.get(key, ())]
+    if str(changes.get("adapter.method", "dpo")).strip().lower() != "dpo":
+        displaced.append("adapter.beta")
+    for key, value in (*dict.fromkeys(displaced).items(), *changes.items()):
         *sections, last = key.split(".")
         section = job
         for name in sections:

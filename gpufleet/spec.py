@@ -79,8 +79,23 @@ def upload_digest(reference: str | None) -> str | None:
     return None
 
 
+def named_dataset(source: str) -> tuple[str, str] | None:
+    """Split `dataset:NAME/PATH` into the name and the path within it. None for anything else."""
+    if not source.startswith(DATASET_PREFIX):
+        return None
+    name, _, within = source.removeprefix(DATASET_PREFIX).partition("/")
+    return name.lower(), within.lstrip("/")
+
+
 def dataset_variable(name: str) -> str:
     return "GPUFLEET_DATA_" + re.sub("[.-]", "_", name).upper()
+
+
+def _file_name(name: object) -> object:
+    """Make any file's name fit on a line. Its end is kept, as that tells the format."""
+    if not isinstance(name, str):
+        return name
+    return "".join(char if char.isprintable() else "?" for char in name)[-200:]
 
 
 def _is_auto(value: object) -> bool:
@@ -169,6 +184,9 @@ class JobSpec(Strict):
     )
     early_stopping: bool = Field(False, description="Stop a sweep's losing adapters by successive halving.")
     adapter: AdapterSpec | None = None
+    file_names: dict[Text, Annotated[Line, BeforeValidator(_file_name)]] = Field(
+        {}, description="By ref, each uploaded file's own name, which tells its format. The CLI fills it in."
+    )
     ddp: DdpSpec | None = None
 
     @classmethod
@@ -208,6 +226,17 @@ class JobSpec(Strict):
             resources = {**resources, "gpus": 1}
         limit = f"{HOLD_S}s" if data.get("time_limit") in (None, "") else data["time_limit"]
         return {**data, "resources": resources, "time_limit": limit}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_only_its_own_uploads(cls, data: Any) -> Any:
+        if not (isinstance(data, dict) and isinstance(names := data.get("file_names"), dict)):
+            return data
+        if stray := [key for key in names if not upload_digest(str(key))]:
+            advice = "give the ref that POST /api/v1/uploads returns"
+            raise InvalidField(("file_names", f"{stray[0]!r:.60} is no upload; {advice}"))
+        used = f"{data.get('adapter')} {data.get('sweep')}"
+        return {**data, "file_names": {ref: name for ref, name in names.items() if ref in used} or None}
 
     def variants(self) -> list[tuple[Point, Self]]:
         """The jobs of a sweep, each with its own values."""
@@ -368,13 +397,16 @@ class JobSpec(Strict):
         return [name for name in self.env if is_assigned(name)]
 
     @property
-    def named_dataset(self) -> tuple[str, str] | None:
-        """The name, and the path within it, of an adapter's `dataset:NAME/PATH`."""
-        if not (self.adapter and self.adapter.dataset.startswith(DATASET_PREFIX)):
-            return None
-        name, _, within = self.adapter.dataset.removeprefix(DATASET_PREFIX).partition("/")
-        return name.lower(), within.lstrip("/")
+    def adapter_files(self) -> list[tuple[str, str]]:
+        return self.adapter.files if self.adapter else []
+
+    @property
+    def uploads(self) -> dict[str, str]:
+        """Map the SHA-256 of each upload that it names to the field that names it."""
+        named = [("code", self.code), *((f"adapter.{key}", source) for key, source in self.adapter_files)]
+        return {digest: field for field, source in named if (digest := upload_digest(source))}
 
     @property
     def all_datasets(self) -> list[str]:
-        return sorted({*self.datasets, *(self.named_dataset or ())[:1]})
+        named = filter(None, (named_dataset(source) for _, source in self.adapter_files))
+        return sorted({*self.datasets, *(name for name, _ in named)})

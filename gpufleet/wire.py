@@ -9,6 +9,7 @@ from uuid import UUID
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from gpufleet import trainer_versions
 from gpufleet.fields import Slug
 from gpufleet.states import LaunchState, Reason
 from gpufleet.tickets import Answer, Question
@@ -32,8 +33,10 @@ def _clean(limit: int) -> BeforeValidator:
 
 Short = Annotated[str, _clean(200)]
 Sentence = Annotated[str, _clean(2000)]
+# The areas that a launch's files go to. EXAMPLES holds one file: a fine-tune's data as its model sees it.
+OUTPUT, EXAMPLES = "output", "examples"
 # A checkpoint's files gather in an area of their own, which is sealed once all have arrived.
-OUTPUT, AREA_PATTERN = "output", "^(output|draft-[0-9a-f]{12})$"
+AREA_PATTERN = f"^({OUTPUT}|{EXAMPLES}|draft-[0-9a-f]{{12}})$"
 
 
 def queue_name(node_id: int) -> str:
@@ -101,6 +104,7 @@ class HostFacts(Message):
     version: Short
     enforcement: Short
     can_train: bool = True
+    trainer_version: int = Field(trainer_versions.FIRST, ge=trainer_versions.FIRST)
     containers: Short = Field("", description="Docker or Podman, if it has one.")
     models: list[Short] = Field([], max_length=1000, description="The base models in its cache.")
     isolates_everyone: bool = False
@@ -219,6 +223,7 @@ class Order(Message):
     contest: str | None = None
     secrets: dict[str, str] = Field({}, repr=False)
     datasets: dict[str, str] = Field({}, description="Where each lies on this node.")
+    file_names: dict[str, str] = Field({}, description="By ref, the name that an uploaded file had.")
 
     @property
     def ram_cap_mb(self) -> int | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from uuid import UUID
 
 import gpufleet
-from gpufleet import wire
+from gpufleet import trainer_versions, wire
 from gpufleet.connection import ApiError, Unreachable
 from gpufleet.errors import UserError
 from gpufleet.states import LaunchState
@@ -180,6 +180,7 @@ class Agent:
             version=gpufleet.__version__,
             enforcement=containment.describe(self.site.cgroups),
             can_train=all(importlib.util.find_spec(name) for name in ("torch", "transformers", "peft")),
+            trainer_version=trainer_versions.CURRENT,
             containers=Path(containers.engine() or "").name,
             models=basemodels.cached(settings),
             isolates_everyone=bool(settings.run_as),

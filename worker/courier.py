@@ -1,4 +1,4 @@
-"""Sending a job's files to the server: sealed checkpoints while it runs, and the rest at its end."""
+"""Sending a job's files to the server: checkpoints and examples while it runs, and the rest at its end."""
 
 import contextlib
 import logging
@@ -33,12 +33,13 @@ class Courier:
     unwanted: threading.Event
 
     @contextlib.contextmanager
-    def shipping_checkpoints(self) -> Iterator[None]:
+    def shipping_while_it_runs(self) -> Iterator[None]:
         """Afterwards, no checkpoint of this thread's can overtake the final one."""
         over, sealing = threading.Event(), threading.Lock()
 
         def ship() -> None:
             while not over.wait(LOOK_EVERY_S):
+                self._ship_examples(over)
                 try:
                     self._ship_newest(over, sealing)
                 except (OSError, UserError) as error:
@@ -50,6 +51,20 @@ class Courier:
         finally:
             with sealing:
                 over.set()
+
+    def _ship_examples(self, given_up: threading.Event) -> None:
+        """Send a fine-tune's rendered examples, if the trainer has written any since they were last sent."""
+        path, top = self.folder.examples, self.folder.data
+        with contextlib.suppress(OSError, UserError):
+            if not (file := jobfiles.open_inside(path, top, self.job_uid)):
+                return
+            with file:
+                info = os.fstat(file.fileno())
+                version = {"ns": info.st_mtime_ns, "size": info.st_size}
+                if version != self.folder.read("examples") and (
+                    self._send(wire.EXAMPLES, top, path, file, given_up) or not given_up.is_set()
+                ):
+                    self.folder.write("examples", version, durable=False)
 
     def _ship_newest(self, over: threading.Event, sealing: threading.Lock) -> None:
         top = self.folder.checkpoint
@@ -76,6 +91,7 @@ class Courier:
 
     def deliver(self, with_checkpoint: bool) -> str:
         """Send the output folder and, if asked, the checkpoint folder. Returns a notice, if there is one."""
+        self._ship_examples(self.unwanted)
         areas = {wire.OUTPUT: self.folder.output}
         if with_checkpoint and any(jobfiles.walk(self.folder.checkpoint)):
             areas[_new_draft()] = self.folder.checkpoint

@@ -103,7 +103,7 @@ class Launch:
                     supervision.spawn(self.folder, held, self._prepare().secrets)
                 except NotStarted as refusal:
                     return self._record(refusal.ending)
-        with self._courier().shipping_checkpoints(), supervision.lock(self.folder):
+        with self._courier().shipping_while_it_runs(), supervision.lock(self.folder):
             ending = self.folder.read("exit") or self._record(
                 supervision.clear_up(self.folder, str(self.id), lambda why: setattr(self, "stuck", why))
             )

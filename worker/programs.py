@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from gpufleet import sweeps
-from gpufleet.spec import JobSpec, upload_digest
+from gpufleet.spec import JobSpec, named_dataset, upload_digest
 from gpufleet.tickets import Ticket
 from gpufleet.units import MAX_DURATION_S
 from gpufleet.wire import Order
@@ -39,12 +39,18 @@ def prepare(
     job_file.write_text(json.dumps(spec.to_json()))
     if spec.adapter is None:
         return trainer("parallel", job_file)
-    settings, digest = spec.adapter, upload_digest(spec.adapter.dataset)
-    if digest and not order.riders:
-        dataset = _fetch_once(fetch, digest, carrier or folder, account)
-        settings = settings.model_copy(update={"dataset": str(dataset)})
-    if named := spec.named_dataset:
-        settings = settings.model_copy(update={"dataset": str(Path(order.datasets[named[0]], named[1]))})
+    file_names: dict[str, str] = {}
+
+    def on_this_host(_: str, source: str) -> str:
+        if named := named_dataset(source):
+            return str(Path(order.datasets[named[0]], named[1]))
+        if order.riders or not (digest := upload_digest(source)):
+            return source
+        fetched = str(_fetch_once(fetch, digest, carrier or folder, account))
+        file_names.update({fetched: order.file_names[source]} if source in order.file_names else {})
+        return fetched
+
+    settings = spec.adapter.model_copy(update=spec.adapter.changed_files(on_this_host))
     ticket = Ticket(
         job=str(order.job_id),
         name=spec.name or f"Adapter of job {order.job_id}",
@@ -55,6 +61,8 @@ def prepare(
         metrics=folder.metrics,
         start_from=folder.inputs / "adapter" if settings.init_from else None,
         contest=order.contest,
+        file_names=file_names,
+        preview=None if order.riders or order.rank else folder.examples,
         rivals=_rivals_file(folder),
     )
     path = folder.data / "ticket.json"

@@ -9,7 +9,7 @@ from fleet.adapters.sizing import MARGIN
 from fleet.jobs import submission
 from fleet.jobs.models import Artifact, Job
 from fleet.web.files import blob_path
-from gpufleet import schemas
+from gpufleet import jobfile, schemas
 from gpufleet.spec import JobSpec
 from gpufleet.units import MIB, exact_size
 
@@ -22,16 +22,22 @@ def submit(adapter: Adapter, spec: JobSpec, by: User) -> Job:
     return submission.submit(adapter.job.owner, spec, by=by)
 
 
-def continuing(adapter: Adapter, changes: dict[str, Any]) -> JobSpec:
-    """The same job again from the adapter's weights. By default its data comes in a new order."""
-    job = {key: value for key, value in adapter.job.spec.items() if key != "after"}
-    settings = {**job["adapter"], "seed": (job["adapter"].get("seed", 0) + 1) % 2**31}
-    if "epochs" in changes:
-        settings.pop("steps", None)
+def continuing(
+    adapter: Adapter, changes: dict[str, Any], file_names: dict[str, str] | None = None
+) -> JobSpec:
+    """Return the same job again, from the adapter's weights. By default its data comes in a new order."""
+    job = adapter.job.spec
+    settings = {"seed": (job["adapter"].get("seed", 0) + 1) % 2**31}
     if adapter.base_revision:
         settings["revision"] = adapter.base_revision
-    name = f"{adapter.name.removesuffix(', continued')[:180]}, continued"
-    return JobSpec.parse({**job, "name": name, "adapter": settings | changes | {"init_from": adapter.pk}})
+    settings |= changes | {"init_from": adapter.pk}
+    others = {
+        "name": f"{adapter.name.removesuffix(', continued')[:180]}, continued",
+        "after": None,
+        "file_names": job.get("file_names", {}) | (file_names or {}),
+    }
+    dotted = {f"adapter.{key}": value for key, value in settings.items()}
+    return JobSpec.parse(jobfile.with_changes(job, dotted | others))
 
 
 def merging(adapter: Adapter) -> JobSpec:

@@ -19,7 +19,7 @@ from fleet.jobs.models import Job
 from fleet.web import zips
 from fleet.web.errors import find
 from fleet.web.paging import Paging, answers_with, responses
-from gpufleet import schemas
+from gpufleet import schemas, trainer_versions
 from gpufleet.fields import Count, Slug, Strict, Text
 from gpufleet.spec import JobSpec
 
@@ -42,6 +42,7 @@ class Prompt(Strict):
 
 class Changes(Strict):
     adapter: dict[str, Any] = Field({}, description="Settings to change, such as steps, lr or dataset.")
+    file_names: dict[Text, Text] = Field({}, description="By ref, the names of newly uploaded files.")
 
 
 def adapters() -> QuerySet[Adapter]:
@@ -49,7 +50,9 @@ def adapters() -> QuerySet[Adapter]:
 
 
 def show_adapter(adapter: Adapter, viewer: User) -> schemas.Adapter:
-    settings = adapter.job.parsed.adapter
+    settings, is_open, shown = adapter.job.parsed.adapter, adapter.job.is_open_to(viewer), {}
+    if settings and is_open:  # A client of the first release reads these back strictly.
+        shown = trainer_versions.without_unused(settings.model_dump(mode="json"), settings)
     return schemas.Adapter(
         id=adapter.pk,
         name=adapter.name,
@@ -62,8 +65,13 @@ def show_adapter(adapter: Adapter, viewer: User) -> schemas.Adapter:
         last_loss=adapter.last_loss,
         val_loss=adapter.val_loss,
         base_revision=adapter.base_revision or None,
-        data_sha256=adapter.data_sha256 or None if adapter.job.is_open_to(viewer) else None,
-        settings=settings.model_dump(mode="json") if settings and adapter.job.is_open_to(viewer) else {},
+        data_sha256=adapter.data_sha256 or None if is_open else None,
+        settings=shown,
+        file_names=adapter.job.parsed.file_names if is_open else {},
+        kept_step=adapter.kept_step,
+        rows_skipped=adapter.rows_skipped,
+        rows_cut=adapter.rows_cut,
+        data_remarks=adapter.data_remarks if is_open else [],
         tags=adapter.tags,
         size_bytes=adapter.weights.size_bytes,
         sha256=adapter.weights.sha256,
@@ -125,7 +133,7 @@ def set_tags(request: HttpRequest, adapter_id: int, body: Tags) -> schemas.Adapt
 def continue_adapter(request: HttpRequest, adapter_id: int, body: Changes = Changes()) -> Status[schemas.Job]:  # noqa: B008
     """A job that trains on from this adapter, and registers a new one."""
     adapter = own_adapter(request, adapter_id)
-    return _submitted(request, adapter, actions.continuing(adapter, body.adapter))
+    return _submitted(request, adapter, actions.continuing(adapter, body.adapter, body.file_names))
 
 
 @router.post("/adapters/{adapter_id}/merge", response=_NEW_JOB)

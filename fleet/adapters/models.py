@@ -21,6 +21,12 @@ class Adapter(models.Model):
     )
     last_loss = models.FloatField(null=True, blank=True, help_text="The mean over the last tenth.")
     val_loss = models.FloatField(null=True, blank=True, help_text="On the held-out examples, at the end.")
+    kept_step = models.PositiveIntegerField(
+        null=True, blank=True, help_text="With keep: best, the step of its weights and validation loss."
+    )
+    rows_skipped = models.PositiveIntegerField(default=0)
+    rows_cut = models.PositiveIntegerField(default=0)
+    data_remarks = models.JSONField(default=list, blank=True)
     created_at = models.DateTimeField(auto_now_add=True)
 
     def __str__(self) -> str:

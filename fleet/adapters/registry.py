@@ -1,6 +1,7 @@
 """Registering the adapter that a job trained, and handing it out."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from fleet import news
@@ -8,8 +9,9 @@ from fleet.accounts.models import User
 from fleet.adapters.checks import flaw_in_weights
 from fleet.adapters.models import Adapter
 from fleet.jobs import streams
-from fleet.jobs.models import Artifact, Attempt, Launch
+from fleet.jobs.models import Artifact, Attempt, Launch, MemoryEstimate
 from fleet.web.files import blob_path
+from gpufleet import describe
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.errors import InvalidInput
 from gpufleet.units import MIB
@@ -17,6 +19,7 @@ from gpufleet.units import MIB
 WEIGHTS, CONFIG, SUMMARY = "adapter_model.safetensors", "adapter_config.json", "training.json"
 CARD = "README.md"
 PEAKS_KEPT = 50
+REMARKS_KEPT = 50
 
 
 def _outputs(launch: Launch) -> dict[str, Artifact]:
@@ -41,14 +44,13 @@ def flaw_in(launch: Launch) -> str:
     return flaw and f"Training exited 0, but {flaw}. Nothing was registered."
 
 
-def register(attempt: Attempt) -> str:
-    """For an attempt whose output has passed `flaw_in`. Returns a sentence if it was stopped early."""
+def register(attempt: Attempt) -> tuple[bool, str]:
+    """Register an output that has passed `flaw_in`. Return whether it stopped early, and the job's detail."""
     files = _outputs(attempt.launches.get(rank=0))
     summary = _read_json(files.get(SUMMARY)) or {}
     settings = attempt.job.parsed.adapter
     assert settings
-    steps = streams.number(summary, "steps")
-    Adapter.objects.create(
+    adapter = Adapter.objects.create(
         job=attempt.job,
         weights=files[WEIGHTS],
         name=attempt.job.name,
@@ -56,14 +58,42 @@ def register(attempt: Attempt) -> str:
         base_revision=_digest(summary.get("base_revision")),
         data_sha256=_digest(summary.get("data_sha256")),
         rank=settings.rank,
-        steps=int(steps) if steps and 0 < steps < 2**31 else None,
+        steps=_count(summary, "steps") or None,
+        kept_step=_count(summary, "kept_step") or None,
+        rows_skipped=_count(summary, "examples_skipped"),
+        rows_cut=_count(summary, "examples_cut"),
+        data_remarks=_sentences(summary.get("data_remarks")),
         **{name: streams.number(summary, name) for name in ("first_loss", "last_loss", "val_loss")},
     )
     _keep_peak(attempt, summary)
     news.changed("adapters")
-    if not summary.get("stopped_early"):
-        return ""
-    return f"Stopped early, after {steps or 0:.0f} steps: others of its sweep had a lower validation loss."
+    stopped_early = bool(summary.get("stopped_early"))
+    return stopped_early, " ".join(_details(adapter, stopped_early))
+
+
+def _details(adapter: Adapter, stopped_early: bool) -> Iterator[str]:
+    if stopped_early:
+        why = "others of its sweep had a lower validation loss"
+        yield f"Stopped early, after {adapter.steps or 0} steps: {why}."
+    if adapter.kept_step:
+        yield f"Kept the weights of step {adapter.kept_step:,}, which had the lowest validation loss."
+    if lost := describe.rows_lost(adapter.rows_skipped, adapter.rows_cut):
+        yield f"Of its data, {lost}."
+        if adapter.data_remarks:
+            yield f"`gpufleet examples {adapter.job_id}` says which, and why."
+
+
+def _count(summary: dict[str, Any], name: str) -> int:
+    number = streams.number(summary, name)
+    return int(number) if number and 0 < number < 2**31 else 0
+
+
+def _sentences(value: object) -> list[str]:
+    """Keep what a database can store of a list that a job wrote."""
+    texts = [one for one in value if isinstance(one, str)] if isinstance(value, list) else []
+    return [
+        "".join(char if char.isprintable() else " " for char in one[:1000]) for one in texts[:REMARKS_KEPT]
+    ]
 
 
 def _digest(value: object) -> str:
@@ -77,8 +107,9 @@ def _keep_peak(attempt: Attempt, summary: dict[str, Any]) -> None:
     if not (estimate and settings and peak_mb and summary.get("device") == estimate.question["device"]):
         return
     if not summary.get("shared_with"):
-        peak_mb = max(int(peak_mb), estimate.peaks_mb.pop(settings.dataset, 0))
-        estimate.peaks_mb = dict(list(estimate.peaks_mb.items())[-PEAKS_KEPT:]) | {settings.dataset: peak_mb}
+        key = MemoryEstimate.peak_key(settings)
+        peak_mb = max(int(peak_mb), estimate.peaks_mb.pop(key, 0))
+        estimate.peaks_mb = dict(list(estimate.peaks_mb.items())[-PEAKS_KEPT:]) | {key: peak_mb}
         estimate.save(update_fields=["peaks_mb"])
 
 

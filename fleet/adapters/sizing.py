@@ -5,9 +5,12 @@ import re
 from dataclasses import replace
 
 import scheduler
+from fleet.inventory.loading import load_fleet
 from fleet.jobs.models import Job, MemoryEstimate
+from fleet.jobs.planning import terms
 from fleet.jobs.sizing import Hardware, Sized, as_asked
 from gpufleet import schemas
+from gpufleet.spec import JobSpec
 from gpufleet.tickets import RUNTIME_MB, Answer, Question
 from gpufleet.units import MIB, show_size
 
@@ -19,6 +22,14 @@ CPUS = {"cuda": (2, 1), "cpu": (4, 2, 1)}
 def is_automatic(job: Job) -> bool:
     resources = job.parsed.resources
     return resources is None or resources.vram == "auto"
+
+
+def could_have_a_card(spec: JobSpec) -> bool:
+    """Tell whether any node that the job may run on has a card, whatever its size."""
+    nodes = terms.nodes_of(load_fleet())
+    asked = as_asked(Job(spec=spec.to_json()), nodes).request
+    any_card = scheduler.Request(gpus=1, cpus=0, labels=asked.labels, node=asked.node)
+    return scheduler.check_fit(any_card, nodes) is None
 
 
 def outline(job: Job, hardware: Hardware) -> tuple[scheduler.Request, Question]:
@@ -52,10 +63,8 @@ def outline(job: Job, hardware: Hardware) -> tuple[scheduler.Request, Question]:
 
 def by_name(job: Job, request: scheduler.Request, hardware: Hardware) -> Sized:
     """With no estimate, a whole card that holds at least the weights."""
-    if not is_automatic(job):
+    if not (is_automatic(job) and request.gpus):
         return Sized(request)
-    if not request.gpus:
-        return Sized(request, ["No node that can train has a card, so it runs on the CPU."])
     assert job.parsed.adapter
     least_mb = weights_mb_by_name(job.parsed.adapter.base_model)
     if not (least_mb and any(card.total_mb for node in hardware.nodes for card in node.cards)):
@@ -84,7 +93,7 @@ def memory_of(job: Job, estimate: MemoryEstimate) -> schemas.Memory:
     activations_mb, shape = answer.activations_mb, f"{question.batch_size} x {question.max_length} tokens"
     basis = f"traced for {shape} in {question.precision}"
     # Shorter examples need less, so only a run on the same data can lower the estimate.
-    peak_mb = estimate.peaks_mb.get(job.parsed.adapter.dataset)
+    peak_mb = estimate.peaks_mb.get(estimate.peak_key(job.parsed.adapter))
     if peak_mb or (peak_mb := max(estimate.peaks_mb.values(), default=0)) > fixed_mb + activations_mb:
         # That run may not have met the longest example, so there is always room for one.
         activations_mb = max(activations_mb / question.batch_size, peak_mb - fixed_mb)

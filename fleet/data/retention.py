@@ -14,10 +14,10 @@ from fleet.jobs.models import Artifact, Job, Launch, Upload
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.locking import exclusive
 from fleet.web import files, resumable
+from gpufleet.adapter_spec import FILE_SETTINGS
 from gpufleet.spec import upload_digest
 from gpufleet.states import LaunchState
 from gpufleet.units import show_duration
-from gpufleet.wire import OUTPUT
 
 # So that the lock is never held for long.
 AT_ONCE = 50
@@ -62,17 +62,19 @@ def _expire_logs(before: datetime, when: str) -> None:
 
 
 def _expire_checkpoints(before: datetime, when: str) -> None:
-    old = Artifact.objects.filter(launch__attempts__job__ended_at__lt=before).exclude(area=OUTPUT)
-    _drop(old, f"Its checkpoint was deleted {when}, so a retry starts afresh.")
+    old = Artifact.objects.filter(launch__attempts__job__ended_at__lt=before)
+    _drop(
+        old.exclude(area__in=artifacts.RESULTS),
+        f"Its checkpoint was deleted {when}, so a retry starts afresh.",
+    )
 
 
 def _expire_artifacts(before: datetime, when: str) -> None:
     """Not an adapter's, nor those that a waiting job is to read."""
     spared = Job.objects.filter(Q(adapter__isnull=False) | Q(children__state__in=ACTIVE))
     old = Job.objects.filter(ended_at__lt=before).exclude(pk__in=spared.values("pk"))
-    _drop(
-        Artifact.objects.filter(launch__attempts__job__in=old, area=OUTPUT), f"Its files were deleted {when}."
-    )
+    results = Artifact.objects.filter(launch__attempts__job__in=old, area__in=artifacts.RESULTS)
+    _drop(results, f"Its files were deleted {when}.")
 
 
 def _drop(old: QuerySet[Artifact], notice: str) -> None:
@@ -89,8 +91,9 @@ def _expire_uploads(before: datetime, _: str) -> None:
     if not old.exists():
         return
     recent = Job.objects.filter(Q(state__in=ACTIVE) | Q(ended_at__gte=before))
-    named = recent.values_list("spec__code", "spec__adapter__dataset").iterator()
-    needed = {upload_digest(str(reference)) for pair in named for reference in pair}
+    rows = recent.values_list("spec__code", *(f"spec__adapter__{key}" for key in FILE_SETTINGS)).iterator()
+    named = (value if isinstance(value, list) else [value] for row in rows for value in row)
+    needed = {upload_digest(str(reference)) for references in named for reference in references}
     for batch in _batches(old):
         with exclusive():
             old.filter(pk__in=set(batch) - needed).delete()

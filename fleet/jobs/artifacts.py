@@ -11,9 +11,11 @@ from fleet.jobs.models.launches import launch_ids_of
 from fleet.locking import exclusive
 from fleet.web import files
 from fleet.web.resumable import Whole
-from gpufleet.wire import OUTPUT
+from gpufleet.wire import EXAMPLES, OUTPUT
 
 CHECKPOINT = "checkpoint"
+# Every other area holds a checkpoint, or a draft of one.
+RESULTS = (OUTPUT, EXAMPLES)
 
 
 def stored_path(launch: Launch, path: str) -> str:
@@ -31,6 +33,9 @@ def add(launch: Launch, area: str, path: str, whole: Whole, arrived: Path | None
         if arrived:
             files.keep(arrived, whole.sha256)
         fields = {"sha256": whole.sha256, "size_bytes": whole.size}
+        if area == EXAMPLES:
+            drop(launch.artifacts.filter(area=area).exclude(path=path, sha256=whole.sha256))
+            news.changed(f"job.{launch.job.pk}")
         Artifact.objects.update_or_create(
             launch=launch, area=area, path=stored_path(launch, path), defaults=fields
         )
@@ -45,7 +50,7 @@ def seal(launch: Launch, draft: str) -> None:
             drop(new)
         elif new.exists():
             of_rank = Artifact.objects.filter(launch__attempts__job=launch.job, launch__rank=launch.rank)
-            drop(of_rank.exclude(area__in=[OUTPUT, draft]))
+            drop(of_rank.exclude(area__in=[*RESULTS, draft]))
             new.update(area=CHECKPOINT)
             news.changed(f"job.{launch.job.pk}")
 
@@ -53,7 +58,7 @@ def seal(launch: Launch, draft: str) -> None:
 def drop_checkpoints(job_id: int) -> None:
     launches = launch_ids_of(*rows.column(Attempt, "pk", job=job_id))
     if rows.exists(Artifact, launch=launches):
-        drop(Artifact.objects.filter(launch__in=launches).exclude(area=OUTPUT))
+        drop(Artifact.objects.filter(launch__in=launches).exclude(area__in=RESULTS))
 
 
 def drop(found: QuerySet[Artifact]) -> None:

@@ -1,6 +1,7 @@
 """What lists need of a job's metrics, kept up to date so that they never read its file."""
 
 import contextlib
+import math
 from typing import Any
 from uuid import UUID
 
@@ -17,7 +18,11 @@ _NO_METRICS = ("step", "total_steps", "rung")
 
 
 def update(known: dict[str, Any], launch: UUID, complete: bool) -> dict[str, Any]:
-    """`latest` is each metric's last value; `rungs` the validation loss at each rung of a sweep."""
+    """Return the digest with the launch's new points taken in.
+
+    `latest` is each metric's last value, `best` the validation metrics where `val_loss` was lowest, and
+    `rungs` the validation loss at each rung of a sweep.
+    """
     latest, rungs = dict(known.get("latest", {})), dict(known.get("rungs", {}))
     offset = max(known.get("offset", 0), streams.size_of(launch, "metrics") - MAX_BYTES_AT_ONCE)
     points, offset, _ = streams.read_metrics(launch, offset, MAX_BYTES_AT_ONCE, complete)
@@ -30,6 +35,8 @@ def update(known: dict[str, Any], launch: UUID, complete: bool) -> dict[str, Any
             is_name = name.isprintable() and len(name) <= 100 and name not in _NO_METRICS
             if is_name and (name in latest or len(latest) < MAX_NAMES):
                 latest[name] = value
+        if numbers.get("val_loss", math.inf) < known.get("best", {}).get("val_loss", math.inf):
+            known = {**known, "best": {name: one for name, one in latest.items() if name.startswith("val_")}}
         if numbers.get("rung") in range(MAX_NAMES) and "val_loss" in numbers:
             rungs[f"{numbers['rung']:.0f}"] = numbers["val_loss"]
     return {**known, "offset": offset, "latest": latest, "rungs": rungs}

@@ -21,7 +21,7 @@ from fleet.jobs.planning import terms
 from fleet.jobs.sizing import Hardware, Sized
 from fleet.locking import exclusive
 from fleet.vault import lookup
-from gpufleet import wire
+from gpufleet import trainer_versions, wire
 from gpufleet.errors import InvalidInput
 from gpufleet.states import JobState, NodeState
 from gpufleet.tickets import Answer, Question
@@ -51,9 +51,10 @@ def catch_up(job: Job) -> None:
 
 def _on_record(job: Job, question: Question) -> MemoryEstimate:
     """The one on record, or else a new one that is not saved yet."""
-    env = job.parsed.env
+    # Defaults are left out, so that a field added to the question keeps the answers and peaks on record.
+    env, asked = job.parsed.env, question.model_dump(exclude_defaults=True)
     key = hashlib.sha256(
-        json.dumps([question.model_dump(), env, job.parsed.secrets, job.owner_id], sort_keys=True).encode()
+        json.dumps([asked, env, job.parsed.secrets, job.owner_id], sort_keys=True).encode()
     ).hexdigest()
     known = MemoryEstimate.objects.filter(key=key).order_by("-pk").first()
     if known and known.answer is None:
@@ -99,11 +100,13 @@ def _outline_again(estimate: MemoryEstimate, hardware: Hardware) -> None:
 def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | None:
     """One where the job itself could run, as a model's folder may be on that node alone."""
     job, owner = estimate.jobs.earliest("pk"), estimate.owner
+    version = trainer_versions.needed_by(Question.model_validate(estimate.question).as_settings())
     able = [
         view
         for view in fleet
         if view.state == NodeState.ONLINE
         and view.node.facts.get("can_train")
+        and trainer_versions.reported_in(view.node.facts) >= version
         and (owner.is_superuser or view.open_to is None or owner.username in view.open_to)
     ]
     return max(

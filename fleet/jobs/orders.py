@@ -1,5 +1,8 @@
 """What a worker is told once it has claimed a launch."""
 
+import contextlib
+from typing import Any
+
 from django.db.models import QuerySet
 from django.utils.crypto import salted_hmac
 
@@ -7,10 +10,14 @@ from fleet import rows
 from fleet.inventory import datasets
 from fleet.inventory.models import Gpu, Node
 from fleet.jobs.artifacts import CHECKPOINT, own_path
-from fleet.jobs.models import Artifact, Launch, Reservation
+from fleet.jobs.models import Artifact, Job, Launch, Reservation
 from fleet.vault import lookup
-from gpufleet import wire
+from fleet.web.files import blob_path
+from gpufleet import trainer_versions, wire
+from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.connection import is_loopback
+from gpufleet.datasets import formats, read_examples
+from gpufleet.errors import UserError
 from gpufleet.spec import upload_digest
 from gpufleet.states import JobState
 
@@ -31,7 +38,7 @@ def order_for(launch: Launch) -> wire.Order:
         job_id=job.pk,
         attempt=attempt.number,
         owner=job.owner.username,
-        spec=job.spec,
+        spec=_spec_for(launch.node, job),
         cpus=launch.cpus or RIDER_CPUS,
         ram_mb=launch.ram_mb or None,
         caps_ram=launch.caps_ram,
@@ -48,13 +55,45 @@ def order_for(launch: Launch) -> wire.Order:
         carrier=launch.carrier_id,
         secrets=lookup.values_for(job.owner, job.parsed),
         datasets=datasets.paths_on(launch.node, job.parsed.all_datasets),
+        file_names=job.parsed.file_names,
         contest=str(job.sweep_id) if is_contest else None,
     )
 
 
+def _spec_for(node: Node, job: Job) -> dict[str, Any]:
+    """Return the job's spec with no key that its node's worker would refuse."""
+    spec, settings = (
+        {key: value for key, value in job.spec.items() if key != "file_names"},
+        job.parsed.adapter,
+    )
+    if settings:
+        spec["adapter"] = trainer_versions.without_unused(spec["adapter"], settings)
+        if trainer_versions.reported_in(node.facts) == trainer_versions.FIRST and settings.format == "auto":
+            spec["adapter"] |= _format_by_name(settings, job.parsed.file_names)
+    return spec
+
+
+def _format_by_name(settings: AdapterSpec, file_names: dict[str, str]) -> dict[str, str]:
+    """Say in `format` what an upload's name says, for a trainer that is not told names.
+
+    Rows that were saved as .txt are not prose, so that holds only if the first row reads the same both ways.
+    """
+    [source, *_] = settings.datasets
+    name, digest = file_names.get(source, ""), upload_digest(source)
+    if not digest or (suggested := formats.format_by_name(name)) == "auto":
+        return {}
+    with contextlib.suppress(UserError, OSError):
+        as_checked, as_suggested = (
+            next(read_examples(blob_path(digest), one, settings.columns, name=name))
+            for one in ("auto", suggested)
+        )
+        if as_checked == as_suggested:
+            return {"format": suggested}
+    return {}
+
+
 def may_fetch(launch: Launch, sha256: str) -> bool:
-    spec = launch.job.parsed
-    if sha256 in (upload_digest(spec.code), spec.adapter and upload_digest(spec.adapter.dataset)):
+    if sha256 in launch.job.parsed.uploads:
         return True
     return any(found.filter(sha256=sha256).exists() for found in _sources(launch).values())
 

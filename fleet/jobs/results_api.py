@@ -5,6 +5,7 @@ from typing import Any
 from django.http import FileResponse, Http404, HttpRequest, StreamingHttpResponse
 from ninja import Field, Query, Router, Schema
 
+from fleet.adapters import examples
 from fleet.jobs import access, streams
 from fleet.jobs.models import Launch
 from fleet.web import files, zips
@@ -44,6 +45,10 @@ class LogRange(Log):
 
 class MetricsRange(Part, Paging):
     limit: int = Field(1000, ge=1, le=10000)
+
+
+class Examples(Schema):
+    attempt: int | None = Field(None, ge=1, description="By default, the latest that has any.")
 
 
 class Files(Schema):
@@ -99,6 +104,15 @@ def get_metrics(request: HttpRequest, job_id: int, query: Query[MetricsRange]) -
     complete = launch.state == LaunchState.ENDED
     points, end, more = streams.read_metrics(launch.pk, int(query.cursor or 0), query.limit, complete)
     return schemas.Metrics(items=points, next=str(end) if more else None, end=str(end))
+
+
+@router.get("/jobs/{job_id}/examples", response=responses(schemas.DataPreview))
+def get_examples(request: HttpRequest, job_id: int, query: Query[Examples]) -> schemas.DataPreview:
+    """A fine-tune's first rows as its model sees them, with what was cut or skipped."""
+    job = access.open_job(request, job_id)
+    if (preview := examples.preview_of(job, query.attempt)) is None:
+        raise Http404(examples.why_none(job))
+    return preview
 
 
 @router.get("/jobs/{job_id}/artifacts", response=responses(schemas.Page[schemas.Artifact]))

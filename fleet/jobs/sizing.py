@@ -12,7 +12,7 @@ from fleet.inventory.models import Node
 from fleet.inventory.overview import NodeView
 from fleet.jobs.models import Job, Upload
 from fleet.jobs.planning import snapshots, terms
-from gpufleet.spec import Resources, upload_digest
+from gpufleet.spec import Resources
 from gpufleet.units import MIB, show_size
 
 SAMPLED = 24
@@ -90,8 +90,6 @@ def learned_memory(job: Job, request: scheduler.Request, nodes: _Nodes) -> sched
 
 def _uploads_mb(job: Job) -> int:
     """Twice their size: code is unpacked, and a data set is tokenised."""
-    spec = job.parsed
-    digests = [upload_digest(spec.code), spec.adapter and upload_digest(spec.adapter.dataset)]
-    if not any(digests):
+    if not (digests := list(job.parsed.uploads)):
         return 0
     return 2 * sum(Upload.objects.filter(pk__in=digests).values_list("size_bytes", flat=True)) // MIB

@@ -19,7 +19,7 @@ from fleet.locking import exclusive
 from fleet.notifications import outbox
 from fleet.vault import lookup
 from fleet.web.errors import Refusal
-from gpufleet import schemas, sweeps
+from gpufleet import describe, schemas, sweeps, trainer_versions
 from gpufleet.errors import InvalidInput
 from gpufleet.spec import JobSpec, Resources
 
@@ -112,7 +112,7 @@ def preview(owner: User, spec: JobSpec) -> schemas.Preview:
     if job.estimate and not job.memory:
         notes.append("Once it is submitted, a node estimates its memory.")
     answer = previews.of(job)
-    answer.notes[:0] = notes
+    answer.notes[:0], answer.on_cpu = notes, job.trains_on_cpu
     return answer
 
 
@@ -163,17 +163,36 @@ def _draft(owner: User, spec: JobSpec, hardware: Hardware) -> tuple[Job, list[st
     )
     job.parsed = spec
     sized = estimates.size(job, hardware) if spec.adapter else sizing.as_asked(job, hardware.nodes)
+    sized.notes += _on_older_workers(spec, hardware)
     if not spec.wait_for_hardware and (misfit := hardware.misfit(sized.request)):
         advice = "To queue it all the same, set wait_for_hardware: true."
         raise InvalidInput(
             (f"resources.{misfit.field}".rstrip("."), " ".join([misfit.message, *sized.notes, advice]))
         )
     job.request = terms.write_request(sized.request)
+    if job.trains_on_cpu:
+        sized.notes.insert(0, describe.on_cpu(job.spec))
     if spec.ignored_variables:
         sized.notes.append(
             f"env: gpufleet sets {', '.join(spec.ignored_variables)} itself, so yours is ignored."
         )
     return job, sized.notes
+
+
+def _on_older_workers(spec: JobSpec, hardware: Hardware) -> list[str]:
+    """Name the nodes that its settings keep it from, if there are any."""
+    settings = trainer_versions.newer_settings(spec.adapter)
+    older = [
+        node.name
+        for node in (hardware.nodes if settings else ())
+        if terms.TRAINER in node.labels and terms.CURRENT_TRAINER not in node.labels
+    ]
+    if not older:
+        return []
+    names = ", ".join(older[:5]) + (f" and {len(older) - 5} more" if len(older) > 5 else "")
+    return [
+        f"The worker on {names} is too old for {', '.join(settings)}; an admin can upgrade gpufleet there."
+    ]
 
 
 def _default_name(spec: JobSpec) -> str:

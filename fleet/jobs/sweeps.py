@@ -73,11 +73,25 @@ def summarise(sweeps: list[Sweep], viewer: User) -> list[schemas.Sweep]:
 def _standings(sweep: Sweep) -> list[schemas.Standing]:
     """From plain values: a thousand jobs as models would take several times as long."""
     attempts = Attempt.objects.filter(job__sweep=sweep).order_by("number")
-    latest = {job: rest for job, *rest in attempts.values_list("job", "progress", "metrics__latest")}
-    rows = sweep.jobs.order_by("pk").values_list("pk", "name", "state", "reason", "params", "adapter")
+    reported = attempts.values_list("job", "progress", "metrics__latest", "metrics__best")
+    latest = {job: rest for job, *rest in reported}
+    columns = (
+        "pk",
+        "name",
+        "state",
+        "reason",
+        "params",
+        "adapter",
+        "adapter__val_loss",
+        "spec__adapter__keep",
+    )
     board = []
-    for pk, name, state, reason, params, adapter_id in rows:
-        progress, metrics = latest.get(pk, ({}, {}))
+    for pk, name, state, reason, params, adapter_id, kept_loss, keep in sweep.jobs.order_by("pk").values_list(
+        *columns
+    ):
+        progress, metrics, best = latest.get(pk, ({}, {}, {}))
+        if keep == "best":  # It stands by the weights that it keeps, not by its last.
+            metrics = (metrics or {}) | (best or {}) | ({} if kept_loss is None else {"val_loss": kept_loss})
         board.append(
             schemas.Standing(
                 job_id=pk,

@@ -5,40 +5,43 @@ import os
 import tarfile
 import zlib
 
-from django.db.models import Q
+from django.db.models import TextField
+from django.db.models.functions import Cast
 from django.utils import timezone
 
 from fleet import rows
 from fleet.accounts.models import User
 from fleet.jobs.models import Job, Upload
 from fleet.web.files import blob_path
+from gpufleet import adapter_files
 from gpufleet.adapter_spec import HUB_PREFIX, AdapterSpec, is_hub_name
-from gpufleet.datasets import check_examples
 from gpufleet.errors import InvalidInput
-from gpufleet.spec import JobSpec, upload_digest
+from gpufleet.spec import DATASET_PREFIX, JobSpec, upload_digest
 from gpufleet.units import MIB
 
 # A request must not take minutes. The trainer checks the rest as it reads, and so does the CLI.
 CHECKED_CHARS = 256 * MIB
+READINGS_KEPT = 100
 
 
 def check(owner: User, spec: JobSpec) -> None:
     if spec.code is not None:
         _check_code(_upload(owner, "code", spec.code), spec.environment.recipe if spec.environment else None)
-    if spec.adapter is None or spec.named_dataset:
-        return
-    dataset = spec.adapter.dataset
-    on_the_hosts = dataset.startswith(("/", HUB_PREFIX)) or spec.code or spec.workdir
-    if upload_digest(dataset) is not None or not on_the_hosts:
-        _check_dataset(_upload(owner, "adapter.dataset", dataset), spec.adapter)
+    for setting, source in spec.adapter_files:
+        if setting == "chat_template" and source.startswith(HUB_PREFIX):
+            raise InvalidInput(
+                ("adapter.chat_template", "can't come from the Hub; download it, and give that")
+            )
+        on_the_hosts = source.startswith(("/", HUB_PREFIX, DATASET_PREFIX)) or spec.code or spec.workdir
+        if spec.adapter and (upload_digest(source) is not None or not on_the_hosts):
+            upload = _upload(owner, f"adapter.{setting}", source)
+            _check_file(upload, spec.file_names.get(source, ""), setting, spec.adapter)
 
 
 def renew(spec: JobSpec) -> None:
     """Call under the lock, as a job joins the queue. Retention may have taken what it names."""
-    dataset = spec.adapter.dataset if spec.adapter else None
-    for field, reference in (("code", spec.code), ("adapter.dataset", dataset)):
-        digest = upload_digest(reference)
-        if digest and not rows.update(Upload, {"pk": digest}, used_at=timezone.now()):
+    for digest, field in spec.uploads.items():
+        if not rows.update(Upload, {"pk": digest}, used_at=timezone.now()):
             raise InvalidInput(
                 (field, "its upload was deleted after long disuse; submit it again from its files")
             )
@@ -62,28 +65,32 @@ def _check_code(upload: Upload, recipe: str | None) -> None:
 
 def _upload(owner: User, field: str, reference: str) -> Upload:
     usable = Upload.objects if owner.is_superuser else owner.uploads
-    upload = usable.filter(pk=upload_digest(reference)).first()
-    if upload is None:
-        named = Q(spec__code=reference) | Q(spec__adapter__dataset=reference)
-        if Job.objects.filter(named, project__in=list(owner.project_roles)).exists():
-            upload = Upload.objects.filter(pk=upload_digest(reference)).first()
+    upload = Upload.objects.filter(pk=upload_digest(reference)).first()
+    if upload and not (usable.filter(pk=upload.pk).exists() or _is_used_in_their_projects(owner, upload.pk)):
+        upload = None
     if upload is None:
         other = ", or an absolute path on the hosts" if field != "code" else ""
         advice = f"give the ref that POST /api/v1/uploads returns{other}; `gpufleet submit` uploads for you"
-        if other and is_hub_name(reference):
+        if field.endswith("dataset") and is_hub_name(reference):
             advice = f"for a data set on the Hub, write {HUB_PREFIX}{reference}"
         raise InvalidInput((field, f"{reference!r:.80} is not an upload of yours, or has expired; {advice}"))
     return upload
 
 
-def _check_dataset(upload: Upload, settings: AdapterSpec) -> None:
-    reading = [settings.format, settings.columns]
-    if reading in upload.readable_as:
+def _is_used_in_their_projects(person: User, digest: str) -> bool:
+    """Search the specs' text first, as a list of data sets has no lookup that every database knows."""
+    jobs = Job.objects.filter(project__in=list(person.project_roles)).annotate(text=Cast("spec", TextField()))
+    return any(digest in job.parsed.uploads for job in jobs.filter(text__contains=digest).iterator())
+
+
+def _check_file(upload: Upload, name: str, setting: str, settings: AdapterSpec) -> None:
+    if (reading := adapter_files.check_key(name, setting, settings)) in upload.readable_as:
         return
     try:
-        check_examples(blob_path(upload.pk), settings.format, settings.columns, CHECKED_CHARS)
+        adapter_files.check_file(blob_path(upload.pk), name, setting, settings, CHECKED_CHARS)
     except InvalidInput as error:
-        said = (("adapter.dataset", f"{where} {what}".strip()) for where, what in error.problems)
-        raise InvalidInput(*said) from None
-    upload.readable_as.append(reading)
+        places = ((", ".join(filter(None, [name, where])), what) for where, what in error.problems)
+        said = (f"{place}: {what}" if place else what for place, what in places)
+        raise InvalidInput(*((f"adapter.{setting}", text) for text in said)) from None
+    upload.readable_as = [*upload.readable_as[-READINGS_KEPT:], reading]
     upload.save(update_fields=["readable_as"])

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpufleet.cli.options import Json, Limit, Wait, connect
-from gpufleet.cli.programs import pairs
+from gpufleet.cli.steering import changes_in
 
 if TYPE_CHECKING:
     from gpufleet import schemas
@@ -65,6 +65,8 @@ def compare(
         output.print_json(found)
     else:
         output.print_table(("", *(str(one.id) for one in found)), describe.side_by_side(found))
+        for caution in describe.cautions(found):
+            output.remark(caution)
 
 
 @app.command()
@@ -104,22 +106,21 @@ def _start(adapter_id: int, action: str, body: dict[str, Any], wait: bool, as_js
 def continue_training(
     adapter_id: AdapterId,
     settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[SETTING=VALUE]...", help="Such as steps=200 lr=1e-4.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[SETTING=VALUE]...",
+            help="Such as steps=200 dataset=more.jsonl. An empty value removes one.",
+        ),
     ] = None,
     wait: Wait = False,
     as_json: Json = False,
 ) -> None:
     """Train on from an adapter, into a new one."""
-    from gpufleet.cli.output import transfer_bar
-    from gpufleet.spec import JobSpec
-    from gpufleet.uploading import Uploader
+    from gpufleet.cli.sending import announce
 
-    changes = pairs("SETTING", settings or [])
-    if "dataset" in changes:
-        changes = {"format": "auto", **changes}
-        spec = JobSpec.parse({"kind": "adapter", "adapter": _get(adapter_id).settings | changes})
-        changes |= Uploader(Path(), connect().http, transfer_bar).dataset(spec)
-    _start(adapter_id, "continue", {"adapter": changes}, wait, as_json)
+    client = connect()
+    job = client.continue_adapter(adapter_id, changes_in("SETTING", settings))
+    raise typer.Exit(announce(client, job, wait, as_json))
 
 
 @app.command()

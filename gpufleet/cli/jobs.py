@@ -83,6 +83,7 @@ def status(
         ("Reason", job.reason and f"{job.reason.label}. {job.detail}"),
         ("Exit code", job.exit_code),
         ("Placement", job.placement.summary),
+        ("Device", describe.on_cpu(job.spec) if job.on_cpu else None),
         ("When", _when(job)),
         ("Basis", job.eta.basis),
         ("Memory", job.memory and job.memory.total_mb and job.memory.in_words()),

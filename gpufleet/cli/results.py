@@ -62,6 +62,15 @@ def metrics(job_id: JobId, attempt: Attempt = None) -> None:
 
 
 @app.command()
+def examples(job_id: JobId, attempt: Attempt = None, as_json: Json = False) -> None:
+    """Show a fine-tune's first rows as its model sees them, with what was cut or skipped."""
+    from gpufleet.cli import output
+
+    preview = connect().examples(job_id, attempt=attempt)
+    output.print_json(preview) if as_json else print(preview.in_words())
+
+
+@app.command()
 def files(
     job_id: JobId, attempt: Attempt = None, checkpoint: Checkpoint = False, as_json: Json = False
 ) -> None:

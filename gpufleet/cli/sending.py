@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from gpufleet import schemas
+from gpufleet import describe, schemas
 from gpufleet.cli import following, holding, output
 from gpufleet.cli.options import connect
 from gpufleet.client import Client
@@ -24,7 +24,10 @@ def send(spec: JobSpec, base: Path, wait: bool, dry_run: bool, as_json: bool) ->
             output.remark(note)
         return 0
     if spec.sweep:
-        return _announce_sweep(client, client.submit_sweep(spec, base=base), wait, as_json)
+        sweep = client.submit_sweep(spec, base=base)
+        if spec.adapter and (first := client.job(sweep.job_ids[0])).on_cpu:
+            output.remark(describe.on_cpu(first.spec))
+        return _announce_sweep(client, sweep, wait, as_json)
     return announce(client, client.submit(spec, base=base), wait, as_json)
 
 
@@ -33,6 +36,8 @@ def announce(client: Client, job: schemas.Job, wait: bool, as_json: bool) -> int
         return holding.announce(client, job, wait, as_json)
     submitted = f"Submitted job {job.id}: {client.connection.url}/jobs/{job.id}"
     output.remark(submitted) if wait or as_json else print(submitted)
+    if job.on_cpu and not wait:  # Following it prints its events, which say so.
+        output.remark(describe.on_cpu(job.spec))
     if wait:
         job = following.Follower(client, job.id, (sys.stderr if as_json else sys.stdout).buffer).follow()
         if job.adapter_id:

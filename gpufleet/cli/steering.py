@@ -96,13 +96,18 @@ def rerun(
     from gpufleet.cli.sending import announce
 
     client = connect()
-    changes = {key: _value(key, text) for key, text in pairs("KEY", settings or []).items()}
+    changes = changes_in("KEY", settings)
     if not print_only:
         raise typer.Exit(announce(client, client.rerun(job_id, changes), wait, as_json))
     job = client.job(job_id)
     if not job.spec:
         raise UserError(f"Job {job_id} belongs to {job.owner}. Ask them, or to join project {job.project}.")
     print(jobfile.write_job(jobfile.with_changes(job.spec, changes)), end="")
+
+
+def changes_in(metavar: str, words: list[str] | None) -> dict[str, Any]:
+    """Read KEY=VALUE words. A value may be a list or a mapping, and an empty one removes its setting."""
+    return {key: _value(key, text) for key, text in pairs(metavar, words or []).items()}
 
 
 def _value(key: str, text: str) -> Any:

@@ -18,7 +18,7 @@ def submit(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Submit a job file, uploading its code folder and a local data set."""
+    """Submit a job file, uploading its code folder, local data and chat template."""
     from gpufleet.cli.sending import send
     from gpufleet.jobfile import read_job_file
 

@@ -21,6 +21,6 @@ class Error(BaseModel):
 
 
 class Upload(BaseModel):
-    ref: str = Field(description="Give this as a job's code or adapter.dataset.")
+    ref: str = Field(description="Give this as a job's code, or as an adapter's data or chat template.")
     sha256: str
     size_bytes: int

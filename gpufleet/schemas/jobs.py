@@ -40,6 +40,7 @@ class Preview(BaseModel):
     placement: Placement
     eta: Eta
     notes: list[str] = []
+    on_cpu: bool = Field(False, description="It is a fine-tune that gets no card. The first note says why.")
 
 
 class Progress(BaseModel):
@@ -168,6 +169,7 @@ class Job(BaseModel):
     metrics: dict[str, float] = Field({}, description="The latest value of each.")
     memory: Memory | None = None
     paused: bool = False
+    on_cpu: bool = Field(False, description="It is a fine-tune that gets no card.")
     hold: Hold | None = Field(None, description="While a job of kind hold has its cards.")
 
 
@@ -236,6 +238,11 @@ class Adapter(BaseModel):
     base_revision: str | None
     data_sha256: str | None
     settings: dict[str, Any] = Field(description="Empty for another person's.")
+    file_names: dict[str, str] = Field({}, description="By ref, the names of its uploaded files.")
+    kept_step: int | None = Field(None, description="With keep: best, the step of its weights and val_loss.")
+    rows_skipped: int = 0
+    rows_cut: int = 0
+    data_remarks: list[str] = Field([], description="Which rows were skipped or cut, and why.")
     tags: list[str]
     size_bytes: int
     sha256: str

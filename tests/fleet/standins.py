@@ -9,7 +9,7 @@ from django.test import Client
 from fleet.accounts import tokens
 from fleet.jobs.planning import forecasts
 from fleet.jobs.planning.planner import Planner
-from gpufleet import wire
+from gpufleet import trainer_versions, wire
 
 
 def plan():
@@ -72,7 +72,7 @@ class Host:
     def __init__(self, admin, name, cards, isolates=True, **reading):
         self.name, self.cards, self.reading = name, list(cards), reading
         self.facts = {"hostname": name, "address": "10.0.0.7", "version": "0", "enforcement": "watching"}
-        self.facts["isolates_everyone"] = isolates
+        self.facts |= {"isolates_everyone": isolates, "trainer_version": trainer_versions.CURRENT}
         self.orders, self.launches, self.wanted = {}, {}, {}
         self.credential, self.machine = secrets.token_hex(24), f"machine of {name}"
         self.enrol(admin.post("/join-tokens").json()["token"])

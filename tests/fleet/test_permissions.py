@@ -19,6 +19,7 @@ from fleet.api import api as routes
 from fleet.inventory.models import Node
 from gpufleet import wire
 from tests.fleet.standins import card, plan
+from tests.fleet.test_examples import send_examples
 from tests.fleet.test_sharing import job_file, succeed
 from tests.support.archives import tar_of
 from tests.support.inbox import inbox
@@ -82,7 +83,8 @@ def world(api, host, person):
     failed, job = (owner.submit(f"echo {PRIVATE}", code=code, secrets=["vision"], **here) for _ in range(2))
     hold = owner.submit(None, kind="hold", **here)
     node.start()
-    succeed(node, trained)
+    send_examples(node, trained, PRIVATE)
+    succeed(node, trained, data_remarks=[PRIVATE])
     node.end(failed, "exit_code", detail=PRIVATE, log=PRIVATE.encode())
     node.report(job, log=PRIVATE.encode(), metrics=b'{"%s": 1}\n' % PRIVATE.encode())
     node.put(job, "result", PRIVATE.encode())
@@ -92,6 +94,7 @@ def world(api, host, person):
     plan()
     places = {
         "job_id": job,
+        "trained_id": trained,
         "failed_id": failed,
         "hold_id": hold,
         "queued_id": sweep["job_ids"][0],

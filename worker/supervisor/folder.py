@@ -8,6 +8,7 @@ status.json    memory use and notices while it runs
 stop.json      the worker's request to stop
 exit.json      written once every process is gone
 shipped.json   the last checkpoint that the server was sent while it ran
+examples.json  which version of a fine-tune's rendered examples the server was sent
 delivered.json the server has its files
 log            standard output and error
 setup/         the same again, for the supervisor that builds its environment
@@ -39,6 +40,7 @@ class LaunchFolder:
         self.socket = self.work / "data" / "socket"
         self.code = self.work / "code"
         self.data = self.work / "data"
+        self.examples = self.work / "data" / "examples.json"
         self.inputs = self.work / "inputs"
         self.output = self.work / "output"
         self.checkpoint = self.work / "checkpoint"

@@ -23,6 +23,8 @@ register.filter("exports", describe.exports)
 register.filter("quota", describe.quota)
 register.filter("exact_size", units.exact_size)
 register.filter("gain", describe.gain)
+register.filter("on_cpu", describe.on_cpu)
+register.filter("rows_lost", describe.rows_lost)
 register.filter("where", describe.where)
 register.filter("starts", describe.starts)
 register.filter("finishes", describe.finishes)
@@ -62,11 +64,21 @@ def asked(stored: dict[str, Any]) -> str:
         *(
             key if value == HAS else f"{key}={value}"
             for key, value in request.labels.items()
-            if key != terms.TRAINER
+            if key not in (terms.TRAINER, terms.CURRENT_TRAINER)
         ),
         request.node and f"on {request.node}",
     ]
     return ", ".join(str(part) for part in parts if part)
+
+
+@register.filter
+def adapter_files(spec: dict[str, Any]) -> list[tuple[str, str]]:
+    """List a fine-tune's data sets and template under their labels, with uploads by name."""
+    labels = {"dataset": "Data", "eval_dataset": "Validates on", "chat_template": "Chat template"}
+    settings, names = spec.get("adapter", {}), spec.get("file_names", {})
+    return [
+        (label, describe.setting(settings[key], names)) for key, label in labels.items() if key in settings
+    ]
 
 
 @register.filter

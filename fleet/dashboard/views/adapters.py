@@ -52,14 +52,21 @@ def compare(request: HttpRequest) -> HttpResponse:
     if len(found) < 2:
         messages.error(request, "Tick two or more adapters to compare.")
         return redirect("adapters")
+    labels = {one.job_id: f"Adapter {one.id}: {_shortened(one.name)}" for one in found}
     context = {
         "page": "adapters",
-        "adapters": found,
+        "adapters": [(one, labels[one.job_id]) for one in found],
+        "labels": labels,
         "rows": describe.side_by_side(found)[1:],
         "charted": [one.job_id for one in found],
-        "other_data": len({one.data_sha256 for one in found}) > 1,
+        "cautions": describe.cautions(found),
     }
     return render(request, "dashboard/compare.html", context)
+
+
+def _shortened(name: str) -> str:
+    """Keep both ends of a long name, as a sweep's adapters differ only in the last words."""
+    return name if len(name) <= 44 else f"{name[:15]}…{name[-28:]}"
 
 
 @require_POST

@@ -5,6 +5,7 @@ from django.http import HttpRequest, HttpResponse
 
 from fleet.accounts.auth import person
 from fleet.accounts.models import User
+from fleet.adapters import examples
 from fleet.dashboard.views.files import entries_in
 from fleet.dashboard.views.listing import Window, filters_of
 from fleet.dashboard.views.live import render_live
@@ -84,7 +85,16 @@ def job(request: HttpRequest, job_id: int) -> HttpResponse:
             "parents": row.parents.order_by("pk").values_list("pk", flat=True)[:20],
             "children": row.children.order_by("pk").values_list("pk", flat=True)[:20],
         }
-    return render_live(request, "job", context, parts=("head", "side"))
+        if row.kind == "adapter" and request.GET.get("part") not in ("head", "side"):
+            context |= _examples(row)
+    return render_live(request, "job", context, parts=("head", "side", "examples"))
+
+
+def _examples(job: Job) -> dict[str, Any]:
+    """Pick what the job's own page shows: its first example, or both sides of its first pair."""
+    data = examples.preview_of(job)
+    first = data.examples[: 2 if data.examples[0].side else 1] if data and data.examples else []
+    return {"data": data, "first_examples": first, "why_no_examples": examples.why_none(job)}
 
 
 def _last_lines(job: Job) -> list[str]:

@@ -60,7 +60,8 @@ def reoutline(job: Job, request: dict[str, Any]) -> None:
             .exclude(**fields)
             .update(queued_at=timezone.now(), **fields)
         ):
-            record(job.pk, "notice", "Its resources were chosen again, for the nodes that there are now.")
+            again = "Its resources were chosen again, for the nodes that there are now."
+            record(job.pk, "notice", f"{again} It trains on {'a card' if request['gpus'] else 'the CPU'}.")
             news.changed(plan=True)
 
 
@@ -100,8 +101,9 @@ def conclude(attempt: Attempt) -> None:
         requeue(job.pk, RUNNING, f"{attempt.detail} {outcome.note}".strip(), **outcome.changes)
     elif outcome.state == JobState.SUCCEEDED:
         detail = attempt.detail
-        if job.parsed.kind == "adapter" and (detail := registry.register(attempt)):
-            reason = Reason.STOPPED_EARLY
+        if job.parsed.kind == "adapter":
+            stopped_early, detail = registry.register(attempt)
+            reason = Reason.STOPPED_EARLY if stopped_early else reason
         end_job(job.pk, RUNNING, outcome.state, reason, detail, 0)
         for child_id in rows.column(Job.parents.through, "from_job", to_job=job.pk):
             if rows.update(Job, {"pk": child_id, "state": QUEUED}, queued_at=timezone.now()):

@@ -15,7 +15,7 @@ from fleet.jobs.models import Attempt, Job, Launch
 from fleet.jobs.models.launches import LIVE, launch_ids_of
 from fleet.locking import exclusive
 from fleet.web.errors import Gone, Refusal
-from gpufleet import wire
+from gpufleet import trainer_versions, wire
 from gpufleet.states import JobState, LaunchState, Reason
 
 
@@ -24,10 +24,20 @@ def claim(launch: Launch, nonce: str) -> None:
     with exclusive():
         if not _advance(launch, LaunchState.PREPARING, nonce=nonce):
             launch.refresh_from_db()
+        elif trainer_versions.reported_in(launch.node.facts) == trainer_versions.FIRST:
+            _warn_of_an_older_trainer(launch)
     if launch.state == LaunchState.ENDED:
         raise Gone("This launch has ended.")
     if launch.nonce != nonce:
         raise Refusal("The worker has lost its record of this launch, so how it ended is unknown.")
+
+
+def _warn_of_an_older_trainer(launch: Launch) -> None:
+    if not launch.base_key and launch.job.kind == "adapter":
+        flaw = "which ignores tools, reasoning, history, weights and labels in rows, and sends no examples"
+        record(
+            launch.job.pk, "notice", f"{launch.node} has an older trainer, {flaw}. An admin can upgrade it."
+        )
 
 
 def cancel(job: Job, by: User) -> None:

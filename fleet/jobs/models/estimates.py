@@ -1,7 +1,11 @@
+import hashlib
+import json
+
 from django.db import models
 
 from fleet.accounts.models import User
 from fleet.inventory.models import Node
+from gpufleet.adapter_spec import AdapterSpec
 
 
 class MemoryEstimate(models.Model):
@@ -19,3 +23,11 @@ class MemoryEstimate(models.Model):
 
     def __str__(self) -> str:
         return f"memory of {self.question['base_model']}"
+
+    @staticmethod
+    def peak_key(settings: AdapterSpec) -> str:
+        """Name a job's data in `peaks_mb`, by every file and split that decides its examples' lengths."""
+        splits = [settings.split, settings.eval_split]
+        if len(settings.files) == 1 and not any(splits):
+            return settings.datasets[0]
+        return hashlib.sha256(json.dumps([settings.files, splits]).encode()).hexdigest()

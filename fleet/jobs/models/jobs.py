@@ -137,6 +137,10 @@ class Job(Owned, models.Model):
         return self.retries_used < self.parsed.retries
 
     @property
+    def trains_on_cpu(self) -> bool:
+        return self.kind == "adapter" and not self.request["gpus"]
+
+    @property
     def is_hold(self) -> bool:
         return self.kind == "hold"
 

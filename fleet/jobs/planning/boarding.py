@@ -11,7 +11,7 @@ from fleet.jobs import ledger, lifecycle, outcomes
 from fleet.jobs.models import Job, Launch
 from fleet.jobs.planning import sharing
 from fleet.jobs.planning.sharing import Group, Rider
-from gpufleet import schemas
+from gpufleet import schemas, trainer_versions
 from gpufleet.states import JobState, NodeState
 from gpufleet.units import show_size
 
@@ -30,6 +30,7 @@ class Boarding:
     def start(self, group: Group, allocation: scheduler.Allocation, placement: _Placement) -> bool:
         """False if the plan is out of date."""
         view, indices = self.views[allocation.node], {use.index for use in allocation.cards}
+        version = trainer_versions.reported_in(view.node.facts)
         if self.join(group, lambda there, held: there is view and held == indices):
             return True
         allocation = self._with_room_to_fuse(view, allocation, group.fusing_mb)
@@ -44,7 +45,7 @@ class Boarding:
             for job_id in (first_id, *other_ids)
         )
         caps_ram = not group.first.automatic or bool(allocation.cards)
-        carrier = lifecycle.start_carrier(first, view, allocation, group.first.key, caps_ram)
+        carrier = lifecycle.start_carrier(first, view, allocation, group.first.base_key(version), caps_ram)
         for placed in others if carrier else ():
             if carrier and _within_quota(placed.job_id):
                 lifecycle.board(placed, view, carrier)
@@ -53,7 +54,7 @@ class Boarding:
     def join(self, group: Group, where: Callable[[NodeView, set[int]], bool] = lambda *_: True) -> bool:
         """Board as many as fit on carriers that have their base loaded. True if the first did."""
         waiting = dict(group.riders)
-        for view, carrier in self._carriers(group.first.key):
+        for view, carrier in self._carriers(group.first.base_keys):
             held = {
                 card.gpu.index: r
                 for card in view.cards
@@ -68,7 +69,8 @@ class Boarding:
             summary = f"Joined job {carrier.job.pk} on {view.node}, which has the same base model loaded."
             placement = schemas.Placement(summary=summary, nodes=[view.node.name]).model_dump()
             for job_id, rider in list(waiting.items())[: sharing.MAX_RIDERS - len(aboard)]:
-                fits = not room_mb or sharing.fits_beside(rider, aboard, room_mb)
+                has_room = not room_mb or sharing.fits_beside(rider, aboard, room_mb)
+                fits = has_room and carrier.base_key in rider.base_keys
                 placed = lifecycle.Placed(
                     job_id, placement, sharing.stretched(self.quote(job_id), len(aboard) + 1)
                 )
@@ -77,10 +79,10 @@ class Boarding:
                 aboard.append(waiting.pop(job_id))
         return next(iter(group.riders)) not in waiting
 
-    def _carriers(self, key: str) -> Iterator[tuple[NodeView, Launch]]:
+    def _carriers(self, keys: list[str]) -> Iterator[tuple[NodeView, Launch]]:
         for view in self.views.values():
             if view.state == NodeState.ONLINE and not self.others_wait:
-                yield from ((view, launch) for launch in list(view.launches) if launch.base_key == key)
+                yield from ((view, launch) for launch in list(view.launches) if launch.base_key in keys)
 
     def _with_room_to_fuse(
         self, view: NodeView, allocation: scheduler.Allocation, more_mb: int

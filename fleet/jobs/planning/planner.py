@@ -108,7 +108,7 @@ def _board(
     """Start the groups that the plan starts, and let the others join a base that is loaded."""
     starts = [start for start in plan.starts if start.job_id in groups]
     left = [job.id for job in snapshot.queued if job.id not in placements and not job.held]
-    keys = {group.first.key for group in groups.values()}
+    keys = {key for group in groups.values() for key in group.first.base_keys}
     with_carriers = rows.column(Launch, "node", state=HOLDING, base_key=keys)
     if not (starts or with_carriers):
         return True

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import scheduler
 from fleet.jobs.models import Job
 from fleet.jobs.planning import terms
-from gpufleet import schemas
+from gpufleet import schemas, trainer_versions
 
 MAX_RIDERS = 32
 # Without an estimate, each further adapter is taken to add this share of what the first asks for.
@@ -28,6 +28,8 @@ class Rider:
     """None until the estimate has come."""
     automatic: bool
     schedule: str
+    trainer_version: int
+    """The oldest that can train it."""
 
     @classmethod
     def of(cls, job: Job) -> "Rider | None":
@@ -62,7 +64,18 @@ class Rider:
             memory=schemas.Memory(**job.memory) if job.memory else None,
             automatic=resources is None or resources.vram == "auto",
             schedule=spec.adapter.schedule,
+            trainer_version=trainer_versions.needed_by(spec.adapter),
         )
+
+    def base_key(self, trainer_version: int) -> str:
+        """Return the key of a carrier that starts on this version. It may outlive its worker's upgrade."""
+        is_first = trainer_version == trainer_versions.FIRST
+        return self.key if is_first else f"{self.key[:60]}-{trainer_version}"
+
+    @property
+    def base_keys(self) -> list[str]:
+        """List the keys of the carriers that could train it."""
+        return list(map(self.base_key, range(self.trainer_version, trainer_versions.CURRENT + 1)))
 
     def state_mb(self, asked_mb: int) -> int:
         """What it adds to a process: weights, gradients and two moments, of which the estimate has three."""
@@ -114,9 +127,13 @@ def gather(
     folded: list[scheduler.Job] = []
     groups: dict[scheduler.JobId, Group] = {}
     alike: dict[object, list[scheduler.Job]] = defaultdict(list)
+    older = [node for node in nodes if terms.CURRENT_TRAINER not in node.labels and not node.unavailable]
     for job in queued:
         if job.id in riders and not job.held:
-            alike[riders[int(job.id)].key, job.avoid].append(job)
+            rider = riders[int(job.id)]
+            # A group goes where its first job may, so they part if that could be to an older worker.
+            version = any(_suits_but_for_its_age(node, job) for node in older) and rider.trainer_version
+            alike[rider.key, job.avoid, version].append(job)
         else:
             folded.append(job)
     for jobs in alike.values():
@@ -134,9 +151,15 @@ def gather(
     return folded, groups
 
 
+def _suits_but_for_its_age(node: scheduler.Node, job: scheduler.Job) -> bool:
+    labels = {**node.labels, terms.CURRENT_TRAINER: scheduler.HAS}
+    return job.request.node in (None, node.name) and job.request.labels.items() <= labels.items()
+
+
 def _able(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> tuple[scheduler.Node, ...]:
     open_nodes = (node for node in nodes if job.admin or node.open_to is None or job.user in node.open_to)
-    return tuple(node for node in open_nodes if not node.unavailable and terms.TRAINER in node.labels)
+    needs = {terms.TRAINER, *({terms.CURRENT_TRAINER} & job.request.labels.keys())}
+    return tuple(node for node in open_nodes if not node.unavailable and needs <= node.labels.keys())
 
 
 def _awaits_estimate(job: scheduler.Job, rider: Rider, alike: int, able_nodes: int) -> bool:

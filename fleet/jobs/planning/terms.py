@@ -10,11 +10,12 @@ import scheduler
 from fleet.inventory.overview import FULL_DISK_MB, CardView, NodeView, once_per_view
 from fleet.jobs import ledger
 from fleet.jobs.models import Job, Launch
-from gpufleet import schemas
+from gpufleet import schemas, trainer_versions
 from gpufleet.spec import JobSpec
 from gpufleet.states import LaunchState, NodeState
 
 TRAINER = "the trainer"
+CURRENT_TRAINER = "an up-to-date worker"
 CONTAINERS = "Docker or Podman"
 HOLD = ("hold:",)
 _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types", "labels", "node")
@@ -25,18 +26,22 @@ def needs_of(spec: JobSpec) -> dict[str, str]:
     wanted = spec.environment
     # An environment that is on the hosts already brings its own trainer.
     trains = spec.kind in ("adapter", "ddp") and not (wanted and (wanted.venv or wanted.conda))
-    return _as_labels(trains, bool(wanted and wanted.image), spec.all_datasets)
+    is_newer = bool(trainer_versions.newer_settings(spec.adapter))
+    return _as_labels(trains, is_newer, bool(wanted and wanted.image), spec.all_datasets)
 
 
-def _as_labels(trainer: bool, containers: bool, datasets: Iterable[str]) -> dict[str, str]:
-    names = [*[TRAINER] * trainer, *[CONTAINERS] * containers, *(f"the data set {name}" for name in datasets)]
-    return dict.fromkeys(names, scheduler.HAS)
+def _as_labels(trainer: bool, current: bool, containers: bool, datasets: Iterable[str]) -> dict[str, str]:
+    software = [*[TRAINER] * trainer, *[CURRENT_TRAINER] * current, *[CONTAINERS] * containers]
+    return dict.fromkeys([*software, *(f"the data set {name}" for name in datasets)], scheduler.HAS)
 
 
 def _labels_of(view: NodeView) -> dict[str, str]:
     """A node that has not reported yet is taken to have all the software."""
     facts = view.node.facts
-    has = _as_labels(facts.get("can_train", True), bool(facts.get("containers", True)), view.datasets)
+    is_current = trainer_versions.reported_in(facts) == trainer_versions.CURRENT
+    has = _as_labels(
+        facts.get("can_train", True), is_current, bool(facts.get("containers", True)), view.datasets
+    )
     return {**has, **view.node.labels}
 
 
@@ -64,6 +69,8 @@ def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
         command, size = ("ddp:" + spec.ddp.entry.replace("/", ":"),), spec.ddp.steps
     if adapter := spec.adapter:
         command = ("adapter:" + adapter.base_model.strip("/").replace("/", ":"),)
+        # A pair takes several times as long as an example, so the two methods' times are learned apart.
+        command = (f"dpo-{command[0]}",) if adapter.method == "dpo" else command
         size = adapter.steps and adapter.steps * adapter.samples_per_step
     return scheduler.Work(
         user=job.owner.username,

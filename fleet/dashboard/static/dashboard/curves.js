@@ -6,6 +6,8 @@ import { watch } from "./live.js";
 const MAX_CHARTS = 12;
 const container = document.getElementById("curves");
 const charts = new Map();
+// By job, for a page that names its lines itself.
+const ownLabels = JSON.parse(document.getElementById("curve-labels")?.textContent ?? "{}");
 let shownJobs = "";
 
 async function draw() {
@@ -13,6 +15,7 @@ async function draw() {
   const answer = jobs && (await fetch(`${container.dataset.url}?jobs=${jobs}`));
   if (!answer?.ok) return;
   const { labels, series } = await answer.json();
+  for (const job of Object.keys(labels)) labels[job] = ownLabels[job] ?? labels[job];
   if (jobs !== shownJobs) {
     shownJobs = jobs;
     charts.clear();
