@@ -1,15 +1,32 @@
 """The submit form. It only gathers text: `JobSpec` does the checking, as for the CLI and the API."""
 
+import re
 import uuid
-from typing import Any
+from typing import Any, get_args
 
 from django import forms
+from pydantic import TypeAdapter, ValidationError
 
 from fleet.inventory.files.entries import parse_labels
-from gpufleet.adapter_spec import AdapterSpec
+from gpufleet import textfiles
+from gpufleet.adapter_files import replace_names
+from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
 from gpufleet.errors import InvalidInput, UserError
 from gpufleet.jobfile import read_job
 from gpufleet.spec import OF_A_HOLD, JobSpec, Resources
+
+_UPLOADS = TypeAdapter(dict[str, dict[str, str]])
+# The adapter settings that are folded away until they are wanted, under their headings.
+_FOLDED = {
+    "Validation, splits and chat template": (
+        *("eval_dataset", "chat_template", "split", "eval_split", "validation", "eval_every", "keep"),
+    ),
+    "More training options": (
+        *("target_modules", "modules_to_save", "alpha", "dropout", "beta", "lr_schedule", "warmup_ratio"),
+        *("warmup_steps", "gradient_accumulation", "precision", "quantize", "seed", "revision", "init_from"),
+        *("use_rslora", "gradient_checkpointing"),
+    ),
+}
 
 
 def _text(label: str, example: str = "", help_text: str = "") -> forms.CharField:
@@ -20,6 +37,15 @@ def _text(label: str, example: str = "", help_text: str = "") -> forms.CharField
 def _lines(label: str, example: str, help_text: str) -> forms.CharField:
     widget = forms.Textarea({"placeholder": example, "rows": 2, "spellcheck": "false"})
     return forms.CharField(label=label, required=False, help_text=help_text, widget=widget)
+
+
+def _choice(setting: str, label: str, **words: str) -> forms.ChoiceField:
+    """Offer an adapter setting's values. Its default comes first, and is sent as nothing."""
+    field = AdapterSpec.model_fields[setting]
+    choices = [
+        ("" if one == field.default else one, words.get(one, one)) for one in get_args(field.annotation)
+    ]
+    return forms.ChoiceField(label=label, required=False, choices=choices)
 
 
 class SubmitForm(forms.Form):
@@ -69,15 +95,49 @@ class SubmitForm(forms.Form):
     base_model = _text(
         "Base model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name, or a folder on the hosts."
     )
-    dataset = _text(
-        "Data set", "/nfs/me/train.jsonl", "JSONL, JSON, CSV, Parquet or text; or hf://datasets/OWNER/NAME."
+    # For each field that names files, the ref of each file that was uploaded for it, by name.
+    uploads = forms.JSONField(widget=forms.HiddenInput, required=False)
+    dataset = _lines(
+        "Data set",
+        "/nfs/me/train.jsonl",
+        "JSONL, JSON, CSV, Parquet or text. Uploads, host paths or hf://datasets/OWNER/NAME, one a line.",
     )
-    steps = _text("Steps", "3 epochs")
+    method = _choice("method", "Method", sft="sft: examples", dpo="dpo: preference pairs")
+    format = _choice("format", "Format", auto="as the file shows")
+    columns = _text("Columns", "question=q, answer=a")
+    epochs = _text("Epochs", "3")
+    steps = _text("Or steps", "by epochs")
     batch_size = _text("Batch size", "4")
     max_length = _text("Max length", "512")
     lr = _text("Learning rate", "2e-4")
     rank = _text("Rank", "16")
+
+    eval_dataset = _text("Validation data", "a part of the data set", "With this, nothing is held out.")
+    chat_template = _text("Chat template", "the model's own", "A Jinja file. It is saved with the adapter.")
+    split = _text("Split", "train")
+    eval_split = _text("Validation split", "none")
+    validation = _text("Hold out", "0.02", "A share, or a count.")
+    eval_every = _text("Validate every", "auto", "In steps.")
+    keep = _choice("keep", "Keep", last="the last weights", best="the best weights")
+
     target_modules = _text("Target modules", "all linear")
+    modules_to_save = _text("Modules to save", "none")
+    alpha = _text("Alpha", "twice the rank")
+    dropout = _text("Dropout", "0")
+    beta = _text("DPO beta", "0.1")
+    lr_schedule = _choice("lr_schedule", "Rate schedule")
+    warmup_ratio = _text("Warm-up ratio", "0")
+    warmup_steps = _text("Or warm-up steps", "0")
+    gradient_accumulation = _text("Batches a step", "1")
+    precision = _choice("precision", "Precision")
+    quantize = _choice("quantize", "Quantize")
+    seed = _text("Seed", "0")
+    revision = _text("Model revision", "main")
+    init_from = _text("Start from adapter", "none")
+    use_rslora = forms.BooleanField(required=False, label="rsLoRA: scale by the root of the rank")
+    gradient_checkpointing = forms.BooleanField(
+        required=False, label="Gradient checkpointing: less memory, more time"
+    )
 
     gpus = _text("GPUs", "0")
     vram = _text("VRAM per GPU", "whole card", "Such as 8GiB, or auto.")
@@ -97,13 +157,19 @@ class SubmitForm(forms.Form):
         "Sweep", "lr = 1e-4, 3e-4", "NAME = values, one a line: an adapter setting, or {NAME} in the command."
     )
     early_stopping = forms.BooleanField(required=False, label="Stop the sweep's losers early")
-    format = forms.CharField(widget=forms.HiddenInput, required=False)
     preemptible = forms.BooleanField(
         required=False, label="Preemptible: an urgent job may stop and requeue it"
     )
     wait_for_hardware = forms.BooleanField(
         required=False, label="Queue it even if no node could fit it today"
     )
+
+    def clean_uploads(self) -> dict[str, dict[str, str]]:
+        try:
+            return _UPLOADS.validate_python(self.cleaned_data["uploads"] or {})
+        except ValidationError:
+            self.add_error(None, "The list of uploaded files is damaged. Load the page again.")
+            return {}
 
     def spec(self) -> JobSpec:
         """Call after `is_valid`. Raises `InvalidInput`."""
@@ -135,10 +201,14 @@ class SubmitForm(forms.Form):
         if "command" in given:
             given["command"] = given["command"].replace("\r\n", "\n")
         given.pop("file", None)
+        uploads = given.pop("uploads", {})
         resources = {name: given.pop(name) for name in Resources.model_fields if name in given}
         adapter = {name: given.pop(name) for name in AdapterSpec.model_fields if name in given}
         if given["kind"] == "adapter":
-            given |= {"adapter": adapter, "command": None, "workdir": None}
+            given |= {"adapter": _adapter(adapter), "command": None, "workdir": None}
+            _refer_to_uploads(given, uploads)
+            if "gpu_types" in resources and "gpus" not in resources:
+                resources.setdefault("vram", "auto")
         return JobSpec.parse({**given, "resources": resources or None})
 
     def blame(self, error: InvalidInput) -> None:
@@ -146,9 +216,56 @@ class SubmitForm(forms.Form):
         for where, what in error.problems:
             field = next((part for part in where.split(".") if part in shown), None)
             if field and self.data.get("kind") != "file":
-                self.add_error(field, what[0].upper() + what[1:])
+                # A file's own name, at the start of a message about it, keeps its case.
+                text = re.sub(r"\badapter\.(\w+)", self._label_of, what)
+                self.add_error(field, text if field in FILE_SETTINGS else text[0].upper() + text[1:])
             else:
                 self.add_error(None, f"{where}: {what}" if where else what)
+
+    def _label_of(self, setting: re.Match[str]) -> str:
+        return f"“{self[setting[1]].label}”" if setting[1] in self.fields else setting[0]
+
+    @property
+    def folds(self) -> list[tuple[str, list[forms.BoundField], bool]]:
+        """List each folded group's heading, its fields, and whether it has something to show."""
+        groups = [(heading, [self[name] for name in names]) for heading, names in _FOLDED.items()]
+        return [(heading, fields, any(map(_is_in_use, fields))) for heading, fields in groups]
+
+    @property
+    def has_more_options(self) -> bool:
+        names = ("node", "labels", "nodes", "priority", "retries", "after", "notify", "env")
+        return any(_is_in_use(self[name]) for name in (*names, "preemptible", "wait_for_hardware"))
+
+
+def _is_in_use(field: forms.BoundField) -> bool:
+    return bool(field.value() or field.errors)
+
+
+def _adapter(given: dict[str, Any]) -> dict[str, Any]:
+    if "dataset" in given:
+        lines = [line.strip() for line in given["dataset"].splitlines() if line.strip()]
+        given["dataset"] = lines if len(lines) > 1 else lines[0]
+    if "columns" in given:
+        given["columns"] = _columns(given["columns"])
+    return given
+
+
+def _columns(text: str) -> object:
+    """Read `question=q, answer=a`, or the `{question: q, answer: a}` of a job file."""
+    if not text.startswith("{") and all("=" in part for part in text.split(",")):
+        return {ours: theirs.strip() for ours, theirs in _variables(text.replace(",", "\n")).items()}
+    try:
+        return textfiles.load_document(text if text.startswith("{") else f"{{{text}}}")
+    except UserError:
+        raise InvalidInput(("columns", "can't be read; write question=my column, answer=my other")) from None
+
+
+def _refer_to_uploads(job: dict[str, Any], uploads: dict[str, dict[str, str]]) -> None:
+    """Put each upload's ref where its field shows its name, and keep the name beside it."""
+    for setting in FILE_SETTINGS:
+        refs = uploads.get(setting, {})
+        replace_names(job, setting, refs)
+        job["file_names"] = {ref: name for name, ref in refs.items()} | job.get("file_names", {})
 
 
 def _from_file(given: dict[str, Any]) -> JobSpec:

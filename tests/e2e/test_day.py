@@ -114,7 +114,7 @@ def hold_the_card_and_queue_a_clone_behind_it(page):
     expect(page.locator("#hold")).to_contain_text("CUDA_VISIBLE_DEVICES=0")
     page.goto("/jobs/1")
     page.get_by_role("link", name="Clone").click()
-    page.fill("#id_file", page.input_value("#id_file").replace("train.py 1", "train.py 3"))
+    page.fill("#id_command", page.input_value("#id_command").replace("train.py 1", "train.py 3"))
     page.click("#send")
     page.get_by_role("button", name="Pause").click()
     expect(page.locator("#job-state")).to_have_text("Paused")

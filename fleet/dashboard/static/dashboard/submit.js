@@ -3,11 +3,22 @@ import { pack } from "./folder.js";
 
 const [form, preview, send] = ["submit", "preview", "send"].map((id) => document.getElementById(id));
 const fields = form.elements;
+// An error about a data set may be mended in these fields as well as in its own.
+const READING = ["format", "columns", "method"];
 let [typing, uploading] = [null, 0];
 
 function previewSoon() {
   clearTimeout(typing);
   typing = setTimeout(() => htmx.trigger(preview, "refresh"), 250);
+}
+
+/** Removes the errors that a change to this field may have mended. */
+function clearErrors(name) {
+  form.querySelectorAll("[data-form-error]").forEach((error) => error.remove());
+  for (const field of [name, ...(READING.includes(name) ? ["dataset", "eval_dataset"] : [])].map((one) => fields[one])) {
+    field?.removeAttribute?.("aria-invalid");
+    field?.closest?.(".field")?.querySelectorAll("p.problem").forEach((error) => error.remove());
+  }
 }
 
 // XMLHttpRequest, because fetch can't tell how far an upload has got.
@@ -25,31 +36,68 @@ function upload(blob, status) {
   });
 }
 
-/** `take` uploads what was picked, and returns what to say of it. */
-function onPick(id, statusId, take) {
-  const [input, status] = [id, statusId].map((one) => document.getElementById(one));
+/** `take` uploads what was picked for the field `name`, and returns what to say of it. */
+function onPick(input, name, status, take) {
   input.addEventListener("change", async () => {
-    if (!input.files.length) return;
-    send.disabled = ++uploading > 0;
+    const picked = [...input.files];
+    if (!picked.length) return;
+    // Otherwise, picking a corrected file of the same name would count as no change.
+    input.value = "";
+    send.disabled = input.disabled = ++uploading > 0;
     status.className = "";
-    status.textContent = await take(input.files, status).catch((error) => (status.className = "problem") && error.message);
+    clearErrors(name);
+    status.textContent = await take(picked).catch((error) => (status.className = "problem") && error.message);
+    input.disabled = false;
     send.disabled = --uploading > 0;
     previewSoon();
   });
 }
 
-onPick("dataset-file", "upload-status", async ([file], status) => {
-  fields.dataset.value = await upload(file, status);
-  fields.format.value = /\.(txt|md)$/i.test(file.name) ? "text" : "";
-  return `Uploaded ${file.name}.`;
-});
+// A field shows its uploads by name. The hidden `uploads` has, for each field, the ref of each name.
+const uploads = () => JSON.parse(fields.uploads.value || "{}") ?? {};
+for (const box of form.querySelectorAll("[data-upload]")) {
+  const name = box.dataset.upload;
+  const [field, status] = [fields[name], box.querySelector("[role=status]")];
+  const remember = (refs) => (fields.uploads.value = JSON.stringify({ ...uploads(), [name]: refs }));
+  const uploaded = () => {
+    const names = field.value.split("\n").map((line) => line.trim()).filter((line) => Object.hasOwn(uploads()[name] ?? {}, line));
+    return names.length ? `Uploaded ${names.join(", ")}.` : "";
+  };
+  const showUploaded = () => Object.assign(status, { className: "", textContent: uploaded() });
+  onPick(box.querySelector("[type=file]"), name, status, async (picked) => {
+    field.value = "";
+    remember({});
+    const refs = new Map();
+    for (const file of picked) refs.set(file.name.replace(/\s/g, " ").trim(), await upload(file, status));
+    remember(Object.fromEntries(refs));
+    field.value = [...refs.keys()].join("\n");
+    return uploaded();
+  });
+  field.addEventListener("input", showUploaded);
+  showUploaded();
+}
 
-onPick("code-folder", "code-status", async (picked, status) => {
-  fields.code.value = fields.git.value = "";
+const [codeStatus, detach] = ["code-status", "code-detach"].map((id) => document.getElementById(id));
+function attachCode(ref, git) {
+  [fields.code.value, fields.git.value, detach.hidden] = [ref, git ? JSON.stringify(git) : "", !ref];
+}
+onPick(document.getElementById("code-folder"), "code", codeStatus, async (picked) => {
+  attachCode("");
   const { archive, paths, git } = await pack(picked);
-  fields.code.value = await upload(archive, status);
-  fields.git.value = git ? JSON.stringify(git) : "";
+  attachCode(await upload(archive, codeStatus), git);
   return `Frozen: ${paths.length} of ${picked.length} files${git ? `, at commit ${git.commit.slice(0, 10)}` : ""}.`;
 });
+detach.addEventListener("click", () => {
+  attachCode("");
+  codeStatus.textContent = "No folder is attached.";
+  clearErrors("workdir");
+  previewSoon();
+});
 
-form.addEventListener("input", previewSoon);
+const showDefaultCards = () => (fields.gpus.placeholder = { adapter: "1, if there is one", hold: "1" }[fields.kind.value] ?? "0");
+showDefaultCards();
+form.addEventListener("input", ({ target }) => {
+  clearErrors(target.name);
+  showDefaultCards();
+  previewSoon();
+});
