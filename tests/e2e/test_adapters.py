@@ -1,6 +1,7 @@
 """Adapter jobs through the whole product, on a tiny model."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 
 from tests.support.browser import log_in
 from tests.support.tiny import save_tiny_model
-from tests.support.training import Job, distance, train, write_sums
+from tests.support.training import Job, distance, train, write_preferences, write_sums
 from tests.support.waiting import until
 
 
@@ -79,6 +80,9 @@ def test_a_sweep_from_the_form_is_sized_shared_halved_and_ranked_live(lab, setti
         box.check()
     page.click("#compare button")
     expect(page.locator("#comparison")).to_contain_text("lr")
+    columns = page.locator("#comparison thead th").all_inner_texts()
+    expect(page.locator("#curves .panel").first.locator(".u-label")).to_have_count(3)
+    assert sorted(page.locator("#curves .panel").first.locator(".u-label").all_inner_texts()[1:]) == columns
     assert page.problems == []
 
 
@@ -131,6 +135,105 @@ def test_an_adapter_is_continued_merged_and_tried(lab, settings, browser, tmp_pa
     page.click("button[value=try]")
     expect(page.locator(".pair .prose").last).to_have_text(says, timeout=180_000)
     expect(page.locator(".pair .prose").first).not_to_have_text(says)
+
+
+OWN_TEMPLATE = (
+    "{% for message in messages %}[{{ message.role }}]{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def test_a_fine_tune_on_several_files_with_its_own_template_shows_what_it_learns(
+    lab, settings, browser, tmp_path, request
+):
+    (tmp_path / "first.csv").write_text("question,answer\n<b>Bold?</b>,<i>No.</i>\nLong?," + "x" * 600)
+    (tmp_path / "own.jinja").write_text(OWN_TEMPLATE)
+    write_sums(tmp_path / "held-out.jsonl", 4)
+    lab.cli("datasets", "set", "more", f"birch={Path(settings['dataset']).parent}")
+    own = {"dataset": ["first.csv", "dataset:more/sums.jsonl"], "eval_dataset": "held-out.jsonl"}
+    own |= {"chat_template": "own.jinja", "keep": "best", "steps": 10**6}
+    endless = lab.cli("submit", job_file(tmp_path, settings | own, resources={"cpus": 1}), "--json")
+    assert "It trains on the CPU" in endless.stderr
+    job = json.loads(endless.stdout)["id"]
+    request.addfinalizer(lambda: lab.post(f"/jobs/{job}/cancel") and lab.ended(job))
+
+    page = log_in(browser, lab)
+    page.goto(f"/jobs/{job}")
+    expect(page.locator("#examples pre")).to_have_text("[user]<b>Bold?</b></s>[assistant]<i>No.</i></s>")
+    expect(page.locator("#examples pre mark")).to_have_text("<i>No.</i></s>")
+    expect(page.locator("#job-state")).to_have_text("Running")
+    page.locator("#examples .heading a").click()
+    expect(page.locator("#examples .remarks")).to_contain_text(re.compile(r"Cut 1 row \(first.csv,? line 3"))
+    expect(page.locator("#examples")).to_contain_text("sums.jsonl, line 1")
+    assert "<i>No.</i>" in lab.cli("examples", job).stdout
+
+    # The rerun joins the process that is loaded, and uploads what it names.
+    (tmp_path / "own.jinja").write_text(OWN_TEMPLATE.replace("]", "]:"))
+    changes = ("adapter.steps=4", "adapter.chat_template=own.jinja")
+    done = json.loads(lab.cli("rerun", job, *changes, "--json", cwd=tmp_path).stdout)
+    done = lab.ended(done["id"])
+    assert "1 row was cut to max_length" in done["detail"] and "Kept the weights" in done["detail"]
+    lab.cli("download", done["id"], "--out", tmp_path / "got")
+    assert "[assistant]:" in (tmp_path / "got/chat_template.jinja").read_text()
+    assert not (tmp_path / "got/examples.json").exists()
+
+    write_sums(tmp_path / "next.jsonl", 3)
+    data = "dataset=[next.jsonl, dataset:more/sums.jsonl]"
+    more = json.loads(
+        lab.cli("adapters", "continue", done["adapter_id"], data, "--json", cwd=tmp_path).stdout
+    )
+    adapter = lab.get(f"/adapters/{lab.ended(more['id'])['adapter_id']}")
+    assert sorted(adapter["file_names"].values()) == ["held-out.jsonl", "next.jsonl", "own.jinja"]
+    assert b"63 examples to train on and 4 held out" in lab.log(more["id"])
+    assert page.problems == []
+
+
+def test_the_form_takes_a_corrected_file_and_a_method_trains_on_pairs_and_is_cloned(
+    lab, settings, browser, tmp_path
+):
+    page, file = log_in(browser, lab), tmp_path / "pairs.jsonl"
+    error = page.locator(".field:has(#id_dataset) p.problem")
+    page.goto("/submit?kind=adapter")
+    for name, value in {
+        "base_model": settings["base_model"],
+        "epochs": "2",
+        "lr": "3e-3",
+        "cpus": "1",
+    }.items():
+        page.fill(f"#id_{name}", value)
+
+    def upload():
+        with page.expect_response("**/uploads"):
+            page.set_input_files("#dataset-file", file)
+        expect(page.locator("#upload-status")).to_have_text("Uploaded pairs.jsonl.")
+        # With the file still chosen, a browser would tell of no change when it is picked again.
+        assert page.input_value("#dataset-file") == ""
+
+    file.write_text('{"promt": "1 + 1", "chosen": "2", "rejcted": "3"}')
+    upload()
+    page.click("#send")
+    expect(error).to_contain_text("pairs.jsonl, line 1")
+    expect(page.locator("#upload-status")).to_have_text("Uploaded pairs.jsonl.")
+    write_preferences(file)
+    upload()
+    expect(error).to_have_count(0)
+    page.click("#send")
+    expect(error).to_contain_text("method: dpo")
+    page.select_option("#id_method", "dpo")
+    expect(error).to_have_count(0)
+    page.click("#send")
+
+    expect(page.locator("#job-state")).to_have_text("Succeeded", timeout=180_000)
+    expect(page.locator("#timing")).to_contain_text("card 0")
+    expect(page.locator("#charts h3", has_text="reward_margin")).to_have_count(2)
+    expect(page.locator("#examples h3")).to_have_text([re.compile("chosen"), re.compile("rejected")])
+    assert lab.job(page.url.rpartition("/")[2])["metrics"]["reward_margin"] > 0
+    page.get_by_role("link", name="Clone").click()
+    expect(page.locator("#upload-status")).to_have_text("Uploaded pairs.jsonl.")
+    assert [page.input_value(f"#id_{name}") for name in ("method", "epochs")] == ["dpo", "2"]
+    page.fill("#id_dataset", "/nfs/other.jsonl")
+    expect(page.locator("#upload-status")).to_have_text("")
+    assert [problem for problem in page.problems if "422" not in problem] == []
 
 
 def test_an_adapter_outlives_its_host_and_a_preemption_and_ends_as_if_uninterrupted(
