@@ -50,11 +50,14 @@ def choose(model: Any, settings: AdapterSpec) -> Targets:
     wanted = [] if "all-linear" in settings.target_modules else list(settings.target_modules)
     unreachable = _unreachable(model, whole, experts_only=bool(wanted))
     layers = _matching(model, settings.target_modules, whole, unreachable)
+    if not whole and not _unreachable(model, whole, experts_only=False):
+        # PEFT's special cases are all for other kinds of weights, and asking it takes a second or two.
+        return Targets(layers, _shortest_names(model, layers))
 
     def names_and_objection(layers: Sequence[Layer]) -> tuple[list[str], str]:
-        # PEFT matches by endings, but in a mixture of experts it takes some endings for the fused experts.
+        # In a mixture of experts, PEFT takes some endings for the fused experts.
         full = [layer.name for layer in layers]
-        for names in (_last_parts(full), full):
+        for names in (_shortest_names(model, layers), full):
             if not (objection := peft_objection(model, names, full, settings.modules_to_save)):
                 break
         return names, objection
@@ -81,6 +84,15 @@ def choose(model: Any, settings: AdapterSpec) -> Targets:
 
 def ends_in(name: str, endings: Iterable[str]) -> bool:
     return any(f".{name}".endswith(f".{ending}") for ending in endings)
+
+
+def _shortest_names(model: Any, layers: Sequence[Layer]) -> list[str]:
+    """PEFT matches names by their endings, so an ending will do where it matches no other module."""
+    names = [layer.name for layer in layers]
+    endings = _last_parts(names)
+    return (
+        endings if [name for name, _ in model.named_modules() if ends_in(name, endings)] == names else names
+    )
 
 
 def _matching(

@@ -60,6 +60,11 @@ def test_a_dense_model_has_lora_on_everything_and_no_note(job):
     assert (len(targets.layers), len(targets.names), list(targets.notes)) == (14, 7, [])
 
 
+def test_a_target_in_one_block_of_several_is_saved_by_its_full_name(job, tiny):
+    settings = job(base_model=tiny(num_hidden_layers=4), target_modules=["2.mlp.up_proj"]).ticket.settings
+    assert load_outline(settings).targets(settings).names == ["model.layers.2.mlp.up_proj"]
+
+
 def test_a_named_target_that_peft_would_refuse_is_refused_first(job, tiny):
     settings = job(base_model=tiny("mamba", **MAMBA), target_modules=["in_proj", "out_proj"]).ticket.settings
     with pytest.raises(TrainingError, match="PEFT could not load an adapter on out_proj of this model"):
