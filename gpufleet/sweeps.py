@@ -6,6 +6,7 @@ import json
 import math
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,19 +55,30 @@ def checked(job: _Job) -> _Job:
 
 
 def expand(job: _Job) -> Iterator[tuple[Point, _Job]]:
+    """Yield each job with its own values, in which an uploaded file goes by its name if no other has it."""
+    names = job.get("file_names", {})
+    counts = Counter(names.values())
+    names = {ref: name for ref, name in names.items() if counts[name] == 1}
     for point in _points(job["sweep"]):
+        shown = {key: _by_name(value, names) for key, value in point.items()}
         one = copy.deepcopy({key: value for key, value in job.items() if key not in _OF_THE_WHOLE_SWEEP})
         if one.get("command"):
             one["command"] = filled_command(one["command"], point)
         if "env" in one:
             one["env"] = {name: filled(value, point) for name, value in one["env"].items()}
         if name := one.get("name"):
-            named = filled(name, point)
-            one["name"] = (named if named != name else f"{name} {label(point)}")[:200]
+            named = filled(name, shown)
+            one["name"] = (named if named != name else f"{name} {label(shown)}")[:200]
         for key, value in point.items():
             if path := _path(job, key):
                 _section(one, path)[path[-1]] = value
-        yield point, one
+        yield shown, one
+
+
+def _by_name(value: Any, names: dict[str, str]) -> Any:
+    if isinstance(value, list):
+        return [_by_name(one, names) for one in value]
+    return names.get(value, value) if isinstance(value, str) else value
 
 
 def filled_command(command: str | list[str], point: Point) -> str | list[str]:

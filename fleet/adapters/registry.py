@@ -50,6 +50,7 @@ def register(attempt: Attempt) -> tuple[bool, str]:
     summary = _read_json(files.get(SUMMARY)) or {}
     settings = attempt.job.parsed.adapter
     assert settings
+    keeps_best = settings.keep == "best" and streams.number(summary, "val_loss") is not None
     adapter = Adapter.objects.create(
         job=attempt.job,
         weights=files[WEIGHTS],
@@ -59,7 +60,7 @@ def register(attempt: Attempt) -> tuple[bool, str]:
         data_sha256=_digest(summary.get("data_sha256")),
         rank=settings.rank,
         steps=_count(summary, "steps") or None,
-        kept_step=_count(summary, "kept_step") or None,
+        kept_step=(keeps_best and _count(summary, "kept_step")) or None,
         rows_skipped=_count(summary, "examples_skipped"),
         rows_cut=_count(summary, "examples_cut"),
         data_remarks=_sentences(summary.get("data_remarks")),

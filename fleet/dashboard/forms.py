@@ -89,7 +89,7 @@ class SubmitForm(forms.Form):
         "requirements.txt, pyproject.toml, /path/to/venv, conda:NAME or image:NAME.",
     )
     secrets = _text("Secrets", "HF_TOKEN", "Names, from your account or the project.")
-    datasets = _text("Data sets", "imagenet", "It goes to a node that has them.")
+    datasets = _text("Named data sets", "imagenet", "It goes to a node that has them.")
     max_parallel = _text("Sweep jobs at once", "all")
     notify = _text("Notify", "as your account says")
     base_model = _text(
@@ -245,6 +245,8 @@ def _adapter(given: dict[str, Any]) -> dict[str, Any]:
     if "dataset" in given:
         lines = [line.strip() for line in given["dataset"].splitlines() if line.strip()]
         given["dataset"] = lines if len(lines) > 1 else lines[0]
+    if "epochs" in given and "steps" in given:
+        raise InvalidInput(("steps", "would override the epochs; clear one of the two"))
     if "columns" in given:
         given["columns"] = _columns(given["columns"])
     return given

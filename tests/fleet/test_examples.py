@@ -122,7 +122,7 @@ def test_a_sweep_ranks_by_the_weights_that_are_kept(api, host, keep, winner, mar
     for job, kept in zip(
         jobs, ({"val_loss": 1, "kept_step": 2}, {"val_loss": 2, "kept_step": 3}), strict=True
     ):
-        succeed(node, job, curves[job], **kept if keep == "best" else {})
+        succeed(node, job, curves[job], **kept if keep == "best" else {"val_loss": 4, "kept_step": 2})
     assert leader() == (jobs[winner], margin)
     assert ("Kept the weights of step 2" in api.job(jobs[0])["detail"]) == (keep == "best")
 

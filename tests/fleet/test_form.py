@@ -1,5 +1,7 @@
 """The submit form's fine-tunes and clones. What needs a browser is in tests/e2e."""
 
+import json
+
 import pytest
 
 from fleet.dashboard.forms import SubmitForm
@@ -77,6 +79,12 @@ def test_an_error_names_the_forms_own_fields(api):
     assert "map yours with “Columns”" in page and "set “Format” to text" in page
 
 
+def test_epochs_are_not_silently_overridden_by_steps(api):
+    assert (
+        "Would override the epochs" in api.browser.post("/submit", FINE_TUNE | {"epochs": 2, "steps": 9}).text
+    )
+
+
 def test_a_clone_of_a_fine_tune_shows_its_files_by_name_and_sends_the_same_job(api):
     names = {api.upload(rows(name)): name for name in ("a.jsonl", "b.jsonl")}
     first, second = names
@@ -90,6 +98,15 @@ def test_a_clone_of_a_fine_tune_shows_its_files_by_name_and_sends_the_same_job(a
     again = send(api, **fields)
     assert again["on_cpu"] and again["spec"] | {"resources": None} == job["spec"] | {"resources": None}
     assert "tools.jinja" in api.page(f"/jobs/{again['id']}")
+
+
+def test_a_sweep_over_uploads_is_typed_shown_and_cloned_by_their_names(api):
+    refs = {name: api.upload(rows(name)) for name in ("a.jsonl", "b.jsonl")}
+    typed = {"sweep": "dataset = a.jsonl, b.jsonl", "dataset": "", "uploads": json.dumps({"dataset": refs})}
+    board = send(api, **FINE_TUNE | typed)["leaderboard"]
+    assert [one["name"] for one in board] == ["base dataset=a.jsonl", "base dataset=b.jsonl"]
+    assert api.job(board[1]["job_id"])["spec"]["adapter"]["dataset"] == refs["b.jsonl"]
+    assert clone(api, f"sweep={api.job(board[0]['job_id'])['sweep_id']}")["sweep"] == typed["sweep"]
 
 
 @pytest.mark.parametrize(

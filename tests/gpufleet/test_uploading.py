@@ -38,6 +38,7 @@ def test_a_sweep_over_files_sends_each_once_and_gives_each_job_the_names_of_its_
         "chat_template": "upload:t.jinja",
     }
     assert jobs[2].file_names == {"upload:b.jsonl": "b.jsonl", "upload:c.jsonl": "c.jsonl"}
+    assert spec.variants()[1][0] == {"dataset": ["a.txt", "b.jsonl"], "adapter.chat_template": "t.jinja"}
     assert jobs[4].adapter.dataset == ["hf://datasets/lab/rows", *elsewhere[1:]]
 
 
