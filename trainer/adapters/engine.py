@@ -3,25 +3,22 @@
 import contextlib
 import math
 import queue
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from gpufleet.errors import UserError
-
-from ..errors import TrainingError
+from ..errors import last_words
 from . import passes
 from .base import Base
 from .contests import Contests
 from .lora import CantFuse, Lora
-from .member import Member, Stopped
+from .member import Member
 from .objectives import FIGURES, Row
 from .references import References
 from .room import Room
 from .scoring import Scorer
-from .seats import STOPPED, Seat
+from .seats import STOPPED, Seat, Stopped
 from .tracking import Tracker
 
 Figures = dict[str, float]
@@ -29,13 +26,6 @@ Figures = dict[str, float]
 
 class _Again(Exception):
     """The pass was too much. The room has shrunk, so the same rows may now go through."""
-
-
-def last_words(error: Exception) -> str:
-    """The worker tells a job's cause from the end of its log."""
-    if isinstance(error, TrainingError | UserError):
-        return f"TrainingError: {'; '.join(str(error).splitlines())}"
-    return "".join(traceback.format_exception(error)).rstrip()
 
 
 class Engine:

@@ -82,15 +82,10 @@ def load_into(lora: Lora, folder: Path) -> None:
             f"{targets if isinstance(targets, str) else ', '.join(targets[:10])} of "
             f"{config['base_model_name_or_path']}. Give the same rank, target_modules and base_model."
         )
-    alpha, is_stabilised = config["lora_alpha"], bool(config.get("use_rslora"))
-    scale = alpha / (math.sqrt(config["r"]) if is_stabilised else config["r"])
-    if not math.isclose(scale, lora.scale):
-        raise TrainingError(
-            f"adapter.init_from: that adapter's weights are scaled by {scale:g}, and this job would scale "
-            f"them by {lora.scale:g}. Give alpha: {alpha:g} and use_rslora: {json.dumps(is_stabilised)}."
-        )
+    # At another alpha, B is scaled to match, so that training goes on from the same model.
+    scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
     for key, matrix in saved.items():
-        own[key].copy_(matrix)
+        own[key].copy_(matrix * (scale / lora.scale) if ".lora_B." in key else matrix)
 
 
 def _card(name: str, settings: AdapterSpec, summary: dict[str, Any]) -> str:

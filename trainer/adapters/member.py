@@ -21,22 +21,17 @@ from ..errors import TrainingError
 from ..parallel.best import Best
 from . import files, results
 from .base import Base
-from .data import Data
 from .lora import Lora
 from .objectives import Row, units_in
 from .references import dpo_of
-from .seats import Seat
+from .screening import screened_data
+from .seats import PRINT_EVERY_S, Seat
 
-PRINT_EVERY_S = 2.0
 MAX_POINTS = 1000
 # A held-out example costs under half of what a trained one does, so validation takes under a tenth.
 TRAINED_PER_VALIDATED = 5
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _STATE = "state.safetensors"
-
-
-class Stopped(Exception):
-    """The job asked to stop before its first step."""
 
 
 @dataclass
@@ -80,7 +75,7 @@ class Member:
         if self.ticket.start_from:
             files.load_into(self.lora, self.ticket.start_from)
         self.dpo = dpo_of(self.ticket, base)
-        self.data = Data.of(self.ticket, base, self._while_tokenising)
+        self.data = screened_data(seat, base)
         self._best = results.best_for(self.settings, self.data.held_out_count)
         self._outdated: Path | None = None
         self.optimizer = optimizer_for(self.lora, self.settings)
@@ -277,9 +272,3 @@ class Member:
         due = time.monotonic() > self._said_s + PRINT_EVERY_S
         self._said_s = time.monotonic() if due else self._said_s
         return due
-
-    def _while_tokenising(self, examples: int) -> None:
-        if self.seat.stop.is_set():
-            raise Stopped
-        if self._may_speak():
-            self.seat.say(f"Tokenising: {examples:,} examples so far")

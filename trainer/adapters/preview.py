@@ -1,5 +1,6 @@
 """Showing a job's first rows as the model will see them."""
 
+import os
 from collections.abc import Iterator
 from itertools import groupby, islice
 from typing import Literal
@@ -64,7 +65,7 @@ def save_for_the_page(ticket: Ticket, base: Base, outcome: Data | TrainingError)
             round(counts["tokens"] / counts["samples"]),
             counts["longest"],
         )
-    partial = ticket.preview.with_name(f".{ticket.preview.name}.partial")
+    partial = ticket.preview.with_name(f".{ticket.preview.name}.{os.getpid()}")
     partial.parent.mkdir(parents=True, exist_ok=True)
     partial.write_text(shown.model_dump_json(), encoding="utf-8")
     partial.replace(ticket.preview)

@@ -13,14 +13,15 @@ from gpufleet.tickets import Ticket
 
 from ..parallel.hooks import Hooks
 from . import files, results
-from .base import choose_device, load_base
-from .data import Data
+from .base import choose_device, load_base, load_outline
 from .lora import Lora
 from .member import learning_rate
 from .objectives import FIGURES, Row, units_in
 from .references import References, dpo_of
 from .samples import Sample
 from .scoring import Scorer
+from .screening import screened_data
+from .seats import LocalSeat
 
 
 class Replica:
@@ -30,12 +31,14 @@ class Replica:
 
     def build(self, _: dict[str, Any]) -> dict[str, Any]:
         settings = self._settings
+        outline = load_outline(settings)
+        self._data = screened_data(LocalSeat(self._ticket), outline)
+        outline.check(settings)
         self._base = load_base(settings, choose_device())
         self._scorer, lora = Scorer(self._base), Lora(self._base, settings)
         if self._ticket.start_from:
             files.load_into(lora, self._ticket.start_from)
         self._references, self._dpo = References(self._scorer), dpo_of(self._ticket, self._base)
-        self._data = Data.of(self._ticket, self._base)
         self.hooks.best = results.best_for(settings, self._data.held_out_count)
         print(self._data.in_words(), *results.opening_notes(self._ticket, lora), sep="\n", flush=True)
         return {

@@ -3,13 +3,11 @@
 import contextlib
 import time
 
-from ..errors import TrainingError
+from ..errors import TrainingError, last_words
 from . import preview
 from .base import Base
 from .data import Data
-from .engine import last_words
-from .member import PRINT_EVERY_S, Stopped
-from .seats import STOPPED, Seat
+from .seats import PRINT_EVERY_S, STOPPED, Seat, Stopped
 
 
 def passes(seat: Seat, outline: Base) -> bool:
@@ -17,7 +15,8 @@ def passes(seat: Seat, outline: Base) -> bool:
     try:
         if not seat.take():
             raise Stopped
-        screen(seat, outline)
+        screened_data(seat, outline)
+        outline.check(seat.ticket.settings)
     except Stopped:
         seat.leave(STOPPED)
         return False
@@ -29,8 +28,8 @@ def passes(seat: Seat, outline: Base) -> bool:
     return True
 
 
-def screen(seat: Seat, base: Base) -> None:
-    """Tokenise the job's data into the cache and write its preview. Raises `TrainingError` or `Stopped`."""
+def screened_data(seat: Seat, base: Base) -> Data:
+    """Return the job's data, tokenised, and write its preview. Raises `TrainingError` or `Stopped`."""
     said_s = time.monotonic()
 
     def on_progress(rows: int) -> None:
@@ -48,4 +47,4 @@ def screen(seat: Seat, base: Base) -> None:
             preview.save_for_the_page(seat.ticket, base, refusal)
         raise
     preview.save_for_the_page(seat.ticket, base, data)
-    base.check(seat.ticket.settings)
+    return data

@@ -7,6 +7,11 @@ from abc import ABC, abstractmethod
 from gpufleet.tickets import Ticket
 
 STOPPED = 143
+PRINT_EVERY_S = 2.0
+
+
+class Stopped(Exception):
+    """The job asked to stop before its first step."""
 
 
 class Seat(ABC):

@@ -21,6 +21,7 @@ from typing import NoReturn
 
 from gpufleet.tickets import Ticket
 
+from ..errors import last_words
 from ..runtime import prepare
 from .rider import short_address
 from .seats import STOPPED, Seat
@@ -126,7 +127,7 @@ def main() -> None:
 
     with prepare():
         from .base import choose_device, load_base, load_outline
-        from .engine import Engine, last_words
+        from .engine import Engine
         from .screening import passes
 
     admitted: list[Seat] = []

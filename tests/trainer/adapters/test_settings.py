@@ -35,13 +35,13 @@ def test_a_share_of_the_steps_for_warm_up_is_rounded_up(ratio, rates):
     assert [learning_rate(settings, step, 7) for step in range(4)] == pytest.approx(rates)
 
 
-def test_rslora_equals_pefts_and_goes_on_only_at_the_same_scale(job):
+def test_rslora_equals_pefts_and_going_on_at_another_scale_starts_from_the_same_model(job):
     done = train(job(use_rslora=True, alpha=8))
     assert distance(done.weights, stock_peft(done)[0]) < TOLERANCE
     assert_peft_finds_its_validation_loss(done)
     start = {"start_from": done.ticket.out}
-    assert "Give alpha: 8 and use_rslora: true" in train(job(ticket=start, alpha=8)).log
-    assert train(job(ticket=start, alpha=32, steps=1)).exit_code == 0
+    same, other = (train(job(ticket=start, alpha=alpha, steps=1)).series("loss") for alpha in (32, 8))
+    assert other == pytest.approx(same) and same[0] < done.series("loss")[0]
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")
