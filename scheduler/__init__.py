@@ -1,6 +1,7 @@
 """Pure scheduling decisions: no clock, no files, no network. docs/scheduling.md is the manual.
 
 plan(snapshot, now, explain=None) -> Plan          what to start, what to preempt, why the rest wait
+Planner().plan(snapshot, now, explain=None)        the same plan, faster when called again and again
 check_fit(request, nodes) -> Misfit | None         whether the inventory could ever run a request
 preview(snapshot, job, now) -> Preview             what would happen to one more job
 forecast(snapshot, now) -> dict[JobId, Eta]        when and where every job starts and ends
@@ -9,15 +10,16 @@ History(runs).remaining(work, elapsed_s, now, speed=, simulated=, progress=) -> 
 accrue_usage(usage, elapsed_s, cards=0, half_life_s=) -> float
 """
 
-from .cards import CPU_SPEED, canonical_type, default_usable_mb, nominal_mb, table_speed, type_matches
 from .estimates.commands import command_head
 from .estimates.history import History
 from .estimates.memory import MemorySuggestion, grow_after_oom, suggest_memory
 from .estimates.progress import parse_tqdm
 from .estimates.records import Outcome, Progress, Run, Work
 from .estimates.speeds import MeasuredSpeed, refine_speeds
+from .fair_share import accrue_usage, cards_held
 from .feasibility import check_fit, largest_ram_mb, largest_vram_mb
 from .forecasting import forecast, preview
+from .gpu_types import CPU_SPEED, canonical_type, default_usable_mb, nominal_mb, table_speed, type_matches
 from .model import (
     HAS,
     Allocation,
@@ -34,10 +36,9 @@ from .model import (
     Settings,
     Snapshot,
 )
-from .planner import plan
+from .planner import Planner, plan
 from .policies import POLICIES
 from .results import Candidate, Eta, Explanation, Misfit, Plan, Preemption, Preview, Start, Wait
-from .usage import accrue_usage, cards_held
 
 __all__ = [
     "CPU_SPEED",
@@ -60,6 +61,7 @@ __all__ = [
     "Node",
     "Outcome",
     "Plan",
+    "Planner",
     "Preemption",
     "Preview",
     "Progress",

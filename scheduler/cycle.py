@@ -1,62 +1,22 @@
 """One pass over the queue. The live planner, the forecast and the simulator all run this."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
-from operator import attrgetter
 from typing import NamedTuple
 
-from .demand import Ask, Demand, Misses
-from .fleet import Fleet, Floats, Ints
-from .ledger import Ledger
-from .model import Job, JobId, Quota, Request, Running, Snapshot
-from .ordering import Queue, ages_waited
-from .placement import Choice, Placer
-from .preemption import Claim, Preemptor
-from .quotas import QuotaBook
-from .reservations import Holds
+from .backfill import BackfillReservations
+from .cluster import Cluster
+from .matching import Constraints, FailedFits
+from .model import Job, JobId, Request, Running
+from .node_arrays import Floats, Ints
+from .ordering import ageing_periods
+from .placement import Choice
+from .preemption import PreemptionPlan, Preemptor
+from .quotas import QuotaUsage
 
-MIX_WINDOW = 2000
-_MOST_DEMANDS = 2048
 _MOST_PREEMPTORS = 16
 _MOST_RESERVED = 16
-
-
-class Cluster:
-    """A snapshot in working form. A pass moves jobs from `queue` into `ledger`."""
-
-    def __init__(self, snapshot: Snapshot, now: float) -> None:
-        self.fleet = Fleet(snapshot.nodes, snapshot.settings)
-        running = sorted(snapshot.running, key=attrgetter("job.id"))
-        self.ledger = Ledger(self.fleet, running, now)
-        self.queue = Queue(self.fleet, snapshot.queued)
-        self.usage = dict(snapshot.usage)
-        self.quotas: Mapping[str, Quota] = snapshot.quotas
-        self.recent = list(snapshot.recent)
-        self.placer = Placer(self.fleet, self._mix)
-        self._present = (running, snapshot.queued)
-        self._demands: dict[Ask, Demand] = {}
-
-    def ask(self, job: Job, most_part: float = 1.0) -> Ask:
-        user = job.user if self.fleet.restricted and not job.admin else None
-        return Ask(job.request, user, job.avoid, most_part)
-
-    def demand(self, ask: Ask) -> Demand:
-        demand = self._demands.get(ask)
-        if demand is None:
-            if len(self._demands) >= _MOST_DEMANDS:
-                self._demands.clear()
-            demand = self._demands[ask] = Demand(self.fleet, ask)
-        return demand
-
-    def _mix(self) -> Iterator[Request]:
-        """Recent requests; without any, those of the jobs that are here."""
-        if self.recent:
-            return iter(self.recent[-MIX_WINDOW:])
-        running, queued = self._present
-        jobs = chain(sorted(queued, key=attrgetter("id")), (run.job for run in running))
-        return (job.request for job in islice(jobs, MIX_WINDOW))
 
 
 class Started(NamedTuple):
@@ -72,110 +32,122 @@ class Cycle:
     def __init__(self, cluster: Cluster, now: float) -> None:
         self.cluster, self.now = cluster, now
         self.settings = cluster.fleet.settings
-        self._line = cluster.queue.line(cluster.usage, now)
-        self.order = self._line.jobs
-        self.holds = Holds(cluster.ledger, now)
-        self.book = QuotaBook(cluster.fleet, cluster.quotas, cluster.ledger.runs)
+        self._ordered = cluster.queue.ordered(cluster.usage, now)
+        self.order = self._ordered.jobs
+        self.reservations = BackfillReservations(cluster.capacity, now)
+        self.quota_usage = QuotaUsage(cluster.fleet, cluster.quotas, cluster.capacity.runs)
         self.over_quota: dict[JobId, str] = {}
         self.reserved: dict[JobId, Ints] = {}
-        self.claims: dict[JobId, Claim] = {}
+        self.preemptions: dict[JobId, PreemptionPlan] = {}
         self.reached = 0
         """How many jobs of `order` the pass has dealt with."""
-        self.looks = 0
+        self.fit_checks = 0
         """How many asks it has tried on the whole fleet, which is most of its cost."""
         self._preemptors = 0
-        self._full, self._too_large = Misses(), Misses()
-        self._longest_s: dict[Ask, float] = {}
+        self._full, self._too_large = FailedFits(), FailedFits()
+        self._longest_s: dict[Constraints, float] = {}
 
     def starts(self) -> Iterator[Started]:
         """Run the pass, yielding each job just before it is entered in the ledger."""
-        quotas = self.book.quotas
-        for at, job, run_s in self._line.walk(quotas):
+        quotas = self.quota_usage.quotas
+        for at, job, run_s in self._ordered.walk(quotas):
             self.reached = at
-            ask = self._within_quota(job) if job.project in quotas else self.cluster.ask(job)
-            if ask is None:
+            constraints = self._within_quota(job) if job.project in quotas else self.cluster.constraints(job)
+            if constraints is None:
                 continue
-            longest_s = self._backfill_s(ask)
-            if longest_s > 0 and run_s <= longest_s and (started := self._place(job, ask)):
+            longest_s = self._backfill_s(constraints)
+            if longest_s > 0 and run_s <= longest_s and (started := self._place(job, constraints)):
                 yield started
-                self._enter(started)
-            elif not self._claim(job, ask) and not self._reserve(job, ask) and job.project not in quotas:
-                self._line.skip_like(at, self._least_to_fail(job, ask), longest_s if longest_s > 0 else -1)
+                self._record_start(started)
+            elif (
+                not self._preempt(job, constraints)
+                and not self._reserve(job, constraints)
+                and job.project not in quotas
+            ):
+                self._ordered.skip_like(
+                    at, self._smallest_failing(job, constraints), longest_s if longest_s > 0 else -1
+                )
         self.reached = len(self.order)
 
-    def _least_to_fail(self, job: Job, ask: Ask) -> Request:
+    def _smallest_failing(self, job: Job, constraints: Constraints) -> Request:
         """A job that lacks cards, and may not preempt or reserve, would fail with no CPUs or RAM at all."""
-        if self.holds.exhausted and job.priority <= self._preemptor.lowest:
-            cards = self.cluster.demand(ask).fitting_cards(self.cluster.ledger.room).sum(axis=0)
+        if self.reservations.exhausted and job.priority <= self._preemptor.lowest:
+            cards = self.cluster.matcher(constraints).fitting_cards(self.cluster.capacity.room).sum(axis=0)
             if (cards >= job.request.gpus).sum() < job.request.nodes:
                 return replace(job.request, cpus=0, ram_mb=0)
         return job.request
 
-    def _within_quota(self, job: Job) -> Ask | None:
-        if refusal := self.book.refusal(job, ages_waited(job, self.now, self.settings) > 0):
+    def _within_quota(self, job: Job) -> Constraints | None:
+        if refusal := self.quota_usage.refusal(job, ageing_periods(job, self.now, self.settings) > 0):
             self.over_quota[job.id] = refusal
             return None
-        return self.cluster.ask(job, self.book.most_part(job))
+        return self.cluster.constraints(job, self.quota_usage.most_part(job))
 
-    def _backfill_s(self, ask: Ask) -> float:
+    def _backfill_s(self, constraints: Constraints) -> float:
         """How long a job may run and still find room: no more than 0 if there is none.
 
         Room only shrinks during a pass, so what an ask found earlier bounds what it can find now.
         """
-        if self._full.covers(ask):
+        if self._full.covers(constraints):
             return 0.0
-        longest_s = self._longest_s.get(ask)
+        longest_s = self._longest_s.get(constraints)
         if longest_s is None:
-            self.looks += 1
-            longest_s = self._longest_s[ask] = self.holds.longest_backfill_s(self.cluster.demand(ask))
+            self.fit_checks += 1
+            longest_s = self._longest_s[constraints] = self.reservations.longest_backfill_s(
+                self.cluster.matcher(constraints)
+            )
             if longest_s <= 0:
-                self._full.add(ask)
+                self._full.add(constraints)
         return longest_s
 
-    def _place(self, job: Job, ask: Ask) -> Started | None:
-        demand = self.cluster.demand(ask)
-        room = self.holds.room_for(job, demand)
-        choice = self.cluster.placer.choose(demand, room)
+    def _place(self, job: Job, constraints: Constraints) -> Started | None:
+        matcher = self.cluster.matcher(constraints)
+        room = self.reservations.room_for(job, matcher)
+        choice = self.cluster.placer.choose(matcher, room)
         if choice is None:
-            del self._longest_s[ask]
+            del self._longest_s[constraints]
             return None
         return Started(Running(job, choice.allocations(), self.now), choice, room)
 
-    def _enter(self, started: Started) -> None:
+    def _record_start(self, started: Started) -> None:
         run, choice = started.run, started.choice
         columns, charges = choice.columns, choice.charges
-        self.holds.note_start(run.job, choice.demand, columns, charges)
-        self.cluster.ledger.add(run, columns, charges)
-        self.book.add(run)
-        del self.cluster.queue.jobs[run.job.id]
+        self.reservations.note_start(run.job, choice.matcher, columns, charges)
+        self.cluster.capacity.add(run, columns, charges)
+        self.quota_usage.add(run)
+        self.cluster.queue.remove(run.job.id)
 
     @cached_property
     def _preemptor(self) -> Preemptor:
-        return Preemptor(self.cluster.ledger, self.holds, self.now)
+        return Preemptor(self.cluster.capacity, self.reservations, self.now)
 
-    def _claim(self, job: Job, ask: Ask) -> bool:
+    def _preempt(self, job: Job, constraints: Constraints) -> bool:
         preemptor = self._preemptor
         if job.priority <= preemptor.lowest or self._preemptors >= _MOST_PREEMPTORS:
             return False
-        if preemptor.hopeless(job.priority, ask):
+        if preemptor.known_to_fail(job.priority, constraints):
             return False
-        claim = preemptor.claim(job, self.cluster.demand(ask))
-        if claim is None:
+        preemption = preemptor.plan_for(job, self.cluster.matcher(constraints))
+        if preemption is None:
             return False
-        self.claims[job.id] = claim
-        self._preemptors += bool(claim.victims)
-        self.book.promise(job)
+        self.preemptions[job.id] = preemption
+        self._preemptors += bool(preemption.victims)
+        self.quota_usage.reserve(job)
         return True
 
-    def _reserve(self, job: Job, ask: Ask) -> bool:
-        if self.holds.exhausted or len(self.reserved) >= _MOST_RESERVED or self._too_large.covers(ask):
+    def _reserve(self, job: Job, constraints: Constraints) -> bool:
+        if (
+            self.reservations.exhausted
+            or len(self.reserved) >= _MOST_RESERVED
+            or self._too_large.covers(constraints)
+        ):
             return False
-        self.looks += 1
-        ages = ages_waited(job, self.now, self.settings)
-        columns = self.holds.reserve(job, self.cluster.demand(ask), ages)
+        self.fit_checks += 1
+        periods = ageing_periods(job, self.now, self.settings)
+        columns = self.reservations.reserve(job, self.cluster.matcher(constraints), periods)
         if columns is None:
-            self._too_large.add(ask)
+            self._too_large.add(constraints)
         else:
             self.reserved[job.id] = columns
-            self.book.promise(job)
+            self.quota_usage.reserve(job)
         return columns is not None

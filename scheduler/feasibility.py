@@ -6,32 +6,40 @@ from dataclasses import replace
 
 import numpy as np
 
-from . import wording
-from .cards import nominal_mb
-from .demand import Ask, Demand
-from .fleet import CPU, RAM, UNLIMITED, Fleet
+from .explain.format import (
+    count,
+    describe_cards,
+    describe_node,
+    describe_request,
+    label_list,
+    listed,
+    missing_features,
+    size,
+)
+from .gpu_types import nominal_mb
+from .matching import Constraints, Matcher
 from .model import Node, Request, Settings
+from .node_arrays import CPU, RAM, UNLIMITED, NodeArrays
 from .results import Misfit
-from .wording import count, listed, size
 
 _BEST = "the largest request that fits is"
 
 
 def check_fit(request: Request, nodes: Iterable[Node]) -> Misfit | None:
     """None if these nodes could run the request once empty and in service; else what is at fault."""
-    return misfit_on(Fleet(nodes, Settings()), request)
+    return misfit_on(NodeArrays(nodes, Settings()), request)
 
 
 def largest_vram_mb(request: Request, nodes: Iterable[Node]) -> int | None:
     """The most `vram_mb` with which the request could ever run; None if no size would do."""
-    fleet = Fleet(nodes, Settings())
-    return largest(_vram_sizes(fleet), lambda mb: _ever(fleet, replace(request, vram_mb=mb)))
+    fleet = NodeArrays(nodes, Settings())
+    return largest(_vram_sizes(fleet), lambda mb: _can_ever_fit(fleet, replace(request, vram_mb=mb)))
 
 
 def largest_ram_mb(request: Request, nodes: Iterable[Node]) -> int | None:
     """The most `ram_mb` with which the request could ever run; None if no size would do."""
-    fleet = Fleet(nodes, Settings())
-    return largest(range(1, int(UNLIMITED)), lambda mb: _ever(fleet, replace(request, ram_mb=mb)))
+    fleet = NodeArrays(nodes, Settings())
+    return largest(range(1, int(UNLIMITED)), lambda mb: _can_ever_fit(fleet, replace(request, ram_mb=mb)))
 
 
 def largest(values: Sequence[int], works: Callable[[int], bool]) -> int | None:
@@ -41,75 +49,77 @@ def largest(values: Sequence[int], works: Callable[[int], bool]) -> int | None:
     return values[bisect_left(values, True, lo=1, key=lambda value: not works(value)) - 1]
 
 
-def misfit_on(fleet: Fleet, request: Request) -> Misfit | None:
+def misfit_on(fleet: NodeArrays, request: Request) -> Misfit | None:
     """Adds the request's fields one at a time, and blames the first that leaves no node."""
-    if _ever(fleet, request):
+    if _can_ever_fit(fleet, request):
         return None
     if not fleet.nodes:
         return Misfit("nodes", "The fleet has no nodes yet; start a worker first.")
     return _wrong_place(fleet, request) or _wrong_cards(fleet, request) or _too_much(fleet, request)
 
 
-def _wrong_place(fleet: Fleet, request: Request) -> Misfit | None:
+def _wrong_place(fleet: NodeArrays, request: Request) -> Misfit | None:
     if request.node is not None and request.node not in fleet.column:
         return Misfit(
             "node", f"No node is named {request.node}; the fleet has {listed(list(fleet.column), 8)}."
         )
     if request.node is not None and request.nodes > 1:
         return Misfit("nodes", f"A job pinned to {request.node} can have 1 node, not {request.nodes}.")
-    if Demand(fleet, Ask(request)).wanted.any():
+    if Matcher(fleet, Constraints(request)).wanted.any():
         return None
     nodes = [node for node in fleet.nodes if request.node in (None, node.name)]
-    wanted = set(wording.labels(request.labels))
-    if labelled := [node for node in nodes if wanted <= set(wording.labels(node.labels))]:
-        lacking = min((wording.needs(request, node.labels) for node in labelled), key=len)
+    wanted = set(label_list(request.labels))
+    if labelled := [node for node in nodes if wanted <= set(label_list(node.labels))]:
+        lacking = min((missing_features(request, node.labels) for node in labelled), key=len)
         subject = f"{request.node} lacks" if request.node else "No node that could take it has"
         return Misfit("", f"{subject} {lacking}.")
-    known = sorted({label for node in nodes for label in wording.labels(node.labels)})
+    known = sorted({label for node in nodes for label in label_list(node.labels)})
     subject = f"{request.node} is not" if request.node else "No node is"
     in_use = f"the labels in use are {listed(known, 8)}" if known else "no labels are in use"
     return Misfit("labels", f"{subject} labelled {', '.join(sorted(wanted))}; {in_use}.")
 
 
-def _wrong_cards(fleet: Fleet, request: Request) -> Misfit | None:
+def _wrong_cards(fleet: NodeArrays, request: Request) -> Misfit | None:
     if not request.gpus:
         return None
     any_card = Request(gpus=1, cpus=0, labels=request.labels, node=request.node)
-    if not _ever(fleet, any_card):
+    if not _can_ever_fit(fleet, any_card):
         return _too_large("gpus", request, "a card", "0")
     typed, types = replace(any_card, gpu_types=request.gpu_types), " or ".join(request.gpu_types)
-    if not _ever(fleet, typed):
-        kinds = np.unique(fleet.kind[:, Demand(fleet, Ask(typed)).wanted])
+    if not _can_ever_fit(fleet, typed):
+        kinds = np.unique(fleet.kind[:, Matcher(fleet, Constraints(typed)).wanted])
         known = listed(sorted({fleet.kinds[kind].type for kind in kinds if kind}), 8)
         return Misfit("gpu_types", f"{_lacks(request)} a card of type {types}, only {known}.")
-    most = largest(range(1, fleet.width + 1), lambda gpus: _ever(fleet, replace(typed, gpus=gpus))) or 0
+    most = (
+        largest(range(1, fleet.width + 1), lambda gpus: _can_ever_fit(fleet, replace(typed, gpus=gpus))) or 0
+    )
     if request.gpus > most:
         return _too_large("gpus", request, count(request.gpus, f"{types} card".strip()), f"{most} per node")
     sized = replace(request, nodes=1, cpus=0, ram_mb=0)
-    if _ever(fleet, sized):
+    if _can_ever_fit(fleet, sized):
         return None
-    most_mb = largest(_vram_sizes(fleet), lambda mb: _ever(fleet, replace(sized, vram_mb=mb)))
+    most_mb = largest(_vram_sizes(fleet), lambda mb: _can_ever_fit(fleet, replace(sized, vram_mb=mb)))
     if most_mb is None:
         return Misfit(
             "vram", "The memory of the suitable cards is unknown; leave out vram to ask for whole cards."
         )
     in_mb = f" ({most_mb:,} MiB)" if most_mb % 512 == 0 else ""
-    return _too_large("vram", request, wording.cards_wanted(request), size(most_mb) + in_mb)
+    return _too_large("vram", request, describe_cards(request), size(most_mb) + in_mb)
 
 
-def _too_much(fleet: Fleet, request: Request) -> Misfit:
+def _too_much(fleet: NodeArrays, request: Request) -> Misfit:
     one = replace(request, nodes=1)
-    beside = f" as well as {wording.cards_wanted(request)}" if request.gpus else ""
-    if not _ever(fleet, replace(one, ram_mb=0)):
-        most = fleet.capacity[CPU, _hosts(fleet, replace(one, cpus=0, ram_mb=0))].max(initial=0) / 1000
+    beside = f" as well as {describe_cards(request)}" if request.gpus else ""
+    if not _can_ever_fit(fleet, replace(one, ram_mb=0)):
+        most = fleet.installed[CPU, _hosts(fleet, replace(one, cpus=0, ram_mb=0))].max(initial=0) / 1000
         return _too_large("cpus", request, count(request.cpus, "CPU") + beside, f"{most:g}")
-    if not _ever(fleet, one):
-        top_mb = int(min(request.ram_mb, fleet.capacity[RAM].max()))
-        most_mb = largest(range(top_mb + 1), lambda mb: _ever(fleet, replace(one, ram_mb=mb))) or 0
+    if not _can_ever_fit(fleet, one):
+        top_mb = int(min(request.ram_mb, fleet.installed[RAM].max()))
+        most_mb = largest(range(top_mb + 1), lambda mb: _can_ever_fit(fleet, replace(one, ram_mb=mb))) or 0
         return _too_large("ram", request, f"{size(request.ram_mb)} of RAM{beside}", size(most_mb))
     hosts = len(_hosts(fleet, one))
     return Misfit(
-        "nodes", f"Only {count(hosts, 'node')} can give {wording.wanted(one)}; {_BEST} nodes: {hosts}."
+        "nodes", f"Only {count(hosts, 'node')} can give {describe_request(one)}; {_BEST} nodes: {hosts}."
     )
 
 
@@ -120,18 +130,20 @@ def _too_large(field: str, request: Request, wanted: str, most: str) -> Misfit:
 def _lacks(request: Request) -> str:
     if request.node:
         return f"{request.node} can't give"
-    return f"No {wording.such_a_node(request)} can give"
+    return f"No {describe_node(request)} can give"
 
 
-def _vram_sizes(fleet: Fleet) -> range:
+def _vram_sizes(fleet: NodeArrays) -> range:
     return range(1, max(nominal_mb(kind.total_mb or 0) for kind in fleet.kinds) + 1)
 
 
-def _hosts(fleet: Fleet, request: Request) -> list[int]:
-    demand = Demand(fleet, Ask(request))
-    return [int(column) for column in np.flatnonzero(demand.fit(fleet.capacity, among=demand.wanted).nodes)]
+def _hosts(fleet: NodeArrays, request: Request) -> list[int]:
+    matcher = Matcher(fleet, Constraints(request))
+    return [
+        int(column) for column in np.flatnonzero(matcher.fit(fleet.installed, among=matcher.wanted).nodes)
+    ]
 
 
-def _ever(fleet: Fleet, request: Request) -> bool:
-    demand = Demand(fleet, Ask(request))
-    return demand.fits(fleet.capacity, demand.wanted)
+def _can_ever_fit(fleet: NodeArrays, request: Request) -> bool:
+    matcher = Matcher(fleet, Constraints(request))
+    return matcher.fits(fleet.installed, matcher.wanted)

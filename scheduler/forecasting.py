@@ -7,15 +7,15 @@ from statistics import NormalDist
 
 import numpy as np
 
-from .cycle import Cluster
+from .cluster import Cluster
 from .feasibility import check_fit
 from .model import Job, JobId, Running, Snapshot
 from .ordering import Queue
 from .planner import plan
-from .playing import Play, Turn, left_s
 from .results import Eta, Preview
+from .rollout import Rollout, SimulatedRun, left_s
 
-_MOST_PLAYED = 1000
+_MOST_SIMULATED = 1000
 
 
 def forecast(
@@ -34,20 +34,20 @@ def forecast(
     extrapolated. Later submissions are not foreseen. The draws are seeded, so the result is repeatable.
     """
     cluster = Cluster(snapshot, now)
-    ready = cluster.queue.line(cluster.usage, now).jobs
+    ready = cluster.queue.ordered(cluster.usage, now).jobs
     held = sorted((job for job in snapshot.queued if job.held), key=lambda job: job.id)
-    jobs = [run.job for run in cluster.ledger.runs.values()] + ready + held
+    jobs = [run.job for run in cluster.capacity.runs.values()] + ready + held
     wanted = {job.id for job in jobs} if only is None else set(only)
     cluster.queue = Queue(
-        cluster.fleet, ready[:_MOST_PLAYED] + [job for job in held if job.after][:_MOST_PLAYED]
+        cluster.fleet, ready[:_MOST_SIMULATED] + [job for job in held if job.after][:_MOST_SIMULATED]
     )
     ids, budgets = [job.id for job in jobs], [work] + [work // max(plays, 1)] * plays
     results = [
-        Play(cluster, now, dict(zip(ids, luck, strict=True))).run(wanted, ready, budget)
-        for luck, budget in zip(_draws(len(jobs), plays), budgets, strict=True)
+        Rollout(cluster, now, dict(zip(ids, sample, strict=True))).run(wanted, ready, budget)
+        for sample, budget in zip(_samples(len(jobs), plays), budgets, strict=True)
     ]
     return {
-        job.id: _eta(job, cluster.ledger.runs.get(job.id), results, now) for job in jobs if job.id in wanted
+        job.id: _eta(job, cluster.capacity.runs.get(job.id), results, now) for job in jobs if job.id in wanted
     }
 
 
@@ -66,7 +66,7 @@ def preview(snapshot: Snapshot, job: Job, now: float, *, plays: int = 3, work: i
     return Preview(bool(starts), starts[0] if starts else planned.waits[0].explanation, eta, misfit)
 
 
-def _draws(jobs: int, plays: int) -> Iterator[list[float]]:
+def _samples(jobs: int, plays: int) -> Iterator[list[float]]:
     """Each job's luck in each play: 0 (its p50) in the first, then shuffled steps from -1 to 1 (its p90)."""
     yield [0.0] * jobs
     if plays > 0:
@@ -76,29 +76,31 @@ def _draws(jobs: int, plays: int) -> Iterator[list[float]]:
         )
 
 
-def _eta(job: Job, run: Running | None, results: list[dict[JobId, Turn]], now: float) -> Eta:
-    turn = results[0].get(job.id)
-    if turn is None:
+def _eta(job: Job, run: Running | None, results: list[dict[JobId, SimulatedRun]], now: float) -> Eta:
+    median = results[0].get(job.id)
+    if median is None:
         return Eta(
             job.id, basis=job.held or "it waits for hardware, or for jobs whose run time is not known yet"
         )
-    turns = [result[job.id] for result in results if job.id in result]
-    latest_start_s = max(other.start_s for other in turns)
-    latest_end_s = max(other.end_s for other in turns)
+    simulated = [result[job.id] for result in results if job.id in result]
+    latest_start_s = max(other.start_s for other in simulated)
+    latest_end_s = max(other.end_s for other in simulated)
     estimate = run.remaining if run and run.remaining else job.estimate
     basis = "its time limit" if job.time_limit_s else "no run has finished yet"
     if estimate:
         basis = estimate.basis or "its estimate"
-    if turn.resumed:
+    if median.resumed:
         basis = f"it is to be preempted and to resume; run time: {basis}"
     elif run:
-        latest_start_s, latest_end_s = now, now + left_s(run, now, 1, turn.speed)
+        latest_start_s, latest_end_s = now, now + left_s(run, now, 1, median.speed)
     else:
-        unlucky_s = left_s(Running(job, (), turn.start_s), turn.start_s, 1, turn.speed)
-        latest_end_s = max(latest_end_s, turn.start_s + unlucky_s)
-        if turn.start_s > now:
-            method = "a rough count of the work ahead" if not turn.allocations else "the queue played forward"
+        p90_s = left_s(Running(job, (), median.start_s), median.start_s, 1, median.speed)
+        latest_end_s = max(latest_end_s, median.start_s + p90_s)
+        if median.start_s > now:
+            method = (
+                "a rough count of the work ahead" if not median.allocations else "the queue played forward"
+            )
             basis = f"start: {method}; run time: {basis}"
-    times = (turn.start_s, latest_start_s, turn.end_s, latest_end_s)
+    times = (median.start_s, latest_start_s, median.end_s, latest_end_s)
     start, late_start, end, late_end = (max(t - now, 0.0) if t < math.inf else None for t in times)
-    return Eta(job.id, start, late_start, end, late_end, basis, turn.allocations)
+    return Eta(job.id, start, late_start, end, late_end, basis, median.allocations)

@@ -167,7 +167,9 @@ class Running:
     stopping: bool = False
     """Already told to stop: its room is counted on, and nothing more is preempted in its place."""
     remaining: Estimate | None = None
-    """From now, on the cards it has. Without it, `job.estimate` and the time limit are used."""
+    """From `estimated_s`, on the cards it has. Without it, `job.estimate` and the time limit are used."""
+    estimated_s: float | None = None
+    """When `remaining` was estimated; None means now. The time since is taken off, leaving at least 1 s."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,37 +1,40 @@
 """The order of the queue: priority with ageing, then fair share between users."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from operator import attrgetter
 
 import numpy as np
 
-from .demand import family_of, sizes_of
-from .fleet import Fleet, Floats, Ints
-from .ledger import UNKNOWN_RUN_S, longest_run_s
+from .fair_share import cards_held
+from .matching import family_of, sizes_of
 from .model import Job, JobId, Request, Settings
-from .usage import cards_held
+from .node_arrays import Floats, Ints, NodeArrays
+from .run_times import UNKNOWN_RUN_S, longest_run_s
 
 # Loads below what the whole fleet does in this time make little difference to the handicap.
 _SMALL_LOAD_S = 60.0
 # Waiting counts half for a user who has lately had this much of the fleet.
-_WELL_SERVED = 0.5
+_HEAVY_USE = 0.5
 
 _SUBMITTED, _READY, _PRIORITY, _USER, _WORK, _FAMILY, _LONGEST, _FIRST_SIZE = range(8)
-_COLUMNS = _FIRST_SIZE + 4
+_ROWS = _FIRST_SIZE + 4
+_SPARE_NUMBERS = 100
+_id_of = attrgetter("id")
 
 
 def ready_s(job: Job) -> float:
     return job.submitted_s if job.queued_s is None else job.queued_s
 
 
-def ages_waited(job: Job, now: float, settings: Settings) -> int:
+def ageing_periods(job: Job, now: float, settings: Settings) -> int:
     """How many whole ageing periods the job has waited. From the first on, it is *overdue*."""
     return int(max(now - ready_s(job), 0) // settings.ageing_s)
 
 
 def aged_priority(job: Job, now: float, settings: Settings) -> int:
-    return job.priority + settings.ageing_points * ages_waited(job, now, settings)
+    return job.priority + settings.ageing_points * ageing_periods(job, now, settings)
 
 
 def card_seconds(job: Job) -> float:
@@ -40,7 +43,7 @@ def card_seconds(job: Job) -> float:
     return cards_held(job.request) * run_s
 
 
-class Line:
+class OrderedQueue:
     """The ready jobs in order. Most of a long queue is no easier to start than a job that has just failed
     to, and a pass skips those unseen.
     """
@@ -68,34 +71,94 @@ class Line:
 
 
 class Queue:
-    """The queued jobs. Those that are not held also have a column in a table, for sorting at every pass."""
+    """The queued jobs. Those that are not held also have a column in a table, for sorting at every pass.
 
-    def __init__(self, fleet: Fleet, jobs: Iterable[Job]) -> None:
+    The table's order breaks ties: by job id, and then in the order of `add`.
+    """
+
+    def __init__(self, fleet: NodeArrays, jobs: Iterable[Job]) -> None:
         self._fleet = fleet
-        self.jobs: dict[JobId, Job] = {}
-        self._family_numbers: dict[object, int] = {}
-        self._user_numbers: dict[str, int] = {}
-        self._ready: list[Job] = []
-        self._table: Floats = np.empty((0, _COLUMNS))
-        self._added: list[float] = []
-        self.add(*sorted(jobs, key=attrgetter("id")))
+        self._table: Floats
+        self._reset(jobs)
 
     def copy(self) -> "Queue":
-        twin = copy.copy(self)
-        twin.jobs, twin._ready, twin._added = self.jobs.copy(), self._ready.copy(), self._added.copy()
-        return twin
+        clone = copy.copy(self)
+        clone.jobs, clone._ready = self.jobs.copy(), self._ready.copy()
+        return clone
 
-    def add(self, *jobs: Job) -> None:
-        """Add jobs, or replace held ones. Every plan reads the whole queue through here, so it is lean."""
+    def update(self, removed: Collection[JobId], added: Collection[Job]) -> None:
+        """Move on to a new snapshot. The table stays sorted by id, so `add` must not have been used."""
+        gone = sorted(self._index(job_id) for job_id in removed if not self.jobs.pop(job_id).held)
+        if gone:
+            self._table = np.delete(self._table, gone, axis=1)
+            for at in reversed(gone):
+                del self._ready[at]
+        self.jobs.update({job.id: job for job in added})
+        if ready := sorted((job for job in added if not job.held), key=_id_of):
+            places = [self._index(job.id) for job in ready]
+            self._table = np.insert(self._table, places, self._columns(ready), axis=1)
+            for before, (at, job) in enumerate(zip(places, ready, strict=True)):
+                self._ready.insert(at + before, job)
+        if len(self._family_numbers) + len(self._user_numbers) > 4 * len(self.jobs) + _SPARE_NUMBERS:
+            self._reset(self.jobs.values())
+
+    def add(self, job: Job) -> None:
+        """Add a job that is not held, or replace a held one by it."""
+        self.jobs[job.id] = job
+        self._ready.append(job)
+
+    def remove(self, job_id: JobId) -> None:
+        del self.jobs[job_id]
+        self._has_removed = True
+
+    def users(self) -> set[str]:
+        return {job.user for job in self.jobs.values()}
+
+    def ordered(self, usage: Mapping[str, float], now: float) -> OrderedQueue:
+        """Highest aged priority first; among equals, the longest wait less the user's handicap.
+
+        The handicap grows with the user's past usage and with the work that they have queued up to and
+        including this job. So users take turns, each user's jobs keep their order, and short work goes
+        first. Waiting counts for less while a user has much of the fleet, or a week-long sweep would age
+        its way past everyone else.
+        """
+        settings, table = self._fleet.settings, self._current_table()
+        cards = max(self._fleet.card_count, 1)
+        # Users are numbered by name here, since the rounding of the running totals depends on their order.
+        names = sorted(self._user_numbers)
+        by_name = np.argsort([self._user_numbers[name] for name in names])
+        users = by_name[table[_USER].astype(np.intp)]
+        past = np.array([usage.get(name, 0.0) for name in names])[users]
+        served = np.minimum(past / (cards * settings.half_life_s / np.log(2)), 1)
+        wait_weight = 1 / (1 + (served / _HEAVY_USE) ** 4)
+        periods = np.maximum(now - table[_READY], 0) * wait_weight // settings.ageing_s
+        rank = -table[_PRIORITY] - settings.ageing_points * periods
+        load = past + _running_totals(table[_WORK], users, np.lexsort((table[_SUBMITTED], rank, users)))
+        handicap_s = settings.fair_share_s * np.log2(1 + load / (cards * _SMALL_LOAD_S))
+        order = np.lexsort((handicap_s.round(3) - (now - table[_SUBMITTED]) * wait_weight, rank))
+        jobs = [self._ready[at] for at in order.tolist()]
+        return OrderedQueue(jobs, table.take(order, axis=1))
+
+    def _reset(self, jobs: Iterable[Job]) -> None:
+        """Build the table from these jobs, forgetting the families and users of jobs that have left."""
+        self.jobs = {job.id: job for job in sorted(jobs, key=_id_of)}
+        self._family_numbers: dict[object, int] = {}
+        self._user_numbers: dict[str, int] = {}
+        self._ready = [job for job in self.jobs.values() if not job.held]
+        self._table = self._columns(self._ready)
+        self._has_removed = False
+
+    def _index(self, job_id: JobId) -> int:
+        return bisect_left(self._ready, job_id, key=_id_of)
+
+    def _columns(self, jobs: Iterable[Job]) -> Floats:
         families, users = self._family_numbers, self._user_numbers
-        restricted, top_speed, added = self._fleet.restricted, self._fleet.top_speed, self._added
-        self.jobs.update({job.id: job for job in jobs})
-        ready = [job for job in jobs if not job.held]
-        self._ready += ready
-        for job in ready:
+        restricted, top_speed = self._fleet.restricted, self._fleet.top_speed
+        values: list[float] = []
+        for job in jobs:
             request = job.request
             family = family_of(request, job.user if restricted and not job.admin else None, job.avoid)
-            added += (
+            values += (
                 job.submitted_s,
                 ready_s(job),
                 job.priority,
@@ -104,43 +167,17 @@ class Queue:
                 families.setdefault(family, len(families)),
                 longest_run_s(job, top_speed),
             )
-            added += sizes_of(request)
+            values += sizes_of(request)
+        return np.fromiter(values, float, len(values)).reshape(-1, _ROWS).T.copy()
 
-    def users(self) -> set[str]:
-        return {job.user for job in self.jobs.values()}
-
-    def line(self, usage: Mapping[str, float], now: float) -> Line:
-        """Highest aged priority first; among equals, the longest wait less the user's handicap.
-
-        The handicap grows with the user's past usage and with the work that they have queued up to and
-        including this job. So users take turns, each user's jobs keep their order, and short work goes
-        first. Waiting counts for less while a user has much of the fleet, or a week-long sweep would age
-        its way past everyone else.
-        """
-        settings, table = self._fleet.settings, self._tidy().T
-        cards = max(self._fleet.card_count, 1)
-        users = table[_USER].astype(np.intp)
-        past = np.array([usage.get(name, 0.0) for name in self._user_numbers])[users]
-        served = np.minimum(past / (cards * settings.half_life_s / np.log(2)), 1)
-        pace = 1 / (1 + (served / _WELL_SERVED) ** 4)
-        ages = np.maximum(now - table[_READY], 0) * pace // settings.ageing_s
-        rank = -table[_PRIORITY] - settings.ageing_points * ages
-        load = past + _running_totals(table[_WORK], users, np.lexsort((table[_SUBMITTED], rank, users)))
-        handicap_s = settings.fair_share_s * np.log2(1 + load / (cards * _SMALL_LOAD_S))
-        order = np.lexsort((handicap_s.round(3) - (now - table[_SUBMITTED]) * pace, rank))
-        jobs = [self._ready[at] for at in order.tolist()]
-        return Line(jobs, table.take(order, axis=1))
-
-    def _tidy(self) -> Floats:
-        """Take in the jobs added, and drop those that have left `jobs`."""
-        if self._added:
-            added = np.fromiter(self._added, float, len(self._added)).reshape(-1, _COLUMNS)
-            self._table = np.concatenate([self._table, added])
-            self._added = []
-        jobs = self.jobs
-        kept = [at for at, job in enumerate(self._ready) if jobs.get(job.id) is job]
-        if len(kept) < len(self._ready):
-            self._table, self._ready = self._table[kept], [self._ready[at] for at in kept]
+    def _current_table(self) -> Floats:
+        """Return the table, after applying the calls of `add` and `remove` to it."""
+        if added := self._ready[self._table.shape[1] :]:
+            self._table = np.concatenate([self._table, self._columns(added)], axis=1)
+        if self._has_removed:
+            jobs, self._has_removed = self.jobs, False
+            kept = [at for at, job in enumerate(self._ready) if jobs.get(job.id) is job]
+            self._table, self._ready = self._table.take(kept, axis=1), [self._ready[at] for at in kept]
         return self._table
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from operator import attrgetter
 
-from .cycle import Cluster, Cycle
+from .cluster import Cluster
+from .cycle import Cycle
 from .explain.starts import explain_start
 from .explain.waits import WaitExplainer
 from .model import JobId, Snapshot
@@ -16,19 +17,45 @@ def plan(snapshot: Snapshot, now: float, explain: Collection[JobId] | None = Non
     `explain` limits `Plan.waits` to those jobs, each in full detail, and changes no decision. On a long
     queue, pass the new jobs' ids after an event, and None now and then to refresh every reason.
     """
-    cycle = Cycle(Cluster(snapshot, now), now)
+    return _run_pass(Cluster(snapshot, now), now, explain)
+
+
+class Planner:
+    """Makes the same plans as `plan`, but keeps its cluster and applies only what each snapshot changes.
+
+    Any snapshot may follow any other. Calls are quickest when the nodes and jobs that have not changed are
+    the very same objects as before. Use a planner from one thread at a time.
+    """
+
+    def __init__(self) -> None:
+        self._cluster: Cluster | None = None
+
+    def plan(self, snapshot: Snapshot, now: float, explain: Collection[JobId] | None = None) -> Plan:
+        """Return `plan(snapshot, now, explain)`. The plan's starts count only once a snapshot shows them."""
+        # An update that raises must not leave a half-updated cluster for the next call.
+        cluster, self._cluster = self._cluster, None
+        if cluster is None or not cluster.update(snapshot, now):
+            cluster = Cluster(snapshot, now)
+        self._cluster = cluster
+        return _run_pass(cluster.copy(), now, explain)
+
+
+def _run_pass(cluster: Cluster, now: float, explain: Collection[JobId] | None) -> Plan:
+    cycle = Cycle(cluster, now)
     starts: list[Start] = []
     more = False
     for started in cycle.starts():
-        if len(starts) >= max(snapshot.settings.max_starts, 1):
+        if len(starts) >= max(cycle.settings.max_starts, 1):
             more = True
             break
-        starts.append(Start(started.run.job.id, started.run.allocations, explain_start(started, cycle.holds)))
+        starts.append(
+            Start(started.run.job.id, started.run.allocations, explain_start(started, cycle.reservations))
+        )
     return Plan(tuple(starts), _preemptions(cycle), _waits(cycle, explain), more)
 
 
 def _preemptions(cycle: Cycle) -> tuple[Preemption, ...]:
-    queue, runs = cycle.cluster.queue.jobs, cycle.cluster.ledger.runs
+    queue, runs = cycle.cluster.queue.jobs, cycle.cluster.capacity.runs
     return tuple(
         Preemption(
             victim,
@@ -36,8 +63,8 @@ def _preemptions(cycle: Cycle) -> tuple[Preemption, ...]:
             f"Preempted to make room for job {job_id}, which has priority {queue[job_id].priority} "
             f"(this job has {runs[victim].job.priority}).",
         )
-        for job_id, claim in cycle.claims.items()
-        for victim in claim.victims
+        for job_id, preemption in cycle.preemptions.items()
+        for victim in preemption.victims
     )
 
 

@@ -2,28 +2,29 @@
 
 from collections.abc import Mapping
 
-from .demand import card_terms, part_of_card
-from .fleet import Fleet
+from .explain.format import count, size
+from .matching import card_fit, part_of_card
 from .model import Job, JobId, Quota, Request, Running
-from .wording import count, size
+from .node_arrays import NodeArrays
 
-_SLACK = 1e-9
+_TOLERANCE = 1e-9
 _CARDS, _CPUS, _RAM, _JOBS = range(4)
 Held = tuple[float, float, float, float]
 
 
-class QuotaBook:
+class QuotaUsage:
     """Cards, CPUs, RAM and jobs held by the projects that have a quota, during one pass."""
 
-    def __init__(self, fleet: Fleet, quotas: Mapping[str, Quota], runs: Mapping[JobId, Running]) -> None:
+    def __init__(self, fleet: NodeArrays, quotas: Mapping[str, Quota], runs: Mapping[JobId, Running]) -> None:
         self._fleet, self.quotas = fleet, quotas
         self._held = {project: [0.0] * 4 for project in quotas}
         self._needs: dict[Request, Held] = {}
         self._refusals: dict[tuple[str, Request], tuple[str, bool]] = {}
         self._kept_for: dict[str, JobId] = {}
         if quotas:
-            for run in runs.values():
-                self.add(run)
+            # Sorted, since the rounding of a sum depends on its order.
+            for job_id in sorted(job_id for job_id, run in runs.items() if run.job.project in quotas):
+                self.add(runs[job_id])
 
     def add(self, run: Running) -> None:
         held = self._held.get(run.job.project)
@@ -37,7 +38,7 @@ class QuotaBook:
             for use in part.cards:
                 held[_CARDS] += 1 if use.whole else self._part(part.node, use.index, use.reserved_mb)
 
-    def promise(self, job: Job) -> None:
+    def reserve(self, job: Job) -> None:
         """Count a job that room is being kept or made for, so that its quota is there when the room is."""
         if held := self._held.get(job.project):
             self._refusals.clear()
@@ -61,7 +62,7 @@ class QuotaBook:
         limit, cards = self.quotas[job.project].gpus, job.request.gpus * job.request.nodes
         if limit is None or not cards:
             return 1.0
-        return min(1.0, (limit - self._held[job.project][_CARDS]) / cards + _SLACK)
+        return min(1.0, (limit - self._held[job.project][_CARDS]) / cards + _TOLERANCE)
 
     def _check(self, project: str, request: Request) -> tuple[str, bool]:
         """The refusal, and whether it will pass once the project's jobs end."""
@@ -72,10 +73,10 @@ class QuotaBook:
             for at, (limit, held, need) in enumerate(
                 zip(limits, self._held[project], self._need(request), strict=True)
             )
-            if limit is not None and need and held + need > limit + _SLACK
+            if limit is not None and need and held + need > limit + _TOLERANCE
         ]
         for at, limit, _, need in over:
-            if need > limit + _SLACK:
+            if need > limit + _TOLERANCE:
                 allowed = f"the quota of project {project} is {_amount(at, limit)}"
                 return f"It needs {_amount(at, need)}, but {allowed}; an admin can raise it.", False
         if not over:
@@ -88,7 +89,7 @@ class QuotaBook:
 
     def _need(self, request: Request) -> Held:
         if request not in self._needs:
-            part = min(part_of_card(card_terms(request, kind)[0], kind) for kind in self._fleet.kinds)
+            part = min(part_of_card(card_fit(request, kind)[0], kind) for kind in self._fleet.kinds)
             nodes = request.nodes
             self._needs[request] = (
                 nodes * request.gpus * part,

@@ -23,7 +23,7 @@ _TAKES_VALUE = frozenset(
     {"-n", "-p", "-u", "-H", "-x", "-e", "--name", "--prefix", "--with", "--python", "--extra", "--group"}
     | {"--project", "--directory", "--env-file", "--from", "--host", "--hostfile", "--with-requirements"}
 )
-_HOUSEKEEPING = frozenset(
+_SET_UP_COMMANDS = frozenset(
     {"cd", "export", "source", ".", "set", "echo", "mkdir", "module", "ulimit", "unset", "pip", "pip3"}
     | {"cp", "mv", "rm", "ls", "cat", "tee", "nvidia-smi", "git", "true", "wait", "touch", "date"}
 )
@@ -44,7 +44,7 @@ def _script_head(script: str, depth: int) -> str:
     """The head of the last command that does real work: set-up tends to come first."""
     commands = [words for words in _split(script) if words]
     heads = [_head(words, depth + 1) for words in commands if words[1:2] != ["activate"]]
-    working = [head for head in heads if head.strip() and head.split()[0] not in _HOUSEKEEPING]
+    working = [head for head in heads if head.strip() and head.split()[0] not in _SET_UP_COMMANDS]
     scripts = [head for head in working if _SCRIPT.fullmatch(head)]
     return (scripts or working or heads or [""])[-1]
 

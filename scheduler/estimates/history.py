@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..fleet import Flags, Floats
+from ..explain.format import count
 from ..model import Estimate, JobId
-from ..wording import count
+from ..node_arrays import Flags, Floats
 from .commands import command_head
 from .progress import remaining_from_progress
 from .records import Progress, Run, Work
@@ -23,7 +23,7 @@ _OTHER_SHAPE = 0.12
 _OTHER_ARGUMENTS = 0.3
 _OTHER_COMMAND = 0.01
 _OTHER_USER = 0.001
-_FADING = 0.2
+_DECAY = 0.2
 
 # p90 is widened, in logs, for having few runs to go on, and for the share of runs that did not show their
 # full length: those that failed, and those still going.
@@ -186,11 +186,11 @@ def _traits(work: Work) -> tuple[object, object, object, object]:
 def _weights(table: Floats, same: Flags, idle_s: Floats) -> Floats:
     """For runs listed newest first."""
     command, user, shape, arguments = same
-    twin = command & shape & arguments
+    identical = command & shape & arguments
     near = command | user
-    rank = np.where(twin, twin.cumsum(), np.where(command, command.cumsum(), near.cumsum()))
+    rank = np.where(identical, identical.cumsum(), np.where(command, command.cumsum(), near.cumsum()))
     likeness = np.where(command, np.where(arguments, 1, _OTHER_ARGUMENTS), _OTHER_COMMAND)
-    own = likeness / np.maximum(rank, 1) * (1 + idle_s / 3600) ** -_FADING
+    own = likeness / np.maximum(rank, 1) * (1 + idle_s / 3600) ** -_DECAY
     # Other people's runs say little one by one, so the newest of them count for hardly more than the rest.
     others = _OTHER_USER * np.arange(1, len(rank) + 1) ** -0.3
     return np.asarray(np.where(near, own, others) * np.where(shape, 1, _OTHER_SHAPE))

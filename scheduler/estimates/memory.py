@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..wording import count
+from ..explain.format import count
 from .commands import command_head
 from .records import Run, Work
 

@@ -7,7 +7,7 @@ from ..model import Estimate
 from .records import Progress
 
 _FIRST_STEPS = 3
-_PATIENCE_S = 60.0
+_OVERRUN_S = 60.0
 _TAIL_BYTES = 16384
 _NUMBER = r"(\d{1,15}(?:\.\d{1,6})?)([kMGT]?)"
 _BAR = re.compile(
@@ -33,7 +33,7 @@ def remaining_from_progress(progress: Progress, elapsed_s: float) -> Estimate | 
     if per_s is None and done < min(_FIRST_STEPS, total / 10):
         return None
     left_s = (total - done) / (per_s or done / max(elapsed_s - age_s, 1e-3))
-    if age_s > 2 * left_s + _PATIENCE_S:
+    if age_s > 2 * left_s + _OVERRUN_S:
         return None
     p50_s = max(left_s - age_s, age_s - left_s, 1)
     basis = (

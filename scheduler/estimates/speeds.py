@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..cards import canonical_type, table_speed
+from ..gpu_types import canonical_type, table_speed
 from .commands import command_head
 from .records import Run
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..fleet import Flags, Floats
+from ..node_arrays import Flags, Floats
 
 _P90_LEVELS = np.linspace(0.86, 0.95, 10)
 _MIDDLE_LEVELS = np.array([0.3, 0.5, 0.7])

@@ -4,14 +4,13 @@ from enum import IntEnum
 
 import numpy as np
 
-from .. import wording
-from ..cards import is_mig, nominal_mb, type_matches
-from ..demand import Demand
-from ..fleet import CPU, RAM, SLOTS, Floats
+from ..backfill import BackfillReservations
+from ..gpu_types import is_mig, nominal_mb, type_matches
+from ..matching import Matcher
 from ..model import NO_FILES, Card
-from ..reservations import Holds
+from ..node_arrays import CPU, RAM, SLOTS, Floats
 from ..results import Candidate
-from ..wording import count, reading, size
+from .format import count, label_list, listed, missing_features, reading, size
 
 
 class Cause(IntEnum):
@@ -31,7 +30,7 @@ class Cause(IntEnum):
     UNWANTED = 11
 
 
-_IN_BULK = {
+_CAUSE_PHRASES = {
     Cause.FITS: "with room",
     Cause.RESERVED: "reserved for another job",
     Cause.RAM: "short of RAM",
@@ -50,39 +49,41 @@ _IN_BULK = {
 class Rejections:
     """One request against every node. `allowed` is the room less what is reserved for others."""
 
-    def __init__(self, demand: Demand, holds: Holds, allowed: Floats) -> None:
-        self._demand, self._holds = demand, holds
-        self._fleet = fleet = demand.fleet
-        self._room = room = holds.ledger.room
-        self._cards = demand.fitting_cards(room)
+    def __init__(self, matcher: Matcher, reservations: BackfillReservations, allowed: Floats) -> None:
+        self._matcher, self._reservations = matcher, reservations
+        self._fleet = fleet = matcher.fleet
+        self._room = room = reservations.capacity.room
+        self._cards = matcher.fitting_cards(room)
         self._card_count = self._cards.sum(axis=0)
         self.causes = np.zeros(len(fleet.nodes), dtype=np.intp)
         for cause, applies in (
-            (Cause.RESERVED, ~demand.fit(allowed).nodes),
-            (Cause.RAM, ~demand.fit(room).nodes),
-            (Cause.CPUS, room[CPU] < demand.cpu),
-            (Cause.CARDS, self._card_count < demand.gpus),
+            (Cause.RESERVED, ~matcher.fit(allowed).nodes),
+            (Cause.RAM, ~matcher.fit(room).nodes),
+            (Cause.CPUS, room[CPU] < matcher.cpu),
+            (Cause.CARDS, self._card_count < matcher.gpus),
             (Cause.SLOTS, room[SLOTS] < 1),
-            (Cause.AVOIDED, ~demand.eligible),
-            (Cause.DISK, False if demand.request.files is NO_FILES else ~demand.has_disk),
-            (Cause.CLOSED, ~fleet.open_to(demand.ask.user)),
+            (Cause.AVOIDED, ~matcher.eligible),
+            (Cause.DISK, False if matcher.request.files is NO_FILES else ~matcher.has_disk),
+            (Cause.CLOSED, ~fleet.open_to(matcher.constraints.user)),
             (Cause.DOWN, ~fleet.up),
-            (Cause.UNSUITABLE, demand.suitable.sum(axis=0) < demand.gpus),
-            (Cause.UNWANTED, ~demand.wanted),
+            (Cause.UNSUITABLE, matcher.suitable.sum(axis=0) < matcher.gpus),
+            (Cause.UNWANTED, ~matcher.wanted),
         ):
             self.causes[applies] = cause.value
 
     def nearest(self, most: int, *, fitting: bool) -> list[int]:
         """Nodes from the nearest miss on, with or without those where one node's part fits."""
-        free_gib = (np.maximum(self._room[self._fleet.free], 0) * self._demand.suitable).max(axis=0) // 1024
+        free_gib = (np.maximum(self._room[self._fleet.free], 0) * self._matcher.suitable).max(axis=0) // 1024
         order = np.lexsort((-free_gib, -self._card_count, self.causes))
         skipped = 0 if fitting else int(np.count_nonzero(self.causes == 0))
         return [int(column) for column in order[skipped : skipped + most]]
 
-    def in_bulk(self, without: list[int]) -> str:
+    def counts_by_cause(self, without: list[int]) -> str:
         """Such as "990 short of free cards, 4 out of service"."""
         counts = np.bincount(np.delete(self.causes, without)).tolist()
-        return ", ".join(f"{nodes:,} {_IN_BULK[Cause(cause)]}" for cause, nodes in enumerate(counts) if nodes)
+        return ", ".join(
+            f"{nodes:,} {_CAUSE_PHRASES[Cause(cause)]}" for cause, nodes in enumerate(counts) if nodes
+        )
 
     def candidate(self, column: int) -> Candidate:
         cause = Cause(self.causes[column])
@@ -111,12 +112,12 @@ class Rejections:
         ]
 
     def _reason(self, column: int, cause: Cause, at: int | None) -> str:
-        node, request = self._fleet.nodes[column], self._demand.request
+        node, request = self._fleet.nodes[column], self._matcher.request
         match cause:
             case Cause.FITS:
                 return f"has room for one of its {request.nodes} nodes" if request.nodes > 1 else "has room"
             case Cause.RESERVED:
-                return f"has room, but it is reserved for job {self._holds.holder[column]}"
+                return f"has room, but it is reserved for job {self._reservations.reserved_for[column]}"
             case Cause.RAM:
                 return self._ram_reason(column)
             case Cause.CPUS:
@@ -130,7 +131,7 @@ class Rejections:
                 free, needed = reading(node.disk_free_mb or 0), size(request.files.needs_mb(node))
                 return f"has {free} of disk to spare, of the {needed} needed"
             case Cause.CLOSED:
-                whose = " and those of " + wording.listed(sorted(node.open_to)) if node.open_to else ""
+                whose = " and those of " + listed(sorted(node.open_to)) if node.open_to else ""
                 return (
                     f"takes only admins' jobs{whose}, because its worker runs jobs as its own user; "
                     "an admin can mark the node as trusting everyone"
@@ -139,27 +140,29 @@ class Rejections:
                 return f"is {node.unavailable}"
             case Cause.UNWANTED if request.node not in (None, node.name):
                 return f"is ruled out, as the job is pinned to {request.node}"
-            case Cause.UNWANTED if lacking := wording.needs(request, node.labels):
+            case Cause.UNWANTED if lacking := missing_features(request, node.labels):
                 return f"lacks {lacking}"
             case Cause.UNWANTED:
-                return f"is not labelled {', '.join(wording.labels(request.labels))}"
+                return f"is not labelled {', '.join(label_list(request.labels))}"
         return self._cards_reason(column, at)
 
     def _ram_reason(self, column: int) -> str:
-        fleet, demand = self._fleet, self._demand
-        free_mb, needed_mb = self._room[RAM, column], float(demand.request.ram_mb)
-        is_live = self._holds.ledger.empty[RAM, column] < fleet.capacity[RAM, column] or free_mb % 64
+        fleet, matcher = self._fleet, self._matcher
+        free_mb, needed_mb = self._room[RAM, column], float(matcher.request.ram_mb)
+        is_live = (
+            self._reservations.capacity.empty[RAM, column] < fleet.installed[RAM, column] or free_mb % 64
+        )
         free = reading(free_mb) if is_live else size(free_mb)
         shared = fleet.unified[:, column] & self._cards[:, column]
-        if demand.gpus and shared.any():
+        if matcher.gpus and shared.any():
             needed_mb += (
-                demand.gpus * np.minimum(demand.share_mb[:, column], fleet.usable[:, column])[shared].min()
+                matcher.gpus * np.minimum(matcher.share_mb[:, column], fleet.usable[:, column])[shared].min()
             )
             return f"has {free} of unified memory free, of the {size(needed_mb)} needed for RAM and VRAM"
         return f"has {free} of RAM free, of the {size(needed_mb)} needed" if needed_mb else "has no RAM left"
 
     def _cards_reason(self, column: int, at: int | None) -> str:
-        gpus, cards = self._demand.gpus, self._fleet.cards[column]
+        gpus, cards = self._matcher.gpus, self._fleet.cards[column]
         if at is None or len(cards) < gpus:
             return f"has {count(len(cards), 'card')}, of the {gpus} needed" if cards else "has no cards"
         reason = self._card_reason(column, at)
@@ -172,32 +175,32 @@ class Rejections:
         failing = [
             at for at, fits in enumerate(self._cards[: len(self._fleet.cards[column]), column]) if not fits
         ]
-        suitable, free_mb = self._demand.suitable[:, column], self._room[self._fleet.free, column]
+        suitable, free_mb = self._matcher.suitable[:, column], self._room[self._fleet.free, column]
         return max(failing, key=lambda at: (suitable[at], free_mb[at] // 1024), default=None)
 
     def _card_reason(self, column: int, at: int) -> str:
-        fleet, demand = self._fleet, self._demand
+        fleet, matcher = self._fleet, self._matcher
         card = fleet.cards[column][at]
         subject = f"card {card.index} ({fleet.kinds[fleet.kind[at, column]].type})"
-        if not demand.suitable[at, column]:
+        if not matcher.suitable[at, column]:
             return f"{subject} {self._unsuitable(card, fleet.usable[at, column])}"
         if card.unavailable:
             return f"{subject} is {card.unavailable}"
-        ledger = self._holds.ledger
-        foreign = ledger.empty[fleet.vacancy, column][at]
+        capacity = self._reservations.capacity
+        foreign = capacity.empty[fleet.vacancy, column][at]
         jobs = int(foreign - self._room[fleet.vacancy, column][at])
         free_mb = self._room[fleet.free, column][at]
         holder = f"{card.holder or 'another process'} holds {reading(card.foreign_mb)}" if foreign else ""
-        if demand.share_mb[at, column] == np.inf or (jobs and free_mb < 0 and not foreign):
+        if matcher.share_mb[at, column] == np.inf or (jobs and free_mb < 0 and not foreign):
             if not jobs:
                 return f"{subject} is taken: {holder}"
             return f"{subject} is busy with {count(jobs, 'job')}" + (holder and f", and {holder}")
-        is_live = card.foreign_mb or ledger.overdrawn[column]
-        free, needed = reading(free_mb) if is_live else size(free_mb), size(demand.share_mb[at, column])
+        is_live = card.foreign_mb or capacity.overused[column]
+        free, needed = reading(free_mb) if is_live else size(free_mb), size(matcher.share_mb[at, column])
         return f"{subject} has {free} free, of the {needed} needed" + (holder and f": {holder}")
 
     def _unsuitable(self, card: Card, usable_mb: float) -> str:
-        request = self._demand.request
+        request = self._matcher.request
         if not type_matches(card.type, request.gpu_types):
             return f"is not of type {' or '.join(request.gpu_types)}"
         if request.gpus > 1 and is_mig(card.type):

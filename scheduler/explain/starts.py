@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from ..backfill import BackfillReservations
 from ..cycle import Started
 from ..placement import Choice
-from ..reservations import Holds
 from ..results import Candidate, Explanation
-from ..wording import count, listed, size
+from .format import count, listed, size
 from .rejections import Rejections
 
 _WINS_BY = {
@@ -17,11 +17,11 @@ _WINS_BY = {
 }
 
 
-def explain_start(started: Started, holds: Holds) -> Explanation:
+def explain_start(started: Started, reservations: BackfillReservations) -> Explanation:
     choice = started.choice
-    fleet = choice.demand.fleet
+    fleet = choice.matcher.fleet
     most = fleet.settings.max_candidates
-    rejections = Rejections(choice.demand, holds, started.room)
+    rejections = Rejections(choice.matcher, reservations, started.room)
     rejected = rejections.nearest(most, fitting=False)
     best, spare = _ranked(choice)
     # On a large fleet, runners-up and the rejected share the list.
@@ -31,20 +31,20 @@ def explain_start(started: Started, holds: Holds) -> Explanation:
     left = max(most - len(shown), 0)
     options = sorted(best + spare[:left], key=lambda o: (o not in choice.won, -choice.factors["score"][o], o))
     candidates = [_scored(choice, option) for option in options] + [rejections.candidate(c) for c in rejected]
-    if choice.demand.gpus == 1:
+    if choice.matcher.gpus == 1:
         for column in shown[: len(best)]:
             if len(candidates) < most:
                 candidates += rejections.other_cards(column, None)[: most - len(candidates)]
-    others = rejections.in_bulk(shown)
+    others = rejections.counts_by_cause(shown)
     nodes = tuple(part.node for part in started.run.allocations)
     return Explanation(
-        _summary(started, holds), nodes, tuple(candidates), others and f"Other nodes: {others}."
+        _summary(started, reservations), nodes, tuple(candidates), others and f"Other nodes: {others}."
     )
 
 
 def _ranked(choice: Choice) -> tuple[list[int], list[int]]:
     """The best option of each node, winners first; and the options on other cards of those nodes."""
-    most = len(choice.won) + 8 * choice.demand.fleet.settings.max_candidates
+    most = len(choice.won) + 8 * choice.matcher.fleet.settings.max_candidates
     order = np.argsort(-choice.factors["score"], kind="stable")[:most].tolist()
     at = choice.options.at.tolist()
     best = {at[option]: option for option in choice.won.tolist()}
@@ -53,7 +53,7 @@ def _ranked(choice: Choice) -> tuple[list[int], list[int]]:
 
 
 def _scored(choice: Choice, option: int) -> Candidate:
-    fleet, options = choice.demand.fleet, choice.options
+    fleet, options = choice.matcher.fleet, choice.options
     column = int(options.at[option])
     factors = {name: round(float(values[option]), 4) + 0.0 for name, values in choice.factors.items()}
     score = factors.pop("score")
@@ -67,28 +67,32 @@ def _scored(choice: Choice, option: int) -> Candidate:
     return Candidate(fleet.nodes[column].name, gpu, True, score, reason, factors)
 
 
-def _summary(started: Started, holds: Holds) -> str:
+def _summary(started: Started, reservations: BackfillReservations) -> str:
     choice, parts = started.choice, started.run.allocations
-    request, cards = choice.demand.request, parts[0].cards
+    request, cards = choice.matcher.request, parts[0].cards
     where = listed([part.node for part in parts])
     if len(parts) > 1:
         where += f", with {count(request.gpus, 'card')} each" if cards else ""
     elif cards:
-        fleet, column = choice.demand.fleet, int(choice.columns[0])
+        fleet, column = choice.matcher.fleet, int(choice.columns[0])
         kinds = fleet.kind[choice.options.picked[:, choice.won[0]], column].tolist()
         types = listed(sorted({fleet.kinds[kind].type for kind in kinds}))
         where += f", card{'s' * (len(cards) > 1)} {listed([str(use.index) for use in cards], 8)} ({types})"
     summary = f"Placed on {where}: {_advantage(choice)}."
     if request.vram_mb and not request.exclusive and any(use.whole for part in parts for use in part.cards):
         summary += f" It takes the whole card, because {size(request.vram_mb)} is too much to share it."
-    if holders := [holds.holder[column] for column in choice.columns.tolist() if column in holds.holder]:
+    if holders := [
+        reservations.reserved_for[column]
+        for column in choice.columns.tolist()
+        if column in reservations.reserved_for
+    ]:
         summary += f" It starts ahead of job {holders[0]}, which it is not expected to delay."
     return summary
 
 
 def _advantage(choice: Choice) -> str:
-    policy, speed, score = choice.demand.fleet.settings.policy, choice.options.speed, choice.factors["score"]
-    if choice.demand.request.node:
+    policy, speed, score = choice.matcher.fleet.settings.policy, choice.options.speed, choice.factors["score"]
+    if choice.matcher.request.node:
         return "the job is pinned to this node"
     if np.count_nonzero(choice.fit.nodes) == len(choice.won) == len(speed):
         return "nothing else that suits the job has room"
@@ -106,4 +110,4 @@ def _advantage(choice: Choice) -> str:
 
 
 def _one_card(choice: Choice) -> bool:
-    return choice.demand.gpus == len(choice.won) == 1
+    return choice.matcher.gpus == len(choice.won) == 1

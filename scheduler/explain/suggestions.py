@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..demand import Demand
 from ..feasibility import largest
-from ..fleet import Floats
+from ..matching import Matcher
 from ..model import HAS, Request
-from ..wording import count, listed, size
+from ..node_arrays import Floats
+from .format import count, listed, size
 
 # How large a change it is to drop a constraint, on the scale where halving a size is 0.5.
 _DROP_PIN, _DROP_TYPES, _DROP_LABELS, _SHARE_A_CARD = 0.3, 0.35, 0.4, 0.6
@@ -18,16 +18,18 @@ _DROP_PIN, _DROP_TYPES, _DROP_LABELS, _SHARE_A_CARD = 0.3, 0.35, 0.4, 0.6
 Change = tuple[float, str, Request]
 
 
-def suggest(demand: Demand, room: Floats) -> str:
+def suggest(matcher: Matcher, room: Floats) -> str:
     """Such as "At 18 GiB it would start now on birch.", or "" if no single change is enough."""
 
     def hosts(request: Request) -> list[str]:
-        fitting = np.flatnonzero(Demand(demand.fleet, demand.ask._replace(request=request)).fit(room).nodes)
+        fitting = np.flatnonzero(
+            Matcher(matcher.fleet, matcher.constraints._replace(request=request)).fit(room).nodes
+        )
         enough = len(fitting) >= request.nodes
-        return [demand.fleet.nodes[column].name for column in fitting[: request.nodes]] if enough else []
+        return [matcher.fleet.nodes[column].name for column in fitting[: request.nodes]] if enough else []
 
-    top_mb = int(room[demand.fleet.free].max(initial=0))
-    changes = [*_smaller(demand.request, top_mb, hosts), *_looser(demand.request, hosts)]
+    top_mb = int(room[matcher.fleet.free].max(initial=0))
+    changes = [*_smaller(matcher.request, top_mb, hosts), *_looser(matcher.request, hosts)]
     if not changes:
         return ""
     _, change, request = min(changes, key=lambda change: change[0])

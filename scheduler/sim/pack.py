@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..cycle import Cluster
+from ..cluster import Cluster
 from ..model import Allocation, Job, Node, Settings, Snapshot
 from .traces import CARD_PARTS, TraceJob
 
@@ -10,11 +10,11 @@ from .traces import CARD_PARTS, TraceJob
 _STALE = 0.05
 
 
-def learn(cluster: Cluster, job: Job) -> None:
+def add_to_job_mix(cluster: Cluster, job: Job) -> None:
     """Add a job to the mix. The live planner reads the mix at every pass, which a long trace can't afford."""
     cluster.recent.append(job.request)
     if len(cluster.recent) % min(int(len(cluster.recent) * _STALE) + 1, 100) == 0:
-        cluster.placer.relearn()
+        cluster.placer.reset_job_mix()
 
 
 def pack(nodes: Sequence[Node], jobs: Sequence[TraceJob], policy: str) -> list[tuple[Allocation, ...]]:
@@ -23,11 +23,11 @@ def pack(nodes: Sequence[Node], jobs: Sequence[TraceJob], policy: str) -> list[t
     places = []
     for number, traced in enumerate(jobs):
         job = Job(number, traced.work.request)
-        learn(cluster, job)
-        choice = cluster.placer.choose(cluster.demand(cluster.ask(job)), cluster.ledger.room)
+        add_to_job_mix(cluster, job)
+        choice = cluster.placer.choose(cluster.matcher(cluster.constraints(job)), cluster.capacity.room)
         places.append(choice.allocations() if choice else ())
         if choice:
-            cluster.ledger.room[:, choice.columns] -= choice.charges
+            cluster.capacity.room[:, choice.columns] -= choice.charges
     return places
 
 

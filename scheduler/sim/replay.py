@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ..cards import type_matches
-from ..cycle import MIX_WINDOW, Cluster, Cycle
+from ..cluster import MIX_WINDOW, Cluster
+from ..cycle import Cycle
 from ..estimates.history import History
 from ..estimates.records import Run
+from ..fair_share import UsageMeter
 from ..feasibility import misfit_on
 from ..forecasting import forecast
+from ..gpu_types import type_matches
 from ..model import Estimate, Job, Node, Request, Running, Settings, Snapshot
-from ..usage import UsageMeter
-from .pack import learn
+from .pack import add_to_job_mix
 from .predict import by_submission
 from .traces import TraceJob
 
@@ -54,8 +55,8 @@ class _Replay:
         self._history = History()
         self._outcomes = [Outcome() for _ in jobs]
         self._ends: list[tuple[float, int]] = []
-        self._reviews: list[tuple[float, int]] = []
-        self._line: deque[Job] = deque()
+        self._re_estimates: list[tuple[float, int]] = []
+        self._fifo_queue: deque[Job] = deque()
         self._shape = cache(self._fitted)
         self._waited = 0
 
@@ -69,7 +70,7 @@ class _Replay:
             while self._arrivals and self._jobs[self._arrivals[0]].submit_s <= self._now:
                 arrived.append(self._arrivals.popleft())
                 self._submit(arrived[-1])
-            self._plan_in_line() if self._fifo else self._plan()
+            self._plan_fifo() if self._fifo else self._plan()
             self._quote(arrived)
         return self._outcomes
 
@@ -88,9 +89,9 @@ class _Replay:
             time_limit_s=work.time_limit_s,
             estimate=estimate,
         )
-        learn(self._cluster, job)
+        add_to_job_mix(self._cluster, job)
         if self._fifo:
-            self._line.append(job)
+            self._fifo_queue.append(job)
         else:
             self._cluster.queue.add(job)
 
@@ -98,17 +99,17 @@ class _Replay:
         cluster = self._cluster
         if not cluster.queue.jobs:
             return
-        self._review()
+        self._re_estimate()
         cluster.usage = self._meter.read(cluster.queue.users(), self._now)
         for run in [started.run for started in Cycle(cluster, self._now).starts()]:
             self._start(run)
 
-    def _plan_in_line(self) -> None:
+    def _plan_fifo(self) -> None:
         """The planner sees only the head of the line."""
         queue = self._cluster.queue
         self._plan()
-        while self._line and not queue.jobs:
-            queue.add(self._line.popleft())
+        while self._fifo_queue and not queue.jobs:
+            queue.add(self._fifo_queue.popleft())
             self._plan()
 
     def _start(self, run: Running) -> None:
@@ -120,21 +121,21 @@ class _Replay:
         if traced.duration_s is not None:
             heapq.heappush(self._ends, (self._now + traced.duration_s, number))
         if run.job.estimate:
-            heapq.heappush(self._reviews, (self._now + run.job.estimate.p50_s, number))
+            heapq.heappush(self._re_estimates, (self._now + run.job.estimate.p50_s, number))
 
     def _finish(self, number: int) -> None:
-        run, traced = self._cluster.ledger.remove(number), self._jobs[number]
+        run, traced = self._cluster.capacity.remove(number), self._jobs[number]
         self._meter.stop(run.job, self._now)
         self._history.add(Run(number, traced.work, run.started_s, traced.duration_s, traced.outcome))
 
-    def _review(self) -> None:
+    def _re_estimate(self) -> None:
         """Estimate afresh the jobs that are halfway to their expected end, or past it."""
-        ledger = self._cluster.ledger
-        while self._reviews and self._reviews[0][0] <= self._now:
-            number = heapq.heappop(self._reviews)[1]
-            if number in ledger.runs and (left := self._remaining(ledger.runs[number])):
-                ledger.set_end(number, self._now + left.p50_s)
-                heapq.heappush(self._reviews, (self._now + max(left.p50_s / 2, 60), number))
+        capacity = self._cluster.capacity
+        while self._re_estimates and self._re_estimates[0][0] <= self._now:
+            number = heapq.heappop(self._re_estimates)[1]
+            if number in capacity.runs and (left := self._remaining(capacity.runs[number])):
+                capacity.set_end(number, self._now + left.p50_s)
+                heapq.heappush(self._re_estimates, (self._now + max(left.p50_s / 2, 60), number))
 
     def _remaining(self, run: Running) -> Estimate | None:
         return self._history.remaining(self._jobs[int(run.job.id)].work, self._now - run.started_s, self._now)
@@ -152,7 +153,9 @@ class _Replay:
                 self._waited += 1
         if not sample:
             return
-        running = tuple(replace(run, remaining=self._remaining(run)) for run in cluster.ledger.runs.values())
+        running = tuple(
+            replace(run, remaining=self._remaining(run)) for run in cluster.capacity.runs.values()
+        )
         queued, recent = tuple(cluster.queue.jobs.values()), tuple(cluster.recent[-MIX_WINDOW:])
         snapshot = Snapshot(
             self._nodes, running, queued, cluster.usage, recent=recent, settings=self._settings

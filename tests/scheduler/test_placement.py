@@ -1,4 +1,4 @@
-"""Where a job goes, and what room the ledger leaves it."""
+"""Where a job goes, and what room the running jobs leave it."""
 
 from dataclasses import replace
 
@@ -109,6 +109,12 @@ def test_ram_and_vram_draw_on_unified_memory_together():
     assert check_fit(Request(gpus=1, vram_mb=4 * GIB, ram_mb=5 * GIB), LAB[1:2]).field == "ram"
     state = busy([replace(LAB[1], slots=None)], [job(1, gpus=0, ram_mb=6 * GIB)], [job(2, vram_mb=3 * GIB)])
     assert "has 2 GiB of unified memory free" in wait_of(plan(state, 0), 2).explanation.summary
+
+
+@pytest.mark.parametrize(("foreign_gib", "starts"), [(3, True), (5, False)])
+def test_foreign_use_of_unified_memory_comes_out_of_the_part_held_back_first(foreign_gib, starts):
+    orin = Node("orin", cards=(Card(0, "orin", 8 * GIB, unified=True, foreign_mb=foreign_gib * GIB),))
+    assert bool(plan(snapshot([orin], [job(1, vram_mb=4 * GIB)]), 0).starts) == starts
 
 
 def test_a_live_ram_reading_only_takes_room_away():

@@ -5,12 +5,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .cards import is_mig, nominal_mb, type_matches
-from .fleet import CPU, EVERY_NODE, RAM, SLOTS, CardKind, Columns, Flags, Fleet, Floats, Ints, millis
+from .gpu_types import is_mig, nominal_mb, type_matches
 from .model import NO_FILES, Allocation, CardUse, Request
+from .node_arrays import (
+    CPU,
+    EVERY_NODE,
+    RAM,
+    SLOTS,
+    CardKind,
+    Columns,
+    Flags,
+    Floats,
+    Ints,
+    NodeArrays,
+    millis,
+)
 
 
-class Ask(NamedTuple):
+class Constraints(NamedTuple):
     """Everything about a job that decides where it may run. Jobs with equal asks share all work."""
 
     request: Request
@@ -26,7 +38,7 @@ class Fit(NamedTuple):
     cards: Flags
 
 
-def card_terms(request: Request, kind: CardKind) -> tuple[float, bool]:
+def card_fit(request: Request, kind: CardKind) -> tuple[float, bool]:
     """The MiB that a share of such a card takes (infinite if it can't have one); whether it may go whole."""
     # A process sees one MIG slice at most, so slices are of no use to a job that wants several cards.
     if (
@@ -52,16 +64,16 @@ def part_of_card(share_mb: float, kind: CardKind) -> float:
     return min(1.0, share_mb / max(kind.usable_mb, 1))
 
 
-class Demand:
+class Matcher:
     """An ask against a fleet's cards and nodes."""
 
-    def __init__(self, fleet: Fleet, ask: Ask) -> None:
-        self.fleet, self.ask, self.request = fleet, ask, ask.request
-        self.gpus, self.cpu = ask.request.gpus, millis(ask.request.cpus)
-        terms = [card_terms(ask.request, kind) for kind in fleet.kinds]
-        if ask.most_part < 1:
+    def __init__(self, fleet: NodeArrays, constraints: Constraints) -> None:
+        self.fleet, self.constraints, self.request = fleet, constraints, constraints.request
+        self.gpus, self.cpu = constraints.request.gpus, millis(constraints.request.cpus)
+        terms = [card_fit(constraints.request, kind) for kind in fleet.kinds]
+        if constraints.most_part < 1:
             terms = [
-                (share_mb if part_of_card(share_mb, kind) <= ask.most_part else np.inf, False)
+                (share_mb if part_of_card(share_mb, kind) <= constraints.most_part else np.inf, False)
                 for (share_mb, _), kind in zip(terms, fleet.kinds, strict=True)
             ]
         self._share_mb = np.array([share_mb for share_mb, _ in terms])
@@ -95,10 +107,10 @@ class Demand:
     @cached_property
     def eligible(self) -> Flags:
         """The nodes that may take it now, room aside."""
-        eligible: Flags = self.wanted & self.fleet.up & self.fleet.open_to(self.ask.user)
+        eligible: Flags = self.wanted & self.fleet.up & self.fleet.open_to(self.constraints.user)
         if self.request.files.disk_mb or self.request.files.model_mb:
             eligible = eligible & self.has_disk
-        return eligible & ~self.fleet.named(self.ask.avoid) if self.ask.avoid else eligible
+        return eligible & ~self.fleet.named(self.constraints.avoid) if self.constraints.avoid else eligible
 
     @cached_property
     def has_disk(self) -> Flags:
@@ -106,7 +118,7 @@ class Demand:
 
     @cached_property
     def has_model(self) -> Flags:
-        return self.fleet.holding(self.request.files.model)
+        return self.fleet.has_model(self.request.files.model)
 
     def fitting_cards(self, room: Floats, at: Columns = EVERY_NODE) -> Flags:
         fleet = self.fleet
@@ -156,20 +168,20 @@ class Demand:
         return Allocation(fleet.nodes[column].name, cards, self.request.cpus, self.request.ram_mb)
 
 
-class Misses:
+class FailedFits:
     """Asks that did not fit a room that only shrinks. Any ask that is no smaller fails without a try."""
 
     def __init__(self) -> None:
         self._smallest: dict[object, list[tuple[float, float, int, int]]] = {}
 
-    def covers(self, ask: Ask) -> bool:
-        vram, cpus, ram_mb, nodes = sizes_of(ask.request)
-        known = self._smallest.get(family_of(*ask), ())
+    def covers(self, constraints: Constraints) -> bool:
+        vram, cpus, ram_mb, nodes = sizes_of(constraints.request)
+        known = self._smallest.get(family_of(*constraints), ())
         return any(a <= vram and b <= cpus and c <= ram_mb and d <= nodes for a, b, c, d in known)
 
-    def add(self, ask: Ask) -> None:
-        sizes = sizes_of(ask.request)
-        known = self._smallest.setdefault(family_of(*ask), [])
+    def add(self, constraints: Constraints) -> None:
+        sizes = sizes_of(constraints.request)
+        known = self._smallest.setdefault(family_of(*constraints), [])
         known[:] = [other for other in known if any(a < b for a, b in zip(other, sizes, strict=True))]
         known.append(sizes)
 

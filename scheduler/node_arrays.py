@@ -7,12 +7,14 @@ keeps those sums exact in any order.
 """
 
 from collections.abc import Iterable
+from dataclasses import fields
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .cards import canonical_type, default_usable_mb, table_speed
+from .gpu_types import canonical_type, default_usable_mb, table_speed
 from .model import Card, Files, Labels, Node, Settings
 
 Floats = NDArray[np.float64]
@@ -23,6 +25,12 @@ Columns = Ints | slice
 EVERY_NODE = slice(None)
 CPU, RAM, SLOTS, FIRST_CARD = 0, 1, 2, 3
 UNLIMITED = 2.0**34
+
+# The fields that `NodeArrays.set_readings` can change. Any other field counts as configuration.
+_NODE_READINGS = {"cards", "ram_available_mb", "disk_free_mb", "models"}
+_CARD_READINGS = {"foreign_mb", "holder", "unavailable"}
+_node_configuration = attrgetter(*(field.name for field in fields(Node) if field.name not in _NODE_READINGS))
+_card_configuration = attrgetter(*(field.name for field in fields(Card) if field.name not in _CARD_READINGS))
 
 
 class CardKind(NamedTuple):
@@ -39,7 +47,7 @@ def millis(cpus: float) -> int:
     return round(cpus * 1000)
 
 
-class Fleet:
+class NodeArrays:
     """Nodes in name order. Card arrays are indexed [position on the node, node]; kind 0 is "no card"."""
 
     def __init__(self, nodes: Iterable[Node], settings: Settings) -> None:
@@ -48,7 +56,7 @@ class Fleet:
         self.column = {node.name: at for at, node in enumerate(self.nodes)}
         if len(self.column) < len(self.nodes):
             raise ValueError("two nodes have the same name")
-        self.cards = [sorted(node.cards, key=lambda card: card.index) for node in self.nodes]
+        self.cards = [_sorted_cards(node) for node in self.nodes]
         self.width = max(1, max(map(len, self.cards), default=0))
         self.free = slice(FIRST_CARD, FIRST_CARD + self.width)
         self.vacancy = slice(FIRST_CARD + self.width, FIRST_CARD + 2 * self.width)
@@ -62,7 +70,8 @@ class Fleet:
         self.top_speed = max(kind.speed for kind in self.kinds)
         self.up = np.array([not node.unavailable for node in self.nodes], dtype=bool)
         self.restricted = any(node.open_to is not None for node in self.nodes)
-        self.capacity = self._capacity()
+        self.installed = self._installed()
+        self._disk_free_mb = np.array([_or_infinite(node.disk_free_mb) for node in self.nodes])
         self._labelled: dict[frozenset[tuple[str, str]], Flags] = {}
         self._open: dict[str | None, Flags] = {}
 
@@ -86,12 +95,18 @@ class Fleet:
             self._open[user] = np.array(takes, dtype=bool)
         return self._open[user]
 
-    def has_disk_for(self, files: Files) -> Flags:
-        return np.array(
-            [n.disk_free_mb is None or files.needs_mb(n) <= n.disk_free_mb for n in self.nodes], dtype=bool
-        )
+    def set_readings(self, node: Node) -> int:
+        """Replace a node by one with the `same_configuration`, and return its column."""
+        column = self.column[node.name]
+        self.nodes[column], self.cards[column] = node, _sorted_cards(node)
+        self._disk_free_mb[column] = _or_infinite(node.disk_free_mb)
+        return column
 
-    def holding(self, model: str) -> Flags:
+    def has_disk_for(self, files: Files) -> Flags:
+        model_mb = files.model_mb and files.model_mb * ~self.has_model(files.model)
+        return np.asarray(files.disk_mb + model_mb <= self._disk_free_mb)
+
+    def has_model(self, model: str) -> Flags:
         return np.array([model in node.models for node in self.nodes], dtype=bool)
 
     def named(self, names: Iterable[str]) -> Flags:
@@ -104,23 +119,28 @@ class Fleet:
         idle = np.where(room[self.vacancy] >= 0, 1.0, 0.0)
         return np.asarray(np.maximum(room[self.free] / self._at_least_one_mb[:, at], idle))
 
-    def room_without_us(self) -> Floats:
-        """The cards' room if all our jobs ended: capacity, less foreign use and cards out of service."""
-        room = self.capacity.copy()
+    def room_without_jobs(self, columns: Ints, used_ram_mb: Floats) -> Floats:
+        """Return these nodes' room if our jobs, which use `used_ram_mb` on each, all ended.
+
+        That is what is installed, less what other processes use and the cards that are out of service.
+        """
+        room = self.installed[:, columns]
+        available_mb = [_or_infinite(self.nodes[column].ram_available_mb) for column in columns.tolist()]
+        room[RAM] = np.minimum(room[RAM], available_mb + used_ram_mb)
         free, vacancy = room[self.free], room[self.vacancy]
-        for column, cards in enumerate(self.cards):
-            for at, card in enumerate(cards):
+        for node, column in enumerate(columns.tolist()):
+            for at, card in enumerate(self.cards[column]):
                 if card.unavailable:
-                    free[at, column] = vacancy[at, column] = -1
+                    free[at, node] = vacancy[at, node] = -1
                 elif card.foreign_mb > 0:
-                    free[at, column], vacancy[at, column] = self._beside_foreign(card, free[at, column])
+                    free[at, node], vacancy[at, node] = self._beside_foreign(card, free[at, node])
         return room
 
     def _beside_foreign(self, card: Card, usable_mb: float) -> tuple[float, int]:
         if card.unified and card.total_mb:
             # The share that is held back exists for the system's own use, so that use comes out of it first.
             free_mb = min(usable_mb, card.total_mb - card.foreign_mb)
-            return free_mb, -(free_mb < usable_mb)
+            return free_mb, -int(free_mb < usable_mb)
         desktop_mb = min(self.settings.desktop_mb, (card.total_mb or UNLIMITED) / 4)
         return usable_mb - card.foreign_mb, -(card.foreign_mb > desktop_mb)
 
@@ -139,7 +159,7 @@ class Fleet:
             numbers += [0] * (self.width - len(cards))
         return kinds, np.array(numbers, dtype=np.intp).reshape(len(self.nodes), self.width).T.copy()
 
-    def _capacity(self) -> Floats:
+    def _installed(self) -> Floats:
         room = np.zeros((FIRST_CARD + 2 * self.width, len(self.nodes)))
         room[CPU] = [UNLIMITED if node.cpus is None else millis(node.cpus) for node in self.nodes]
         room[RAM] = [_ram_pool_mb(node) if node.ram_mb is None else node.ram_mb for node in self.nodes]
@@ -147,6 +167,20 @@ class Fleet:
         room[self.free] = self.usable
         room[self.vacancy] = np.where(self.kind > 0, 0, -1)
         return room
+
+
+def same_configuration(old: Node, new: Node) -> bool:
+    """Return whether two versions of a node differ in nothing but live readings."""
+    old_cards, new_cards = (list(map(_card_configuration, node.cards)) for node in (old, new))
+    return _node_configuration(old) == _node_configuration(new) and old_cards == new_cards
+
+
+def _sorted_cards(node: Node) -> list[Card]:
+    return sorted(node.cards, key=attrgetter("index"))
+
+
+def _or_infinite(mb: int | None) -> float:
+    return np.inf if mb is None else float(mb)
 
 
 def _kind_of(card: Card) -> CardKind:

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from .demand import card_terms, part_of_card
-from .fleet import CPU, RAM, SLOTS, Fleet, Floats, Ints, millis
+from .matching import card_fit, part_of_card
 from .model import NO_FILES, Request
+from .node_arrays import CPU, RAM, SLOTS, Floats, Ints, NodeArrays, millis
 
 _MOST_CLASSES = 64
 
@@ -20,7 +20,7 @@ _MOST_CLASSES = 64
 class JobMix:
     """The commonest requests for cards, each with its share of all of them."""
 
-    def __init__(self, fleet: Fleet, requests: Iterable[Request]) -> None:
+    def __init__(self, fleet: NodeArrays, requests: Iterable[Request]) -> None:
         self.fleet = fleet
         counts = Counter(request for request in requests if request.gpus and request.node is None)
         # Before anything is known, keep whole cards and whole nodes open.
@@ -34,7 +34,7 @@ class JobMix:
         self._labelled = np.array([fleet.labelled(request.labels) for request in requests])
         shapes: dict[Request, int] = {}
         self._shape = np.array([shapes.setdefault(_card_shape(request), len(shapes)) for request in requests])
-        terms = [[card_terms(shape, kind) for kind in fleet.kinds] for shape in shapes]
+        terms = [[card_fit(shape, kind) for kind in fleet.kinds] for shape in shapes]
         self._share_mb = np.array([[share_mb for share_mb, _ in row] for row in terms])
         self._may_go_whole = np.array([[whole for _, whole in row] for row in terms])
         parts = [
@@ -53,8 +53,8 @@ class JobMix:
         jobs = np.minimum(np.minimum(room[CPU] / self._cpu, room[RAM] / self._ram_mb), room[SLOTS])
         fits = (fitting.sum(axis=1)[self._shape] >= self._gpus) & (jobs >= 1) & self._labelled[:, at]
         # Cards that the node's CPUs and RAM could not keep busy with such jobs count half.
-        fed = np.minimum(cards, jobs * self._size)
-        return np.asarray(self._weight @ (fits * (fed + cards)) / 2)
+        supported = np.minimum(cards, jobs * self._size)
+        return np.asarray(self._weight @ (fits * (supported + cards)) / 2)
 
 
 def _card_shape(request: Request) -> Request:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .model import HAS, Labels, Request
+from ..model import HAS, Labels, Request
 
 
 def size(mb: float) -> str:
@@ -27,21 +27,21 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def labels(given: Labels) -> list[str]:
+def label_list(given: Labels) -> list[str]:
     return sorted(f"{key}={value}" for key, value in given.items() if value != HAS)
 
 
-def needs(request: Request, had: Labels | None = None) -> str:
+def missing_features(request: Request, had: Labels | None = None) -> str:
     """What it needs on a node, less what is `had`."""
     return listed(sorted(k for k, value in request.labels.items() if value == HAS and k not in (had or ())))
 
 
-def such_a_node(request: Request) -> str:
-    named, needed = ", ".join(labels(request.labels)), needs(request)
+def describe_node(request: Request) -> str:
+    named, needed = ", ".join(label_list(request.labels)), missing_features(request)
     return "node" + f" labelled {named}" * bool(named) + f" with {needed}" * bool(needed)
 
 
-def cards_wanted(request: Request) -> str:
+def describe_cards(request: Request) -> str:
     noun = f"{' or '.join(request.gpu_types)} card".strip()
     if request.gpu_fraction is not None and request.gpu_fraction < 1:
         return f"{request.gpu_fraction:.0%} of {count(request.gpus, noun)}"
@@ -52,9 +52,9 @@ def cards_wanted(request: Request) -> str:
     return f"{size(request.vram_mb)} of VRAM on {'each of ' * (request.gpus > 1)}{count(request.gpus, noun)}"
 
 
-def wanted(request: Request) -> str:
+def describe_request(request: Request) -> str:
     """Such as "3 nodes, each with 2 whole cards, 8 CPUs and 16 GiB of RAM"."""
-    parts = [cards_wanted(request)] if request.gpus else []
+    parts = [describe_cards(request)] if request.gpus else []
     parts.append(count(request.cpus, "CPU"))
     if request.ram_mb:
         parts.append(f"{size(request.ram_mb)} of RAM")

@@ -1,0 +1,111 @@
+"""A snapshot in the form that a pass works on, and how it is brought up to date with the next snapshot."""
+
+import copy
+from collections.abc import Hashable, Iterator, Mapping
+from itertools import chain, islice
+from typing import TypeVar
+
+from .capacity import Capacity
+from .matching import Constraints, Matcher
+from .model import NO_FILES, Job, Node, Request, Snapshot
+from .node_arrays import NodeArrays, same_configuration
+from .ordering import Queue
+from .placement import Placer
+
+MIX_WINDOW = 2000
+_MOST_MATCHERS = 2048
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Value = TypeVar("_Value")
+
+
+class Cluster:
+    """Nodes, running jobs and the queue as arrays. A pass moves jobs from `queue` into `capacity`."""
+
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self._running = {run.job.id: run for run in snapshot.running}
+        self._queued = {job.id: job for job in snapshot.queued}
+        self.fleet = NodeArrays(snapshot.nodes, snapshot.settings)
+        self.capacity = Capacity(self.fleet, [self._running[key] for key in sorted(self._running)], now)
+        self.queue = Queue(self.fleet, self._queued.values())
+        self.usage, self.quotas, self.recent = snapshot.usage, snapshot.quotas, list(snapshot.recent)
+        self.placer = Placer(self.fleet, self._job_mix_requests)
+        self._matchers: dict[Constraints, Matcher] = {}
+        self._previous_matchers: dict[Constraints, Matcher] = {}
+
+    def copy(self) -> "Cluster":
+        """Return a copy with its own jobs, so that a pass can run on it and leave this one as it is."""
+        clone = copy.copy(self)
+        clone.capacity, clone.queue = self.capacity.copy(), self.queue.copy()
+        return clone
+
+    def update(self, snapshot: Snapshot, now: float) -> bool:
+        """Apply the differences from the last snapshot. Passes must have run only on copies.
+
+        Return False, having changed nothing, if the settings or the nodes' configuration differ: every array
+        depends on those, so the caller needs a new `Cluster`.
+        """
+        nodes = self._changed_nodes(snapshot)
+        if nodes is None:
+            return False
+        running = {run.job.id: run for run in snapshot.running}
+        queued = {job.id: job for job in snapshot.queued}
+        columns = [self.fleet.set_readings(node) for node in nodes]
+        self.capacity.update(*_differences(self._running, running), columns, now)
+        self.queue.update(*_differences(self._queued, queued))
+        self._running, self._queued = running, queued
+        recent = list(snapshot.recent)
+        if not recent or recent != self.recent:
+            self.placer.reset_job_mix()
+        self.usage, self.quotas, self.recent = snapshot.usage, snapshot.quotas, recent
+        # Matchers are large, so only those of the last pass stay. Of the readings, they hold only the disks'.
+        self._previous_matchers = {
+            constraints: matcher
+            for constraints, matcher in self._matchers.items()
+            if not nodes or constraints.request.files == NO_FILES
+        }
+        self._matchers = {}
+        return True
+
+    def constraints(self, job: Job, most_part: float = 1.0) -> Constraints:
+        user = job.user if self.fleet.restricted and not job.admin else None
+        return Constraints(job.request, user, job.avoid, most_part)
+
+    def matcher(self, constraints: Constraints) -> Matcher:
+        """Return the matcher for these constraints, from the cache if it is there."""
+        matcher = self._matchers.get(constraints)
+        if matcher is None:
+            if len(self._matchers) >= _MOST_MATCHERS:
+                self._matchers.clear()
+            matcher = self._previous_matchers.get(constraints) or Matcher(self.fleet, constraints)
+            self._matchers[constraints] = matcher
+        return matcher
+
+    def _changed_nodes(self, snapshot: Snapshot) -> list[Node] | None:
+        """Return the nodes whose readings may have changed, or None if more than readings has."""
+        fleet, nodes = self.fleet, snapshot.nodes
+        if snapshot.settings != fleet.settings or len(nodes) != len(fleet.nodes):
+            return None
+        if {node.name for node in nodes} != fleet.column.keys():
+            return None
+        pairs = [(old, new) for new in nodes if (old := fleet.nodes[fleet.column[new.name]]) is not new]
+        if not all(same_configuration(old, new) for old, new in pairs):
+            return None
+        return [new for _, new in pairs]
+
+    def _job_mix_requests(self) -> Iterator[Request]:
+        """Yield the recent requests; without any, those of the snapshot's jobs."""
+        if self.recent:
+            return iter(self.recent[-MIX_WINDOW:])
+        queued = (self._queued[job_id] for job_id in sorted(self._queued))
+        running = (self._running[job_id].job for job_id in sorted(self._running))
+        return (job.request for job in islice(chain(queued, running), MIX_WINDOW))
+
+
+def _differences(old: Mapping[_Key, _Value], new: Mapping[_Key, _Value]) -> tuple[list[_Key], list[_Value]]:
+    """Return the keys to remove and the values to add. A value that has changed is in both."""
+    differing = [key for key, value in new.items() if (was := old.get(key)) is not value and was != value]
+    removed = [key for key in differing if key in old]
+    if len(old) - len(removed) > len(new) - len(differing):
+        removed += [key for key in old if key not in new]
+    return removed, [new[key] for key in differing]
