@@ -185,6 +185,8 @@ def test_a_fine_tune_on_several_files_with_its_own_template_shows_what_it_learns
     adapter = lab.get(f"/adapters/{lab.ended(more['id'])['adapter_id']}")
     assert sorted(adapter["file_names"].values()) == ["held-out.jsonl", "next.jsonl", "own.jinja"]
     assert b"63 examples to train on and 4 held out" in lab.log(more["id"])
+    [first, *_] = lab.cli_json("examples", more["id"])["examples"]
+    assert first["file"] == "next.jsonl" and first["parts"][0]["text"].endswith("[assistant]:")
     assert page.problems == []
 
 
