@@ -70,6 +70,8 @@ def breaks_in_routes(old, new) -> Iterator[str]:
             if not (now := new["paths"].get(path, {}).get(method)):
                 yield f"{where} is gone"
                 continue
+            if now["operationId"] != was["operationId"]:
+                yield f"{where} has another operationId, from which generated clients take their names"
             yield from compare(where, _inputs(was), _inputs(now), sent=True)
             yield from compare(f"{where} answers", _answers(was), _answers(now), sent=False)
 

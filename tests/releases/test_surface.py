@@ -53,6 +53,7 @@ def states_asked_for(paths):
         (lambda paths, models: models["Job"]["properties"]["id"].update(type="string"), "id: string is new"),
         (lambda paths, models: models["Cordon"]["required"].append("gpu"), "gpu is newly required"),
         (lambda paths, models: models["JoinRequest"]["properties"]["uses"].update(maximum=5), "is tighter"),
+        (lambda paths, models: paths["/api/v1/jobs"]["get"].update(operationId="x"), "another operationId"),
         (lambda paths, models: states_asked_for(paths).pop(), "its values have changed"),
     ],
 )
