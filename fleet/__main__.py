@@ -27,8 +27,8 @@ def main() -> None:
 def _up(home: Path, options: dict[str, Any]) -> None:
     lock_home(home, "server")
     _set_up_to_serve(options)
-    from fleet.launcher.opening import Options
-    from fleet.launcher.up import up
+    from fleet.server.embedded import up
+    from fleet.server.startup import Options
 
     with_worker, with_demo = options.pop("worker"), options.pop("demo")
     up(Options(**options), with_worker, with_demo)
@@ -41,8 +41,8 @@ def _server(home: Path, options: dict[str, Any]) -> None:
     os.environ.setdefault("GPUFLEET_LOG_FORMAT", "json")
     os.environ.setdefault("GPUFLEET_LOG_LEVEL", "info")
     _set_up_to_serve(options)
-    from fleet.launcher.opening import Options
-    from fleet.launcher.production import serve
+    from fleet.server.production import serve
+    from fleet.server.startup import Options
 
     processes = options.pop("processes")
     serve(Options(**options), processes)
@@ -55,7 +55,7 @@ def _backup(home: Path, options: dict[str, Any]) -> None:
         # The server has its key in the environment. One made here would pass for it.
         os.environ.setdefault("GPUFLEET_VAULT_KEY", "a backup decrypts nothing")
     _set_up()
-    from fleet.data.backup import back_up
+    from fleet.maintenance.backup import back_up
 
     print(back_up(Path(options["file"])))
 
@@ -63,7 +63,7 @@ def _backup(home: Path, options: dict[str, Any]) -> None:
 def _restore(home: Path, options: dict[str, Any]) -> None:
     lock_home(home, "server")
     _set_up()
-    from fleet.data.restore import restore
+    from fleet.maintenance.restore import restore
 
     print(restore(Path(options["file"]), options["pause_queue"]))
 

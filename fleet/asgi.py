@@ -1,4 +1,4 @@
-"""Pages, API, WebSockets and the workers' routes, as one ASGI application. `fleet.launcher` serves it."""
+"""Pages, API, WebSockets and the workers' routes, as one ASGI application. `fleet.server` serves it."""
 
 import asyncio
 import os
@@ -9,21 +9,25 @@ from typing import Any
 from a2wsgi import WSGIMiddleware
 from django.core.wsgi import get_wsgi_application
 
-from fleet.web.bare import BareHandler, InOneGo
-from fleet.web.bodies import Receive, Scope, Send, header, limit_bodies
-from fleet.web.precedence import Precedence
-from fleet.web.turns import LongReadsInTurn
+from fleet.core.body_limits import Receive, Scope, Send, header, limit_bodies
+from fleet.server.bare import BareHandler, InOneGo
+from fleet.server.precedence import Precedence
+from fleet.server.turns import LongReadsInTurn
 from gpufleet.connection import API
 from gpufleet.wire import MACHINE_HEADER
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleet.settings")
 _django: Any = get_wsgi_application()
 
-from fleet import background, news  # noqa: E402 (these need Django's apps to be loaded)
-from fleet.dashboard.sockets import sockets  # noqa: E402
-from fleet.inventory import backlog, pace  # noqa: E402
-from fleet.jobs import mailboxes  # noqa: E402
-from fleet.web import relay  # noqa: E402
+from fleet.cluster import intervals  # noqa: E402
+from fleet.core import notify  # noqa: E402 (these need Django's apps to be loaded)
+from fleet.dashboard.consumers import sockets  # noqa: E402
+from fleet.messaging import longpoll  # noqa: E402
+from fleet.server import (
+    background,
+    backlog,
+    relay,
+)
 
 # Django runs on thread pools rather than its ASGI handler, which would spool a whole upload before
 # checking who sent it and open a database connection for each request. Heartbeats have a pool of their
@@ -38,12 +42,12 @@ _people = limit_bodies(WSGIMiddleware(LongReadsInTurn(_django), workers=24))
 _checks = {path: limit_bodies(InOneGo(_bare, threads=1)) for path in ("/healthz", "/readyz")}
 _CLAIM = re.compile(rf"{API}/worker/launches/[^/]+/claim$")
 _TELLS_OF_AN_END = re.compile(rb'"ending":\s*\{')
-OUTSIDE_DJANGO = {("websocket", "/live"): sockets, ("http", f"{API}/worker/messages"): mailboxes.long_poll}
+OUTSIDE_DJANGO = {("websocket", "/live"): sockets, ("http", f"{API}/worker/messages"): longpoll.long_poll}
 
 
 @limit_bodies
 async def _syncs(scope: Scope, receive: Receive, send: Send) -> None:
-    patience_s = pace.last_patience_s()
+    patience_s = intervals.last_patience_s()
     can_wait = patience_s and not _TELLS_OF_AN_END.search((await receive())["body"])
     with backlog.noted(header(scope, "authorization").removeprefix("Bearer "), header(scope, MACHINE_HEADER)):
         async with _precedence.report(patience_s) if can_wait else nullcontext():
@@ -72,8 +76,8 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
 
 async def _lifespan(receive: Receive, send: Send) -> None:
     await receive()
-    mailboxes.open_on(asyncio.get_running_loop())
-    broadcasting = asyncio.create_task(news.broadcast(pace.last_page_pause_s))
+    longpoll.open_on(asyncio.get_running_loop())
+    broadcasting = asyncio.create_task(notify.broadcast(intervals.last_page_pause_s))
     background.start_for_requests()
     background.tune_interpreter()
     await send({"type": "lifespan.startup.complete"})

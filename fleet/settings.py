@@ -134,11 +134,11 @@ INSTALLED_APPS = [
     "axes",
 ]
 MIDDLEWARE = [
-    "fleet.logs.log_requests",
+    "fleet.core.logs.log_requests",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
-    "fleet.web.headers.content_security_policy",
-    "fleet.web.headers.readers_time_zone",
+    "fleet.core.middleware.content_security_policy",
+    "fleet.core.middleware.readers_time_zone",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
@@ -190,7 +190,7 @@ if _DATABASE_URL:
     if not _DATABASE_URL.startswith(("postgres://", "postgresql://")):
         raise UserError("GPUFLEET_DATABASE_URL must start with postgresql://. Leave it unset for SQLite.")
     DATABASES["default"] = _read(
-        "DATABASE_URL", lambda url: dj_database_url.parse(url, engine="fleet.postgresql"), ""
+        "DATABASE_URL", lambda url: dj_database_url.parse(url, engine="fleet.core.postgresql"), ""
     )
     DATABASES["default"]["OPTIONS"] = {
         "connect_timeout": 5,
@@ -238,7 +238,7 @@ _UPLOT = importlib.util.find_spec("uplot")
 STATICFILES_DIRS = [("uplot", Path(_UPLOT.origin).parent / "static")] if _UPLOT and _UPLOT.origin else []
 # Static files are served from the installed packages, so there is no collectstatic step.
 WHITENOISE_USE_FINDERS = True
-# fleet.web.bodies limits each route before Django sees the request.
+# fleet.core.body_limits limits each route before Django sees the request.
 DATA_UPLOAD_MAX_MEMORY_SIZE = 32 * MIB
 
 TIME_ZONE = "UTC"
@@ -248,7 +248,7 @@ LOGGING = {
     "disable_existing_loggers": False,
     "formatters": {
         "text": {"format": "%(asctime)s server: %(message)s", "datefmt": "%H:%M:%S"},
-        "json": {"()": "fleet.logs.JsonFormatter"},
+        "json": {"()": "fleet.core.logs.JsonFormatter"},
     },
     "handlers": {
         "console": {

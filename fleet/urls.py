@@ -2,8 +2,8 @@ from django.contrib import admin
 from django.urls import include, path
 from django.views.generic import RedirectView
 
-from fleet.api import api, metrics, no_such_route
-from fleet.health import healthz, readyz
+from fleet.api.root import api, metrics, no_such_route
+from fleet.server.health import healthz, readyz
 
 admin.site.site_header = admin.site.site_title = "gpufleet admin"
 

@@ -7,7 +7,7 @@ from django.http import HttpRequest
 from fleet.accounts import audit, tokens
 from fleet.accounts.auth import person
 from fleet.accounts.models import AuditEntry, Token, User
-from fleet.web.admin import ReadOnlyAdmin
+from fleet.core.admin import ReadOnlyAdmin
 
 admin.site.unregister(Group)
 

@@ -10,15 +10,15 @@ from django.db.models.signals import post_save
 from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponse
 
-from fleet import rows
 from fleet.accounts.models import AuditEntry, User
+from fleet.core import sql
 
 _address = ContextVar("address", default="")
 
 
 def record(by: User | None, text: str) -> None:
     printable = "".join(char if char.isprintable() else "?" for char in text[:1000])
-    rows.insert(AuditEntry(username=by.username if by else "", text=printable, address=_address.get()))
+    sql.insert(AuditEntry(username=by.username if by else "", text=printable, address=_address.get()))
 
 
 def remember_address(view: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:

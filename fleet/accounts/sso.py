@@ -13,7 +13,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.crypto import constant_time_compare
 from pydantic import ValidationError
 
-from fleet.accounts import people
+from fleet.accounts import users
 from fleet.accounts.models import User
 
 SECRET_HEADER = "X-Gpufleet-Proxy-Secret"
@@ -45,14 +45,14 @@ def _person(name: str) -> User:
     user = User.objects.filter(username__iexact=name).first()
     if user is None:
         try:
-            new = people.NewPerson(username=name)
+            new = users.NewPerson(username=name)
         except ValidationError:
             raise PermissionDenied(
                 f"The proxy calls you {name!r:.80}, which is no valid user name."
             ) from None
         with contextlib.suppress(ValidationError):
-            new = people.NewPerson(username=name, email=name)
-        user = people.add(None, new)
+            new = users.NewPerson(username=name, email=name)
+        user = users.add(None, new)
     if not user.is_active:
         raise PermissionDenied("Your account here is switched off. Ask an admin.")
     return user

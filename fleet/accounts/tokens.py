@@ -10,8 +10,8 @@ from django.http import HttpRequest
 from django.urls import reverse
 from django.utils import timezone
 
-from fleet import rows
 from fleet.accounts.models import Token, User
+from fleet.core import sql
 from gpufleet.connection import is_loopback
 
 LOGIN_LINK_LIFE = timedelta(hours=24)
@@ -59,10 +59,10 @@ def spend_login_link(secret: str) -> User | None:
 
 
 def _valid(secret: str, kind: Token.Kind) -> Token | None:
-    token = rows.first(Token, digest=digest_of(secret), kind=kind)
+    token = sql.first(Token, digest=digest_of(secret), kind=kind)
     if token is None or (token.expires_at and token.expires_at <= timezone.now()):
         return None
-    token.user = rows.get(User, token.user_id)
+    token.user = sql.get(User, token.user_id)
     return token if token.user.is_active else None
 
 

@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
+from fleet import submission
 from fleet.accounts.models import User
 from fleet.adapters.models import Adapter
 from fleet.adapters.sizing import MARGIN
-from fleet.jobs import submission
+from fleet.core.blobs import blob_path
 from fleet.jobs.models import Artifact, Job
-from fleet.web.files import blob_path
 from gpufleet import jobfile, schemas
 from gpufleet.spec import JobSpec
 from gpufleet.units import MIB, exact_size

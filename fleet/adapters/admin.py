@@ -1,7 +1,7 @@
 from django.contrib import admin
 
 from fleet.adapters.models import Adapter
-from fleet.web.admin import ReadOnlyAdmin
+from fleet.core.admin import ReadOnlyAdmin
 
 admin.site.register(
     Adapter, ReadOnlyAdmin, list_display=("name", "base_model", "rank", "last_loss", "job", "created_at")

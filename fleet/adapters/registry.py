@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from fleet import news
 from fleet.accounts.models import User
 from fleet.adapters.checks import flaw_in_weights
 from fleet.adapters.models import Adapter
-from fleet.jobs import streams
+from fleet.core import notify
+from fleet.core.blobs import blob_path
 from fleet.jobs.models import Artifact, Attempt, Launch, MemoryEstimate
-from fleet.web.files import blob_path
+from fleet.jobs.storage import log_files
 from gpufleet import describe
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.errors import InvalidInput
@@ -28,7 +28,7 @@ def _outputs(launch: Launch) -> dict[str, Artifact]:
 
 def _read_json(file: Artifact | None) -> dict[str, Any] | None:
     return (
-        streams.parse_point(blob_path(file.sha256).read_bytes()) if file and file.size_bytes < MIB else None
+        log_files.parse_point(blob_path(file.sha256).read_bytes()) if file and file.size_bytes < MIB else None
     )
 
 
@@ -64,10 +64,10 @@ def register(attempt: Attempt) -> tuple[bool, str]:
         rows_skipped=_count(summary, "examples_skipped"),
         rows_cut=_count(summary, "examples_cut"),
         data_remarks=_sentences(summary.get("data_remarks")),
-        **{name: streams.number(summary, name) for name in ("first_loss", "last_loss", "val_loss")},
+        **{name: log_files.number(summary, name) for name in ("first_loss", "last_loss", "val_loss")},
     )
     _keep_peak(attempt, summary)
-    news.changed("adapters")
+    notify.changed("adapters")
     stopped_early = bool(summary.get("stopped_early"))
     return stopped_early, " ".join(_details(adapter, stopped_early))
 
@@ -85,7 +85,7 @@ def _details(adapter: Adapter, stopped_early: bool) -> Iterator[str]:
 
 
 def _count(summary: dict[str, Any], name: str) -> int:
-    number = streams.number(summary, name)
+    number = log_files.number(summary, name)
     return int(number) if number and 0 < number < 2**31 else 0
 
 
@@ -104,7 +104,7 @@ def _digest(value: object) -> str:
 def _keep_peak(attempt: Attempt, summary: dict[str, Any]) -> None:
     """A run that was alone, on the kind of device that was estimated for, corrects the estimate."""
     estimate, settings = attempt.job.estimate, attempt.job.parsed.adapter
-    peak_mb = streams.number(summary, "peak_memory_mb")
+    peak_mb = log_files.number(summary, "peak_memory_mb")
     if not (estimate and settings and peak_mb and summary.get("device") == estimate.question["device"]):
         return
     if not summary.get("shared_with"):

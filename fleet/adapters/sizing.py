@@ -5,10 +5,10 @@ import re
 from dataclasses import replace
 
 import scheduler
-from fleet.inventory.loading import load_fleet
+from fleet.cluster import to_scheduler
+from fleet.cluster.node_cache import load_fleet
 from fleet.jobs.models import Job, MemoryEstimate
-from fleet.jobs.planning import terms
-from fleet.jobs.sizing import Hardware, Sized, as_asked
+from fleet.planning.resource_requests import Hardware, Sized, as_asked
 from gpufleet import schemas
 from gpufleet.spec import JobSpec
 from gpufleet.tickets import RUNTIME_MB, Answer, Question
@@ -26,7 +26,7 @@ def is_automatic(job: Job) -> bool:
 
 def could_have_a_card(spec: JobSpec) -> bool:
     """Tell whether any node that the job may run on has a card, whatever its size."""
-    nodes = terms.nodes_of(load_fleet())
+    nodes = to_scheduler.nodes_of(load_fleet())
     asked = as_asked(Job(spec=spec.to_json()), nodes).request
     any_card = scheduler.Request(gpus=1, cpus=0, labels=asked.labels, node=asked.node)
     return scheduler.check_fit(any_card, nodes) is None

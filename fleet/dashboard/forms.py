@@ -7,7 +7,7 @@ from typing import Any, get_args
 from django import forms
 from pydantic import TypeAdapter, ValidationError
 
-from fleet.inventory.files.entries import parse_labels
+from fleet.inventory.import_export.schema import parse_labels
 from gpufleet import textfiles
 from gpufleet.adapter_files import replace_names
 from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec

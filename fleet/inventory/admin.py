@@ -12,11 +12,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from fleet.accounts import auth
 from fleet.accounts.models import User
-from fleet.inventory import operations, revisions
-from fleet.inventory.files.entries import Labels
-from fleet.inventory.files.importing import import_nodes
+from fleet.core.admin import LockedAdmin, ReadOnlyAdmin
+from fleet.inventory import invalidation
+from fleet.inventory.import_export.importing import import_nodes
+from fleet.inventory.import_export.schema import Labels
 from fleet.inventory.models import CardSpeed, Dataset, DatasetPath, Gpu, JoinToken, Node, NodeEvent
-from fleet.web.admin import LockedAdmin, ReadOnlyAdmin
+from fleet.lifecycle import node_actions
 from gpufleet.errors import InvalidInput, UserError
 
 
@@ -100,9 +101,9 @@ class NodeAdmin(LockedAdmin):
     search_fields = ("name", "host", "notes")
     inlines = [DeclaredCards, FoundCards]
     actions = [
-        _action(operations.uncordon, "Put back in service"),
-        _action(operations.revoke, "Revoke the credential"),
-        _action(operations.retire, "Retire, keeping history"),
+        _action(node_actions.uncordon, "Put back in service"),
+        _action(node_actions.revoke, "Revoke the credential"),
+        _action(node_actions.retire, "Retire, keeping history"),
     ]
 
     @admin.display(description="labels")
@@ -115,7 +116,7 @@ class NodeAdmin(LockedAdmin):
     def save_model(self, request: HttpRequest, node: Node, form: Any, change: bool) -> None:
         # Only what the admin changed: the worker and the ledger write the other columns meanwhile.
         node.save(update_fields=form.changed_data if change else None)
-        revisions.touch(node.pk, plan=True)
+        invalidation.touch(node.pk, plan=True)
 
     def save_formset(self, request: HttpRequest, form: Any, formset: Any, change: bool) -> None:
         formset.save(commit=False)
@@ -171,15 +172,15 @@ class CardSpeedAdmin(LockedAdmin):
 
     def save_model(self, *args: Any) -> None:
         super().save_model(*args)
-        revisions.touch_all()
+        invalidation.touch_all()
 
     def delete_model(self, *args: Any) -> None:
         super().delete_model(*args)
-        revisions.touch_all()
+        invalidation.touch_all()
 
     def delete_queryset(self, *args: Any) -> None:
         super().delete_queryset(*args)
-        revisions.touch_all()
+        invalidation.touch_all()
 
 
 admin.site.register(NodeEvent, ReadOnlyAdmin, list_display=("at", "node", "text"), list_filter=("node",))

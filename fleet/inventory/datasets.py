@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from fleet import rows
+from fleet.core import sql
 from fleet.inventory.models import Dataset, DatasetPath, Node
 from gpufleet.errors import InvalidInput
 
@@ -10,8 +10,8 @@ from gpufleet.errors import InvalidInput
 def names_by_node() -> dict[int | None, set[str]]:
     """Under None, those that every node has."""
     found: dict[int | None, set[str]] = defaultdict(set)
-    paths = rows.values(DatasetPath, "node", "dataset")
-    named = rows.by_pk(Dataset, (dataset for _, dataset in paths))
+    paths = sql.values(DatasetPath, "node", "dataset")
+    named = sql.by_pk(Dataset, (dataset for _, dataset in paths))
     for node_id, dataset in paths:
         if dataset in named:
             found[node_id].add(named[dataset].name)

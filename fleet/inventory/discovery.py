@@ -5,9 +5,9 @@ from typing import Any
 
 from django.utils import timezone
 
-from fleet import news, rows
-from fleet.inventory import history, revisions
-from fleet.inventory.declared import pair_up
+from fleet.core import notify, sql
+from fleet.inventory import history, invalidation
+from fleet.inventory.declared_vs_found import pair_up
 from fleet.inventory.models import Gpu, Node
 from gpufleet import wire
 
@@ -41,9 +41,9 @@ def record_routine(node: Node, reading: wire.HostReading) -> bool:
 def record(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire.HostReading) -> None:
     """Call under the lock, with a fresh `node`."""
     if not is_routine(node, machine, facts, reading):
-        revisions.touch(node.pk, plan=True)
+        invalidation.touch(node.pk, plan=True)
     if reading.cards is not None and _match_cards(node, reading.cards):
-        revisions.touch(node.pk, plan=True)
+        invalidation.touch(node.pk, plan=True)
     if not node.online:
         node.note("Came online.")
     if reading.problem and reading.problem != node.reading.get("problem"):
@@ -55,12 +55,12 @@ def record(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire
 
 def _store(node: Node, where: dict[str, Any], reading: wire.HostReading, **fields: Any) -> bool:
     new = _as_stored(reading)
-    if not rows.jot(Node, where, reading=new, last_seen_at=timezone.now(), **fields):
+    if not sql.jot(Node, where, reading=new, last_seen_at=timezone.now(), **fields):
         return False
     history.add(node.pk, reading)
-    news.changed("nodes", f"node.{node.pk}")
+    notify.changed("nodes", f"node.{node.pk}")
     if _room(new) != _room(node.reading):
-        revisions.touch(node.pk, plan=True)
+        invalidation.touch(node.pk, plan=True)
     return True
 
 
@@ -98,9 +98,9 @@ def _changes_idleness(node: Node, reading: wire.HostReading) -> bool:
     )
 
 
-@revisions.once_per_revision
+@invalidation.once_per_revision
 def _bookings(node: Node) -> list[Sequence[Any]]:
-    return rows.values(Gpu, "uuid", "booked_ppm", "idle_since", node=node.pk, missing=False)
+    return sql.values(Gpu, "uuid", "booked_ppm", "idle_since", node=node.pk, missing=False)
 
 
 def _is_idle(card: wire.CardReading) -> bool:
@@ -109,7 +109,7 @@ def _is_idle(card: wire.CardReading) -> bool:
 
 def _match_cards(node: Node, cards: list[wire.CardReading]) -> bool:
     """Bring the found cards in line with the reading. True if any changed."""
-    gpus = sorted(rows.select(Gpu, node=node.pk), key=lambda gpu: (gpu.index, gpu.pk))
+    gpus = sorted(sql.select(Gpu, node=node.pk), key=lambda gpu: (gpu.index, gpu.pk))
     known = {gpu.uuid: gpu for gpu in gpus if gpu.found}
     _name_silent_cards(cards, known)
     listed = {card.uuid: card for card in cards}

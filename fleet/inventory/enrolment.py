@@ -6,14 +6,14 @@ from django.conf import settings
 from django.db.models import F
 from django.utils import timezone
 
-from fleet import rows
 from fleet.accounts import audit
 from fleet.accounts.models import User
 from fleet.accounts.tokens import digest_of, new_secret
-from fleet.inventory import revisions
+from fleet.core import sql
+from fleet.core.errors import Forbidden, Refusal, Unauthorized
+from fleet.core.locking import exclusive
+from fleet.inventory import invalidation
 from fleet.inventory.models import JoinToken, Node
-from fleet.locking import exclusive
-from fleet.web.errors import Forbidden, Refusal, Unauthorized
 from gpufleet import schemas, wire
 
 # By node: the machine that was refused, and the stamp of the last report before that.
@@ -60,12 +60,12 @@ def enrol(join_secret: str, enrolment: wire.Enrolment) -> Node:
         node.credential_digest, node.machine, node.retired_at = digest, "", None
         node.save()
         node.note("Enrolled.")
-        revisions.touch(node.pk, plan=True)
+        invalidation.touch(node.pk, plan=True)
     return node
 
 
 def node_of(secret: str) -> Node:
-    node = rows.first(Node, credential_digest=digest_of(secret))
+    node = sql.first(Node, credential_digest=digest_of(secret))
     if node is None:
         raise Unauthorized(
             "The server does not know this node's credential: it was revoked, or the node was retired. "

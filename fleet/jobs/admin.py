@@ -4,9 +4,10 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from fleet import news
+from fleet import lifecycle
 from fleet.accounts.auth import person
-from fleet.jobs import lifecycle
+from fleet.core import notify
+from fleet.core.admin import LockedAdmin, ReadOnlyAdmin
 from fleet.jobs.models import (
     Artifact,
     Attempt,
@@ -22,7 +23,6 @@ from fleet.jobs.models import (
     Upload,
     Usage,
 )
-from fleet.web.admin import LockedAdmin, ReadOnlyAdmin
 
 
 @admin.register(Job)
@@ -47,7 +47,7 @@ class ProjectAdmin(LockedAdmin):
 
     def save_model(self, *args: Any) -> None:
         super().save_model(*args)
-        news.changed(plan=True)
+        notify.changed(plan=True)
 
 
 for model, columns in {

@@ -1,7 +1,7 @@
 from django.contrib import admin
 
+from fleet.core.admin import ReadOnlyAdmin
 from fleet.notifications.models import Destination, Message, Subscription
-from fleet.web.admin import ReadOnlyAdmin
 
 admin.site.register(Destination, ReadOnlyAdmin, list_display=("name", "service", "personal"))
 admin.site.register(Subscription, ReadOnlyAdmin, list_display=("user", "notify", "notify_on"))

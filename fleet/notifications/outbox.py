@@ -6,13 +6,13 @@ from django.conf import settings
 from django.db.models import Max, Q
 from django.utils import timezone
 
-from fleet.jobs import lifecycle
+from fleet import lifecycle
+from fleet.core.locking import exclusive
 from fleet.jobs.models import Event, Job
 from fleet.jobs.models.jobs import ACTIVE
-from fleet.jobs.sweeps import show_sweep
-from fleet.locking import exclusive
 from fleet.notifications import sending
 from fleet.notifications.models import Destination, Message, Subscription
+from fleet.serializers.sweep_serializer import show_sweep
 from gpufleet import describe, sweeps
 from gpufleet.errors import InvalidInput
 from gpufleet.spec import JobSpec

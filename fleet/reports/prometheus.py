@@ -9,8 +9,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fleet.inventory.loading import load_fleet
-from fleet.inventory.overview import CardView
+from fleet.cluster.node_cache import load_fleet
+from fleet.cluster.node_state import CardView
 from fleet.jobs.models import Job
 from fleet.reports import usage
 from gpufleet.states import JobState, NodeState

@@ -11,10 +11,10 @@ from django.utils import timezone
 from ninja import Field, Schema
 from pydantic import model_validator
 
+from fleet.core.spreadsheets import as_cell
 from fleet.jobs.models import Attempt
-from fleet.reports import books
+from fleet.reports import daily_usage
 from fleet.reports.models import DailyUsage
-from fleet.web.spreadsheets import as_cell
 from gpufleet import schemas
 from gpufleet.errors import InvalidField
 from gpufleet.fields import Line
@@ -45,18 +45,18 @@ class Period(Schema):
 
 
 def report(period: Period, by: By) -> schemas.Usage:
-    groups: dict[tuple[str, bool], books.Sums] = defaultdict(books.Sums)
+    groups: dict[tuple[str, bool], daily_usage.Sums] = defaultdict(daily_usage.Sums)
     (since, until), wanted = period.days, {"user__username": period.user, "project__name": period.project}
     rows = DailyUsage.objects.filter(day__range=period.days, **{k: v for k, v in wanted.items() if v})
     sums: list[Any] = [*(Sum(name) for name in _SUMMED), Max("longest_wait_s")]
     for name, simulated, *values in rows.values_list(_COLUMNS[by], "simulated").annotate(*sums):
-        groups[str(name), simulated].add(books.Sums(*values))
+        groups[str(name), simulated].add(daily_usage.Sums(*values))
     for attempt in Attempt.objects.filter(state=JobState.RUNNING).select_related(
         "job__owner", "job__project"
     ):
         names = {"user": attempt.job.owner.username, "project": attempt.job.project.name}
         if (period.user or names["user"], period.project or names["project"]) == tuple(names.values()):
-            for day, part in books.by_day(attempt, timezone.now()):
+            for day, part in daily_usage.by_day(attempt, timezone.now()):
                 if since <= day <= until:
                     groups[names.get(by, str(day)), attempt.simulated].add(part)
     found = [_row(name, simulated, total) for (name, simulated), total in sorted(groups.items())]
@@ -65,7 +65,7 @@ def report(period: Period, by: By) -> schemas.Usage:
     return schemas.Usage(by=by, since=since, until=until, rows=found)
 
 
-def _row(name: str, simulated: bool, sums: books.Sums) -> schemas.UsageRow:
+def _row(name: str, simulated: bool, sums: daily_usage.Sums) -> schemas.UsageRow:
     return schemas.UsageRow(
         name=name,
         simulated=simulated,

@@ -1,6 +1,6 @@
 from django.contrib import admin
 
+from fleet.core.admin import ReadOnlyAdmin
 from fleet.vault.models import Secret
-from fleet.web.admin import ReadOnlyAdmin
 
 admin.site.register(Secret, ReadOnlyAdmin, list_display=("name", "user", "project", "updated_at"))

@@ -5,7 +5,7 @@ import zipfile
 
 from playwright.sync_api import expect
 
-from fleet.launcher.demo import MODEL, examples
+from fleet.server.demo import MODEL, examples
 from tests.support.browser import log_in
 from tests.support.lab import free_port
 from tests.support.waiting import until

@@ -1,9 +1,9 @@
 import pytest
 
 from fleet.accounts.models import User
-from fleet.inventory import history, loading
-from fleet.jobs import sizing
-from fleet.jobs.planning import snapshots
+from fleet.cluster import node_cache
+from fleet.inventory import history
+from fleet.planning import resource_requests, snapshots
 from tests.fleet.standins import Api, Host
 
 
@@ -12,8 +12,8 @@ def empty_server(db, settings, tmp_path):
     settings.MEDIA_ROOT = tmp_path / "files"
     settings.ALLOWED_HOSTS = ["testserver"]
     snapshots.shared.cache_clear()
-    loading.forget()
-    sizing._sample_in.cache_clear()
+    node_cache.forget()
+    resource_requests._sample_in.cache_clear()
     history._open.clear()
 
 

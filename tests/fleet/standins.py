@@ -7,8 +7,8 @@ import secrets
 from django.test import Client
 
 from fleet.accounts import tokens
-from fleet.jobs.planning import forecasts
-from fleet.jobs.planning.planner import Planner
+from fleet.planning import forecasts
+from fleet.planning.planner import Planner
 from gpufleet import trainer_versions, wire
 
 

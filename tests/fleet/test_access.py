@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from fleet.accounts import tokens
 from fleet.accounts.models import Token
-from fleet.inventory import revisions
+from fleet.inventory import invalidation
 from fleet.inventory.models import JoinToken, Node
 from tests.fleet.standins import card
 
@@ -58,7 +58,7 @@ def test_a_node_that_runs_jobs_as_itself_takes_only_admins_jobs_until_it_trusts_
     assert api.job(waiting)["state"] == "queued"
     assert "admin" in api.job(waiting)["placement"]["summary"]
     Node.objects.update(trust_everyone=True)
-    revisions.touch_all()
+    invalidation.touch_all()
     api.submit()
     assert api.job(waiting)["state"] == "running"
 

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from tests.fleet.test_retention import after, blobs
+from tests.fleet.test_retention import after, stored_blobs
 from tests.fleet.test_sharing import job_file, submit, succeed
 
 CPU = {"resources": {"cpus": 1}}
@@ -65,7 +65,7 @@ def test_a_failed_job_keeps_each_attempts_last_examples_until_its_files_expire(
     send_examples(node, job, "replaced")
     send_examples(node, job, "first", refusal="line 2: has tools")
     node.end(job, "exit_code")
-    assert len(blobs()) == 1 and "line 2: has tools" in api.page(f"/jobs/{job}")
+    assert len(stored_blobs()) == 1 and "line 2: has tools" in api.page(f"/jobs/{job}")
     api.post(f"/jobs/{job}/retry")
     node.answer(weights_mb=1)
     node.start()
@@ -75,7 +75,10 @@ def test_a_failed_job_keeps_each_attempts_last_examples_until_its_files_expire(
     assert (learned(api, job), learned(api, job, attempt=1)) == ("second", "first")
     settings.KEEP_ARTIFACTS_S = 1
     after(1)
-    assert blobs() == set() and "deleted for their age" in api.get(f"/jobs/{job}/examples").json()["detail"]
+    assert (
+        stored_blobs() == set()
+        and "deleted for their age" in api.get(f"/jobs/{job}/examples").json()["detail"]
+    )
 
 
 def test_a_damaged_file_or_another_kind_of_job_has_no_examples(api, host):

@@ -3,7 +3,7 @@
 import hashlib
 from urllib.parse import urlencode
 
-from fleet.web.files import blob_path
+from fleet.core.blobs import blob_path
 from tests.fleet.test_lifecycle import later
 
 DATA = bytes(range(256)) * 10

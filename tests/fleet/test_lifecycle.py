@@ -7,7 +7,7 @@ from django.db.models import F
 from django.utils import timezone
 
 from fleet.inventory.models import Gpu
-from fleet.jobs.deadlines import Watch
+from fleet.lifecycle.timeouts import Watch
 from tests.fleet.standins import card, plan
 
 

@@ -9,8 +9,8 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from fleet.inventory import loading
-from fleet.jobs import streams
+from fleet.cluster import node_cache
+from fleet.jobs.storage import log_files
 from gpufleet import wire
 from tests.fleet.standins import card
 from tests.fleet.test_steering import sweep_of
@@ -54,7 +54,7 @@ def test_the_number_of_queries_does_not_grow_with_the_jobs(api, host):
             node.start()
         counts = {}
         for path in paths:
-            loading.forget()
+            node_cache.forget()
             with CaptureQueriesContext(connection) as queries:
                 api.page(path)
             counts[path] = len(queries)
@@ -67,14 +67,14 @@ def test_the_number_of_queries_does_not_grow_with_the_jobs(api, host):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_log_search_finds_each_matching_line_once_wherever_blocks_and_pages_end(seed, monkeypatch):
     chance, launch = random.Random(seed), uuid.uuid4()
-    monkeypatch.setattr(streams, "MIB", chance.randint(1, 50))
-    monkeypatch.setattr(streams, "SEARCHED_AT_ONCE", chance.randint(1, 200))
+    monkeypatch.setattr(log_files, "MIB", chance.randint(1, 50))
+    monkeypatch.setattr(log_files, "SEARCHED_AT_ONCE", chance.randint(1, 200))
     lines = ["".join(chance.choices("abAB é", k=chance.randint(0, 12))) for _ in range(80)]
     data = "".join(line + chance.choice("\n\r") for line in lines).encode()
-    streams.append(launch, "log", wire.Chunk(offset=0, data=data, size=len(data)), final=False)
+    log_files.append(launch, "log", wire.Chunk(offset=0, data=data, size=len(data)), final=False)
     matches, cursor = [], 0
     while cursor is not None:
-        page, cursor = streams.search(launch, "log", "aB", cursor, chance.randint(1, 5))
+        page, cursor = log_files.search(launch, "log", "aB", cursor, chance.randint(1, 5))
         matches += page
     assert [one.text for one in matches] == [line for line in lines if "ab" in line.lower()]
     assert all(data[one.offset :].startswith(one.text.encode()) for one in matches)

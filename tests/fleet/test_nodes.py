@@ -6,10 +6,11 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from fleet.inventory import attention, history
-from fleet.inventory.loading import load_fleet
+from fleet.cluster import alerts
+from fleet.cluster.node_cache import load_fleet
+from fleet.inventory import history
 from fleet.inventory.models import Gpu, Node, Sample
-from fleet.jobs import quarantine
+from fleet.lifecycle import node_quarantine
 from gpufleet import wire
 from tests.fleet.standins import card, plan
 
@@ -22,7 +23,7 @@ def declare(api):
 
 
 def concerns():
-    return " | ".join(concern.what for concern in attention.concerns(load_fleet()))
+    return " | ".join(concern.what for concern in alerts.concerns(load_fleet()))
 
 
 def test_a_join_token_is_single_use_but_a_lost_reply_may_be_asked_for_again(api, host):
@@ -195,7 +196,7 @@ def test_a_node_that_alone_fails_every_job_is_quarantined_and_a_broken_sweep_bla
         bad.end(job, "exit_code", took_s=2)
     for job in good.start():
         good.end(job, "exit_code" if sweep_is_broken else "completed", took_s=2)
-    quarantine.review()
+    node_quarantine.review()
     plan()
     assert api.node("good")["state"] == "online"
     assert api.node("bad")["state"] == ("online" if sweep_is_broken else "unhealthy")
@@ -214,5 +215,5 @@ def test_the_retries_of_one_broken_job_quarantine_nothing(api, host):
     assert sorted(good.start()) == sound
     for job in sound:
         good.end(job)
-    quarantine.review()
+    node_quarantine.review()
     assert (api.node("other")["state"], api.job(broken)["state"]) == ("online", "failed")

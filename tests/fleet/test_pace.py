@@ -8,18 +8,19 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from fleet.inventory import backlog, loading, pace
+from fleet.cluster import intervals, node_cache
 from fleet.inventory.models import Node
 from fleet.jobs.models import Attempt
-from fleet.jobs.planning import previews
+from fleet.planning import dry_run
+from fleet.server import backlog
 from gpufleet import wire
 from tests.fleet.standins import card
 
 
 @pytest.fixture
 def large(monkeypatch):
-    monkeypatch.setattr(pace, "least_gap_s", lambda: 5)
-    monkeypatch.setattr(pace, "enrolled_nodes", lambda: 500)
+    monkeypatch.setattr(intervals, "least_gap_s", lambda: 5)
+    monkeypatch.setattr(intervals, "enrolled_nodes", lambda: 500)
 
 
 def test_one_reading_in_six_stands_for_all_in_a_jobs_figures(large, api, host, monkeypatch):
@@ -89,7 +90,7 @@ def test_in_a_long_queue_a_preview_goes_by_the_job_that_it_would_follow(api, hos
     node, job = host(cards=[card()]), {"resources": {"gpus": 1}, "time_limit": "1h"}
     last = [api.submit(**job) for _ in range(3)][-1]
     node.start()
-    monkeypatch.setattr(previews, "LONG_QUEUE", 2)
+    monkeypatch.setattr(dry_run, "LONG_QUEUE", 2)
     waiting, free = (api.post("/jobs/preview", {"command": "true", **more}).json() for more in (job, {}))
     assert (
         waiting["eta"]["start_p50_s"] == pytest.approx(7200, abs=60)
@@ -100,8 +101,8 @@ def test_in_a_long_queue_a_preview_goes_by_the_job_that_it_would_follow(api, hos
 
 def test_a_process_lets_go_of_the_nodes_that_it_no_longer_reads(host, monkeypatch):
     host("birch"), host("cedar")
-    birch, cedar = (weakref.ref(view) for view in loading.load_fleet())
-    monkeypatch.setattr(loading, "DROP_UNUSED_AFTER_S", 0)
-    loading.load_fleet(name="cedar")
+    birch, cedar = (weakref.ref(view) for view in node_cache.load_fleet())
+    monkeypatch.setattr(node_cache, "DROP_UNUSED_AFTER_S", 0)
+    node_cache.load_fleet(name="cedar")
     gc.collect()
     assert birch() is None and cedar() is not None

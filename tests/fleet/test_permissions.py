@@ -15,7 +15,7 @@ from django.urls import URLResolver, get_resolver
 
 from fleet import asgi
 from fleet.accounts.models import User
-from fleet.api import api as routes
+from fleet.api.root import api as routes
 from fleet.inventory.models import Node
 from gpufleet import wire
 from tests.fleet.standins import card, plan

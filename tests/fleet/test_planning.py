@@ -3,7 +3,7 @@
 import pytest
 
 from fleet.jobs.models import Event, Project
-from fleet.jobs.planning import speeds
+from fleet.planning import gpu_speeds
 from tests.fleet.standins import card, plan
 
 GIB = 1024
@@ -186,6 +186,6 @@ def test_runs_of_one_command_on_two_types_of_card_correct_their_speeds(api, host
         job = api.submit("python train.py", resources={"gpus": 1, "gpu_types": [card_type]})
         node.start()
         node.end(job, took_s=took_s)
-    speeds.learn()
+    gpu_speeds.learn()
     older, newer = (gpu["speed"] for gpu in api.node("birch")["gpus"])
     assert 2 < older / newer < 3

@@ -1,7 +1,7 @@
 import asyncio
 
-from fleet.web import precedence
-from fleet.web.precedence import Precedence
+from fleet.server import precedence
+from fleet.server.precedence import Precedence
 
 
 def reports_taken_during_a_call(patience_s, count=10):

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from fleet.data import retention
-from fleet.web import files
+from fleet.core import blobs
+from fleet.maintenance import retention
 from tests.support.archives import tar_of
 
 
@@ -20,7 +20,7 @@ def after(days):
 
 
 def stored_blobs():
-    return {path.read_bytes() for path in files.stored("stored_blobs").rglob("*") if path.is_file()}
+    return {path.read_bytes() for path in blobs.stored("blobs").rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -49,7 +49,9 @@ def test_each_kind_of_file_goes_at_its_own_age_and_the_job_says_so(api, node):
     assert "again" in api.post(f"/jobs/{job}/retry").json()["detail"]
     after(36500)
     assert "GPUFLEET_KEEP_LOGS" in api.get(f"/jobs/{job}/logs").json()["detail"]
-    assert stored_blobs() == {b"the result"} and api.get(f"/jobs/{job}/metrics").json()["items"] == [{"loss": 1}]
+    assert stored_blobs() == {b"the result"} and api.get(f"/jobs/{job}/metrics").json()["items"] == [
+        {"loss": 1}
+    ]
     assert [text.split(" was")[0] for text in api.events(job)[-2:]] == ["Its checkpoint", "Its log"]
     assert "deleted" in api.page(f"/jobs/{job}")
 
@@ -79,7 +81,7 @@ def test_results_stay_for_a_job_that_waits_to_read_them(api, node, settings):
 
 def test_no_file_goes_while_a_backup_runs(api, node):
     job = failed_job(api, node)
-    with files.nothing_deleted():
+    with blobs.nothing_deleted():
         after(400)
         assert b"the checkpoint" in stored_blobs() and api.get(f"/jobs/{job}/logs").status_code == 200
     after(400)

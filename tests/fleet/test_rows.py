@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 from django.db import connection
 
-from fleet import rows
+from fleet.core import sql
 from fleet.inventory.models import Node
 
 pytestmark = pytest.mark.django_db
@@ -22,7 +22,7 @@ def test_a_row_is_read_as_the_orm_reads_it(value, microsecond):
     seen = dt.datetime(2026, 3, 29, 2, 30, 0, microsecond, dt.timezone(dt.timedelta(hours=5, minutes=30)))
     pk = Node.objects.create(name="one", facts={"value": value}, last_seen_at=seen).pk
 
-    ours = rows.get(Node, pk)
+    ours = sql.get(Node, pk)
 
     assert stored(ours) == stored(Node.objects.get(pk=pk))
     assert (ours.facts, ours.last_seen_at, ours.last_seen_at.tzinfo) == ({"value": value}, seen, dt.UTC)

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from fleet.inventory import loading
+from fleet.cluster import node_cache
+from fleet.core import blobs
 from fleet.inventory.models import Gpu
-from fleet.inventory.present import show_node
-from fleet.jobs import streams
 from fleet.jobs.models import Artifact, Job, Launch, Reservation
 from fleet.jobs.models.launches import HOLDING, LIVE
-from fleet.web import files
+from fleet.jobs.storage import log_files
+from fleet.serializers.node_serializer import show_node
 
 # The only ways in which a job may fail that did not fail by itself, and what must have befallen its fleet.
 _EXCUSED = {
@@ -54,11 +54,11 @@ def cache_agrees():
                 show_node(view),
                 [(one.pk, one.state, one.stop_reason, one.attempt.state) for one in view.launches],
             )
-            for view in loading.load_fleet()
+            for view in node_cache.load_fleet()
         ]
 
     kept = seen()
-    loading.forget()
+    node_cache.forget()
     assert kept == seen(), "a kept view of a node is stale"
 
 
@@ -75,7 +75,7 @@ def all_is_accounted_for(acknowledged, lives, mishaps):
     assert sorted(job.pk for job in jobs) == sorted(acknowledged), "a job was lost, or stored twice"
     assert not Gpu.objects.exclude(booked_ppm=0).exists(), "a card was never released"
     for life in lives:
-        assert streams.tail(life.launch, "log", 10**6) == life.output, (
+        assert log_files.tail(life.launch, "log", 10**6) == life.output, (
             f"the log of {life.launch} is not whole"
         )
     by_launch = {life.launch: life for life in lives}
@@ -85,7 +85,7 @@ def all_is_accounted_for(acknowledged, lives, mishaps):
         assert accepted == (attempts[-1:] if job.state == "succeeded" else []), f"job {job.pk}: {accepted}"
         for launch in accepted[0].launches.all() if accepted else ():
             assert by_launch[launch.pk].exit_code == 0, f"job {job.pk} did not really succeed"
-            result = files.blob_path(Artifact.objects.get(launch=launch).sha256).read_text()
+            result = blobs.blob_path(Artifact.objects.get(launch=launch).sha256).read_text()
             assert result == str(launch.pk), f"job {job.pk} has another attempt's result"
         charged = [one for one in attempts if one.started_at and one.reason not in ("preempted", "drained")]
         assert len(charged) <= 1 + job.parsed.retries + job.revived, f"job {job.pk} ran too often"

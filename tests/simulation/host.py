@@ -12,8 +12,8 @@ from uuid import UUID
 
 from django.http import HttpResponse
 
-from fleet.jobs import worker_api
-from fleet.web.resumable import Rest
+from fleet.core.resumable import Rest
+from fleet.workers import routes
 from gpufleet import wire
 from tests.simulation import checks, world
 from tests.simulation.server import LONGEST_DELAY_S, request_of
@@ -58,18 +58,18 @@ class Calls:
         return answer.content
 
     def sync(self, message):
-        return wire.SyncReply.model_validate_json(self._call(worker_api.post_sync, message))
+        return wire.SyncReply.model_validate_json(self._call(routes.post_sync, message))
 
     def claim(self, launch, nonce):
-        return wire.Order.model_validate_json(self._call(worker_api.claim, wire.Claim(nonce=nonce), launch))
+        return wire.Order.model_validate_json(self._call(routes.claim, wire.Claim(nonce=nonce), launch))
 
     def ready(self, launch):
         world.now.sleep(2)
-        return wire.Readiness.model_validate_json(self._call(worker_api.ready, b"", launch)).waiting_for
+        return wire.Readiness.model_validate_json(self._call(routes.ready, b"", launch)).waiting_for
 
     def fetch(self, launch, sha256, target, keep_trying):
         def download(request):
-            with worker_api.get_blob(request, launch, sha256).file_to_stream as file:
+            with routes.get_blob(request, launch, sha256).file_to_stream as file:
                 return HttpResponse(file.read())
 
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ class Calls:
     def deliver(self, launch, area, path, file, keep_trying):
         data = os.pread(file.fileno(), 1000, 0)
         whole = Rest(sha256=hashlib.sha256(data).hexdigest(), size=len(data))
-        self._call(worker_api.put_file, data, launch, area, path, whole)
+        self._call(routes.put_file, data, launch, area, path, whole)
 
 
 class SteadyAgent(Agent):

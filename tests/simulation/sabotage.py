@@ -1,13 +1,17 @@
 """Bugs to plant in the product, to show that the simulation finds such bugs."""
 
-from fleet.inventory import revisions
-from fleet.jobs import ledger, streams, submission
+from fleet import submission
+from fleet.cluster import reservations
+from fleet.inventory import invalidation
+from fleet.jobs.storage import log_files
 from worker.supervisor import main
 from worker.supervisor.folder import LaunchFolder
 
 
-def _append_blindly(launch, stream, chunk, final, append=streams.append):
-    return append(launch, stream, chunk.model_copy(update={"offset": streams.size_of(launch, stream)}), final)
+def _append_blindly(launch, stream, chunk, final, append=log_files.append):
+    return append(
+        launch, stream, chunk.model_copy(update={"offset": log_files.size_of(launch, stream)}), final
+    )
 
 
 def _forget_the_start(folder, name, has=LaunchFolder.has):
@@ -18,7 +22,7 @@ BUGS = {
     "no-lease": (main, "last_contact_s", lambda path: float("inf")),
     "no-record-of-start": (LaunchFolder, "has", _forget_the_start),
     "no-idempotency": (submission, "_sent_before", lambda *_: None),
-    "blind-append": (streams, "append", _append_blindly),
-    "no-release": (ledger, "release", lambda launch: None),
-    "stale-nodes": (revisions, "_revise", lambda node_ids: None),
+    "blind-append": (log_files, "append", _append_blindly),
+    "no-release": (reservations, "release", lambda launch: None),
+    "stale-nodes": (invalidation, "_revise", lambda node_ids: None),
 }

@@ -8,12 +8,12 @@ from functools import cache, partial
 from django.conf import settings
 from django.db import connection
 
+from fleet import lifecycle, submission
 from fleet.accounts.models import User
 from fleet.accounts.tokens import digest_of
-from fleet.inventory import operations
 from fleet.inventory.models import Node
-from fleet.jobs import lifecycle, submission
 from fleet.jobs.models import Job
+from fleet.lifecycle import node_actions
 from gpufleet import wire
 from gpufleet.connection import ApiError, Unreachable
 from gpufleet.spec import JobSpec
@@ -81,7 +81,7 @@ class Scenario:
         while self.unsent or not checks.is_quiet(self.hosts):
             assert self.world.time_s < PATIENCE_S, "the fleet did not heal"
             for node in Node.objects.exclude(cordon_reason="", quarantine_reason=""):
-                self.weather.later(0, self._ask, partial(operations.uncordon, node, self.admin))
+                self.weather.later(0, self._ask, partial(node_actions.uncordon, node, self.admin))
             self.world.run(self.world.time_s + 5)
         checks.all_is_accounted_for(self.acknowledged, self.lives, self.weather.mishaps)
 
@@ -110,9 +110,9 @@ class Scenario:
             job = Job.objects.get(pk=self.world.chance.choice(self.acknowledged))
             did, work = "cancelled", partial(lifecycle.cancel, job, self.admin)
         elif action == 1:
-            did, work = "drained", partial(operations.drain, node, self.admin, "upkeep", 3)
+            did, work = "drained", partial(node_actions.drain, node, self.admin, "upkeep", 3)
         elif not node.online:
-            did, work = "declared dead", partial(operations.declare_dead, node, self.admin)
+            did, work = "declared dead", partial(node_actions.declare_dead, node, self.admin)
         else:
             return
         self.world.note(f"{did}: {work.args[0]}")

@@ -11,10 +11,10 @@ import time
 
 from django.utils import timezone
 
-from fleet import locking
-from fleet.inventory import pace
-from fleet.jobs import broker
-from fleet.jobs.planning import experience, snapshots
+from fleet.cluster import intervals
+from fleet.core import locking
+from fleet.messaging import publisher
+from fleet.planning import run_history, snapshots
 from gpufleet.hostmemory import Memory
 from tests.simulation import world
 from tests.simulation.host import TICK_S, Held
@@ -54,7 +54,7 @@ def replace():
     os.urandom = lambda size: world.now.chance.randbytes(min(size, 16)).ljust(size)
     os.fsync = lambda _: None
     logging.getLogger().handlers = [_NothingIsSwallowed()]
-    for module in (agent, launch, courier, snapshots, experience):
+    for module in (agent, launch, courier, snapshots, run_history):
         module.threading = world.threading
     _replace_for_server()
     _replace_for_hosts()
@@ -63,9 +63,9 @@ def replace():
 def _replace_for_server():
     # No thread gives way inside a transaction, so each is alone already.
     locking._sqlite_turn = contextlib.nullcontext()
-    broker._outbox = lambda: world.now.server
-    pace.least_gap_s = lambda: 5
-    pace.list_lag_s = lambda: 0 if world.now.server.weather.is_calm else 20
+    publisher._outbox = lambda: world.now.server
+    intervals.least_gap_s = lambda: 5
+    intervals.list_lag_s = lambda: 0 if world.now.server.weather.is_calm else 20
 
 
 def _replace_for_hosts():

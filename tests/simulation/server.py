@@ -8,11 +8,13 @@ import httpx2
 from django.db import OperationalError, connection
 from django.http import Http404
 
-from fleet import api, news
-from fleet.inventory import enrolment, history, loading
-from fleet.jobs import deadlines, sizing
-from fleet.jobs.planning import snapshots
-from fleet.jobs.planning.planner import Planner
+from fleet.api import root
+from fleet.cluster import node_cache
+from fleet.core import notify
+from fleet.inventory import enrolment, history
+from fleet.lifecycle import timeouts
+from fleet.planning import resource_requests, snapshots
+from fleet.planning.planner import Planner
 from gpufleet import wire
 from gpufleet.connection import ApiError, Unreachable
 from gpufleet.errors import UserError
@@ -32,17 +34,17 @@ class Server:
     def start(self):
         """With nothing in its memory."""
         self.process = world.Process()
-        loading.forget()
-        sizing._sample_in.cache_clear()
+        node_cache.forget()
+        resource_requests._sample_in.cache_clear()
         snapshots.shared.cache_clear()
         history._open.clear()
         enrolment._first_refused.clear()
-        loading._reading, news.replan, news.reforecast = world.Lock(), world.Event(), world.Event()
-        self.process.spawn(self._keep, Planner().run_once, 10, news.replan)
-        self.process.spawn(self._keep, deadlines.Watch().check, 4, world.Event())
+        node_cache._reading, notify.replan, notify.reforecast = world.Lock(), world.Event(), world.Event()
+        self.process.spawn(self._keep, Planner().run_once, 10, notify.replan)
+        self.process.spawn(self._keep, timeouts.Watch().check, 4, world.Event())
         if world.now.happens(0.2):
             # As a leader that has been deposed and does not know it yet.
-            self.process.spawn(self._keep, Planner().run_once, 10, news.replan)
+            self.process.spawn(self._keep, Planner().run_once, 10, notify.replan)
 
     def crash(self, down_s):
         if self.process.alive:
@@ -94,7 +96,7 @@ class Server:
             except (UserError, Http404, OperationalError) as error:
                 if isinstance(error, OperationalError) and "is away" not in str(error):
                     raise
-                refusal = api._on_error(None, error)
+                refusal = root._on_error(None, error)
                 answer = ApiError(httpx2.Response(refusal.status_code, content=refusal.content))
             if self._copies(host):
                 answers.append(answer)

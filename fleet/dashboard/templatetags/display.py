@@ -6,8 +6,8 @@ from typing import Any, Literal
 from django import template
 from django.utils import timezone
 
-from fleet.inventory.overview import CardView
-from fleet.jobs.planning import terms
+from fleet.cluster import to_scheduler
+from fleet.cluster.node_state import CardView
 from gpufleet import describe, schemas, sweeps, units
 from scheduler import HAS
 
@@ -52,7 +52,7 @@ def measure(value: float | Literal[""] | None, unit: str) -> str:
 
 @register.filter
 def asked(stored: dict[str, Any]) -> str:
-    request = terms.read_request(stored)
+    request = to_scheduler.read_request(stored)
     cards = f"{request.gpus} GPU{'s' if request.gpus > 1 else ''}"
     if request.vram_mb:
         cards += f" {'of at least' if request.exclusive else 'with'} {units.show_size(request.vram_mb)}"
@@ -64,7 +64,7 @@ def asked(stored: dict[str, Any]) -> str:
         *(
             key if value == HAS else f"{key}={value}"
             for key, value in request.labels.items()
-            if key not in (terms.TRAINER, terms.CURRENT_TRAINER)
+            if key not in (to_scheduler.TRAINER, to_scheduler.CURRENT_TRAINER)
         ),
         request.node and f"on {request.node}",
     ]

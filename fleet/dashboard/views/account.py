@@ -7,10 +7,10 @@ from django.utils import timezone
 from django.views.decorators.cache import never_cache
 
 from fleet.accounts import audit
-from fleet.accounts.api import tokens_of
 from fleet.accounts.auth import person
+from fleet.api.notifications import get_subscription
+from fleet.api.tokens import tokens_of
 from fleet.dashboard.views.live import render_live
-from fleet.notifications.api import get_subscription
 from fleet.notifications.models import Destination
 
 

@@ -5,12 +5,13 @@ from django.views.decorators.http import require_POST
 from pydantic import ValidationError
 
 from fleet.accounts.auth import person
-from fleet.adapters import actions, api, registry
-from fleet.dashboard.views.listing import Window, is_id
+from fleet.adapters import actions, registry
+from fleet.api import adapters as adapters_api
+from fleet.dashboard.views.filters import Window, is_id
 from fleet.dashboard.views.live import render_live
 from fleet.dashboard.views.sweeps import CURVES
-from fleet.jobs import present
 from fleet.jobs.models import Job
+from fleet.serializers import job_serializer
 from gpufleet import describe
 from gpufleet.errors import InvalidInput, UserError
 
@@ -20,14 +21,14 @@ TRIES_SHOWN = 5
 
 def adapters(request: HttpRequest) -> HttpResponse:
     tag = request.GET.get("tag", "")[:63]
-    page = Window.of(request, "adapters", api.tagged(tag).order_by("-pk"), PAGE_SIZE)
-    shown = [api.show_adapter(row, person(request)) for row in page.rows]
+    page = Window.of(request, "adapters", adapters_api.tagged(tag).order_by("-pk"), PAGE_SIZE)
+    shown = [adapters_api.show_adapter(row, person(request)) for row in page.rows]
     return render_live(request, "adapters", {"rows": page, "adapters": shown, "tag": tag})
 
 
 def adapter(request: HttpRequest, adapter_id: int) -> HttpResponse:
-    row, user = api.any_adapter(adapter_id), person(request)
-    shown = api.show_adapter(row, user)
+    row, user = adapters_api.any_adapter(adapter_id), person(request)
+    shown = adapters_api.show_adapter(row, user)
     context = {
         "adapter": shown,
         "facts": describe.side_by_side([shown])[4:],
@@ -38,7 +39,9 @@ def adapter(request: HttpRequest, adapter_id: int) -> HttpResponse:
         children = Job.objects.select_related("owner", "project").filter(parents=row.job).order_by("-pk")[:50]
         tries = [job for job in children if actions.is_a_try(job) and job.is_open_to(user)][:TRIES_SHOWN]
         context |= {
-            "tries": list(zip(present.show_all(tries, user), map(actions.answers_of, tries), strict=True)),
+            "tries": list(
+                zip(job_serializer.show_all(tries, user), map(actions.answers_of, tries), strict=True)
+            ),
             "card": registry.card_of(row),
         }
     return render_live(request, "adapter", context, parts=("tries",))
@@ -47,7 +50,8 @@ def adapter(request: HttpRequest, adapter_id: int) -> HttpResponse:
 def compare(request: HttpRequest) -> HttpResponse:
     ids = [word for word in request.GET.getlist("id")[:CURVES] if is_id(word)]
     found = [
-        api.show_adapter(row, person(request)) for row in api.adapters().filter(pk__in=ids).order_by("pk")
+        adapters_api.show_adapter(row, person(request))
+        for row in adapters_api.adapters().filter(pk__in=ids).order_by("pk")
     ]
     if len(found) < 2:
         messages.error(request, "Tick two or more adapters to compare.")
@@ -71,16 +75,20 @@ def _shortened(name: str) -> str:
 
 @require_POST
 def act(request: HttpRequest, adapter_id: int) -> HttpResponse:
-    row, form = api.own_adapter(request, adapter_id), request.POST
+    row, form = adapters_api.own_adapter(request, adapter_id), request.POST
     try:
         match form.get("action"):
             case "tag":
-                api.set_tags(
-                    request, adapter_id, api.Tags(tags=form.get("tags", "").replace(",", " ").split())
+                adapters_api.set_tags(
+                    request,
+                    adapter_id,
+                    adapters_api.Tags(tags=form.get("tags", "").replace(",", " ").split()),
                 )
             case "try":
-                api.try_adapter(
-                    request, adapter_id, api.Prompt(prompt=form.get("prompt", "").replace("\r\n", "\n"))
+                adapters_api.try_adapter(
+                    request,
+                    adapter_id,
+                    adapters_api.Prompt(prompt=form.get("prompt", "").replace("\r\n", "\n")),
                 )
             case "merge":
                 return redirect(actions.submit(row, actions.merging(row), person(request)))

@@ -7,10 +7,10 @@ from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleet.dashboard.views.listing import Window
-from fleet.jobs import access
+from fleet.api import lookup
+from fleet.core.blobs import blob_path
+from fleet.dashboard.views.filters import Window
 from fleet.jobs.models import Artifact
-from fleet.web.files import blob_path
 
 PREVIEW_BYTES = 256 * 1024
 # SVG is left out: it can hold script, so it is shown as text.
@@ -38,9 +38,9 @@ def entries_in(files: QuerySet[Artifact], folder: str) -> list[Entry]:
 
 
 def browse(request: HttpRequest, job_id: int) -> HttpResponse:
-    job, path = access.open_job(request, job_id), request.GET.get("path", "").replace("\0", "")
+    job, path = lookup.open_job(request, job_id), request.GET.get("path", "").replace("\0", "")
     checkpoint = request.GET.get("checkpoint") == "true"
-    files, parts = access.files_of(job, None, checkpoint), path.split("/")
+    files, parts = lookup.files_of(job, None, checkpoint), path.split("/")
     context: dict[str, object] = {
         "page": "job",
         "job": job,

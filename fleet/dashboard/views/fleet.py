@@ -6,14 +6,14 @@ from django.http import HttpRequest, HttpResponse
 from django.template.loader import render_to_string
 
 from fleet.accounts.auth import person
-from fleet.dashboard.views.listing import Window
+from fleet.cluster import alerts, intervals
+from fleet.cluster.node_cache import load_fleet
+from fleet.cluster.node_state import NodeView, once_per_view
+from fleet.dashboard.views.filters import Window
 from fleet.dashboard.views.live import render_live
-from fleet.inventory import attention, pace
-from fleet.inventory.loading import load_fleet
-from fleet.inventory.overview import NodeView, once_per_view
-from fleet.jobs import present
 from fleet.jobs.models import Job
 from fleet.jobs.models.jobs import ACTIVE
+from fleet.serializers import job_serializer
 from gpufleet.states import JobState, NodeState
 
 JOBS_SHOWN = 8
@@ -34,11 +34,13 @@ def fleet(request: HttpRequest) -> HttpResponse:
     mine = list(by_rank.filter(owner=user, state=JobState.QUEUED)[:JOBS_SHOWN])
     first = list(by_rank.filter(state=JobState.RUNNING)[:JOBS_SHOWN])
     first += by_rank.filter(state=JobState.QUEUED)[: JOBS_SHOWN - len(first)]
-    jobs = present.show_rows(first + mine, user)
+    jobs = job_serializer.show_rows(first + mine, user)
     starts = [job for job in jobs[len(first) :] if job.eta.start_p50_s is not None]
     nodes = node_window(request, views)
     shown = (
-        load_fleet(fresh=True, pk=[view.node.pk for view in nodes.rows]) if pace.is_large() else nodes.rows
+        load_fleet(fresh=True, pk=[view.node.pk for view in nodes.rows])
+        if intervals.is_large()
+        else nodes.rows
     )
     context = {
         "node_count": len(views),
@@ -49,7 +51,7 @@ def fleet(request: HttpRequest) -> HttpResponse:
         "counts": {state.value: Job.objects.filter(state=state).count() for state in ACTIVE},
         "my_next": min(starts, key=lambda job: job.eta.start_p50_s or 0, default=None),
         "i_am_waiting": bool(mine),
-        "concerns": attention.concerns(views),
+        "concerns": alerts.concerns(views),
         "jobs": jobs[: len(first)],
     }
     return render_live(request, "fleet", context)
@@ -78,7 +80,7 @@ def _room(view: NodeView) -> _Room:
         cards=len(view.cards),
         simulated=sum(card.gpu.simulated for card in view.cards),
         free_cards=sum(
-            not card.reservations and (card.foreign_mb or 0) <= attention.FOREIGN_FROM_MB for card in serving
+            not card.reservations and (card.foreign_mb or 0) <= alerts.FOREIGN_FROM_MB for card in serving
         ),
         free_mb=sum(card.free_mb or 0 for card in serving),
         online=view.node.online,

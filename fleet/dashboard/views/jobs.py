@@ -6,14 +6,16 @@ from django.http import HttpRequest, HttpResponse
 from fleet.accounts.auth import person
 from fleet.accounts.models import User
 from fleet.adapters import examples
+from fleet.api import lookup
+from fleet.api.jobs import JobFilter
 from fleet.dashboard.views.files import entries_in
-from fleet.dashboard.views.listing import Window, filters_of
+from fleet.dashboard.views.filters import Window, filters_of
 from fleet.dashboard.views.live import render_live
 from fleet.dashboard.views.ranks import timelines
-from fleet.jobs import access, present, streams
-from fleet.jobs.api import JobFilter
 from fleet.jobs.models import Job, Project
 from fleet.jobs.models.jobs import ACTIVE
+from fleet.jobs.storage import log_files
+from fleet.serializers import job_serializer
 from gpufleet import logtext
 from gpufleet.states import JobState, Reason
 
@@ -36,7 +38,8 @@ def queue(request: HttpRequest) -> HttpResponse:
         for name, rows in groups.items()
     }
     shown = {
-        job.id: job for job in present.show_rows([pk for page in pages.values() for pk in page.rows], user)
+        job.id: job
+        for job in job_serializer.show_rows([pk for page in pages.values() for pk in page.rows], user)
     }
     context = {
         "sections": [
@@ -59,8 +62,8 @@ def queue(request: HttpRequest) -> HttpResponse:
 
 
 def job(request: HttpRequest, job_id: int) -> HttpResponse:
-    row, user = access.any_job(job_id), person(request)
-    shown = present.show_job(row, user)
+    row, user = lookup.any_job(job_id), person(request)
+    shown = job_serializer.show_job(row, user)
     context: dict[str, Any] = {
         "job": shown,
         "row": row,
@@ -74,13 +77,13 @@ def job(request: HttpRequest, job_id: int) -> HttpResponse:
             "ranks": timelines(parallel, attempt.metrics["moments"])[:RANKS_SHOWN],
         }
     if row.is_open_to(user):
-        files = entries_in(access.files_of(row, None), "")
+        files = entries_in(lookup.files_of(row, None), "")
         context |= {
             "own": True,
             "events": list(row.events.order_by("-pk")[:100])[::-1],
             "files": files[:FILES_SHOWN],
             "more_files": len(files[FILES_SHOWN:]),
-            "has_checkpoint": access.files_of(row, None, checkpoint=True).exists(),
+            "has_checkpoint": lookup.files_of(row, None, checkpoint=True).exists(),
             "last_lines": _last_lines(row) if row.state == JobState.FAILED else [],
             "parents": row.parents.order_by("pk").values_list("pk", flat=True)[:20],
             "children": row.children.order_by("pk").values_list("pk", flat=True)[:20],
@@ -103,7 +106,7 @@ def _last_lines(job: Job) -> list[str]:
     launch = next((one for one in launches if not one.stop_reason and one.reason != Reason.COMPLETED), None)
     if (launch := launch or next(iter(launches), None)) is None:
         return []
-    tail = streams.tail(launch.pk, "log", logtext.TAIL_BYTES)
+    tail = log_files.tail(launch.pk, "log", logtext.TAIL_BYTES)
     if not tail and job.reason == Reason.SETUP_FAILED:
-        tail = streams.tail(launch.holder.pk, "setup", logtext.TAIL_BYTES)
+        tail = log_files.tail(launch.holder.pk, "setup", logtext.TAIL_BYTES)
     return logtext.last_lines(tail)

@@ -9,21 +9,23 @@ from django.views.decorators.http import require_POST
 from pydantic import ValidationError
 
 from fleet.accounts.auth import admin, person
+from fleet.api.nodes import CardChoice, Cordon, Drain, node_named
+from fleet.cluster import alerts
+from fleet.cluster.node_cache import load_node
 from fleet.dashboard.views.live import render_live
-from fleet.inventory import attention, enrolment, history, operations
-from fleet.inventory.api import CardChoice, Cordon, Drain, node_named
-from fleet.inventory.loading import load_node
+from fleet.inventory import enrolment, history
 from fleet.inventory.models import Node
-from fleet.jobs import present
+from fleet.lifecycle import node_actions
+from fleet.serializers import job_serializer
 from gpufleet.connection import is_loopback
 from gpufleet.errors import InvalidInput, UserError
 
 SPANS_S = {"15 min": 900, "3 h": 3 * 3600, "24 h": 86400, "7 d": 7 * 86400, "90 d": 90 * 86400}
 _PLAIN_OPERATIONS = {
-    "revoke": operations.revoke,
-    "declare-dead": operations.declare_dead,
-    "retire": operations.retire,
-    "remove-lost-cards": operations.remove_lost_cards,
+    "revoke": node_actions.revoke,
+    "declare-dead": node_actions.declare_dead,
+    "retire": node_actions.retire,
+    "remove-lost-cards": node_actions.remove_lost_cards,
 }
 
 
@@ -35,8 +37,8 @@ def node(request: HttpRequest, name: str) -> HttpResponse:
     context = {
         "view": view,
         "node": row,
-        "concerns": attention.concerns([view]),
-        "jobs": present.show_rows(sorted(set(latest), reverse=True), person(request))
+        "concerns": alerts.concerns([view]),
+        "jobs": job_serializer.show_rows(sorted(set(latest), reverse=True), person(request))
         if part != "live"
         else [],
         "events": row.events.order_by("-pk")[:15],
@@ -71,12 +73,12 @@ def operate(request: HttpRequest, name: str) -> HttpResponse:
         match form.get("action", ""):
             case "cordon":
                 cordon = Cordon.model_validate(card | reason)
-                operations.cordon(row, user, cordon.reason, cordon.gpu)
+                node_actions.cordon(row, user, cordon.reason, cordon.gpu)
             case "uncordon":
-                operations.uncordon(row, user, CardChoice.model_validate(card).gpu)
+                node_actions.uncordon(row, user, CardChoice.model_validate(card).gpu)
             case "drain":
                 drain = Drain.model_validate(reason | {"deadline": form.get("deadline", "")})
-                operations.drain(row, user, drain.reason, drain.deadline)
+                node_actions.drain(row, user, drain.reason, drain.deadline)
             case action if action in _PLAIN_OPERATIONS:
                 _PLAIN_OPERATIONS[action](row, user)
     except ValidationError as error:

@@ -6,7 +6,7 @@ from django.shortcuts import render
 from django.utils.http import urlencode
 
 from fleet.accounts.models import User
-from fleet.dashboard.views.listing import filters_of
+from fleet.dashboard.views.filters import filters_of
 from fleet.jobs.models import Project
 from fleet.reports import usage
 from gpufleet import schemas

@@ -5,13 +5,14 @@ from django.shortcuts import redirect, render
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
+from fleet import submission
 from fleet.accounts.auth import member, person
 from fleet.adapters import sizing
+from fleet.api import lookup
+from fleet.api.sweeps import any_sweep
 from fleet.dashboard import clones
 from fleet.dashboard.forms import SubmitForm
-from fleet.dashboard.views.listing import is_id
-from fleet.jobs import access, submission
-from fleet.jobs.sweeps_api import any_sweep
+from fleet.dashboard.views.filters import is_id
 from gpufleet import describe
 from gpufleet.errors import InvalidInput
 from gpufleet.jobfile import with_changes
@@ -42,8 +43,8 @@ def submit(request: HttpRequest) -> HttpResponse:
 def _cloned(request: HttpRequest) -> dict[str, Any] | None:
     job, sweep = request.GET.get("job", ""), request.GET.get("sweep", "")
     if is_id(job):
-        return dict(access.open_job(request, int(job)).spec)
-    return dict(access.readable(request, any_sweep(int(sweep))).spec) if is_id(sweep) else None
+        return dict(lookup.open_job(request, int(job)).spec)
+    return dict(lookup.readable(request, any_sweep(int(sweep))).spec) if is_id(sweep) else None
 
 
 def _initial(request: HttpRequest) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
 from fleet.accounts.auth import person
-from fleet.dashboard.views.listing import Window, is_id
+from fleet.api import sweeps as sweeps_api
+from fleet.dashboard.views.filters import Window, is_id
 from fleet.dashboard.views.live import render_live
-from fleet.jobs import streams, sweeps_api
 from fleet.jobs.models import Job, Sweep
-from fleet.jobs.sweeps import show_sweep, summarise
+from fleet.jobs.storage import log_files
+from fleet.serializers.sweep_serializer import show_sweep, summarise
 from gpufleet.sweeps import label
 
 CURVES = 16
@@ -55,12 +56,12 @@ def curves(request: HttpRequest) -> HttpResponse:
     series: dict[str, dict[int, list[tuple[float, float]]]] = {}
     for job in found:
         launch = job.latest and next(iter(job.latest.launches.all()), None)
-        points = streams.sample_metrics(launch.pk, MOST_READ) if launch else []
+        points = log_files.sample_metrics(launch.pk, MOST_READ) if launch else []
         for name in job.latest.metrics.get("latest", ()) if job.latest else ():
             pairs = [
-                (streams.number(point, "step") or number, value)
+                (log_files.number(point, "step") or number, value)
                 for number, point in enumerate(points, start=1)
-                if (value := streams.number(point, name)) is not None
+                if (value := log_files.number(point, name)) is not None
             ]
             series.setdefault(name, {})[job.pk] = pairs[:: -(len(pairs) // POINTS + 1)][::-1]
     labels = {job.pk: f"#{job.pk} {label(job.params) or job.name[:30]}" for job in found}

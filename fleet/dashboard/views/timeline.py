@@ -14,9 +14,9 @@ from django.utils.safestring import SafeString
 
 from fleet.accounts.auth import person
 from fleet.accounts.models import User
+from fleet.cluster.node_cache import load_fleet
 from fleet.dashboard.views.fleet import NODES_SHOWN, node_window
 from fleet.dashboard.views.live import render_live
-from fleet.inventory.loading import load_fleet
 from fleet.jobs.models import Attempt, Job
 from fleet.jobs.models.projects import Owned
 from gpufleet.states import JobState

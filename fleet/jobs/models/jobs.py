@@ -8,8 +8,8 @@ from django.db.models import Q
 from django.urls import reverse
 from django.utils import timezone
 
-from fleet import rows
 from fleet.accounts.models import User
+from fleet.core import sql
 from fleet.jobs.models.estimates import MemoryEstimate
 from fleet.jobs.models.projects import Owned, Project
 from gpufleet.spec import JobSpec
@@ -208,14 +208,14 @@ class Attempt(models.Model):
 
 
 def attach_owners(jobs: Collection[Job]) -> None:
-    owners = rows.by_pk(User, (job.owner_id for job in jobs))
+    owners = sql.by_pk(User, (job.owner_id for job in jobs))
     for job in jobs:
         job.owner = owners[job.owner_id]
 
 
 def attach_jobs(attempts: Collection[Attempt]) -> None:
     """Read their jobs, with those jobs' owners, all at once."""
-    jobs = rows.by_pk(Job, (attempt.job_id for attempt in attempts))
+    jobs = sql.by_pk(Job, (attempt.job_id for attempt in attempts))
     attach_owners(jobs.values())
     for attempt in attempts:
         attempt.job = jobs[attempt.job_id]

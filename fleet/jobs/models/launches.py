@@ -6,7 +6,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from fleet import rows
+from fleet.core import sql
 from fleet.inventory.models import WHOLE_CARD_PPM, Gpu, Node
 from fleet.jobs.models.jobs import Attempt, Job, attach_jobs, choices, reason_choices
 from gpufleet.states import LaunchState
@@ -99,7 +99,7 @@ class Launch(models.Model):
         return bool(
             self.rank
             and self.job.parsed.min_nodes
-            and "parallel" in rows.get(Attempt, self.attempt.pk).metrics
+            and "parallel" in sql.get(Attempt, self.attempt.pk).metrics
         )
 
     @property
@@ -123,8 +123,8 @@ class Launch(models.Model):
 def attach_attempts(launches: Iterable[Launch], with_jobs: bool = True) -> None:
     """Read their attempts, with their jobs and owners, all at once."""
     by_id = {launch.pk: launch for launch in launches}
-    links = rows.values(Launch.attempts.through, "launch", "attempt", launch=list(by_id))
-    attempts = rows.by_pk(Attempt, (attempt for _, attempt in links))
+    links = sql.values(Launch.attempts.through, "launch", "attempt", launch=list(by_id))
+    attempts = sql.by_pk(Attempt, (attempt for _, attempt in links))
     for launch, attempt in links:
         by_id[launch].own_attempt = attempts[attempt]
     if with_jobs:
@@ -132,7 +132,7 @@ def attach_attempts(launches: Iterable[Launch], with_jobs: bool = True) -> None:
 
 
 def launch_ids_of(*attempt_ids: int) -> list[uuid.UUID]:
-    return rows.column(Launch.attempts.through, "launch", attempt=list(attempt_ids))
+    return sql.column(Launch.attempts.through, "launch", attempt=list(attempt_ids))
 
 
 class Reservation(models.Model):

@@ -4,8 +4,7 @@ from typing import Any
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
 
-from fleet import background
-from fleet.launcher import serving
+from fleet.server import background, http_server
 from gpufleet.errors import UserError
 from gpufleet.files import lock_home
 
@@ -24,7 +23,7 @@ class Command(BaseCommand):
         self.check_migrations()
         try:
             lock_home(settings.HOME, "server")
-            listener = serving.listen(host.strip("[]") or "127.0.0.1", int(port))
+            listener = http_server.listen(host.strip("[]") or "127.0.0.1", int(port))
         except UserError as error:
             raise CommandError(str(error)) from None
 
@@ -32,4 +31,4 @@ class Command(BaseCommand):
             background.start_for_the_fleet()
             self.stdout.write(f"Serving at http://{host or '127.0.0.1'}:{port}")
 
-        serving.serve(listener, on_ready)
+        http_server.serve(listener, on_ready)

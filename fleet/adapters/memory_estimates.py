@@ -1,0 +1,173 @@
+"""Getting adapters' memory estimates from the workers, which have torch, and keeping them."""
+
+import hashlib
+import json
+from dataclasses import replace
+from datetime import timedelta
+
+from django.db.models import QuerySet
+from django.utils import timezone
+
+import scheduler
+from fleet import lifecycle
+from fleet.adapters import sizing
+from fleet.cluster import to_scheduler
+from fleet.cluster.node_cache import load_fleet
+from fleet.cluster.node_state import NodeView
+from fleet.core import sql
+from fleet.core.locking import exclusive
+from fleet.inventory import invalidation
+from fleet.inventory.models import Node
+from fleet.jobs.models import Job, MemoryEstimate
+from fleet.messaging import publisher
+from fleet.planning.resource_requests import Hardware, Sized
+from fleet.vault import job_secrets
+from gpufleet import trainer_versions, wire
+from gpufleet.errors import InvalidInput
+from gpufleet.states import JobState, NodeState
+from gpufleet.tickets import Answer, Question
+
+# A model's folder or branch may change, and what failed may have been put right.
+ANSWER_LIFE = timedelta(days=7)
+ERROR_LIFE = timedelta(minutes=2)
+PATIENCE = timedelta(minutes=6)
+
+
+def size(job: Job, hardware: Hardware) -> Sized:
+    """For an adapter job that isn't saved yet. Sets its `estimate`, and its `memory` if that is answered."""
+    request, question = sizing.outline(job, hardware)
+    job.estimate = _on_record(job, question)
+    if job.estimate.answer is None:
+        return sizing.by_name(job, request, hardware)
+    sized, memory = sizing.by_estimate(job, request, job.estimate, hardware)
+    job.memory = memory.model_dump()
+    return sized
+
+
+def catch_up(job: Job) -> None:
+    """The answer may have come between `size` and the job's saving."""
+    if estimate := MemoryEstimate.objects.filter(jobs=job).exclude(answer__isnull=True).first():
+        _resize(job, estimate, Hardware.of(load_fleet()))
+
+
+def _on_record(job: Job, question: Question) -> MemoryEstimate:
+    """The one on record, or else a new one that is not saved yet."""
+    # Defaults are left out, so that a field added to the question keeps the answers and peaks on record.
+    env, asked = job.parsed.env, question.model_dump(exclude_defaults=True)
+    key = hashlib.sha256(
+        json.dumps([asked, env, job.parsed.secrets, job.owner_id], sort_keys=True).encode()
+    ).hexdigest()
+    known = MemoryEstimate.objects.filter(key=key).order_by("-pk").first()
+    if known and known.answer is None:
+        return known
+    if known and timezone.now() < known.created_at + (ERROR_LIFE if known.answer["error"] else ANSWER_LIFE):
+        return known
+    return MemoryEstimate(key=key, question=question.model_dump(), env=env, owner=job.owner)
+
+
+def _open() -> QuerySet[MemoryEstimate]:
+    return MemoryEstimate.objects.filter(
+        answer__isnull=True, jobs__state__in=[JobState.QUEUED, JobState.RUNNING]
+    )
+
+
+def are_open() -> bool:
+    return sql.exists(MemoryEstimate, answer=None) and _open().exists()
+
+
+def hand_out(fleet: list[NodeView]) -> None:
+    """Give each open question to a node, and give up on one that a node has had for too long."""
+    for estimate in _open().distinct().select_related("owner", "node"):
+        if estimate.node and estimate.node.online and estimate.asked_at:
+            if timezone.now() > estimate.asked_at + PATIENCE:
+                take_answers(estimate.node, {estimate.pk: Answer(error=f"{estimate.node} gave no answer.")})
+        elif view := _best_node(estimate, fleet):
+            with exclusive():
+                _outline_again(estimate, Hardware.of(fleet))
+                MemoryEstimate.objects.filter(pk=estimate.pk).update(node=view.node, asked_at=timezone.now())
+                invalidation.touch(view.node.pk)
+                publisher.ask_for_sync(view.node.pk)
+
+
+def _outline_again(estimate: MemoryEstimate, hardware: Hardware) -> None:
+    """A job may have been sent before any node had said what it has."""
+    for job in estimate.jobs.filter(state=JobState.QUEUED, spec__resources__isnull=True):
+        request = to_scheduler.write_request(size(job, hardware).request)
+        assert job.estimate
+        job.estimate.save()
+        lifecycle.reoutline(job, request)
+
+
+def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | None:
+    """One where the job itself could run, as a model's folder may be on that node alone."""
+    job, owner = estimate.jobs.earliest("pk"), estimate.owner
+    version = trainer_versions.needed_by(Question.model_validate(estimate.question).as_settings())
+    able = [
+        view
+        for view in fleet
+        if view.state == NodeState.ONLINE
+        and view.node.facts.get("can_train")
+        and trainer_versions.reported_in(view.node.facts) >= version
+        and (owner.is_superuser or view.open_to is None or owner.username in view.open_to)
+    ]
+    return max(
+        able,
+        key=lambda view: (
+            view.node.name == job.request["node"],
+            estimate.question["base_model"] in view.node.facts.get("models", ()),
+            bool(view.cards),
+            (view.cpus or 0) - view.reserved_cpus,
+        ),
+        default=None,
+    )
+
+
+@invalidation.once_per_revision
+def _may_have_inquiries(node: Node) -> bool:
+    return sql.exists(MemoryEstimate, node=node.pk, answer=None)
+
+
+def inquiries_of(node: Node) -> list[wire.Inquiry]:
+    if not _may_have_inquiries(node):
+        return []
+    return [
+        wire.Inquiry(
+            id=one.pk, owner=one.owner.username, env=one.env | _secrets_for(one), question=one.question
+        )
+        for one in node.inquiries.filter(answer__isnull=True).select_related("owner").order_by("pk")[:50]
+    ]
+
+
+def _secrets_for(estimate: MemoryEstimate) -> dict[str, str]:
+    """A gated model's config needs its token too."""
+    try:
+        return job_secrets.values_for(estimate.owner, estimate.jobs.earliest("pk").parsed)
+    except (InvalidInput, Job.DoesNotExist):
+        return {}
+
+
+def take_answers(node: Node, answers: dict[int, Answer]) -> None:
+    if not answers:
+        return
+    with exclusive():
+        for estimate in node.inquiries.filter(pk__in=answers, answer__isnull=True):
+            estimate.answer = answer = answers[estimate.pk].model_dump()
+            for value in _secrets_for(estimate).values() if answer["error"] else ():
+                answer["error"] = answer["error"].replace(value.strip(), "***")
+            estimate.save(update_fields=["answer"])
+            hardware = Hardware.of(load_fleet())
+            for job in estimate.jobs.filter(memory={}):
+                _resize(job, estimate, hardware)
+
+
+def _resize(job: Job, estimate: MemoryEstimate, hardware: Hardware) -> None:
+    outline = to_scheduler.read_request(job.request)
+    if sizing.is_automatic(job):
+        outline = replace(outline, vram_mb=None, exclusive=False)
+    sized, memory = sizing.by_estimate(job, outline, estimate, hardware)
+    lifecycle.resize(
+        job.pk, to_scheduler.write_request(sized.request), memory.model_dump(), " ".join(sized.notes)
+    )
+    must_fit = sizing.is_automatic(job) and not job.parsed.wait_for_hardware
+    if must_fit and (misfit := scheduler.check_fit(sized.request, hardware.nodes)):
+        lifecycle.refuse(job.pk, " ".join([misfit.message, *sized.notes]))

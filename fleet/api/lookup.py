@@ -1,0 +1,73 @@
+"""Finding the job, attempt and launch that a request names."""
+
+from typing import TypeVar
+
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest
+
+from fleet.accounts.auth import member, person
+from fleet.jobs.models import Artifact, Attempt, Job, Launch, Sweep
+from fleet.serializers import job_serializer
+from gpufleet.fields import MAX_ID
+
+Row = TypeVar("Row", Job, Sweep)
+
+
+def any_job(job_id: int) -> Job:
+    if not (found := 0 < job_id <= MAX_ID and job_serializer.load([job_id])):
+        raise Http404(f"There is no job {job_id}. `gpufleet jobs` lists them.")
+    return found[0]
+
+
+def open_job(request: HttpRequest, job_id: int) -> Job:
+    return readable(request, any_job(job_id))
+
+
+def readable(request: HttpRequest, row: Row) -> Row:
+    return _checked(row, row.is_open_to(person(request)), f"Ask to join project {row.project}.")
+
+
+def manageable(request: HttpRequest, row: Row) -> Row:
+    return _checked(row, row.is_managed_by(member(request)), "Ask them, or an admin of its project.")
+
+
+def owned(request: HttpRequest, row: Row) -> Row:
+    return _checked(row, row.is_owned_by(member(request)), "Only they, or an admin, can run it again.")
+
+
+def _checked(row: Row, allowed: bool, remedy: str) -> Row:
+    if not allowed:
+        raise PermissionDenied(f"{type(row).__name__} {row.pk} belongs to {row.owner}. {remedy}")
+    return row
+
+
+def attempt_of(job: Job, number: int | None) -> Attempt | None:
+    """By default the latest, if there is any yet."""
+    if number is None:
+        return job.latest
+    for attempt in job.attempts.all():
+        if attempt.number == number:
+            return attempt
+    raise Http404(f"attempt: job {job.pk} has had {len(job.attempts.all())}, so there is no attempt {number}")
+
+
+def launch_of(job: Job, number: int | None, node: str | None) -> Launch | None:
+    """By default, on the attempt's first node."""
+    attempt = attempt_of(job, number)
+    launches = list(attempt.launches.all()) if attempt else []
+    # A node that an elastic job lost and got back has had two launches.
+    for launch in reversed(launches) if node else launches:
+        if not node or launch.node.name.lower() == node.lower():
+            return launch
+    if launches:
+        raise Http404(
+            f"node: {attempt} ran on {', '.join(launch.node.name for launch in launches)}; name one of those"
+        )
+    return None
+
+
+def files_of(job: Job, number: int | None, checkpoint: bool = False) -> QuerySet[Artifact]:
+    attempt = attempt_of(job, number)
+    launches = [launch.pk for launch in attempt.launches.all()] if attempt else []
+    return Artifact.objects.filter(launch__in=launches, area="checkpoint" if checkpoint else "output")

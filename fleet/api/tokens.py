@@ -1,0 +1,90 @@
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.utils import timezone
+from ninja import Query, Router, Status
+from pydantic import Field
+
+import gpufleet
+from fleet.accounts import audit, tokens, users
+from fleet.accounts.auth import person
+from fleet.accounts.models import Token, User
+from fleet.core.errors import find
+from fleet.core.pagination import Paging, responses
+from gpufleet import schemas
+from gpufleet.errors import InvalidInput
+from gpufleet.fields import Line, Seconds, Strict
+
+router = Router(tags=["account"])
+MAX_TOKEN_LIFE_S = 366 * 86400
+
+
+class TokenRequest(Strict):
+    name: Line = Field(min_length=1, description="What it is for.")
+    expires_in: Seconds = Field(90 * 86400, description="A year at most, except for an admin.")
+
+
+class OwnChanges(Strict):
+    email: users.Email | None = Field(None, description="Empty to remove it.")
+
+
+def tokens_of(user: User) -> QuerySet[Token]:
+    return user.tokens.filter(kind=Token.Kind.API)
+
+
+@router.get("/me", response=responses(schemas.Identity))
+def get_me(request: HttpRequest) -> schemas.Identity:
+    user = person(request)
+    return schemas.Identity(
+        username=user.username,
+        admin=user.is_superuser,
+        role=user.role,
+        version=gpufleet.__version__,
+        server_time=timezone.now(),
+    )
+
+
+@router.post("/login-links", response=responses(schemas.LoginLink, 201))
+def create_login_link(request: HttpRequest) -> Status[schemas.LoginLink]:
+    """A link that logs a browser in as you, once."""
+    audit.record(person(request), "Made a login link for themselves")
+    return Status(201, schemas.LoginLink(url=tokens.login_url(request, person(request))))
+
+
+@router.patch("/me", response=responses(schemas.Person))
+def change_me(request: HttpRequest, body: OwnChanges) -> schemas.Person:
+    users.change(person(request), person(request), users.Changes(email=body.email))
+    return users.show(person(request))
+
+
+@router.get("/tokens", response=responses(schemas.Page[schemas.Token]))
+def list_tokens(request: HttpRequest, query: Query[Paging]) -> dict[str, Any]:
+    """Your own."""
+    return query.page(
+        tokens_of(person(request)), lambda row: schemas.Token.model_validate(row, from_attributes=True)
+    )
+
+
+@router.post("/tokens", response=responses(schemas.NewToken, 201))
+def create_token(request: HttpRequest, body: TokenRequest) -> Status[schemas.NewToken]:
+    user, now = person(request), timezone.now()
+    if body.expires_in < 1 or (body.expires_in > MAX_TOKEN_LIFE_S and not user.is_superuser):
+        raise InvalidInput(("expires_in", "must be from 1s to 366d"))
+    secret = tokens.issue_token(user, body.name[:100], now + timedelta(seconds=body.expires_in))
+    row = user.tokens.get(digest=tokens.digest_of(secret))
+    audit.record(user, f"Made the token {row.name}")
+    shown = schemas.Token.model_validate(row, from_attributes=True)
+    return Status(201, schemas.NewToken(**shown.model_dump(), token=secret))
+
+
+@router.delete("/tokens/{token_id}", response=responses(None, 204))
+def revoke_token(request: HttpRequest, token_id: int) -> Status[None]:
+    """One of yours. An admin may revoke anyone's."""
+    user = person(request)
+    rows = Token.objects.all() if user.is_superuser else tokens_of(user)
+    token = find(rows, f"You have no token {token_id}. `gpufleet tokens` lists them.", pk=token_id)
+    audit.record(user, f"Revoked the token {token}")
+    token.delete()
+    return Status(204, None)

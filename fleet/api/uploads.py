@@ -1,0 +1,87 @@
+from pathlib import Path
+from typing import Annotated
+
+from django.conf import settings
+from django.http import HttpRequest
+from ninja import Field, Query, Router, Schema, Status
+
+from fleet.accounts.auth import member, person
+from fleet.core import blobs, resumable
+from fleet.core.errors import Refusal
+from fleet.core.locking import exclusive
+from fleet.core.pagination import responses
+from fleet.jobs.models import Upload
+from gpufleet import packing, schemas
+from gpufleet.errors import InvalidInput
+from gpufleet.fields import Strict, Text
+from gpufleet.spec import UPLOAD_PREFIX
+
+router = Router(tags=["uploads"])
+
+
+class Listing(Strict):
+    sizes: dict[Text, Annotated[int, Field(ge=0)]] = Field(
+        max_length=100_000, description="Each file's bytes, by its path in the folder."
+    )
+    ignore_files: dict[Text, Annotated[Text, Field(max_length=100_000)]] = Field(
+        {}, description="The text of each .gitignore and .gpufleetignore."
+    )
+
+
+class Selection(Schema):
+    paths: list[str]
+
+
+@router.post("/uploads/selection", response=responses(Selection))
+def select_code(request: HttpRequest, body: Listing) -> Selection:
+    """Which files of a folder belong in its archive. 422 if it is too large."""
+    member(request)
+    return Selection(paths=packing.select(body.sizes, body.ignore_files))
+
+
+@router.post("/uploads", response=responses(schemas.Upload, 201), openapi_extra={"requestBody": blobs.BINARY})
+def upload(request: HttpRequest) -> Status[schemas.Upload]:
+    """The body is the file: a tar archive of code, or a data set. A form with one file works too."""
+    member(request)
+    if request.content_type == "multipart/form-data":
+        blobs.body_length(request, settings.MAX_UPLOAD_BYTES)
+        if len(request.FILES) != 1:
+            raise InvalidInput(("body", "must hold exactly one file; or send the file itself as the body"))
+        blocks = request.FILES.getlist(next(iter(request.FILES)))[0].chunks()
+    else:
+        blocks = blobs.body_blocks(request, settings.MAX_UPLOAD_BYTES)
+    with blobs.received(blocks) as arrival:
+        return Status(201, _register_upload(request, *arrival))
+
+
+@router.get("/uploads/resumable", response=responses(resumable.Received))
+def get_upload_progress(request: HttpRequest, whole: Query[resumable.Whole]) -> resumable.Received:
+    """How much of this file the server has from you."""
+    return resumable.received(f"user-{person(request).pk}", whole, _has_uploaded(request, whole))
+
+
+@router.put(
+    "/uploads/resumable", response=responses(schemas.Upload, 201), openapi_extra={"requestBody": blobs.BINARY}
+)
+def resume_upload(request: HttpRequest, rest: Query[resumable.Rest]) -> Status[schemas.Upload]:
+    """The body is the file from `offset` on. What arrives before a break is kept for a day."""
+    member(request)
+    arrived = None
+    if not (rest.offset == rest.size and _has_uploaded(request, rest)):
+        arrived = resumable.receive(request, f"user-{person(request).pk}", rest, settings.MAX_UPLOAD_BYTES)
+    return Status(201, _register_upload(request, arrived, rest.sha256, rest.size))
+
+
+def _has_uploaded(request: HttpRequest, whole: resumable.Whole) -> bool:
+    return Upload.objects.filter(pk=whole.sha256, size_bytes=whole.size, uploaders=person(request)).exists()
+
+
+def _register_upload(request: HttpRequest, arrived: Path | None, sha256: str, size: int) -> schemas.Upload:
+    # Under the lock, so that retention can't delete the file just before its row is there.
+    with exclusive():
+        if arrived:
+            blobs.keep(arrived, sha256)
+        elif not blobs.blob_path(sha256).exists():
+            raise Refusal("offset: the server no longer has this file; send it from the start")
+        Upload.register(sha256, size, person(request))
+    return schemas.Upload(ref=UPLOAD_PREFIX + sha256, sha256=sha256, size_bytes=size)

@@ -1,0 +1,1 @@
+"""The nodes together with what runs on them."""

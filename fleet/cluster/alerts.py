@@ -1,0 +1,86 @@
+"""What needs an admin's attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from django.utils import timezone
+
+from fleet.cluster.node_state import CardView, NodeView, once_per_view
+from gpufleet.states import NodeState
+from gpufleet.units import show_duration, show_size
+
+# Less than this is what a desktop takes.
+FOREIGN_FROM_MB = 1024
+LOW_DISK_MB = 2048
+
+
+@dataclass(frozen=True)
+class Concern:
+    node: str
+    serious: bool
+    what: str
+    remedy: str
+
+
+def concerns(fleet: list[NodeView]) -> list[Concern]:
+    # An offline node's view stays the same, while the length of its silence does not.
+    found = [one for view in fleet for one in (_kept(view) if view.node.online else _concerns(view))]
+    return sorted(found, key=lambda concern: not concern.serious)
+
+
+def _concerns(view: NodeView) -> list[Concern]:
+    return [Concern(view.node.name, *concern) for concern in _of_node(view)]
+
+
+_kept = once_per_view(_concerns)
+
+
+def _of_node(view: NodeView) -> Iterator[tuple[bool, str, str]]:
+    node = view.node
+    if view.state == NodeState.OFFLINE:
+        if node.last_seen_at:
+            silent = show_duration((timezone.now() - node.last_seen_at).total_seconds())
+            jobs = f" It keeps its {view.jobs} job(s)." if view.launches else ""
+            yield True, f"Offline for {silent}: {view.reason}.{jobs}", "Check the host and its worker."
+        return
+    if view.state == NodeState.UNHEALTHY:
+        yield (
+            True,
+            view.reason,
+            "Run gpufleet doctor on it" + (", then uncordon it." if node.quarantine_reason else "."),
+        )
+    free_mb = view.reading.disk_free_mb if view.reading else None
+    if free_mb is not None and free_mb < LOW_DISK_MB:
+        how = "full" if view.disk_is_full else "nearly full"
+        yield view.disk_is_full, f"Its disk is {how}: {show_size(free_mb)} free.", "Free some space."
+    for card in view.cards:
+        yield from _of_card(card)
+    if view.differences:
+        yield (
+            False,
+            f"Not as declared: {'; '.join(view.differences)}.",
+            "Check the host, or correct the inventory.",
+        )
+
+
+def _of_card(card: CardView) -> Iterator[tuple[bool, str, str]]:
+    name = f"Card {card.gpu.index}"
+    if card.problem:
+        yield True, f"{name} is {card.problem}.", "It takes no jobs until that clears."
+    if card.idle_s:
+        job, idle = card.reservations[0].launch.job, f"but has been idle for {show_duration(card.idle_s)}."
+        if job.is_hold:
+            yield False, f"{name} is held by {job.owner} (hold {job.pk}) {idle}", "Ask them to release it."
+        else:
+            yield (
+                False,
+                f"{name} is allocated to job {job.pk} {idle}",
+                f"Ask {job.owner} whether the job is stuck.",
+            )
+    if (card.foreign_mb or 0) > FOREIGN_FROM_MB and not card.gpu.unified:
+        holder = card.holder or "a process that can't be identified"
+        yield (
+            False,
+            f"{name}: {show_size(card.foreign_mb)} is held outside gpufleet, by {holder}.",
+            "It is left alone.",
+        )

@@ -1,0 +1,53 @@
+"""Adding up how much of a card each attempt holds, and how busy it keeps it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Any
+from uuid import UUID
+
+from django.utils import timezone
+
+from fleet.core import sql
+from fleet.inventory.models import WHOLE_CARD_PPM, Gpu, Node
+from fleet.jobs.models import Attempt, Launch, Reservation
+from gpufleet import wire
+from gpufleet.states import JobState, LaunchState
+
+
+def cards_in(held: Iterable[Reservation]) -> float:
+    return sum(one.ppm for one in held) / WHOLE_CARD_PPM
+
+
+def share_out(carrier: Launch) -> None:
+    """Call whenever a rider has come or gone. Those aboard split the carrier's room evenly from now on."""
+    if not (cards := cards_in(carrier.reservations.all())):
+        return
+    now, aboard = timezone.now(), set(carrier.riders.holding().values_list("attempts", flat=True))
+    for attempt in Attempt.objects.filter(launches__carrier=carrier, state=JobState.RUNNING):
+        Attempt.objects.filter(pk=attempt.pk).update(
+            earlier_card_s=attempt.card_seconds(now),
+            cards_since=now,
+            cards=cards / len(aboard) if attempt.pk in aboard else 0,
+        )
+
+
+def busyness(
+    node: Node, reading: wire.HostReading, launches: list[Launch], span_s: float
+) -> dict[UUID, dict[str, Any]]:
+    """For each running launch on cards, what to add to its attempts for a reading of `span_s`."""
+    busy = {
+        card.uuid: card.utilization_pct for card in reading.cards or () if card.utilization_pct is not None
+    }
+    running = [launch.pk for launch in launches if launch.state == LaunchState.RUNNING]
+    if not (busy and running and span_s):
+        return {}
+    uuids = {pk: uuid for pk, uuid in sql.values(Gpu, "pk", "uuid", node=node.pk) if uuid in busy}
+    shares: dict[UUID, list[float]] = defaultdict(list)
+    for launch_id, gpu_id in sql.values(Reservation, "launch", "gpu", launch=running):
+        if gpu_id in uuids:
+            shares[launch_id].append(min(1, max(0, busy[uuids[gpu_id]] / 100)))
+    return {
+        pk: {"read_s": sql.Plus(span_s), "busy_s": sql.Plus(span_s * fmean(found))}
+        for pk, found in shares.items()
+    }

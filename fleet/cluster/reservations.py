@@ -1,0 +1,54 @@
+"""Booking and releasing what launches hold. Call under the lock."""
+
+from fleet.cluster.node_state import CardView, NodeView
+from fleet.core import sql
+from fleet.inventory.models import WHOLE_CARD_PPM, Gpu
+from fleet.jobs.models import Launch, Reservation
+from gpufleet.states import NodeState
+from scheduler import Allocation, CardUse
+
+
+def cards_of(view: NodeView) -> dict[int, CardView]:
+    """By index. A card that vanished yields its index to the one that the driver now lists there."""
+    return {card.gpu.index: card for card in sorted(view.cards, key=lambda card: not card.gpu.missing)}
+
+
+def still_fits(view: NodeView, allocation: Allocation) -> bool:
+    """The plan was made outside the lock, so its choice is checked against the ledger as it is now."""
+    cards = cards_of(view)
+    ram_mb = allocation.ram_mb + sum(launch.ram_mb for launch in view.launches)
+    return (
+        view.state == NodeState.ONLINE
+        and view.has_slot
+        and view.reserved_cpus + allocation.cpus <= (view.cpus or 0) + 1e-6
+        and ram_mb <= (view.ram_mb or ram_mb)
+        and all(use.index in cards and _has_room(cards[use.index], use) for use in allocation.cards)
+    )
+
+
+def _has_room(card: CardView, use: CardUse) -> bool:
+    if card.unavailable or any(reservation.whole for reservation in card.reservations):
+        return False
+    return not card.reservations if use.whole else card.reserved_mb + use.reserved_mb <= (card.usable_mb or 0)
+
+
+def book(view: NodeView, launch: Launch, allocation: Allocation) -> None:
+    """The database refuses to book a card past its whole, whatever this code believes."""
+    view.launches.append(launch)
+    for use in allocation.cards:
+        card = cards_of(view)[use.index]
+        # Of the total, which unlike the usable share an admin can't change under a running job.
+        ppm = (
+            WHOLE_CARD_PPM if use.whole else use.reserved_mb * WHOLE_CARD_PPM // (card.gpu.vram_total_mb or 1)
+        )
+        sql.update(Gpu, {"pk": card.gpu.pk}, booked_ppm=sql.Plus(ppm))
+        card.reservations.append(
+            sql.insert(
+                Reservation(launch=launch, gpu=card.gpu, vram_mb=use.reserved_mb, ppm=ppm, whole=use.whole)
+            )
+        )
+
+
+def release(launch: Launch) -> None:
+    for gpu_id, ppm in sql.values(Reservation, "gpu", "ppm", launch=launch.pk):
+        sql.update(Gpu, {"pk": gpu_id}, booked_ppm=sql.Plus(-ppm), idle_since=None)

@@ -1,0 +1,194 @@
+"""Rows in the scheduler's terms, and its answers in ours."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict
+from functools import lru_cache
+from typing import Any
+
+import scheduler
+from fleet.cluster import reservations
+from fleet.cluster.node_state import FULL_DISK_MB, CardView, NodeView, once_per_view
+from fleet.jobs.models import Job, Launch
+from gpufleet import schemas, trainer_versions
+from gpufleet.spec import JobSpec
+from gpufleet.states import LaunchState, NodeState
+
+TRAINER = "the trainer"
+CURRENT_TRAINER = "an up-to-date worker"
+CONTAINERS = "Docker or Podman"
+HOLD = ("hold:",)
+_STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types", "labels", "node")
+
+
+def needs_of(spec: JobSpec) -> dict[str, str]:
+    """What a node must have, as labels."""
+    wanted = spec.environment
+    # An environment that is on the hosts already brings its own trainer.
+    trains = spec.kind in ("adapter", "ddp") and not (wanted and (wanted.venv or wanted.conda))
+    is_newer = bool(trainer_versions.newer_settings(spec.adapter))
+    return _as_labels(trains, is_newer, bool(wanted and wanted.image), spec.all_datasets)
+
+
+def _as_labels(trainer: bool, current: bool, containers: bool, datasets: Iterable[str]) -> dict[str, str]:
+    software = [*[TRAINER] * trainer, *[CURRENT_TRAINER] * current, *[CONTAINERS] * containers]
+    return dict.fromkeys([*software, *(f"the data set {name}" for name in datasets)], scheduler.HAS)
+
+
+def _labels_of(view: NodeView) -> dict[str, str]:
+    """A node that has not reported yet is taken to have all the software."""
+    facts = view.node.facts
+    is_current = trainer_versions.reported_in(facts) == trainer_versions.CURRENT
+    has = _as_labels(
+        facts.get("can_train", True), is_current, bool(facts.get("containers", True)), view.datasets
+    )
+    return {**has, **view.node.labels}
+
+
+def write_request(request: scheduler.Request) -> dict[str, Any]:
+    files = {"files": asdict(request.files)} if request.files != scheduler.Files() else {}
+    return {name: getattr(request, name) for name in _STORED} | files
+
+
+def read_request(stored: dict[str, Any]) -> scheduler.Request:
+    fields: dict[str, Any] = {**stored, "gpu_types": tuple(stored["gpu_types"])}
+    if "files" in stored:
+        fields["files"] = scheduler.Files(**stored["files"])
+    return scheduler.Request(**fields)
+
+
+def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
+    spec = job.parsed
+    command: str | tuple[str, ...] = (
+        tuple(spec.command) if isinstance(spec.command, list) else spec.command or ""
+    )
+    size: float | None = None
+    if job.is_hold:
+        command = HOLD
+    if spec.ddp and spec.ddp.entry:
+        command, size = ("ddp:" + spec.ddp.entry.replace("/", ":"),), spec.ddp.steps
+    if adapter := spec.adapter:
+        command = ("adapter:" + adapter.base_model.strip("/").replace("/", ":"),)
+        # A pair takes several times as long as an example, so the two methods' times are learned apart.
+        command = (f"dpo-{command[0]}",) if adapter.method == "dpo" else command
+        size = adapter.steps and adapter.steps * adapter.samples_per_step
+    return scheduler.Work(
+        user=job.owner.username,
+        project=spec.project,
+        name=spec.name,
+        command=command,
+        request=read_request(request or job.request),
+        time_limit_s=spec.time_limit,
+        size=size,
+    )
+
+
+def job_of(job: Job, work: scheduler.Work) -> scheduler.Job:
+    return scheduler.Job(
+        id=job.pk,
+        request=work.request,
+        user=work.user,
+        project=work.project,
+        # A hold runs nothing of its owner's, so it may go where only admins' jobs do.
+        admin=job.owner.is_superuser or job.is_hold,
+        priority=job.priority,
+        preemptible=job.parsed.preemptible,
+        submitted_s=job.submitted_at.timestamp(),
+        queued_s=job.queued_at.timestamp(),
+        time_limit_s=work.time_limit_s,
+    )
+
+
+def nodes_of(fleet: list[NodeView]) -> tuple[scheduler.Node, ...]:
+    return tuple(map(_node, fleet))
+
+
+@once_per_view
+def _node(view: NodeView) -> scheduler.Node:
+    return scheduler.Node(
+        name=view.node.name,
+        cpus=view.cpus,
+        ram_mb=view.ram_mb,
+        ram_available_mb=view.reading.ram_available_mb if view.reading else None,
+        cards=tuple(_card(card) for card in reservations.cards_of(view).values()),
+        slots=view.node.slots,
+        labels=_labels_of(view),
+        unavailable="" if view.state == NodeState.ONLINE else f"{view.state} ({view.reason.rstrip('.')})",
+        open_to=view.open_to,
+        disk_free_mb=_disk_free_mb(view),
+        models=frozenset(view.node.facts.get("models", ())),
+    )
+
+
+def _disk_free_mb(view: NodeView) -> int | None:
+    """Less the room at which the node would be cordoned, and what its jobs have yet to fetch."""
+    if view.reading is None or view.reading.disk_free_mb is None:
+        return None
+    starting = {launch.attempt for launch in view.launches if launch.state != LaunchState.RUNNING}
+    promised_mb = sum(read_request(attempt.request).files.disk_mb for attempt in starting)
+    return max(0, view.reading.disk_free_mb - FULL_DISK_MB - promised_mb)
+
+
+def _card(card: CardView) -> scheduler.Card:
+    gpu = card.gpu
+    return scheduler.Card(
+        index=gpu.index,
+        type=gpu.type,
+        total_mb=gpu.vram_total_mb,
+        usable_mb=card.usable_mb,
+        unified=gpu.unified,
+        speed=card.speed,
+        simulated=gpu.simulated,
+        # Others' use of unified memory is in the node's available RAM already.
+        foreign_mb=0 if gpu.unified else card.foreign_mb or 0,
+        holder=card.holder,
+        unavailable=card.unavailable,
+    )
+
+
+def allocation_of(view: NodeView, launch: Launch) -> scheduler.Allocation:
+    uses = tuple(
+        scheduler.CardUse(index, reservation.vram_mb, reservation.whole, card.used_by(reservation))
+        for index, card in reservations.cards_of(view).items()
+        for reservation in card.reservations
+        if reservation.launch_id == launch.pk
+    )
+    return scheduler.Allocation(view.node.name, uses, launch.cpus, launch.ram_mb, launch.ram_used_mb or 0)
+
+
+def simulated_cards(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, int | None]]:
+    return frozenset((node.name, card.index) for node in nodes for card in node.cards if card.simulated)
+
+
+def placement_of(
+    explanation: scheduler.Explanation, simulated: frozenset[tuple[str, int | None]]
+) -> schemas.Placement:
+    placement = schemas.Placement.model_validate(explanation, from_attributes=True)
+    for candidate in placement.candidates:
+        candidate.simulated = (candidate.node, candidate.gpu) in simulated
+        candidate.factors = {name: value for name, value in candidate.factors.items() if math.isfinite(value)}
+    return placement
+
+
+def waits_for(parents: list[int]) -> str:
+    return f"It waits for job {', '.join(map(str, parents))} to succeed." if parents else ""
+
+
+def real_card_types(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, str]]:
+    """The node and type of each card that is in service and not simulated."""
+    return frozenset(
+        (node.name, card.type)
+        for node in nodes
+        if not node.unavailable
+        for card in node.cards
+        if not card.simulated
+    )
+
+
+@lru_cache(maxsize=1024)
+def runs_simulated(request: scheduler.Request, real: frozenset[tuple[str, str]]) -> bool:
+    """Whether only pretend cards could take it. Their runs and those of real cards are learned from apart."""
+    return bool(request.gpus) and not any(
+        request.node in (None, node) and scheduler.type_matches(card_type, request.gpu_types)
+        for node, card_type in real
+    )

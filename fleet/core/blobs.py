@@ -1,0 +1,127 @@
+"""Streaming request bodies into the file store, and files out of it."""
+
+import errno
+import fcntl
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from django.conf import settings
+from django.core.files.storage import default_storage
+from django.http import FileResponse, HttpRequest, StreamingHttpResponse
+from django.utils.http import content_disposition_header
+
+from fleet.core.errors import LengthRequired, OutOfRange, TooLarge
+from gpufleet.errors import InvalidInput
+from gpufleet.files import sync_folder
+from gpufleet.units import MIB, show_bytes
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+BINARY = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+
+
+def stored(name: str) -> Path:
+    return Path(default_storage.path(name))
+
+
+def blob_path(sha256: str) -> Path:
+    return stored(f"blobs/{sha256[:2]}/{sha256}")
+
+
+def body_length(request: HttpRequest, limit: int) -> int:
+    if not request.headers.get("Content-Length"):
+        raise LengthRequired(
+            "Content-Length: is required, so that a cut-off upload can be told from a whole one"
+        )
+    length = int(request.headers["Content-Length"])
+    if length > limit:
+        raise TooLarge(f"body: is over {show_bytes(limit)}; put the data on the hosts and give its path")
+    return length
+
+
+def body_blocks(request: HttpRequest, limit: int) -> Iterator[bytes]:
+    left = body_length(request, limit)
+    while left:
+        if not (block := request.read(min(MIB, left))):
+            raise InvalidInput(("body", "ended before its Content-Length; send it again"))
+        left -= len(block)
+        yield block
+
+
+@contextmanager
+def received(blocks: Iterable[bytes]) -> Iterator[tuple[Path, str, int]]:
+    """A file with these bytes, safely on disk, for `keep`; with their SHA-256 and their number."""
+    incoming = stored("incoming")
+    incoming.mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256()
+    descriptor, name = tempfile.mkstemp(dir=incoming)
+    try:
+        with open(descriptor, "wb") as file:
+            for block in blocks:
+                digest.update(block)
+                file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+            size = file.tell()
+        yield Path(name), digest.hexdigest(), size
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+@contextmanager
+def nothing_deleted() -> Iterator[None]:
+    """For a backup, whose rows name files that the running server may be done with."""
+    with _deletion_lock() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
+def deleting() -> Iterator[bool]:
+    """Whether stored files may be deleted now."""
+    with _deletion_lock() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            may_delete = False
+        else:
+            may_delete = True
+        yield may_delete
+
+
+def _deletion_lock() -> IO[str]:
+    return open(settings.HOME / "deletion.lock", "a+")
+
+
+def keep(file: Path, sha256: str) -> None:
+    blob_path(sha256).parent.mkdir(parents=True, exist_ok=True)
+    os.replace(file, blob_path(sha256))
+    sync_folder(blob_path(sha256).parent)
+
+
+def send_blob(request: HttpRequest, sha256: str, filename: str) -> FileResponse:
+    """Always a download: a job's file must never be rendered as a page of this site."""
+    size = blob_path(sha256).stat().st_size
+    rest = re.fullmatch(r"bytes=([0-9]{1,18})-", request.headers.get("Range", ""))
+    start = int(rest[1]) if rest and request.headers.get("If-Range", f'"{sha256}"') == f'"{sha256}"' else 0
+    if start and start >= size:
+        raise OutOfRange(f"Range: the file has only {size} bytes")
+    file = blob_path(sha256).open("rb")
+    file.seek(start)
+    response = FileResponse(file, content_type="application/octet-stream", status=206 if start else 200)
+    response.block_size = MIB
+    response["Accept-Ranges"], response["ETag"] = "bytes", f'"{sha256}"'
+    if start:
+        response["Content-Range"] = f"bytes {start}-{size - 1}/{size}"
+    return as_download(response, filename)  # type: ignore[return-value]
+
+
+def as_download(response: StreamingHttpResponse, filename: str) -> StreamingHttpResponse:
+    printable = "".join(char if char.isprintable() else "_" for char in filename)
+    response["Content-Disposition"] = content_disposition_header(True, printable) or "attachment"
+    return response

@@ -1,0 +1,99 @@
+"""The one lock under which nodes, jobs and the ledger change."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+from django.db import OperationalError, connection, transaction
+from psycopg.errors import LockNotAvailable
+
+from fleet.core import sql
+
+_ADVISORY_KEY = 0x677075666C656574
+_EXCLUSIVE = f"SELECT pg_advisory_xact_lock({_ADVISORY_KEY})"
+_BESIDE = "SELECT set_config('lock_timeout', '50ms', true), set_config('synchronous_commit', 'off', true)"
+# After each statement, a thread waits for the interpreter if another is at work. The holder must not.
+USUAL_WAIT_S, _HOLDERS_WAIT_S = 0.0005, 0.00005
+# SQLite makes a waiting writer sleep and try again. Waiting here, it goes on the moment that it may.
+_sqlite_turn = threading.Lock()
+
+Finisher = Callable[[set[Any]], None]
+_unfinished: ContextVar[dict[Finisher, set[Any]] | None] = ContextVar("unfinished", default=None)
+
+
+def exclusive() -> AbstractContextManager[None]:
+    """A transaction that runs alone among its kind, so no order of row locks can deadlock.
+
+    These are all short, and do no network or bulk file work.
+    """
+    return _locked(_EXCLUSIVE)
+
+
+class InUse(Exception):
+    """Another transaction has one of the rows."""
+
+
+@contextmanager
+def beside() -> Iterator[None]:
+    """For readings, forecasts and other figures that change no state. A crash may lose the last of them.
+
+    On PostgreSQL it does not wait for the lock. It gives up on a row that is in use, so it can't deadlock.
+    """
+    try:
+        with _locked(_BESIDE):
+            yield
+    except OperationalError as error:
+        if isinstance(error.__cause__, LockNotAvailable):
+            raise InUse from None
+        raise
+
+
+def for_one_row() -> AbstractContextManager[None]:
+    """As `beside`, for a single statement on a single row. On PostgreSQL that needs no transaction."""
+    return nullcontext() if connection.vendor == "postgresql" else beside()
+
+
+def is_held() -> bool:
+    return _unfinished.get() is not None
+
+
+def before_commit(finish: Finisher, *items: object) -> None:
+    """Call `finish` once, last under this lock, with all the items given for it. With no lock, now."""
+    unfinished = _unfinished.get()
+    if unfinished is None:
+        finish(set(items))
+    else:
+        unfinished.setdefault(finish, set()).update(items)
+
+
+def given_for(finish: Finisher) -> set[Any]:
+    return (_unfinished.get() or {}).get(finish, set())
+
+
+@contextmanager
+def _locked(statement: str) -> Iterator[None]:
+    if is_held():
+        yield
+        return
+    on_postgresql = connection.vendor == "postgresql"
+    unfinished: dict[Finisher, set[Any]] = {}
+    with ExitStack() as held:
+        if not on_postgresql:
+            held.enter_context(_sqlite_turn)
+        held.callback(_unfinished.reset, _unfinished.set(unfinished))
+        with transaction.atomic():
+            # What runs after the commit may take the lock itself, so this goes first.
+            transaction.on_commit(held.close)
+            if on_postgresql:
+                with sql.cursor_of(connection) as cursor:
+                    cursor.execute(statement)
+            if statement == _EXCLUSIVE:
+                held.callback(sys.setswitchinterval, USUAL_WAIT_S)
+                sys.setswitchinterval(_HOLDERS_WAIT_S)
+            yield
+            if not transaction.get_rollback():
+                for finish, items in unfinished.items():
+                    finish(items)

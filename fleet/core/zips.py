@@ -1,0 +1,49 @@
+"""Sending stored files as one zip, made as it goes."""
+
+import zipfile
+from collections.abc import Iterator
+
+from django.http import StreamingHttpResponse
+
+from fleet.core.blobs import as_download, blob_path
+from gpufleet.units import MIB
+
+
+def send(blobs: dict[str, str], filename: str) -> StreamingHttpResponse:
+    """`blobs` gives each path's SHA-256."""
+    return as_download(StreamingHttpResponse(_blocks(blobs), content_type="application/zip"), filename)
+
+
+def _blocks(blobs: dict[str, str]) -> Iterator[bytes]:
+    pipe = _Pipe()
+    with zipfile.ZipFile(pipe, "w") as archive:
+        for path, sha256 in blobs.items():
+            # Some programs unpack a backslash as a folder's end.
+            entry = zipfile.ZipInfo.from_file(blob_path(sha256), path.replace("\\", "_"))
+            entry.external_attr = 0o644 << 16
+            with blob_path(sha256).open("rb") as source, archive.open(entry, "w") as target:
+                while block := source.read(MIB):
+                    target.write(block)
+                    yield pipe.take()
+    yield pipe.take()
+
+
+class _Pipe:
+    """Collects what zipfile writes. It can't seek, which makes zipfile stream."""
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+
+    def write(self, data: bytes) -> int:
+        self._blocks.append(data)
+        return len(data)
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def take(self) -> bytes:
+        data, self._blocks = b"".join(self._blocks), []
+        return data

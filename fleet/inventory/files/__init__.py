@@ -1,1 +1,0 @@
-"""Inventory files: reading, importing and exporting."""

@@ -1,0 +1,1 @@
+"""Importing and exporting the inventory as YAML, JSON or CSV."""

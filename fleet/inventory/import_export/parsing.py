@@ -1,0 +1,253 @@
+"""Reading an inventory file. YAML, JSON and CSV are told apart by content."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from fleet.inventory.import_export.schema import CardEntry, NodeEntry
+from gpufleet import textfiles
+from gpufleet.errors import InvalidInput, UserError
+from gpufleet.units import MIB
+
+MAX_BYTES = 4 * MIB
+MAX_NODES = 5000
+MAX_PROBLEMS = 200
+_ALIASES = {
+    "node": "name",
+    "cpu_cores": "cpus",
+    "slots": "max_adapters",
+    "address": "host",
+    "hostname": "host",
+    "gpu_count": "gpus",
+}
+# In a table, these columns describe each of the row's cards.
+_CARD_COLUMNS = {
+    "gpu_type": "type",
+    **{key: key for key in CardEntry.model_fields if key not in ("type", "uuid")},
+}
+# Other tools connect to their nodes. Our workers connect outward, so these are only kept as notes.
+_NOTED = ("transport", "user")
+_COLUMNS = {*NodeEntry.model_fields, *_CARD_COLUMNS, *_NOTED, "gpu_uuids"}
+_EMPTY = ("", "-", "n/a", "na", "#n/a", "null", "nan", "\u2014")
+
+_Rows = list[tuple[str, Any]]
+
+
+@dataclass
+class Inventory:
+    entries: dict[str, NodeEntry] = field(default_factory=dict)
+    """By where each stands in the file, such as "row 3"."""
+    notes: list[str] = field(default_factory=list)
+
+
+def read_inventory(raw: bytes) -> Inventory:
+    """Raises `InvalidInput` with every problem, each by row or node."""
+    if len(raw) > MAX_BYTES:
+        raise InvalidInput(("file", "is over 4 MiB; split it"))
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InvalidInput(("file", "is a workbook; save it as CSV"))
+    inventory = Inventory()
+    try:
+        text = textfiles.decode(raw)
+    except UserError:
+        text = textfiles.decode(raw.decode("cp1252", errors="replace").encode())
+        inventory.notes.append(
+            "The file is not UTF-8, so it was read as Windows-1252. Check its accented letters."
+        )
+    rows = _table_rows(text, inventory.notes)
+    rows = _document_rows(text) if rows is None else rows
+    if not rows:
+        raise InvalidInput(("file", "has no nodes; list at least one"))
+    if len(rows) > MAX_NODES:
+        raise InvalidInput(("file", f"has over {MAX_NODES} nodes; split it"))
+    problems: list[tuple[str, str]] = []
+    seen: dict[str, str] = {}
+    for where, row in rows:
+        try:
+            inventory.entries[where] = _entry(row)
+        except InvalidInput as error:
+            problems += [(where, f"{key}: {what}" if key else what) for key, what in error.problems]
+        problems += [(where, what) for what in _repeats(row, where, seen)]
+    if problems:
+        raise InvalidInput(*problems[:MAX_PROBLEMS])
+    return inventory
+
+
+def _key(text: object) -> str:
+    """`RAM (MB)` is `ram_mb`."""
+    key = textfiles.plain_key(re.sub(r"[()\[\]]", " ", str(text))).replace("_mib", "_mb")
+    return _ALIASES.get(key, key)
+
+
+def _table_rows(text: str, notes: list[str]) -> _Rows | None:
+    """None if the text is not a table: a table has a header with `name` in its first lines."""
+    if re.match(r"\s*[\[{]", text) or re.search(
+        r"""^["']?nodes["']?\s*:""", text, re.IGNORECASE | re.MULTILINE
+    ):
+        return None
+    lines = text.split("\n")
+    for skipped, line in enumerate(lines[:50]):
+        for delimiter in ",;\t|":
+            header = [
+                _key(cell)
+                for cell in next(
+                    csv.reader([line[:5000].replace("\0", "")], delimiter=delimiter, skipinitialspace=True),
+                    [],
+                )
+            ]
+            known = [key for key in header if key in _COLUMNS]
+            if "name" in header and (len(known) > 1 or not any(other in line for other in ",;\t|")):
+                return _rows_under(header, "\n".join(lines[skipped + 1 :]), delimiter, skipped + 1, notes)
+    return None
+
+
+def _rows_under(header: list[str], text: str, delimiter: str, header_row: int, notes: list[str]) -> _Rows:
+    if twice := next((key for key in header if key and header.count(key) > 1), None):
+        raise InvalidInput((f"row {header_row}", f"the column {twice} stands twice; keep one"))
+    for key in header:
+        if key and key not in _COLUMNS:
+            advice = NodeEntry.advice_for(key) if key not in ("vram", "vram_gb") else "did you mean vram_mb?"
+            if advice.startswith("did you mean") and len(key) > 2:
+                raise InvalidInput(
+                    (f"row {header_row}", f"{key!r:.60} is an unknown column; {advice} Rename or remove it")
+                )
+            notes.append(f"The column {key!r:.60} is not one of ours, and was left out.")
+    rows: _Rows = []
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for number, raw_cells in enumerate(reader, start=header_row + 1):
+            cells = [_cell(cell) for cell in raw_cells]
+            if not any(cells) or cells[0].startswith("#") or [_key(cell) for cell in cells] == header:
+                continue
+            row = {
+                key: cell
+                for key, cell in zip(header, cells, strict=False)
+                if key in _COLUMNS and cell.lower() not in _EMPTY
+            }
+            if row.get("name", "").lower().rstrip(":") in ("total", "totals", "sum"):
+                notes.append(f"Row {number} is a row of totals, and was left out.")
+                continue
+            rows.append((f"row {number}", _TooWide() if any(cells[len(header) :]) else row))
+    except csv.Error as error:
+        raise InvalidInput(
+            (f"row {header_row + reader.line_num}", f"is not valid CSV ({error}); check its quotes")
+        ) from None
+    return rows
+
+
+class _TooWide:
+    """A row with more cells than the header."""
+
+
+def _cell(text: str) -> str:
+    text = text.strip().strip("\u200b\ufeff")
+    # Spreadsheets, and our own export, put an apostrophe before text that looks like a formula.
+    return text[1:] if re.match(r"'[=+\-@0-9]", text) else text
+
+
+def _document_rows(text: str) -> _Rows:
+    try:
+        document = textfiles.with_plain_keys(textfiles.load_document(text))
+    except UserError as error:
+        raise InvalidInput(("file", f"{error}. A CSV file needs a header row with a name column")) from None
+    listed = isinstance(document, dict) and "nodes" in document
+    nodes = document["nodes"] if listed else document
+    if nodes is None:
+        return []
+    if not isinstance(nodes, list):
+        raise InvalidInput(
+            ("file", "has no nodes; give YAML or JSON with a list under `nodes`, or CSV with a name column")
+        )
+    rows: _Rows = []
+    for number, node in enumerate(nodes, start=1):
+        if not isinstance(node, dict):
+            rows.append((f"node {number}", node))
+            continue
+        row = {_key(key): value for key, value in node.items()}
+        if listed and isinstance(row.get("gpus") or [], list):
+            # In a cluster file, a node runs one job at a time unless it says otherwise.
+            row["max_adapters"] = row.get("max_adapters", 1)
+        name = row.get("name")
+        rows.append(
+            (
+                f"node {number} ({name!a:.70})".replace("'", "")
+                if isinstance(name, str)
+                else f"node {number}",
+                row,
+            )
+        )
+    return rows
+
+
+def _entry(row: Any) -> NodeEntry:
+    if isinstance(row, _TooWide):
+        raise InvalidInput(
+            ("", "has more cells than the header; put quotes around a cell that holds the separator")
+        )
+    if isinstance(row, dict):
+        row = dict(row)
+        if noted := [f"{key}: {value}" for key in _NOTED if isinstance(value := row.pop(key, None), str)]:
+            row["notes"] = "\n".join([*noted, *([row["notes"]] if isinstance(row.get("notes"), str) else [])])
+        if isinstance(row.get("gpus"), list):
+            row["gpus"] = [_card_keys(card) for card in row["gpus"][:257]]
+        else:
+            _expand_cards(row)
+    try:
+        return NodeEntry.model_validate(row)
+    except ValidationError as error:
+        problems = InvalidInput.from_pydantic(error.errors()).problems
+        # A table's row describes all of its cards at once, so one mistake would be told for each.
+        said = {(re.sub(r"^gpus\.[0-9]+\.", "", key), what): None for key, what in problems}
+        raise InvalidInput(*said) from None
+
+
+def _card_keys(card: Any) -> Any:
+    return (
+        {_CARD_COLUMNS.get(_key(key), _key(key)): value for key, value in card.items()}
+        if isinstance(card, dict)
+        else card
+    )
+
+
+def _expand_cards(row: dict[str, Any]) -> None:
+    """Turn a count of cards and their shared columns into a list of cards."""
+    card = {
+        key: value for column, key in _CARD_COLUMNS.items() if (value := row.pop(column, None)) is not None
+    }
+    uuids = _uuids(row)
+    row.pop("gpu_uuids", None)
+    count = row.pop("gpus", None)
+    if count is None and not card:
+        return
+    if not isinstance(count, str | int | float) or not (
+        match := re.fullmatch(r"([0-9]{1,3})([.,]0+)?", str(count))
+    ):
+        raise InvalidInput(("gpus", "must be the number of cards, such as 2, or a list of cards"))
+    if uuids and len(uuids) != int(match[1]):
+        raise InvalidInput(("gpu_uuids", f"names {len(uuids)} cards, but gpus is {match[1]}; correct one"))
+    row["gpus"] = [{**card, **({"uuid": uuids[index]} if uuids else {})} for index in range(int(match[1]))]
+
+
+def _uuids(row: dict[str, Any]) -> list[str]:
+    if isinstance(cards := row.get("gpus"), list):
+        found = (_card_keys(card).get("uuid") for card in cards[:257] if isinstance(card, dict))
+        return [uuid for uuid in found if isinstance(uuid, str) and uuid]
+    listed = row.get("gpu_uuids")
+    return re.findall(r"[^\s;,|]+", listed) if isinstance(listed, str) else []
+
+
+def _repeats(row: Any, where: str, seen: dict[str, str]) -> list[str]:
+    if not isinstance(row, dict):
+        return []
+    names = [row["name"]] if isinstance(row.get("name"), str | int) else []
+    said = []
+    for kind, value in [*(("name", name) for name in names), *(("GPU UUID", uuid) for uuid in _uuids(row))]:
+        key = f"{kind} {value}".lower()
+        if key in seen:
+            said.append(f"the {kind} {value!a:.70} is repeated from {seen[key]}; each must be unique")
+        seen.setdefault(key, where)
+    return said

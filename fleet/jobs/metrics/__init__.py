@@ -1,0 +1,1 @@
+"""Reading a job's metrics and progress from what it writes."""

@@ -1,1 +1,0 @@
-"""The bridge between the database and the pure scheduler."""

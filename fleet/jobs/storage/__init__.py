@@ -1,0 +1,1 @@
+"""A job's files on the server: uploads, logs and artifacts."""

@@ -1,0 +1,96 @@
+"""Checking the uploads that a job names."""
+
+import lzma
+import os
+import tarfile
+import zlib
+
+from django.db.models import TextField
+from django.db.models.functions import Cast
+from django.utils import timezone
+
+from fleet.accounts.models import User
+from fleet.core import sql
+from fleet.core.blobs import blob_path
+from fleet.jobs.models import Job, Upload
+from gpufleet import adapter_files
+from gpufleet.adapter_spec import HUB_PREFIX, AdapterSpec, is_hub_name
+from gpufleet.errors import InvalidInput
+from gpufleet.spec import DATASET_PREFIX, JobSpec, upload_digest
+from gpufleet.units import MIB
+
+# A request must not take minutes. The trainer checks the rest as it reads, and so does the CLI.
+CHECKED_CHARS = 256 * MIB
+READINGS_KEPT = 100
+
+
+def check(owner: User, spec: JobSpec) -> None:
+    if spec.code is not None:
+        _check_code(_upload(owner, "code", spec.code), spec.environment.recipe if spec.environment else None)
+    for setting, source in spec.adapter_files:
+        if setting == "chat_template" and source.startswith(HUB_PREFIX):
+            raise InvalidInput(
+                ("adapter.chat_template", "can't come from the Hub; download it, and give that")
+            )
+        on_the_hosts = source.startswith(("/", HUB_PREFIX, DATASET_PREFIX)) or spec.code or spec.workdir
+        if spec.adapter and (upload_digest(source) is not None or not on_the_hosts):
+            upload = _upload(owner, f"adapter.{setting}", source)
+            _check_file(upload, spec.file_names.get(source, ""), setting, spec.adapter)
+
+
+def renew(spec: JobSpec) -> None:
+    """Call under the lock, as a job joins the queue. Retention may have taken what it names."""
+    for digest, field in spec.uploads.items():
+        if not sql.update(Upload, {"pk": digest}, used_at=timezone.now()):
+            raise InvalidInput(
+                (field, "its upload was deleted after long disuse; submit it again from its files")
+            )
+
+
+def _check_code(upload: Upload, recipe: str | None) -> None:
+    wanted = os.path.normpath(recipe) if recipe and not recipe.startswith("/") else None
+    if (reading := ["code", wanted]) in upload.readable_as:
+        return
+    try:
+        with tarfile.open(blob_path(upload.pk)) as tar:
+            found = wanted is None or any(os.path.normpath(member.name) == wanted for member in tar)
+    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError):
+        raise InvalidInput(("code", "that upload is not a tar archive; upload a .tar or .tar.gz")) from None
+    if not found:
+        advice = "give its path within that folder, and see that no ignore file lists it"
+        raise InvalidInput(("environment", f"the code has no {wanted}; {advice}"))
+    upload.readable_as.append(reading)
+    upload.save(update_fields=["readable_as"])
+
+
+def _upload(owner: User, field: str, reference: str) -> Upload:
+    usable = Upload.objects if owner.is_superuser else owner.uploads
+    upload = Upload.objects.filter(pk=upload_digest(reference)).first()
+    if upload and not (usable.filter(pk=upload.pk).exists() or _is_used_in_their_projects(owner, upload.pk)):
+        upload = None
+    if upload is None:
+        other = ", or an absolute path on the hosts" if field != "code" else ""
+        advice = f"give the ref that POST /api/v1/uploads returns{other}; `gpufleet submit` uploads for you"
+        if field.endswith("dataset") and is_hub_name(reference):
+            advice = f"for a data set on the Hub, write {HUB_PREFIX}{reference}"
+        raise InvalidInput((field, f"{reference!r:.80} is not an upload of yours, or has expired; {advice}"))
+    return upload
+
+
+def _is_used_in_their_projects(person: User, digest: str) -> bool:
+    """Search the specs' text first, as a list of data sets has no lookup that every database knows."""
+    jobs = Job.objects.filter(project__in=list(person.project_roles)).annotate(text=Cast("spec", TextField()))
+    return any(digest in job.parsed.uploads for job in jobs.filter(text__contains=digest).iterator())
+
+
+def _check_file(upload: Upload, name: str, setting: str, settings: AdapterSpec) -> None:
+    if (reading := adapter_files.check_key(name, setting, settings)) in upload.readable_as:
+        return
+    try:
+        adapter_files.check_file(blob_path(upload.pk), name, setting, settings, CHECKED_CHARS)
+    except InvalidInput as error:
+        places = ((", ".join(filter(None, [name, where])), what) for where, what in error.problems)
+        said = (f"{place}: {what}" if place else what for place, what in places)
+        raise InvalidInput(*((f"adapter.{setting}", text) for text in said)) from None
+    upload.readable_as = [*upload.readable_as[-READINGS_KEPT:], reading]
+    upload.save(update_fields=["readable_as"])

@@ -1,0 +1,239 @@
+"""A launch: from its claim to its end, and stopping it on the way."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.utils import timezone
+
+from fleet.accounts import audit
+from fleet.accounts.models import User
+from fleet.cluster import gpu_accounting, reservations
+from fleet.core import sql
+from fleet.core.errors import Gone, Refusal
+from fleet.core.locking import exclusive
+from fleet.inventory import invalidation
+from fleet.jobs.models import Attempt, Job, Launch
+from fleet.jobs.models.launches import LIVE, launch_ids_of
+from fleet.lifecycle.jobs import QUEUED, RUNNING, cancel_descendants, conclude, end_job, record
+from fleet.messaging import publisher
+from gpufleet import trainer_versions, wire
+from gpufleet.states import JobState, LaunchState, Reason
+
+
+def claim(launch: Launch, nonce: str) -> None:
+    """Hand a launch to one worker folder, for good. This is why no launch runs twice."""
+    with exclusive():
+        if not _advance(launch, LaunchState.PREPARING, nonce=nonce):
+            launch.refresh_from_db()
+        elif trainer_versions.reported_in(launch.node.facts) == trainer_versions.FIRST:
+            _warn_of_an_older_trainer(launch)
+    if launch.state == LaunchState.ENDED:
+        raise Gone("This launch has ended.")
+    if launch.nonce != nonce:
+        raise Refusal("The worker has lost its record of this launch, so how it ended is unknown.")
+
+
+def _warn_of_an_older_trainer(launch: Launch) -> None:
+    if not launch.base_key and launch.job.kind == "adapter":
+        flaw = "which ignores tools, reasoning, history, weights and labels in rows, and sends no examples"
+        record(
+            launch.job.pk, "notice", f"{launch.node} has an older trainer, {flaw}. An admin can upgrade it."
+        )
+
+
+def cancel(job: Job, by: User) -> None:
+    """A running job ends once its processes are gone. An ended one stays as it is."""
+    detail = f"Cancelled by {by}."
+    with exclusive():
+        if end_job(job.pk, QUEUED, JobState.CANCELLED, Reason.CANCELLED, detail):
+            cancel_descendants(Job.objects.get(pk=job.pk))
+        elif Job.objects.filter(pk=job.pk, state=RUNNING, cancel_requested=False).update(
+            cancel_requested=True
+        ):
+            stop(job.pk, Reason.CANCELLED, detail)
+        else:
+            return
+        audit.record(by, f"Cancelled job {job.pk}")
+
+
+def stop(job_id: int, reason: Reason, detail: str) -> None:
+    """Ask a job's running attempt to stop, with its grace."""
+    with exclusive():
+        launches = list(
+            Launch.objects.live().filter(attempts__job=job_id, attempts__state=RUNNING, stop_reason="")
+        )
+        if launches:
+            record(job_id, "stopping", f"Stopping. {detail}")
+        for launch in launches:
+            _stop_launch(launch, reason, detail)
+
+
+def drain(launch: Launch, detail: str) -> None:
+    """An elastic job gives up just this node, if it can spare one."""
+    with exclusive():
+        staying = launch.attempt.launches.holding().filter(stop_reason="").exclude(pk=launch.pk).count()
+        if launch.is_dispensable and staying >= (launch.job.parsed.min_nodes or 0):
+            _stop_launch(launch, Reason.DRAINED, detail)
+        else:
+            stop(launch.job.pk, Reason.DRAINED, detail)
+
+
+def preempt(job_id: int, detail: str) -> None:
+    """A carrier's room is free only once all its riders have gone."""
+    with exclusive():
+        carriers = Launch.objects.holding().filter(attempts__job=job_id).values("carrier")
+        fellows = Attempt.objects.filter(launches__carrier__in=carriers, state=RUNNING)
+        for victim in {job_id, *fellows.values_list("job", flat=True)}:
+            stop(victim, Reason.PREEMPTED, detail)
+
+
+def _stop_launch(launch: Launch, reason: Reason, detail: str) -> None:
+    if (
+        not Launch.objects.live()
+        .filter(pk=launch.pk, stop_reason="")
+        .update(stop_reason=reason, stop_detail=detail)
+    ):
+        return
+    invalidation.touch(launch.node_id)
+    if not take_back(launch, reason, detail):
+        publisher.send(wire.STOP_TASK, launch)
+
+
+def take_back(launch: Launch, reason: Reason, detail: str) -> bool:
+    """End a launch that no worker has claimed. It has not run, and now it never can."""
+    with exclusive():
+        launch.refresh_from_db()
+        if launch.state != LaunchState.PENDING:
+            return False
+        ending = wire.Ending(reason=reason, detail=detail)
+        exited(launch, ending)
+        ended(launch)
+    return True
+
+
+def started(launch: Launch, age_s: float) -> None:
+    with exclusive():
+        if not _advance(launch, LaunchState.RUNNING):
+            return
+        attempt = launch.attempt
+        at = max(attempt.placed_at, timezone.now() - timedelta(seconds=age_s))
+        if sql.update(
+            Attempt, {"pk": launch.attempt_ids, "state": RUNNING, "started_at": None}, started_at=at
+        ):
+            sql.update(Job, {"pk": attempt.job_id, "started_at": None}, started_at=at)
+            _touch_nodes_of(attempt)
+            record(attempt.job_id, "started", f"Attempt {attempt.number} started on {launch.node}.")
+
+
+def exited(launch: Launch, ending: wire.Ending) -> None:
+    """The launch's processes are gone, so its cards are free. Its log and files may still be on their way."""
+    with exclusive():
+        if not _advance(
+            launch,
+            LaunchState.EXITED,
+            reason=ending.reason,
+            exit_code=ending.exit_code,
+            stuck="",
+            exited_at=timezone.now(),
+        ):
+            return
+        reservations.release(launch)
+        if launch.carrier:
+            gpu_accounting.share_out(launch.carrier)
+        invalidation.touch(launch.node_id, plan=True)
+        _part_company(launch, ending)
+        if launch.abandoned:
+            return
+        if ending.duration_s is not None and launch.rank == 0:
+            sql.update(Attempt, {"pk": launch.attempt_ids, "state": RUNNING}, duration_s=ending.duration_s)
+        if ending.reason != Reason.COMPLETED:
+            # A job that fails while it is being stopped has been stopped.
+            reason = Reason(launch.stop_reason or ending.reason)
+            _blame(launch, reason, launch.stop_detail or ending.detail, ending.exit_code)
+        elif launch.rank == 0 and not launch.base_key and launch.job.parsed.min_nodes:
+            for spare in launch.attempt.launches.holding().filter(rank__gte=launch.attempt.request["nodes"]):
+                _stop_launch(spare, Reason.COMPLETED, "")
+
+
+def _part_company(launch: Launch, ending: wire.Ending) -> None:
+    """A carrier stops after its last rider, and riders stop with their carrier, for its reason."""
+    if launch.carrier and not launch.carrier.riders.holding().exists():
+        _stop_launch(launch.carrier, Reason.COMPLETED, "")
+    for rider in launch.riders.holding() if launch.base_key else ():
+        reason = Reason.SUPERVISOR_LOST if ending.reason == Reason.COMPLETED else ending.reason
+        _stop_launch(rider, reason, ending.detail)
+
+
+def ended(launch: Launch) -> None:
+    """The server has all that the launch produced."""
+    with exclusive():
+        if _advance(launch, LaunchState.ENDED):
+            _settle(launch)
+
+
+def fail_results(launch: Launch, reason: Reason, detail: str) -> None:
+    """The launch exited 0, but what it produced is no good."""
+    with exclusive():
+        _blame(launch, reason, detail, launch.exit_code)
+
+
+def abandon(launch: Launch, detail: str) -> None:
+    """Stop waiting for a silent node. The launch keeps its cards until the node says that it is gone."""
+    with exclusive():
+        if take_back(launch, Reason.HANDED_BACK, detail):
+            return
+        if Launch.objects.live().filter(pk=launch.pk, abandoned=False).update(abandoned=True):
+            Launch.objects.filter(pk=launch.pk, stop_reason="").update(
+                stop_reason=Reason.NODE_LOST, stop_detail=detail
+            )
+            invalidation.touch(launch.node_id)
+            _blame(launch, Reason.NODE_LOST, detail, None)
+            _settle(launch)
+
+
+def write_off(launch: Launch) -> None:
+    """End a launch whose node will never report again."""
+    with exclusive():
+        abandon(launch, f"{launch.node} was retired.")
+        launch.refresh_from_db()
+        exited(launch, wire.Ending(reason=Reason.NODE_LOST))
+        ended(launch)
+
+
+def _advance(launch: Launch, state: LaunchState, **fields: Any) -> bool:
+    earlier = list(LaunchState)[: state.order]
+    if not sql.update(Launch, {"pk": launch.pk, "state": earlier}, state=state, **fields):
+        return False
+    invalidation.touch(launch.node_id)
+    for name, value in {"state": state, **fields}.items():
+        setattr(launch, name, value)
+    return True
+
+
+def _blame(launch: Launch, reason: Reason, detail: str, exit_code: int | None) -> None:
+    """Keep the first cause, and stop the rest of the gang."""
+    if launch.is_dispensable:
+        if launch.stop_reason in ("", Reason.NODE_LOST, Reason.DRAINED):
+            record(launch.job.pk, "notice", f"It lost its part on {launch.node}. {detail}")
+        return
+    for attempt in launch.attempts.filter(state=RUNNING, reason=""):
+        peers = list(attempt.launches.exclude(pk=launch.pk))
+        named = f"On {launch.node}: {detail}" if peers and not launch.stop_reason else detail
+        Attempt.objects.filter(pk=attempt.pk).update(reason=reason, detail=named, exit_code=exit_code)
+        for peer in peers:
+            _stop_launch(peer, Reason.PEER_FAILED, f"Its part on {launch.node} ended.")
+
+
+def _settle(launch: Launch) -> None:
+    """Conclude each of the launch's attempts that waits for no other launch."""
+    for attempt in sql.select(Attempt, pk=launch.attempt_ids, state=RUNNING):
+        if not sql.exists(Launch, pk=launch_ids_of(attempt.pk), state=LIVE, abandoned=False):
+            attempt.job = sql.get(Job, attempt.job_id)
+            conclude(attempt)
+            _touch_nodes_of(attempt)
+
+
+def _touch_nodes_of(attempt: Attempt) -> None:
+    """Each node of a gang shows the whole attempt."""
+    if attempt.request["nodes"] > 1:
+        invalidation.touch(*attempt.launches.holding().values_list("node", flat=True))

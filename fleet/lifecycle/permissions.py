@@ -1,0 +1,62 @@
+"""Whether a person may have what a job asks for."""
+
+from django.conf import settings
+
+import scheduler
+from fleet.accounts.auth import VIEWERS_LOOK
+from fleet.accounts.models import User
+from fleet.cluster import to_scheduler
+from fleet.cluster.node_cache import load_fleet
+from fleet.core import sql
+from fleet.core.errors import NotAllowed, Refusal
+from fleet.jobs.models import Job, Project
+from fleet.jobs.storage import uploads
+from gpufleet.spec import JobSpec
+from gpufleet.states import Reason
+from gpufleet.units import show_duration
+
+
+def check_project(user: User, name: str) -> None:
+    if user.read_only:
+        raise NotAllowed(("", VIEWERS_LOOK))
+    project = sql.first(Project, name=name)
+    if project and not project.takes_jobs_of(user):
+        raise NotAllowed(
+            ("project", f"{name} takes only its members' jobs; ask an admin of it to make you one")
+        )
+
+
+def check_priority(user: User, priority: int) -> None:
+    if priority > user.highest_priority:
+        raise NotAllowed(("priority", f"yours go up to {user.highest_priority}; an admin can raise that"))
+
+
+def check_hold(user: User, field: str, left_s: float) -> None:
+    if left_s > settings.MAX_HOLD_S and not user.is_superuser:
+        most = show_duration(settings.MAX_HOLD_S)
+        raise NotAllowed((field, f"a hold may reach {most} ahead at most; extend it as its end comes near"))
+
+
+def priority_of(user: User, spec: JobSpec) -> int:
+    """One who is held below the usual priority gets their highest by default."""
+    if "priority" not in spec.model_fields_set:
+        return min(spec.priority, user.highest_priority)
+    check_priority(user, spec.priority)
+    return spec.priority
+
+
+def check_again(job: Job) -> None:
+    """Before an ended job is queued again: much may have changed since it was submitted."""
+    if not job.owner.is_active:
+        raise Refusal(f"Job {job.pk} is of {job.owner}, who is switched off. Rerun it as your own.")
+    check_project(job.owner, job.project.name)
+    uploads.renew(job.parsed)
+    if job.is_hold:
+        check_hold(job.owner, "time_limit", job.parsed.time_limit or 0)
+    # Only one that never started can have ended for want of a node.
+    if job.reason == Reason.SETUP_FAILED and not (job.started_at or job.parsed.wait_for_hardware):
+        misfit = scheduler.check_fit(
+            to_scheduler.read_request(job.request), to_scheduler.nodes_of(load_fleet())
+        )
+        if misfit:
+            raise Refusal(f"{misfit.message} Rerun job {job.pk} with other resources.")

@@ -1,0 +1,117 @@
+"""What a person does to a job that is already in."""
+
+import contextlib
+
+from django.utils import timezone
+
+from fleet.accounts import audit
+from fleet.accounts.models import User
+from fleet.core import notify
+from fleet.core.errors import Refusal
+from fleet.core.locking import exclusive
+from fleet.inventory import invalidation
+from fleet.jobs.models import Job, Launch
+from fleet.lifecycle import permissions
+from fleet.lifecycle.jobs import NOT_ENDED, QUEUED, RUNNING, record, requeue
+from fleet.lifecycle.launches import cancel, stop
+from gpufleet.errors import UserError
+from gpufleet.states import JobState, Reason
+from gpufleet.units import MAX_DURATION_S, exact_duration, show_duration
+
+_ENDED_BADLY = (JobState.FAILED, JobState.CANCELLED)
+
+
+def _note(job: Job, by: User, did: str) -> None:
+    record(job.pk, "notice", f"{did} by {by}.")
+    audit.record(by, f"Job {job.pk}: {did}")
+    invalidation.touch(
+        *Launch.objects.holding().filter(attempts__job=job).values_list("node", flat=True), plan=True
+    )
+
+
+def set_paused(job: Job, by: User, paused: bool) -> None:
+    with exclusive():
+        job.refresh_from_db()
+        if job.paused == paused:
+            return
+        if not Job.objects.filter(pk=job.pk, state=QUEUED).update(
+            paused=paused, queued_at=timezone.now(), forecast={}
+        ):
+            raise Refusal(f"Job {job.pk} is {job.state}. Only a queued job can be paused.")
+        _note(job, by, "Paused" if paused else "Resumed")
+
+
+def pause_queue() -> int:
+    """After a restore. Returns how many jobs it paused."""
+    with exclusive():
+        ids = list(Job.objects.filter(state=QUEUED, paused=False).values_list("pk", flat=True))
+        Job.objects.filter(state=QUEUED).update(paused=True, forecast={})
+        for job_id in ids:
+            record(job_id, "notice", "Paused, as it may have run since the backup that was restored.")
+    return len(ids)
+
+
+def set_priority(job: Job, by: User, priority: int) -> None:
+    """Anyone who manages it may lower it."""
+    with exclusive():
+        job.refresh_from_db()
+        if not job.active:
+            raise Refusal(f"Job {job.pk} has ended, so its priority no longer counts.")
+        if priority > job.priority:
+            permissions.check_priority(by, priority)
+        if priority != job.priority:
+            Job.objects.filter(pk=job.pk).update(priority=priority)
+            _note(job, by, f"Priority changed from {job.priority} to {priority}")
+
+
+def retry(job: Job, by: User) -> None:
+    """Its retries start afresh, and the jobs that were cancelled for its sake come back with it."""
+    with exclusive():
+        job.refresh_from_db()
+        permissions.check_again(job)
+        if job.state not in _ENDED_BADLY:
+            raise Refusal(f"Job {job.pk} has not failed. Try `gpufleet rerun`.")
+        if parent := job.parents.filter(state__in=_ENDED_BADLY).first():
+            raise Refusal(f"Job {job.pk} runs after job {parent.pk}, which did not succeed. Retry that one.")
+        audit.record(by, f"Retried job {job.pk}")
+        again = [job]
+        for one in again:
+            afresh = {"retries_used": 0, "cancel_requested": False, "avoid": {}, **NOT_ENDED}
+            requeue(one.pk, JobState(one.state), f"Queued again by {by}.", **afresh)
+            for child in one.children.filter(reason=Reason.PARENT_FAILED).exclude(
+                parents__state__in=_ENDED_BADLY
+            ):
+                with contextlib.suppress(UserError):
+                    permissions.check_again(child)
+                    again.append(child)
+        notify.changed(plan=True)
+
+
+def release(job: Job, by: User) -> None:
+    with exclusive():
+        _hold(job)
+        if job.state == QUEUED:
+            cancel(job, by)
+        elif job.state == RUNNING:
+            stop(job.pk, Reason.RELEASED, f"Released by {by}.")
+            audit.record(by, f"Released hold {job.pk}")
+
+
+def extend(job: Job, by: User, more_s: float) -> None:
+    with exclusive():
+        _hold(job)
+        attempt, limit_s = job.latest, min((job.parsed.time_limit or 0) + more_s, MAX_DURATION_S)
+        if not job.active or (attempt and attempt.launches.holding().exclude(stop_reason="").exists()):
+            raise Refusal(f"Hold {job.pk} is over. `gpufleet reserve` queues for another.")
+        since = attempt.started_at if attempt and job.state == RUNNING else None
+        permissions.check_hold(by, "by", limit_s - ((timezone.now() - since).total_seconds() if since else 0))
+        spec = {**job.spec, "time_limit": exact_duration(limit_s)}
+        Job.objects.filter(pk=job.pk).update(spec=spec, queued_at=timezone.now())
+        _note(job, by, f"Extended to {show_duration(limit_s)} in all")
+
+
+def _hold(job: Job) -> None:
+    job.refresh_from_db()
+    job.__dict__.pop("parsed", None)
+    if not job.is_hold:
+        raise Refusal(f"Job {job.pk} is no hold. `gpufleet cancel {job.pk}` stops it.")

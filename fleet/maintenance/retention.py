@@ -1,0 +1,107 @@
+"""Deleting files that have outlived the GPUFLEET_KEEP_* settings. Rows of jobs, metrics and adapters stay."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+from django.contrib.sessions.backends.db import SessionStore
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from fleet import lifecycle
+from fleet.core import blobs, resumable
+from fleet.core.locking import exclusive
+from fleet.jobs.models import Artifact, Job, Launch, Upload
+from fleet.jobs.models.jobs import ACTIVE
+from fleet.jobs.storage import artifacts, log_files
+from gpufleet.adapter_spec import FILE_SETTINGS
+from gpufleet.spec import upload_digest
+from gpufleet.states import LaunchState
+from gpufleet.units import show_duration
+
+# So that the lock is never held for long.
+AT_ONCE = 50
+
+
+def apply(now: datetime | None = None) -> None:
+    now = now or timezone.now()
+    for keep_s, expire in (
+        (settings.KEEP_LOGS_S, _expire_logs),
+        (settings.KEEP_CHECKPOINTS_S, _expire_checkpoints),
+        (settings.KEEP_ARTIFACTS_S, _expire_artifacts),
+        (settings.KEEP_UPLOADS_S, _expire_uploads),
+    ):
+        if keep_s is not None:
+            expire(now - timedelta(seconds=keep_s), f"after {show_duration(keep_s)}")
+    artifacts.delete_put_off()
+    resumable.expire()
+    SessionStore.clear_expired()
+
+
+def _batches(old: QuerySet[Any], key: str = "pk") -> Iterator[list[Any]]:
+    """Check each again under the lock: a job may just have been retried."""
+    ids = list(old.order_by().values_list(key, flat=True).distinct())
+    return (ids[at : at + AT_ONCE] for at in range(0, len(ids), AT_ONCE))
+
+
+def _expire_logs(before: datetime, when: str) -> None:
+    is_old = Q(attempts__job__ended_at__lt=before) | (Q(exited_at__lt=before) & ~Q(base_key=""))
+    old = Launch.objects.filter(is_old, state=LaunchState.ENDED, log_deleted=False)
+    for batch in _batches(old):
+        with exclusive(), blobs.deleting() as may_delete:
+            if not may_delete:
+                return
+            found = list(old.filter(pk__in=batch).values_list("pk", "attempts__job"))
+            Launch.objects.filter(pk__in=[pk for pk, _ in found]).update(log_deleted=True)
+            _tell(
+                {job_id for pk, job_id in found if log_files.size_of(pk, "log")},
+                f"Its log was deleted {when}.",
+            )
+            for pk, _ in found:
+                log_files.path_of(pk, "log").unlink(missing_ok=True)
+                log_files.path_of(pk, "setup").unlink(missing_ok=True)
+
+
+def _expire_checkpoints(before: datetime, when: str) -> None:
+    old = Artifact.objects.filter(launch__attempts__job__ended_at__lt=before)
+    _drop(
+        old.exclude(area__in=artifacts.RESULTS),
+        f"Its checkpoint was deleted {when}, so a retry starts afresh.",
+    )
+
+
+def _expire_artifacts(before: datetime, when: str) -> None:
+    """Not an adapter's, nor those that a waiting job is to read."""
+    spared = Job.objects.filter(Q(adapter__isnull=False) | Q(children__state__in=ACTIVE))
+    old = Job.objects.filter(ended_at__lt=before).exclude(pk__in=spared.values("pk"))
+    results = Artifact.objects.filter(launch__attempts__job__in=old, area__in=artifacts.RESULTS)
+    _drop(results, f"Its files were deleted {when}.")
+
+
+def _drop(old: QuerySet[Artifact], notice: str) -> None:
+    for batch in _batches(old, "launch__attempts__job"):
+        with exclusive():
+            found = old.filter(launch__attempts__job__in=batch)
+            _tell(set(found.values_list("launch__attempts__job", flat=True)) & set(batch), notice)
+            artifacts.drop(found)
+
+
+def _expire_uploads(before: datetime, _: str) -> None:
+    """Whatever makes a job need an upload renews its `used_at`, so none can slip in between."""
+    old = Upload.objects.filter(used_at__lt=before)
+    if not old.exists():
+        return
+    recent = Job.objects.filter(Q(state__in=ACTIVE) | Q(ended_at__gte=before))
+    rows = recent.values_list("spec__code", *(f"spec__adapter__{key}" for key in FILE_SETTINGS)).iterator()
+    named = (value if isinstance(value, list) else [value] for row in rows for value in row)
+    needed = {upload_digest(str(reference)) for references in named for reference in references}
+    for batch in _batches(old):
+        with exclusive():
+            old.filter(pk__in=set(batch) - needed).delete()
+        artifacts.delete_unused(set(batch) - needed)
+
+
+def _tell(job_ids: Iterable[int | None], notice: str) -> None:
+    for job_id in filter(None, job_ids):
+        lifecycle.record(job_id, "notice", notice)

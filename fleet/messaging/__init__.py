@@ -1,0 +1,1 @@
+"""Sending Celery tasks to the workers, through Redis or by long polling."""

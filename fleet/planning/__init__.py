@@ -1,0 +1,1 @@
+"""Feeding the scheduler, and committing and explaining its plans."""

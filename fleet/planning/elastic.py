@@ -1,0 +1,89 @@
+"""Jobs that carry on without some of their nodes: letting those go, and finding replacements."""
+
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from django.utils import timezone
+
+import scheduler
+from fleet import lifecycle
+from fleet.cluster.node_cache import load_fleet
+from fleet.cluster.node_state import NodeView, once_per_view
+from fleet.core import sql
+from fleet.core.locking import exclusive
+from fleet.jobs.models import Attempt, Job
+from gpufleet.states import JobState, LaunchState
+
+# A node that a job lost is offered to it again after this long, and twice as long each further time.
+FIRST_PAUSE = timedelta(seconds=30)
+
+
+def lost_nodes(metrics: dict[str, Any]) -> list[int]:
+    return list(metrics.get("parallel", {}).get("lost_nodes", []))
+
+
+def give_up_lost_nodes(attempt: Attempt) -> None:
+    """Its peers have shut them out, so whatever they still do can't reach the model."""
+    lost = lost_nodes(attempt.metrics) if attempt.job.parsed.min_nodes else []
+    for launch in attempt.launches.holding().filter(rank__in=lost, rank__gt=0, stop_reason=""):
+        lifecycle.abandon(launch, "Its peers stopped hearing from it, and shut it out.")
+
+
+def may_be_short() -> bool:
+    return sql.exists(Job, state=JobState.RUNNING, kind=["ddp", "adapter"])
+
+
+def short_of_nodes(fleet: list[NodeView]) -> list[Attempt]:
+    if not (led := [pk for view in fleet for pk in _led_from(view)]):
+        return []
+    running = Attempt.objects.filter(pk__in=led, state=JobState.RUNNING)
+    return [
+        attempt
+        for attempt in running.filter(metrics__has_key="parallel").prefetch_related("launches__node")
+        if (ranks := _serving(attempt)) and 0 in ranks and len(ranks) < attempt.request["nodes"]
+    ]
+
+
+@once_per_view
+def _led_from(view: NodeView) -> list[int]:
+    return [launch.attempt.pk for launch in view.launches if launch.rank == 0 and launch.job.parsed.min_nodes]
+
+
+def _serving(attempt: Attempt) -> list[int]:
+    """None once a part has finished its work, as all others then soon will."""
+    launches = attempt.launches.all()
+    if any(launch.has_exited and launch.exit_code == 0 for launch in launches):
+        return []
+    return [launch.rank for launch in launches if not (launch.has_exited or launch.stop_reason)]
+
+
+def offer_replacement(
+    attempt: Attempt, snapshot: scheduler.Snapshot, plan: scheduler.Plan, now_s: float
+) -> bool:
+    """From the room that `plan` leaves idle, and not from what is kept for a job as urgent as this one."""
+    run = next((run for run in snapshot.running if run.job.id == attempt.job_id), None)
+    owed = {wait.job_id for wait in plan.waits if wait.cause in ("reserved", "preempting")}
+    if run is None or any(job.id in owed and job.priority >= run.job.priority for job in snapshot.queued):
+        return False
+    wish = replace(run.job, id=0, request=replace(run.job.request, nodes=1), avoid=_ruled_out(attempt))
+    alone = replace(snapshot, queued=(wish,), settings=replace(snapshot.settings, preemption=False))
+    for start in scheduler.plan(alone, now_s, []).starts:
+        with exclusive():
+            for view in load_fleet(name=start.allocations[0].node):
+                return lifecycle.reinforce(attempt, view, start.allocations[0])
+    return False
+
+
+def _ruled_out(attempt: Attempt) -> frozenset[str]:
+    launches = attempt.launches.all()
+    names = [launch.node.name for launch in launches]
+    return frozenset(
+        name
+        for name, launch in zip(names, launches, strict=True)
+        if launch.state != LaunchState.ENDED
+        or (
+            launch.exited_at
+            and timezone.now() < launch.exited_at + FIRST_PAUSE * 2 ** min(names.count(name) - 1, 10)
+        )
+    )

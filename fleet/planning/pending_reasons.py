@@ -1,0 +1,90 @@
+"""Keeping each queued job's reason for waiting up to date, without rewriting a long queue at every pass."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import scheduler
+from fleet.cluster import to_scheduler
+from fleet.core import locking, notify, sql
+from fleet.jobs.models import Job
+from fleet.planning.shared_base.grouping import Group
+from gpufleet.states import JobState
+
+# A new job is explained at once. All are explained again this often, or in a long queue less often.
+SHORT_QUEUE, EVERY_S, LONG_EVERY_S, JOBS_PER_S = 200, 1.0, 5.0, 500
+# The head of the queue goes first, and the rest take turns.
+MOST_WRITES = 1000
+
+
+class _Told(NamedTuple):
+    queued_s: float | None
+    job_ids: tuple[scheduler.JobId, ...]
+    explanation: scheduler.Explanation
+
+
+class Waits:
+    def __init__(self) -> None:
+        self._told: dict[scheduler.JobId, _Told] = {}
+        """Longest ago first."""
+        self._explained_all_s = 0.0
+
+    def to_explain(self, snapshot: scheduler.Snapshot, now_s: float) -> list[scheduler.JobId] | None:
+        """None for all."""
+        length = len(snapshot.queued)
+        every_s = max(LONG_EVERY_S, length / JOBS_PER_S) if length > SHORT_QUEUE else EVERY_S
+        if abs(now_s - self._explained_all_s) < every_s:
+            told = self._told
+            return [
+                job.id for job in snapshot.queued if job.id not in told or told[job.id][0] != job.queued_s
+            ][:SHORT_QUEUE]
+        self._explained_all_s = now_s
+        queued = {job.id for job in snapshot.queued}
+        self._told = {pk: told for pk, told in self._told.items() if pk in queued}
+        return None
+
+    def store(
+        self, snapshot: scheduler.Snapshot, shared: Mapping[scheduler.JobId, Group], plan: scheduler.Plan
+    ) -> None:
+        """A reason is written only when it has changed, and once for all the jobs that share it."""
+        changed = self._changed(snapshot, shared, plan) if plan.waits else {}
+        if not changed:
+            return
+        alike: dict[int, list[_Told]] = defaultdict(list)
+        for told in changed.values():
+            alike[id(told.explanation)].append(told)
+        simulated = to_scheduler.simulated_cards(snapshot.nodes)
+        writes = [
+            (
+                [pk for told in same for pk in told.job_ids],
+                to_scheduler.placement_of(same[0].explanation, simulated).model_dump(),
+            )
+            for same in alike.values()
+        ]
+        try:
+            with locking.beside():
+                for ids, placement in writes:
+                    sql.update(Job, {"pk": ids, "state": JobState.QUEUED}, wait=placement)
+                notify.changed("jobs", *[f"job.{pk}" for ids, _ in writes for pk in ids][:SHORT_QUEUE])
+        except locking.InUse:
+            return
+        for pk, told in changed.items():
+            self._told.pop(pk, None)
+            self._told[pk] = told
+
+    def _changed(
+        self, snapshot: scheduler.Snapshot, shared: Mapping[scheduler.JobId, Group], plan: scheduler.Plan
+    ) -> dict[scheduler.JobId, _Told]:
+        queued_s = {job.id: job.queued_s for job in snapshot.queued}
+        changed = {}
+        for wait in plan.waits:
+            pk = wait.job_id
+            told = _Told(queued_s[pk], tuple(shared[pk].riders) if pk in shared else (pk,), wait.explanation)
+            if told != self._told.get(pk):
+                changed[pk] = told
+        if len(changed) > MOST_WRITES:
+            turn = {pk: at for at, pk in enumerate(self._told)}
+            ids = list(changed)
+            ids[SHORT_QUEUE:] = sorted(ids[SHORT_QUEUE:], key=lambda pk: turn.get(pk, -1))
+            changed = {pk: changed[pk] for pk in ids[:MOST_WRITES]}
+        return changed

@@ -1,0 +1,149 @@
+"""The planner: take a snapshot, ask the scheduler, commit its answer."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import scheduler
+from fleet import lifecycle
+from fleet.adapters import memory_estimates
+from fleet.cluster import intervals, reservations, to_scheduler
+from fleet.cluster.node_cache import load_fleet
+from fleet.cluster.node_state import NodeView
+from fleet.core import notify, sql
+from fleet.core.locking import exclusive
+from fleet.inventory.models import Node
+from fleet.jobs.models import Job, Launch
+from fleet.jobs.models.launches import HOLDING
+from fleet.planning import elastic, snapshots
+from fleet.planning.pending_reasons import Waits
+from fleet.planning.shared_base.attaching import Boarding
+from fleet.planning.shared_base.grouping import Group
+from gpufleet.states import JobState
+
+# So that nobody waits long for the lock.
+STARTS_AT_ONCE = 8
+_Placements = Mapping[int, dict[str, Any]]
+_Groups = Mapping[scheduler.JobId, Group]
+_Parts = list[tuple[NodeView, scheduler.Allocation]]
+
+
+class Planner:
+    def __init__(self) -> None:
+        self._waits = Waits()
+        self.rest = 0.0
+        """How many times its length to pause after the last pass. Little, while jobs wait only for us."""
+
+    def run_once(self) -> None:
+        asking = memory_estimates.are_open()
+        if not (asking or sql.exists(Job, state=JobState.QUEUED) or elastic.may_be_short()):
+            return
+        now_s = time.time()
+        fleet = load_fleet()
+        if asking:
+            memory_estimates.hand_out(fleet)
+        snapshot, groups = snapshots.shared().take(fleet, now_s)
+        plan = scheduler.plan(snapshot, now_s, self._waits.to_explain(snapshot, now_s))
+        self.rest = 1 if plan.more else 7 if intervals.is_large() else 3
+        out_of_date = _commit(plan, snapshot, groups, now_s)
+        self._waits.store(snapshot, groups, plan)
+        if plan.starts:
+            notify.reforecast.set()
+        if out_of_date:
+            time.sleep(0.1)
+        # One at a time, and only while the snapshot is still true.
+        grew = not plan.starts and any(
+            elastic.offer_replacement(one, snapshot, plan, now_s) for one in elastic.short_of_nodes(fleet)
+        )
+        if plan.more or out_of_date or grew:
+            notify.replan.set()
+
+
+def _commit(plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups, now_s: float) -> bool:
+    """True if part of the plan no longer held, and was left out."""
+    simulated = to_scheduler.simulated_cards(snapshot.nodes) if plan.starts else frozenset()
+    placements = {
+        int(start.job_id): to_scheduler.placement_of(start.explanation, simulated).model_dump()
+        for start in plan.starts
+    }
+    alone = [start for start in plan.starts if start.job_id not in groups]
+    held = True
+    for at in range(0, len(alone), STARTS_AT_ONCE):
+        held &= _start(alone[at : at + STARTS_AT_ONCE], placements, now_s)
+    # Groups go last, as they may take room that the plan left free.
+    if groups:
+        held &= _board(plan, snapshot, groups, placements, now_s)
+    if plan.preemptions:
+        with exclusive():
+            for preemption in plan.preemptions:
+                if sql.exists(Job, pk=preemption.for_id, state=JobState.QUEUED):
+                    lifecycle.preempt(int(preemption.victim_id), preemption.reason)
+    return not held
+
+
+def _views(starts: list[scheduler.Start], *names: str) -> dict[str, NodeView]:
+    wanted = {*names, *(allocation.node for start in starts for allocation in start.allocations)}
+    return {view.node.name: view for view in load_fleet(name=wanted, retired_at=None)}
+
+
+def _parts(start: scheduler.Start, views: dict[str, NodeView]) -> _Parts:
+    """Empty if one of its nodes has been retired."""
+    known = all(allocation.node in views for allocation in start.allocations)
+    return [(views[part.node], part) for part in start.allocations if known]
+
+
+def _start(starts: list[scheduler.Start], placements: _Placements, now_s: float) -> bool:
+    held = True
+    with exclusive():
+        views = _views(starts)
+        for start in starts:
+            pk, parts = int(start.job_id), _parts(start, views)
+            placed = lifecycle.Placed(pk, placements[pk], _quote(pk, parts, now_s))
+            held &= bool(parts) and lifecycle.start(placed, parts)
+    return held
+
+
+def _board(
+    plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups, placements: _Placements, now_s: float
+) -> bool:
+    """Start the groups that the plan starts, and let the others join a base that is loaded."""
+    starts = [start for start in plan.starts if start.job_id in groups]
+    left = [job.id for job in snapshot.queued if job.id not in placements and not job.held]
+    keys = {key for group in groups.values() for key in group.first.base_keys}
+    with_carriers = sql.column(Launch, "node", state=HOLDING, base_key=keys)
+    if not (starts or with_carriers):
+        return True
+    held, waiting_keys = True, {groups[pk].first.key if pk in groups else "" for pk in left}
+    with exclusive():
+        views = _views(starts, *sql.column(Node, "name", pk=with_carriers))
+
+        def boarding(group: Group, parts: _Parts) -> Boarding:
+            return Boarding(
+                views, bool(waiting_keys - {group.first.key}), lambda pk: _quote(pk, parts, now_s)
+            )
+
+        for start in starts:
+            group, parts, placement = (
+                groups[start.job_id],
+                _parts(start, views),
+                placements[int(start.job_id)],
+            )
+            held &= bool(parts) and boarding(group, parts).start(group, start.allocations[0], placement)
+        for group in (groups[pk] for pk in left if pk in groups):
+            boarding(group, []).join(group)
+    return held
+
+
+def _quote(job_id: int, parts: _Parts, now_s: float) -> scheduler.Estimate | None:
+    """How long the job is expected to run on these cards."""
+    work = snapshots.shared().work_of(job_id)
+    if work is None:
+        return None
+    chosen = (reservations.cards_of(view).get(use.index) for view, part in parts for use in part.cards)
+    cards = [card for card in chosen if card]
+    return snapshots.shared().experience.remaining(
+        work,
+        now_s,
+        simulated=any(card.gpu.simulated for card in cards),
+        speed=min((card.speed for card in cards), default=None),
+    )

@@ -1,0 +1,137 @@
+"""The running jobs in the scheduler's terms, with how long each has left."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+from uuid import UUID
+
+import scheduler
+from fleet.cluster import to_scheduler
+from fleet.cluster.node_state import NodeView, once_per_view
+from fleet.core import sql
+from fleet.jobs.metrics import progress
+from fleet.jobs.models import Attempt, Launch
+from fleet.planning.run_history import Experience
+from fleet.planning.shared_base import grouping
+from gpufleet.states import JobState
+
+
+class _Part(NamedTuple):
+    launch: Launch
+    attempt: Attempt
+    allocation: scheduler.Allocation
+    stopping: bool
+
+
+@dataclass
+class _Run:
+    attempt: Attempt
+    work: scheduler.Work
+    job: scheduler.Job
+    left: scheduler.Estimate | None = None
+    estimated_s: float = 0
+
+
+class Running:
+    def __init__(self, experience: Experience) -> None:
+        self._experience = experience
+        self._runs: dict[int, _Run] = {}
+
+    def jobs(self, fleet: list[NodeView], now_s: float, re_estimate: int) -> tuple[scheduler.Running, ...]:
+        parts: dict[int, list[_Part]] = defaultdict(list)
+        for view in fleet:
+            for part in _parts_on(view):
+                parts[part.attempt.id].append(part)
+        self._runs = {pk: self._run_of(found[0].attempt, now_s) for pk, found in parts.items()}
+        if re_estimate:
+            oldest = sorted(self._runs.values(), key=lambda run: run.estimated_s)[:re_estimate]
+            self._estimate_again(oldest, now_s)
+        running: list[scheduler.Running] = []
+        aboard: dict[UUID, list[scheduler.Running]] = defaultdict(list)
+        for pk, found in parts.items():
+            carrier_id = found[0].launch.carrier_id
+            (aboard[carrier_id] if carrier_id else running).append(_as_of(self._runs[pk], found, now_s))
+        carriers = {
+            launch.pk: (view, launch) for view in (fleet if aboard else ()) for launch in view.launches
+        }
+        for key, riders in aboard.items():
+            running += (
+                _charged_once(riders, to_scheduler.allocation_of(*carriers[key]))
+                if key in carriers
+                else riders
+            )
+        return tuple(running)
+
+    def _run_of(self, attempt: Attempt, now_s: float) -> _Run:
+        known = self._runs.get(attempt.id)
+        if known and known.attempt is attempt:
+            return known
+        work = to_scheduler.work_of(attempt.job, attempt.request)
+        run = _Run(attempt, work, to_scheduler.job_of(attempt.job, work))
+        if known and known.work.time_limit_s == work.time_limit_s:
+            run.left, run.estimated_s = known.left, known.estimated_s
+        else:
+            self._estimate(run, progress.of(attempt.progress, now_s), now_s)
+        return run
+
+    def _estimate_again(self, runs: list[_Run], now_s: float) -> None:
+        """Progress changes too often for a node to be read again for it."""
+        latest = sql.mapping(Attempt, "pk", "progress", pk=[run.attempt.pk for run in runs])
+        for run in runs:
+            self._estimate(run, progress.of(latest[run.attempt.pk], now_s), now_s)
+
+    def _estimate(self, run: _Run, reported: scheduler.Progress | None, now_s: float) -> None:
+        attempt = run.attempt
+        elapsed_s = max(0, now_s - attempt.started_at.timestamp()) if attempt.started_at else 0
+        # History is in the time of a job that is alone. Live progress is in its own.
+        sharers = 1 if reported and reported.per_s else attempt.sharers
+        left = self._experience.remaining(
+            run.work, now_s, attempt.simulated, elapsed_s / sharers, attempt.speed, reported
+        )
+        run.left, run.estimated_s = grouping.stretched(left, sharers), now_s
+
+
+@once_per_view
+def _parts_on(view: NodeView) -> list[_Part]:
+    carried = {launch.carrier_id for launch in view.launches}
+    return [
+        _Part(
+            launch,
+            launch.attempt,
+            to_scheduler.allocation_of(view, launch),
+            bool(launch.stop_reason) and view.node.online,
+        )
+        for launch in view.launches
+        if launch.pk not in carried
+    ]
+
+
+def _as_of(run: _Run, parts: list[_Part], now_s: float) -> scheduler.Running:
+    attempt, job, left, age_s = run.attempt, run.job, run.left, now_s - run.estimated_s
+    if attempt.state != JobState.RUNNING or parts[0].launch.base_key:
+        # Its job has moved on, but a silent node may still be running it, or a carrier ending.
+        job = replace(job, id=-attempt.pk, preemptible=False)
+    if left:
+        p50_s, p90_s = max(1, left.p50_s - age_s), max(1, left.p90_s - age_s)
+        left = scheduler.Estimate(p50_s, p90_s, left.basis, left.clipped, left.speed)
+    return scheduler.Running(
+        job=job,
+        allocations=tuple([part.allocation for part in parts]),
+        started_s=(attempt.started_at or attempt.placed_at).timestamp(),
+        stopping=all(part.stopping for part in parts),
+        remaining=left,
+    )
+
+
+def _charged_once(riders: list[scheduler.Running], held: scheduler.Allocation) -> list[scheduler.Running]:
+    """The carrier's room goes with the rider that should end last. The others hold a job slot each."""
+    last = max(
+        riders, key=lambda run: (not run.stopping, run.remaining.p50_s if run.remaining else 0, run.job.id)
+    )
+    nothing = scheduler.Request(cpus=0)
+    return [
+        replace(run, allocations=(held,))
+        if run is last
+        else replace(run, job=replace(run.job, request=nothing, preemptible=False))
+        for run in riders
+    ]

@@ -1,0 +1,115 @@
+"""Putting groups of adapter jobs on carriers: new ones where the plan says, or ones that run already."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import scheduler
+from fleet import lifecycle
+from fleet.cluster import reservations
+from fleet.cluster.node_state import NodeView
+from fleet.jobs.models import Job, Launch
+from fleet.lifecycle import retry_policy
+from fleet.planning.shared_base import grouping
+from fleet.planning.shared_base.grouping import Group, Rider
+from gpufleet import schemas, trainer_versions
+from gpufleet.states import JobState, NodeState
+from gpufleet.units import show_size
+
+_Placement = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Boarding:
+    """Call under the lock."""
+
+    views: dict[str, NodeView]
+    others_wait: bool
+    """Room and time beyond the plan's are taken only when no other job is waiting for them."""
+    quote: Callable[[int], scheduler.Estimate | None]
+
+    def start(self, group: Group, allocation: scheduler.Allocation, placement: _Placement) -> bool:
+        """False if the plan is out of date."""
+        view, indices = self.views[allocation.node], {use.index for use in allocation.cards}
+        version = trainer_versions.reported_in(view.node.facts)
+        if self.join(group, lambda there, held: there is view and held == indices):
+            return True
+        allocation = self._with_room_to_fuse(view, allocation, group.fusing_mb)
+        first_id, *other_ids = group.riders
+        if other_ids:
+            together = f" {len(group.riders)} adapters share one copy of the base model"
+            size_mb = next((use.reserved_mb for use in allocation.cards), allocation.ram_mb)
+            together += f", in {show_size(size_mb)}." if size_mb else "."
+            placement = {**placement, "summary": placement["summary"] + together}
+        first, *others = (
+            lifecycle.Placed(job_id, placement, grouping.stretched(self.quote(job_id), len(group.riders)))
+            for job_id in (first_id, *other_ids)
+        )
+        caps_ram = not group.first.automatic or bool(allocation.cards)
+        carrier = lifecycle.start_carrier(first, view, allocation, group.first.base_key(version), caps_ram)
+        for placed in others if carrier else ():
+            if carrier and _within_quota(placed.job_id):
+                lifecycle.board(placed, view, carrier)
+        return carrier is not None
+
+    def join(self, group: Group, where: Callable[[NodeView, set[int]], bool] = lambda *_: True) -> bool:
+        """Board as many as fit on carriers that have their base loaded. True if the first did."""
+        waiting = dict(group.riders)
+        for view, carrier in self._carriers(group.first.base_keys):
+            held = {
+                card.gpu.index: r
+                for card in view.cards
+                for r in card.reservations
+                if r.launch_id == carrier.pk
+            }
+            riders = list(carrier.riders.holding())
+            if not (riders and where(view, set(held))):
+                continue
+            aboard = [rider for launch in riders if (rider := Rider.of(launch.job))]
+            room_mb = next((reservation.vram_mb for reservation in held.values()), carrier.ram_mb)
+            summary = f"Joined job {carrier.job.pk} on {view.node}, which has the same base model loaded."
+            placement = schemas.Placement(summary=summary, nodes=[view.node.name]).model_dump()
+            for job_id, rider in list(waiting.items())[: grouping.MAX_RIDERS - len(aboard)]:
+                has_room = not room_mb or grouping.fits_beside(rider, aboard, room_mb)
+                fits = has_room and carrier.base_key in rider.base_keys
+                placed = lifecycle.Placed(
+                    job_id, placement, grouping.stretched(self.quote(job_id), len(aboard) + 1)
+                )
+                if not (fits and _may_join(job_id, carrier) and lifecycle.board(placed, view, carrier)):
+                    break
+                aboard.append(waiting.pop(job_id))
+        return next(iter(group.riders)) not in waiting
+
+    def _carriers(self, keys: list[str]) -> Iterator[tuple[NodeView, Launch]]:
+        for view in self.views.values():
+            if view.state == NodeState.ONLINE and not self.others_wait:
+                yield from ((view, launch) for launch in list(view.launches) if launch.base_key in keys)
+
+    def _with_room_to_fuse(
+        self, view: NodeView, allocation: scheduler.Allocation, more_mb: int
+    ) -> scheduler.Allocation:
+        if self.others_wait or not more_mb:
+            return allocation
+        if not allocation.cards:
+            reserved_mb = allocation.ram_mb + sum(launch.ram_mb for launch in view.launches)
+            free_mb = ((view.reading and view.reading.ram_available_mb) or 0) - reserved_mb
+            return replace(allocation, ram_mb=allocation.ram_mb + max(0, min(more_mb, free_mb // 2)))
+        [use] = allocation.cards
+        card = reservations.cards_of(view).get(use.index)
+        if use.whole or card is None or card.gpu.unified:
+            return allocation
+        grown_mb = max(use.reserved_mb, min(use.reserved_mb + more_mb, card.free_mb or 0))
+        return replace(allocation, cards=(replace(use, reserved_mb=grown_mb),))
+
+
+def _may_join(job_id: int, carrier: Launch) -> bool:
+    """A retry keeps away from the process that it failed in, and from a node that handed it back."""
+    avoided = carrier.node.name in retry_policy.avoided(Job.objects.get(pk=job_id).avoid, time.time())
+    return not (avoided or carrier.riders.filter(attempts__job=job_id).exists()) and _within_quota(job_id)
+
+
+def _within_quota(job_id: int) -> bool:
+    """The scheduler counted the group as one job."""
+    project = Job.objects.select_related("project").get(pk=job_id).project
+    return project.max_jobs is None or project.jobs.filter(state=JobState.RUNNING).count() < project.max_jobs

@@ -1,0 +1,223 @@
+"""Which adapter jobs can share a base model, and what they need together.
+
+The scheduler sees a group as its first job, asking for the whole group's memory.
+"""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import scheduler
+from fleet.cluster import to_scheduler
+from fleet.jobs.models import Job
+from gpufleet import schemas, trainer_versions
+
+MAX_RIDERS = 32
+# Without an estimate, each further adapter is taken to add this share of what the first asks for.
+GUESSED_SHARE = 0.1
+ESTIMATING = "A node is estimating its memory."
+
+
+@dataclass(frozen=True)
+class Rider:
+    key: str
+    """Jobs with the same key can share a process."""
+    memory: schemas.Memory | None
+    """None until the estimate has come."""
+    automatic: bool
+    schedule: str
+    trainer_version: int
+    """The oldest that can train it."""
+
+    @classmethod
+    def of(cls, job: Job) -> "Rider | None":
+        spec, resources = job.parsed, job.parsed.resources
+        if spec.adapter is None or spec.trains_in_parallel:
+            return None
+        alike = spec.model_dump(
+            mode="json",
+            include={
+                "project",
+                "code",
+                "workdir",
+                "env",
+                "secrets",
+                "environment",
+                "resources",
+                "preemptible",
+                "grace",
+            },
+        )
+        parts = [
+            job.owner_id,
+            job.priority,
+            spec.all_datasets,
+            alike,
+            spec.adapter.base,
+            job.request["gpus"],
+            spec.adapter.share_base or job.pk,
+        ]
+        return cls(
+            key=hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),
+            memory=schemas.Memory(**job.memory) if job.memory else None,
+            automatic=resources is None or resources.vram == "auto",
+            schedule=spec.adapter.schedule,
+            trainer_version=trainer_versions.needed_by(spec.adapter),
+        )
+
+    def base_key(self, trainer_version: int) -> str:
+        """Return the key of a carrier that starts on this version. It may outlive its worker's upgrade."""
+        is_first = trainer_version == trainer_versions.FIRST
+        return self.key if is_first else f"{self.key[:60]}-{trainer_version}"
+
+    @property
+    def base_keys(self) -> list[str]:
+        """List the keys of the carriers that could train it."""
+        return list(map(self.base_key, range(self.trainer_version, trainer_versions.CURRENT + 1)))
+
+    def state_mb(self, asked_mb: int) -> int:
+        """What it adds to a process: weights, gradients and two moments, of which the estimate has three."""
+        if self.memory and self.memory.total_mb:
+            return self.memory.adapter_mb * 4 // 3
+        return int(asked_mb * GUESSED_SHARE)
+
+    @property
+    def activations_mb(self) -> int:
+        return self.memory.activations_mb if self.memory else 0
+
+
+@dataclass(frozen=True)
+class Group:
+    riders: Mapping[int, Rider]
+    """By job, the first one first."""
+    fusing_mb: int
+    """What more it could use, to put all its batches through at once."""
+
+    @property
+    def first(self) -> Rider:
+        return next(iter(self.riders.values()))
+
+
+def memory_mb(request: scheduler.Request) -> int:
+    """0 for a whole card, or for the CPU with no RAM reserved."""
+    return (0 if request.exclusive else request.vram_mb or 0) if request.gpus else request.ram_mb
+
+
+def with_memory(request: scheduler.Request, mb: int) -> scheduler.Request:
+    return replace(request, vram_mb=mb) if request.gpus else replace(request, ram_mb=mb)
+
+
+def fits_beside(newcomer: Rider, aboard: Sequence[Rider], room_mb: int) -> bool:
+    """By the bare estimates: the margin that the carrier was given is what a latecomer may use."""
+    known = [rider.memory for rider in (newcomer, *aboard) if rider.memory and rider.memory.total_mb]
+    if len(known) <= len(aboard):
+        return False
+    shared_mb = max(memory.weights_mb + memory.runtime_mb + memory.activations_mb for memory in known)
+    return shared_mb + sum(rider.state_mb(0) for rider in (newcomer, *aboard)) <= room_mb
+
+
+def gather(
+    queued: Sequence[scheduler.Job], riders: Mapping[int, Rider], nodes: tuple[scheduler.Node, ...]
+) -> tuple[list[scheduler.Job], dict[scheduler.JobId, Group]]:
+    """The queue with each group folded into its first job; and the groups, by that job."""
+    if not riders:
+        return list(queued), {}
+    folded: list[scheduler.Job] = []
+    groups: dict[scheduler.JobId, Group] = {}
+    alike: dict[object, list[scheduler.Job]] = defaultdict(list)
+    older = [
+        node for node in nodes if to_scheduler.CURRENT_TRAINER not in node.labels and not node.unavailable
+    ]
+    for job in queued:
+        if job.id in riders and not job.held:
+            rider = riders[int(job.id)]
+            # A group goes where its first job may, so they part if that could be to an older worker.
+            version = any(_suits_but_for_its_age(node, job) for node in older) and rider.trainer_version
+            alike[rider.key, job.avoid, version].append(job)
+        else:
+            folded.append(job)
+    for jobs in alike.values():
+        jobs.sort(key=lambda job: job.id)
+        able = _able(jobs[0], nodes)
+        if able and any(_awaits_estimate(job, riders[int(job.id)], len(jobs), len(able)) for job in jobs):
+            folded += [replace(job, held=ESTIMATING) for job in jobs]
+            continue
+        most_mb = _most_mb(jobs[0].request, able) if len(jobs) > 1 else 0
+        while jobs:
+            first, group = _next_group(jobs, riders, most_mb)
+            folded.append(first)
+            groups[int(first.id)] = group
+            jobs = jobs[len(group.riders) :]
+    return folded, groups
+
+
+def _suits_but_for_its_age(node: scheduler.Node, job: scheduler.Job) -> bool:
+    labels = {**node.labels, to_scheduler.CURRENT_TRAINER: scheduler.HAS}
+    return job.request.node in (None, node.name) and job.request.labels.items() <= labels.items()
+
+
+def _able(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> tuple[scheduler.Node, ...]:
+    open_nodes = (node for node in nodes if job.admin or node.open_to is None or job.user in node.open_to)
+    needs = {to_scheduler.TRAINER, *({to_scheduler.CURRENT_TRAINER} & job.request.labels.keys())}
+    return tuple(node for node in open_nodes if not node.unavailable and needs <= node.labels.keys())
+
+
+def _awaits_estimate(job: scheduler.Job, rider: Rider, alike: int, able_nodes: int) -> bool:
+    """Only where the answer could change where it goes, or what it reserves."""
+    if rider.memory:
+        return False
+    if rider.automatic:
+        return bool(job.request.gpus) or able_nodes > 1
+    return alike > 1 and bool(job.request.gpus or job.request.ram_mb)
+
+
+def _most_mb(request: scheduler.Request, nodes: tuple[scheduler.Node, ...]) -> int:
+    return (scheduler.largest_vram_mb if request.gpus else scheduler.largest_ram_mb)(request, nodes) or 0
+
+
+def _next_group(
+    jobs: Sequence[scheduler.Job], riders: Mapping[int, Rider], most_mb: int
+) -> tuple[scheduler.Job, Group]:
+    """As many of `jobs` as the largest card could hold."""
+    count = 1
+    while count < min(len(jobs), MAX_RIDERS) and _needs_mb(jobs[: count + 1], riders)[0] <= most_mb:
+        count += 1
+    first, chosen = jobs[0], {int(job.id): riders[int(job.id)] for job in jobs[:count]}
+    least_mb, fusing_mb = _needs_mb(jobs[:count], riders)
+    if count > 1:
+        request = first.request
+        if least_mb:
+            is_whole = bool(request.gpus) and not memory_mb(request)
+            request = replace(with_memory(request, least_mb), exclusive=is_whole)
+        limits = [job.time_limit_s for job in jobs[:count] if job.time_limit_s]
+        first = replace(
+            first,
+            request=request,
+            estimate=stretched(first.estimate, count),
+            time_limit_s=max(limits) if len(limits) == count else None,
+        )
+    return first, Group(chosen, fusing_mb)
+
+
+def _needs_mb(jobs: Sequence[scheduler.Job], riders: Mapping[int, Rider]) -> tuple[int, int]:
+    """The base counts once: the largest job in full, and of the others only what is their own."""
+    largest, *others = sorted(jobs, key=lambda job: -memory_mb(job.request))
+    asked_mb, rest = memory_mb(largest.request), [riders[int(job.id)] for job in others]
+    least_mb = asked_mb + sum(rider.state_mb(asked_mb) for rider in rest)
+    if not asked_mb:  # A whole card: it must be one that all its riders fit on.
+        own = riders[int(largest.id)].memory
+        return least_mb + ((own and own.total_mb) or 0) if largest.request.gpus else 0, 0
+    fusing_mb, schedule = sum(rider.activations_mb for rider in rest), riders[int(largest.id)].schedule
+    if schedule == "fused":
+        return least_mb + fusing_mb, 0
+    return least_mb, fusing_mb if schedule == "auto" else 0
+
+
+def stretched(estimate: scheduler.Estimate | None, sharers: int) -> scheduler.Estimate | None:
+    """Adapters on one base take turns at the device, so each takes about as long as all would in a row."""
+    if estimate is None or sharers == 1:
+        return estimate
+    basis = f"{estimate.basis}; {sharers} adapters share the time"
+    return replace(estimate, p50_s=estimate.p50_s * sharers, p90_s=estimate.p90_s * sharers, basis=basis)

@@ -1,0 +1,1 @@
+"""Turning rows into the objects that the API and the pages show."""

@@ -1,0 +1,141 @@
+"""A sweep's standings."""
+
+import math
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from uuid import UUID
+
+from fleet.accounts.models import User
+from fleet.inventory.models import Node
+from fleet.jobs.models import Attempt, Job, Sweep
+from fleet.jobs.models.jobs import ACTIVE
+from fleet.planning import forecasts
+from fleet.serializers import job_serializer
+from gpufleet import schemas
+from gpufleet.states import JobState
+
+_PREFERRED = ("val_loss", "eval_loss", "loss")
+_HIGHER_IS_BETTER = re.compile(
+    r"acc|f1|auc|bleu|rouge|reward|score|precision|recall|iou|map\b|r2\b", re.IGNORECASE
+)
+
+_Rivals = dict[str, dict[str, float]]
+
+
+def show_sweep(sweep: Sweep, viewer: User, sort: str | None = None) -> schemas.Sweep:
+    """`sort` is a metric, with a minus before it for the reverse of its usual order."""
+    board = _standings(sweep) if sweep.is_open_to(viewer) else []
+    names = list(dict.fromkeys(name for standing in board for name in standing.metrics))
+    sort = sort or next((name for name in (*_PREFERRED, *names) if name in names), None)
+    if sort:
+        metric = sort.removeprefix("-")
+        sign = (-1 if _HIGHER_IS_BETTER.search(metric) else 1) * (-1 if sort != metric else 1)
+        board.sort(
+            key=lambda one: (
+                _fell_out(one),
+                sign * one.metrics[metric] if metric in one.metrics else math.inf,
+            )
+        )
+    return summarise([sweep], viewer)[0].model_copy(update={"sorted_by": sort, "leaderboard": board})
+
+
+def summarise(sweeps: list[Sweep], viewer: User) -> list[schemas.Sweep]:
+    """Without leaderboards, and in a fixed number of queries."""
+    states: dict[int, dict[int, str]] = defaultdict(dict)
+    for sweep_id, pk, state in Job.objects.filter(sweep__in=sweeps).values_list("sweep", "pk", "state"):
+        states[sweep_id][pk] = state
+    open_ids = {sweep.pk for sweep in sweeps if sweep.is_open_to(viewer)}
+    etas: dict[int | None, list[schemas.Eta]] = defaultdict(list)
+    for job in Job.objects.filter(sweep__in=sweeps, state__in=ACTIVE).only("sweep", "state", "forecast"):
+        etas[job.sweep_id].append(forecasts.eta_of(job, time.time(), job.sweep_id in open_ids))
+    return [
+        schemas.Sweep(
+            id=sweep.pk,
+            name=sweep.name
+            if sweep.spec.get("name") or sweep.is_open_to(viewer)
+            else f"sweep of {sweep.owner}",
+            owner=sweep.owner.username,
+            submitted_at=sweep.submitted_at,
+            job_ids=sorted(states[sweep.pk]),
+            counts=Counter(states[sweep.pk].values()),
+            eta=_eta(etas[sweep.pk]),
+            max_parallel=sweep.max_parallel,
+            early_stopping=bool(sweep.spec.get("early_stopping")),
+            sorted_by=None,
+            leaderboard=[],
+        )
+        for sweep in sweeps
+    ]
+
+
+def _standings(sweep: Sweep) -> list[schemas.Standing]:
+    """From plain values: a thousand jobs as models would take several times as long."""
+    attempts = Attempt.objects.filter(job__sweep=sweep).order_by("number")
+    reported = attempts.values_list("job", "progress", "metrics__latest", "metrics__best")
+    latest = {job: rest for job, *rest in reported}
+    columns = (
+        "pk",
+        "name",
+        "state",
+        "reason",
+        "params",
+        "adapter",
+        "adapter__val_loss",
+        "spec__adapter__keep",
+    )
+    board = []
+    for pk, name, state, reason, params, adapter_id, kept_loss, keep in sweep.jobs.order_by("pk").values_list(
+        *columns
+    ):
+        progress, metrics, best = latest.get(pk, ({}, {}, {}))
+        if keep == "best":  # It stands by the weights that it keeps, not by its last.
+            metrics = (metrics or {}) | (best or {}) | ({} if kept_loss is None else {"val_loss": kept_loss})
+        board.append(
+            schemas.Standing(
+                job_id=pk,
+                name=name,
+                state=state,
+                reason=reason or None,
+                params=params,
+                progress=job_serializer.show_progress(state, progress),
+                metrics=metrics or {},
+                adapter_id=adapter_id,
+            )
+        )
+    return board
+
+
+def _fell_out(standing: schemas.Standing) -> bool:
+    """A job that failed can't be the winner, whatever it last reported."""
+    return standing.state in (JobState.FAILED, JobState.CANCELLED)
+
+
+def _eta(etas: list[schemas.Eta]) -> schemas.Eta:
+    def first(values: Iterable[float | None]) -> float | None:
+        return min((value for value in values if value is not None), default=None)
+
+    def last(values: list[float | None]) -> float | None:
+        known = [value for value in values if value is not None]
+        return max(known) if known and len(known) == len(values) else None
+
+    return schemas.Eta(
+        start_p50_s=first(eta.start_p50_s for eta in etas),
+        start_p90_s=first(eta.start_p90_s for eta in etas),
+        finish_p50_s=last([eta.finish_p50_s for eta in etas]),
+        finish_p90_s=last([eta.finish_p90_s for eta in etas]),
+        basis=max(etas, key=lambda eta: eta.finish_p50_s or math.inf).basis if etas else None,
+    )
+
+
+def rivals_on(node: Node) -> dict[UUID, _Rivals]:
+    """For each launch here whose sweep stops its losers: the sweep's losses at each rung."""
+    contests = node.launches.holding().filter(attempts__job__sweep__spec__early_stopping=True)
+    sweep_of = dict(contests.values_list("pk", "attempts__job__sweep"))
+    losses: dict[int, _Rivals] = defaultdict(lambda: defaultdict(dict))
+    attempts = Attempt.objects.filter(job__sweep__in=set(sweep_of.values()))
+    for sweep_id, job_id, metrics in attempts.values_list("job__sweep", "job", "metrics"):
+        for rung, loss in metrics.get("rungs", {}).items():
+            losses[sweep_id][rung][str(job_id)] = loss
+    return {launch: losses[sweep_id] for launch, sweep_id in sweep_of.items()}

@@ -1,0 +1,1 @@
+"""Starting and running the server: its processes, background loops and health checks."""

@@ -1,1 +1,0 @@
-"""HTTP plumbing that every app shares."""

@@ -1,0 +1,119 @@
+"""What a sync says about running attempts: their memory, progress, metrics and how busy their cards are."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+from uuid import UUID
+
+from fleet.cluster import gpu_accounting, intervals
+from fleet.core import notify, sql
+from fleet.inventory import invalidation
+from fleet.inventory.models import Node
+from fleet.jobs.metrics import progress, summaries
+from fleet.jobs.models import Attempt, Launch
+from fleet.planning import elastic
+from fleet.workers.ingest_logs import Arrival
+from gpufleet import wire
+from gpufleet.states import JobState, LaunchState
+
+# A smaller change in a launch's RAM, as a share of it, is not worth having its node read again.
+RAM_STEP = 0.05
+_COLUMNS = ("pk", "job", "peak_ram_mb", "peak_vram_mb", "progress", "metrics")
+_Row = dict[str, Any]
+
+
+@dataclass
+class Measures:
+    node_id: int
+    attempts: dict[int, _Row] = field(default_factory=lambda: defaultdict(dict))
+    launches: dict[UUID, _Row] = field(default_factory=dict)
+    topics: set[str] = field(default_factory=set)
+    has_first_rate: bool = False
+    lose_nodes: list[int] = field(default_factory=list)
+    """Attempts whose peers have newly shut a node out. That changes state, and so needs the lock."""
+
+    def store(self) -> None:
+        changes = {pk: fields for pk, fields in self.attempts.items() if fields}
+        sql.update_each(Attempt, changes, state=JobState.RUNNING)
+        sql.update_each(Launch, self.launches)
+        if self.launches:
+            invalidation.touch(self.node_id)
+        # An ETA needn't wait for the forecaster's next round.
+        notify.changed(*self.topics, plan=self.has_first_rate)
+        for attempt in sql.select(Attempt, pk=self.lose_nodes):
+            elastic.give_up_lost_nodes(attempt)
+
+
+def take(
+    node: Node, reading: wire.HostReading, launches: list[Launch], arrived: dict[UUID, Arrival]
+) -> Measures:
+    found, span_s = Measures(node.pk), intervals.measured_span_s(node)
+    if intervals.is_large():
+        if not (span_s or any(one.report.ending for one in arrived.values())):
+            return found
+        # A log may have grown with one of the reports that were passed over.
+        arrived = {pk: replace(one, log_grew=one.sizes["log"] > 0) for pk, one in arrived.items()}
+    busy = gpu_accounting.busyness(node, reading, launches, span_s)
+    claimed = [launch for launch in launches if launch.state != LaunchState.PENDING]
+    told = [launch for launch in claimed if launch.pk in arrived and _says_much(arrived[launch.pk])]
+    served = _running_attempts(claimed) if busy or told else {}
+    for launch_id, fields in busy.items():
+        for attempt in served[launch_id]:
+            found.attempts[attempt["pk"]] |= fields
+    for launch in told:
+        arrival, was_mb = arrived[launch.pk], launch.ram_used_mb or 0
+        for attempt in () if launch.abandoned else served[launch.pk]:
+            _measure(found, attempt, launch, arrival)
+        if abs((arrival.report.ram_mb or 0) - was_mb) > RAM_STEP * was_mb and not arrival.report.ending:
+            found.launches[launch.pk] = {"ram_used_mb": arrival.report.ram_mb}
+    return found
+
+
+def _says_much(arrival: Arrival) -> bool:
+    report = arrival.report
+    return bool(
+        arrival.log_grew
+        or arrival.sizes["metrics"]
+        or report.peak_ram_mb
+        or report.peak_vram_mb
+        or report.ram_mb
+    )
+
+
+def _running_attempts(launches: list[Launch]) -> dict[UUID, list[_Row]]:
+    """By launch. A carrier's are those of its riders."""
+    carriers = {launch.pk: launch.carrier_id for launch in launches}
+    links = sql.values(Launch.attempts.through, "launch", "attempt", launch=list(carriers))
+    found = sql.values(Attempt, *_COLUMNS, pk=[attempt for _, attempt in links], state=JobState.RUNNING)
+    attempts = {row[0]: dict(zip(_COLUMNS, row, strict=True)) for row in found}
+    served: dict[UUID, list[_Row]] = defaultdict(list)
+    for launch_id, attempt_id in links:
+        for holder in (launch_id, carriers[launch_id]):
+            if holder and attempt_id in attempts:
+                served[holder].append(attempts[attempt_id])
+    return served
+
+
+def _measure(found: Measures, attempt: _Row, launch: Launch, arrival: Arrival) -> None:
+    fields: _Row = {
+        name: peak
+        for name in ("peak_ram_mb", "peak_vram_mb")
+        # A rider's memory is its carrier's.
+        if not launch.carrier_id and (peak := getattr(arrival.report, name)) and peak > (attempt[name] or 0)
+    }
+    if launch.rank == 0 and not launch.base_key:
+        known = attempt["metrics"]
+        # By offset, as the bytes may have come with a sync that broke off before its commit.
+        unread = arrival.sizes["metrics"] > known.get("offset", 0)
+        if unread:
+            fields["metrics"] = summaries.update(known, launch.pk, arrival.complete)
+            if elastic.lost_nodes(fields["metrics"]) != elastic.lost_nodes(known):
+                found.lose_nodes.append(attempt["pk"])
+        latest = progress.update(attempt["progress"], launch.pk, arrival.log_grew, unread)
+        if latest != attempt["progress"]:
+            fields["progress"] = latest
+            found.topics.add("jobs")
+            found.has_first_rate |= bool(latest.get("per_s") and not attempt["progress"].get("per_s"))
+    found.attempts[attempt["pk"]] |= fields
+    if fields or arrival.log_grew or arrival.metrics_grew:
+        found.topics.add(f"job.{attempt['job']}")

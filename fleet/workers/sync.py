@@ -1,0 +1,150 @@
+"""One sync: take in what a worker says, and answer with all that it should be running.
+
+Most change no state. Those are routine, and wait for nothing. The rest take the lock.
+"""
+
+from uuid import UUID
+
+from fleet import lifecycle
+from fleet.adapters import memory_estimates
+from fleet.cluster import intervals
+from fleet.core import locking, sql
+from fleet.inventory import discovery, enrolment, invalidation
+from fleet.inventory.models import Node
+from fleet.jobs.models import Attempt, Launch
+from fleet.jobs.models.launches import LIVE, attach_attempts
+from fleet.jobs.storage import log_files
+from fleet.messaging import redis_acl
+from fleet.serializers import sweep_serializer
+from fleet.workers import ingest_logs, ingest_metrics
+from fleet.workers.ingest_logs import Arrival
+from gpufleet import wire
+from gpufleet.states import JobState, LaunchState, Reason
+
+
+def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
+    enrolment.check_protocol(message.protocol)
+    enrolment.check_machine(node, machine, may_take_over=True)
+    # Reports on launches that aren't this node's, or that have ended, change nothing.
+    launches = _live_on(node)
+    reports = {report.id: report for report in message.launches}
+    arrived = {one.pk: ingest_logs.store(one, reports[one.pk]) for one in launches if one.pk in reports}
+    if not _take_as_routine(node, machine, message, launches, arrived):
+        launches = _take_under_lock(node, machine, message, arrived)
+    rivals = sweep_serializer.rivals_on(node) if any(launch.carrier_id for launch in launches) else {}
+    return wire.SyncReply(
+        interval_s=intervals.interval_s(),
+        least_gap_s=intervals.least_gap_s(),
+        queue=wire.queue_name(node.pk),
+        # An older worker would need keys that a node's login can't reach. It polls the server instead.
+        broker_url=redis_acl.url_for(node) if message.protocol >= wire.OWN_LOGIN_SINCE else None,
+        launches=[
+            _wanted(launch, arrived.get(launch.pk), rivals.get(launch.pk, {}))
+            for launch in launches
+            if launch.state != LaunchState.ENDED
+        ],
+        inquiries=memory_estimates.inquiries_of(node),
+    )
+
+
+@invalidation.once_per_revision
+def _live_on(node: Node) -> list[Launch]:
+    launches = sql.select(Launch, node=node.pk, state=LIVE)
+    for launch in launches:
+        launch.node = node
+    return sorted(launches, key=lambda launch: launch.placed_at)
+
+
+def _wanted(launch: Launch, arrival: Arrival | None, rivals: dict[str, dict[str, float]]) -> wire.Wanted:
+    sizes = (
+        arrival.sizes if arrival else {name: log_files.size_of(launch.pk, name) for name in log_files.STREAMS}
+    )
+    return wire.Wanted(
+        id=launch.pk,
+        stop=Reason(launch.stop_reason) if launch.stop_reason else None,
+        log_offset=sizes["log"],
+        metrics_offset=sizes["metrics"],
+        setup_offset=sizes["setup"],
+        rivals=rivals,
+    )
+
+
+def _take_as_routine(
+    node: Node, machine: str, message: wire.Sync, launches: list[Launch], arrived: dict[UUID, Arrival]
+) -> bool:
+    if (
+        message.answers
+        or any(_is_news(launch, arrived[launch.pk]) for launch in launches if launch.pk in arrived)
+        or not discovery.is_routine(node, machine, message.facts, message.reading)
+    ):
+        return False
+    found = ingest_metrics.take(node, message.reading, launches, arrived)
+    if found.lose_nodes:
+        return False
+    try:
+        with locking.beside() if found.attempts or found.launches else locking.for_one_row():
+            if is_same := discovery.record_routine(node, message.reading):
+                found.store()
+    except locking.InUse:
+        return False
+    return is_same
+
+
+def _is_news(launch: Launch, arrival: Arrival) -> bool:
+    report = arrival.report
+    return bool(
+        report.ending
+        or (report.age_s is not None and launch.state == LaunchState.PREPARING)
+        or report.stuck != launch.stuck
+        or any(notice.key not in launch.notices for notice in report.notices)
+    )
+
+
+def _take_under_lock(
+    node: Node, machine: str, message: wire.Sync, arrived: dict[UUID, Arrival]
+) -> list[Launch]:
+    with locking.exclusive():
+        fresh = sql.get(Node, node.pk)
+        launches = _live_on(fresh)
+        found = ingest_metrics.take(fresh, message.reading, launches, arrived)
+        if fresh.credential_digest == node.credential_digest:
+            discovery.record(fresh, machine, message.facts, message.reading)
+        found.store()
+        news = [one for one in launches if one.pk in arrived and _is_news(one, arrived[one.pk])]
+        attach_attempts(news)
+        for launch in news:
+            _apply(launch, arrived[launch.pk])
+        memory_estimates.take_answers(fresh, message.answers)
+    return launches
+
+
+def _apply(launch: Launch, arrival: Arrival) -> None:
+    report = arrival.report
+    if launch.state == LaunchState.PENDING:
+        if report.ending:
+            lifecycle.take_back(launch, Reason.NODE_FAULT, report.ending.detail)
+        return
+    if report.age_s is not None and launch.state == LaunchState.PREPARING:
+        lifecycle.started(launch, report.age_s)
+    _take_notices(launch, report)
+    if report.ending:
+        lifecycle.exited(launch, report.ending)
+    if report.ending and arrival.complete:
+        if arrival.flaw:
+            lifecycle.fail_results(launch, Reason.BAD_ADAPTER, arrival.flaw)
+        lifecycle.ended(launch)
+
+
+def _take_notices(launch: Launch, report: wire.LaunchReport) -> None:
+    texts = {notice.key: notice.text for notice in report.notices if notice.key not in launch.notices}
+    if not texts and report.stuck == launch.stuck:
+        return
+    if report.stuck and not launch.stuck:
+        texts["stuck"] = f"Its cards on {launch.node} are quarantined: {report.stuck}."
+        launch.node.note(f"Job {launch.job.pk} won't end, so its cards are quarantined: {report.stuck}.")
+    served = Attempt.objects.filter(launches__carrier=launch) if launch.base_key else launch.attempts.all()
+    for attempt in () if launch.abandoned else served.filter(state=JobState.RUNNING):
+        for text in texts.values():
+            lifecycle.record(attempt.job_id, "notice", text)
+    Launch.objects.filter(pk=launch.pk).update(notices=[*launch.notices, *texts], stuck=report.stuck)
+    invalidation.touch(launch.node_id)
