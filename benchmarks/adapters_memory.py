@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gpufleet.tickets import Question
+from gpufleet.trainer_config import Question
 from tests.support.lab import GPUFLEET
 from tests.support.tiny import save_tiny_model
 from tests.support.training import Job, allocated_peak_mb

@@ -20,7 +20,7 @@ def cards(job: TraceJob) -> float:
     return job.work.request.gpus * (job.work.request.gpu_fraction or 1)
 
 
-def arrivals(jobs: list[TraceJob], capacity: int, seed: int) -> list[TraceJob]:
+def arpeer_losses(jobs: list[TraceJob], capacity: int, seed: int) -> list[TraceJob]:
     """The list shuffled, then random copies, cut where requests reach the load."""
     rng = random.Random(seed)
     shuffled = iter(rng.sample(jobs, len(jobs)))
@@ -43,7 +43,9 @@ def main() -> None:
         jobs, shares = read_jobs(path, timed=False), []
         wall, cpu = time.perf_counter(), time.process_time()
         for seed in args.seeds:
-            shares.append(allocated_share(nodes, pack(nodes, arrivals(jobs, capacity, seed), args.policy)))
+            shares.append(
+                allocated_share(nodes, pack(nodes, arpeer_losses(jobs, capacity, seed), args.policy))
+            )
         wall, cpu = (time.perf_counter() - wall) / len(shares), (time.process_time() - cpu) / len(shares)
         each = ", ".join(f"{share:.2%}" for share in shares)
         print(

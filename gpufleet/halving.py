@@ -14,6 +14,6 @@ def rung_at(step: int, total_steps: int) -> int | None:
     return next((rung for rung, share in enumerate(RUNGS) if 0 < step == int(share * total_steps)), None)
 
 
-def goes_on(loss: float, rivals: Collection[float]) -> bool:
-    """`rivals` are the losses of the others that have reached this rung so far, wherever they run."""
-    return sum(rival < loss for rival in rivals) < max(1, math.floor((len(rivals) + 1) / 2))
+def goes_on(loss: float, peer_losses: Collection[float]) -> bool:
+    """`peer_losses` are the losses of the others that have reached this rung so far, wherever they run."""
+    return sum(rival < loss for rival in peer_losses) < max(1, math.floor((len(peer_losses) + 1) / 2))

@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from gpufleet import trainer_versions
 from gpufleet.fields import Slug
 from gpufleet.states import LaunchState, Reason
-from gpufleet.tickets import Answer, Question
+from gpufleet.trainer_config import Answer, Question
 
 PROTOCOL = 2
 # From this protocol on, a worker can use a Redis login that reaches its own queue alone.
@@ -43,8 +43,24 @@ def queue_name(node_id: int) -> str:
     return f"node.{node_id}"
 
 
+# Fields whose key on the wire is not their name. Workers and servers of other versions know these keys.
+_KEYS = {
+    "base_launch": "carrier",
+    "attached_launches": "riders",
+    "early_stopping_group": "contest",
+    "peer_losses": "rivals",
+    "estimate_requests": "inquiries",
+}
+
+
 class Message(BaseModel):
-    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+    model_config = ConfigDict(
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+        alias_generator=lambda name: _KEYS.get(name, name),
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
 
 
 class Enrolment(Message):
@@ -158,10 +174,10 @@ class Wanted(Message):
     log_offset: int
     metrics_offset: int
     setup_offset: int = 0
-    rivals: dict[str, dict[str, float]] = Field({}, description="In a sweep: by rung, each job's loss.")
+    peer_losses: dict[str, dict[str, float]] = Field({}, description="In a sweep: by rung, each job's loss.")
 
 
-class Inquiry(Message):
+class EstimateRequest(Message):
     """Asks the node to estimate an adapter's memory."""
 
     id: int
@@ -176,7 +192,7 @@ class SyncReply(Message):
     queue: str
     broker_url: str | None = Field(description="None if the server is its own broker.")
     launches: list[Wanted] = Field(description="All that the node should have. Any other is stopped.")
-    inquiries: list[Inquiry] = []
+    estimate_requests: list[EstimateRequest] = []
 
 
 class Claim(Message):
@@ -218,9 +234,11 @@ class Order(Message):
     node_names: list[str] = []
     key: str = Field("", description="The secret by which a gang's parts know each other.")
     files: list[File] = Field([], description="Its checkpoint, and its parents' outputs.")
-    riders: int = Field(0, description="Above 0: it holds a base model for this many adapter jobs.")
-    carrier: UUID | None = Field(None, description="The launch that holds this adapter job's base model.")
-    contest: str | None = None
+    attached_launches: int = Field(
+        0, description="Above 0: it holds a base model for this many adapter jobs."
+    )
+    base_launch: UUID | None = Field(None, description="The launch that holds this adapter job's base model.")
+    early_stopping_group: str | None = None
     secrets: dict[str, str] = Field({}, repr=False)
     datasets: dict[str, str] = Field({}, description="Where each lies on this node.")
     file_names: dict[str, str] = Field({}, description="By ref, the name that an uploaded file had.")

@@ -16,19 +16,19 @@ from gpufleet import sweeps
 from gpufleet.adapter_spec import HUB_PREFIX, AdapterSpec, is_hub_name
 from gpufleet.errors import UserError
 from gpufleet.jobfile import read_job_file
-from gpufleet.tickets import RUNTIME_MB, Question, Ticket
+from gpufleet.trainer_config import RUNTIME_MB, Question, TrainerConfig
 from gpufleet.units import show_size
 
-from .adapters.seats import LocalSeat, Seat
+from .adapters.job_handles import JobHandle, LocalHandle
 from .errors import TrainingError
 from .runtime import prepare
 
 
-def seats_of(file: Path, out: Path, start_from: Path | None = None) -> list[LocalSeat]:
+def handles_of(file: Path, out: Path, start_from: Path | None = None) -> list[LocalHandle]:
     spec = read_job_file(file)
     if spec.adapter is None:
         raise TrainingError(f"{file} is not of kind adapter or ddp.")
-    seats = []
+    handles = []
     for number, (point, job) in enumerate(spec.variants() if spec.sweep else [({}, spec)], start=1):
         assert job.adapter
         if job.adapter.init_from:
@@ -37,7 +37,7 @@ def seats_of(file: Path, out: Path, start_from: Path | None = None) -> list[Loca
             )
         label = sweeps.label(point)
         folder = out / re.sub(r"[^\w.=-]+", "_", f"{number}-{label}")[:100] if point else out
-        ticket = Ticket(
+        ticket = TrainerConfig(
             job=str(number),
             name=job.name or folder.name,
             settings=_beside(job.adapter, file.parent),
@@ -46,10 +46,10 @@ def seats_of(file: Path, out: Path, start_from: Path | None = None) -> list[Loca
             checkpoints=folder / "checkpoints",
             metrics=folder / "metrics.jsonl",
             start_from=start_from,
-            contest="sweep" if spec.early_stopping else None,
+            early_stopping_group="sweep" if spec.early_stopping else None,
         )
-        seats.append(LocalSeat(ticket, f"[{label}] " if point else ""))
-    return seats
+        handles.append(LocalHandle(ticket, f"[{label}] " if point else ""))
+    return handles
 
 
 def _beside(settings: AdapterSpec, folder: Path) -> AdapterSpec:
@@ -65,42 +65,42 @@ def _beside(settings: AdapterSpec, folder: Path) -> AdapterSpec:
     return settings.model_copy(update=changes)
 
 
-def train(seats: list[LocalSeat]) -> None:
+def train(handles: list[LocalHandle]) -> None:
     from .adapters.base import choose_device, load_base, load_outline
     from .adapters.engine import Engine
     from .adapters.screening import passes
 
-    groups: dict[object, list[LocalSeat]] = defaultdict(list)
-    for seat in seats:
-        settings = seat.ticket.settings
-        groups[settings.base if settings.share_base else seat].append(seat)
+    groups: dict[object, list[LocalHandle]] = defaultdict(list)
+    for handle in handles:
+        settings = handle.ticket.settings
+        groups[settings.base if settings.share_base else handle].append(handle)
     for group in groups.values():
         if group[0].stop.is_set():
             return
         settings = group[0].ticket.settings
         print(f"Loading {settings.base_model}", flush=True)
         outline = load_outline(settings)
-        if not (admitted := [seat for seat in group if passes(seat, outline)]):
+        if not (admitted := [handle for handle in group if passes(handle, outline)]):
             continue
-        arrivals: queue.Queue[Seat | None] = queue.Queue()
-        for seat in admitted:
-            seat.ticket.out.mkdir(parents=True, exist_ok=True)
-            (seat.ticket.out / "metrics.jsonl").unlink(missing_ok=True)
-            arrivals.put(seat)
-        arrivals.put(None)
-        Engine(load_base(settings, choose_device()), settings.schedule).run(arrivals)
-    for seat in seats:
-        if seat.exit_code == 0:
-            shutil.rmtree(seat.ticket.checkpoints, ignore_errors=True)
+        arpeer_losses: queue.Queue[JobHandle | None] = queue.Queue()
+        for handle in admitted:
+            handle.ticket.out.mkdir(parents=True, exist_ok=True)
+            (handle.ticket.out / "metrics.jsonl").unlink(missing_ok=True)
+            arpeer_losses.put(handle)
+        arpeer_losses.put(None)
+        Engine(load_base(settings, choose_device()), settings.schedule).run(arpeer_losses)
+    for handle in handles:
+        if handle.exit_code == 0:
+            shutil.rmtree(handle.ticket.checkpoints, ignore_errors=True)
 
 
-def _print_estimates(seats: list[LocalSeat]) -> None:
+def _print_estimates(handles: list[LocalHandle]) -> None:
     from .adapters.base import choose_device, has_bf16
     from .adapters.estimate import estimate
 
     device = choose_device()
-    for seat in seats:
-        question = Question.about(seat.ticket.settings, device.type, has_bf16(device))
+    for handle in handles:
+        question = Question.about(handle.ticket.settings, device.type, has_bf16(device))
         answer = estimate(question)
         parts = {
             "weights": answer.weights_mb,
@@ -109,22 +109,24 @@ def _print_estimates(seats: list[LocalSeat]) -> None:
             "runtime": RUNTIME_MB[question.device],
         }
         listed = ", ".join(f"{name} {show_size(mb)}" for name, mb in parts.items())
-        seat.say(f"{show_size(sum(parts.values()))} on {question.device}, in {question.precision}: {listed}")
+        handle.say(
+            f"{show_size(sum(parts.values()))} on {question.device}, in {question.precision}: {listed}"
+        )
 
 
-def _print_preview(seat: LocalSeat, count: int, as_json: bool) -> None:
+def _print_preview(handle: LocalHandle, count: int, as_json: bool) -> None:
     from .adapters.base import load_outline
     from .adapters.preview import preview
 
     with contextlib.redirect_stdout(sys.stderr):
-        shown = preview(seat.ticket, load_outline(seat.ticket.settings), count)
+        shown = preview(handle.ticket, load_outline(handle.ticket.settings), count)
     if shown.refusal and not shown.examples:
         raise TrainingError(shown.refusal)
     print(json.dumps(shown.model_dump(), indent=2) if as_json else shown.in_words())
 
 
-def _print_ranking(seats: list[LocalSeat]) -> None:
-    done = [seat.ticket.out for seat in seats if seat.exit_code == 0]
+def _print_ranking(handles: list[LocalHandle]) -> None:
+    done = [handle.ticket.out for handle in handles if handle.exit_code == 0]
     results = [(json.loads((out / "training.json").read_bytes()), out) for out in done]
     ranked = sorted(results, key=lambda pair: (pair[0]["stopped_early"], pair[0]["val_loss"] or 0))
     for summary, out in ranked:
@@ -159,30 +161,30 @@ def main() -> int:
             raise TrainingError("--preview and --estimate are for jobs of kind adapter. Leave them out.")
         out = ["--out", str(arguments.out or "output")]
         os.execv(sys.executable, [sys.executable, "-P", "-m", "trainer.parallel", str(arguments.job), *out])
-    seats = seats_of(arguments.job, arguments.out or Path("adapter"), arguments.start_from)
+    handles = handles_of(arguments.job, arguments.out or Path("adapter"), arguments.start_from)
     with prepare():
         from .adapters import engine  # noqa: F401
 
     if arguments.preview:
-        if len(seats) > 1:
+        if len(handles) > 1:
             print("The preview is of the sweep's first job.", file=sys.stderr)
-        _print_preview(seats[0], arguments.preview, arguments.json)
+        _print_preview(handles[0], arguments.preview, arguments.json)
         return 0
     if arguments.estimate:
-        _print_estimates(seats)
+        _print_estimates(handles)
         return 0
 
     def stop(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)
         print("Saving checkpoints. The same command goes on from them.", flush=True)
-        for seat in seats:
-            seat.stop.set()
+        for handle in handles:
+            handle.stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
-    train(seats)
-    _print_ranking(seats)
-    return max(1 if seat.exit_code is None else seat.exit_code for seat in seats)
+    train(handles)
+    _print_ranking(handles)
+    return max(1 if handle.exit_code is None else handle.exit_code for handle in handles)
 
 
 if __name__ == "__main__":

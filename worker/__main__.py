@@ -10,15 +10,17 @@ from typing import Any, NoReturn
 
 from gpufleet.errors import UserError
 from gpufleet.files import lock_home
-from worker import containment, mps, systemd
-from worker.accounts import check_accounts
+from worker import systemd
 from worker.agent import Agent, Refused
+from worker.client import Server, enrol
+from worker.context import Site
+from worker.devices.nvidia import mps
+from worker.devices.simulated import parse_cards
 from worker.environments import setup
-from worker.hardware.host import Host
-from worker.hardware.simulated import parse_cards
-from worker.server import Server, enrol
+from worker.host import containment
+from worker.host.accounts import check_accounts
+from worker.host.readings import Host
 from worker.settings import Settings
-from worker.site import Site
 from worker.tasks import run_celery
 
 log = logging.getLogger("worker")

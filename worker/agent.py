@@ -13,11 +13,13 @@ from gpufleet import trainer_versions, wire
 from gpufleet.connection import ApiError, Unreachable
 from gpufleet.errors import UserError
 from gpufleet.states import LaunchState
-from worker import basemodels, containment, reports, staging, vram
+from worker.context import Site
+from worker.devices import vram
 from worker.environments import containers
-from worker.estimator import Estimator
-from worker.launch import Launch
-from worker.site import Site
+from worker.host import containment, model_cache
+from worker.launch import staging, status_reports
+from worker.launch.runner import Launch
+from worker.memory_estimator import Estimator
 from worker.supervisor.folder import LaunchFolder, now_s, record_contact
 
 log = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ class Agent:
         self._trouble = ""
         self._estimator = Estimator(site.settings, on_answer=site.news.set)
         self._facts_due_s = 0.0
-        self._told = reports.fingerprint([])
+        self._told = status_reports.fingerprint([])
         self._facts = self._read_facts()
 
     def connect(self) -> wire.SyncReply:
@@ -86,7 +88,7 @@ class Agent:
         while (left_s := deadline - time.monotonic()) > 0:
             if self.site.news.wait(min(left_s, OUTPUT_POLL_S if self._launches else RETRY_S)):
                 return
-            (states, sizes), waited_s = reports.fingerprint(self._snapshot()), interval_s - left_s
+            (states, sizes), waited_s = status_reports.fingerprint(self._snapshot()), interval_s - left_s
             has_output = sizes != self._told[1] and waited_s + OUTPUT_POLL_S >= self._least_gap_s
             if not self._trouble and (has_output or states != self._told[0]):
                 return
@@ -110,8 +112,8 @@ class Agent:
     def _sync(self, act: bool) -> wire.SyncReply:
         self.site.news.clear()
         launches = self._snapshot()
-        self._told = reports.fingerprint(launches)
-        told = reports.report_all(launches, self._wanted) if act else []
+        self._told = status_reports.fingerprint(launches)
+        told = status_reports.report_all(launches, self._wanted) if act else []
         reading = self._read_host(launches)
         if act:
             for card in reading.cards or []:
@@ -132,7 +134,7 @@ class Agent:
         )
         self._wanted = {wanted.id: wanted for wanted in reply.launches}
         self._obey(launches, told, act)
-        self._estimator.want(reply.inquiries)
+        self._estimator.want(reply.estimate_requests)
         record_contact(self.site.contact_file, sent_s)
         return reply
 
@@ -144,13 +146,13 @@ class Agent:
             wanted = self._wanted.get(report.id)
             if wanted is None and report.state == LaunchState.ENDED:
                 self._forget(report.id)
-            elif wanted and reports.has_more_to_send(report, wanted):
+            elif wanted and status_reports.has_more_to_send(report, wanted):
                 self.site.news.set()
         for wanted in self._wanted.values():
             if act:
                 self.launch(wanted.id)
             if known := self._launches.get(wanted.id):
-                known.tell_of(wanted.rivals)
+                known.tell_of(wanted.peer_losses)
                 if wanted.stop:
                     known.stop(wanted.stop)
 
@@ -182,7 +184,7 @@ class Agent:
             can_train=all(importlib.util.find_spec(name) for name in ("torch", "transformers", "peft")),
             trainer_version=trainer_versions.CURRENT,
             containers=Path(containers.engine() or "").name,
-            models=basemodels.cached(settings),
+            models=model_cache.cached(settings),
             isolates_everyone=bool(settings.run_as),
             isolated_users=sorted(settings.user_map),
         )

@@ -11,8 +11,8 @@ from pathlib import Path
 from gpufleet.checks import Check
 from gpufleet.hostmemory import read_memory
 from gpufleet.units import MIB, show_size
-from worker import containment
-from worker.hardware.nvml import Cards, Nvml
+from worker.devices.nvidia.nvml import Cards, Nvml
+from worker.host import containment
 
 LOW_DISK_MB = 5 * 1024
 _TORCH_PROBE = """

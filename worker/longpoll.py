@@ -10,7 +10,7 @@ from kombu.transport import virtual
 
 from gpufleet import wire
 from gpufleet.errors import UserError
-from worker.server import Server
+from worker.client import Server
 
 _inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from gpufleet.errors import UserError
-from worker.containment import WORKER_LEAF
+from worker.host.containment import WORKER_LEAF
 
 EXIT_REFUSED = 78
 UNIT_NAME = "gpufleet-worker.service"

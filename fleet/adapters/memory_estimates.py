@@ -25,7 +25,7 @@ from fleet.vault import job_secrets
 from gpufleet import trainer_versions, wire
 from gpufleet.errors import InvalidInput
 from gpufleet.states import JobState, NodeState
-from gpufleet.tickets import Answer, Question
+from gpufleet.trainer_config import Answer, Question
 
 # A model's folder or branch may change, and what failed may have been put right.
 ANSWER_LIFE = timedelta(days=7)
@@ -123,18 +123,20 @@ def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | No
 
 
 @invalidation.once_per_revision
-def _may_have_inquiries(node: Node) -> bool:
+def _may_have_estimate_requests(node: Node) -> bool:
     return sql.exists(MemoryEstimate, node=node.pk, answer=None)
 
 
-def inquiries_of(node: Node) -> list[wire.Inquiry]:
-    if not _may_have_inquiries(node):
+def estimate_requests_of(node: Node) -> list[wire.EstimateRequest]:
+    if not _may_have_estimate_requests(node):
         return []
     return [
-        wire.Inquiry(
+        wire.EstimateRequest(
             id=one.pk, owner=one.owner.username, env=one.env | _secrets_for(one), question=one.question
         )
-        for one in node.inquiries.filter(answer__isnull=True).select_related("owner").order_by("pk")[:50]
+        for one in node.estimate_requests.filter(answer__isnull=True)
+        .select_related("owner")
+        .order_by("pk")[:50]
     ]
 
 
@@ -150,7 +152,7 @@ def take_answers(node: Node, answers: dict[int, Answer]) -> None:
     if not answers:
         return
     with exclusive():
-        for estimate in node.inquiries.filter(pk__in=answers, answer__isnull=True):
+        for estimate in node.estimate_requests.filter(pk__in=answers, answer__isnull=True):
             estimate.answer = answer = answers[estimate.pk].model_dump()
             for value in _secrets_for(estimate).values() if answer["error"] else ():
                 answer["error"] = answer["error"].replace(value.strip(), "***")

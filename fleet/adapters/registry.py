@@ -50,7 +50,7 @@ def register(attempt: Attempt) -> tuple[bool, str]:
     summary = _read_json(files.get(SUMMARY)) or {}
     settings = attempt.job.parsed.adapter
     assert settings
-    keeps_best = settings.keep == "best" and streams.number(summary, "val_loss") is not None
+    keeps_best = settings.keep == "best" and log_files.number(summary, "val_loss") is not None
     adapter = Adapter.objects.create(
         job=attempt.job,
         weights=files[WEIGHTS],

@@ -11,7 +11,7 @@ from fleet.jobs.models import Job, MemoryEstimate
 from fleet.planning.resource_requests import Hardware, Sized, as_asked
 from gpufleet import schemas
 from gpufleet.spec import JobSpec
-from gpufleet.tickets import RUNTIME_MB, Answer, Question
+from gpufleet.trainer_config import RUNTIME_MB, Answer, Question
 from gpufleet.units import MIB, show_size
 
 # For the allocator's rounding and fragments.

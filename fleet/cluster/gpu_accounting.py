@@ -19,16 +19,19 @@ def cards_in(held: Iterable[Reservation]) -> float:
     return sum(one.ppm for one in held) / WHOLE_CARD_PPM
 
 
-def share_out(carrier: Launch) -> None:
-    """Call whenever a rider has come or gone. Those aboard split the carrier's room evenly from now on."""
-    if not (cards := cards_in(carrier.reservations.all())):
+def share_out(base_launch: Launch) -> None:
+    """Call whenever an attached launch has come or gone. Those attached split the base launch's room evenly from now on."""
+    if not (cards := cards_in(base_launch.reservations.all())):
         return
-    now, aboard = timezone.now(), set(carrier.riders.holding().values_list("attempts", flat=True))
-    for attempt in Attempt.objects.filter(launches__carrier=carrier, state=JobState.RUNNING):
+    now, present = (
+        timezone.now(),
+        set(base_launch.attached_launches.holding().values_list("attempts", flat=True)),
+    )
+    for attempt in Attempt.objects.filter(launches__base_launch=base_launch, state=JobState.RUNNING):
         Attempt.objects.filter(pk=attempt.pk).update(
             earlier_card_s=attempt.card_seconds(now),
             cards_since=now,
-            cards=cards / len(aboard) if attempt.pk in aboard else 0,
+            cards=cards / len(present) if attempt.pk in present else 0,
         )
 
 

@@ -125,8 +125,8 @@ def _read_holdings(nodes: list[Node], now_s: float) -> dict[int, _Holdings]:
         found[gpu.node_id].gpus.append((gpu, speed))
     launches = {launch.pk: launch for launch in sql.select(Launch, node=list(found), state=HOLDING)}
     attach_attempts(launches.values())
-    if carriers := [launch for launch in launches.values() if launch.base_key]:
-        prefetch_related_objects(carriers, "riders__attempts__job__owner")
+    if base_launches := [launch for launch in launches.values() if launch.base_key]:
+        prefetch_related_objects(base_launches, "attached_launches__attempts__job__owner")
     for launch in sorted(launches.values(), key=lambda launch: launch.placed_at):
         found[launch.node_id].launches.append(launch)
     with_cards = [pk for pk, launch in launches.items() if found[launch.node_id].gpus]

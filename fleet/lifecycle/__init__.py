@@ -4,7 +4,7 @@ Every function takes the lock, moves state by conditional UPDATE and records an 
 late call changes nothing.
 """
 
-from fleet.lifecycle.attempts import Placed, board, reinforce, start, start_carrier
+from fleet.lifecycle.attempts import Placed, board, reinforce, start, start_base_launch
 from fleet.lifecycle.jobs import enqueue, record, refuse, reoutline, resize, revive
 from fleet.lifecycle.launches import (
     abandon,
@@ -47,7 +47,7 @@ __all__ = [
     "set_paused",
     "set_priority",
     "start",
-    "start_carrier",
+    "start_base_launch",
     "started",
     "stop",
     "take_back",

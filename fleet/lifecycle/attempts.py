@@ -45,35 +45,37 @@ def start(placed: Placed, parts: Sequence[tuple[NodeView, scheduler.Allocation]]
     return True
 
 
-def start_carrier(
+def start_base_launch(
     first: Placed, view: NodeView, allocation: scheduler.Allocation, base_key: str, caps_ram: bool
 ) -> Launch | None:
-    """A launch that holds a base model, with its first rider. It needs no lease: its riders have theirs."""
+    """A launch that holds a base model, with its first attached launch. It needs no lease: its attached launches have theirs."""
     with exclusive():
         if not (
             reservations.still_fits(view, allocation)
             and Job.objects.filter(pk=first.job_id, state=QUEUED, paused=False)
         ):
             return None
-        carrier = _launch(view, allocation, None, base_key=base_key, caps_ram=caps_ram)
-        board(first, view, carrier)
-    return carrier
+        base_launch = _launch(view, allocation, None, base_key=base_key, caps_ram=caps_ram)
+        board(first, view, base_launch)
+    return base_launch
 
 
-def board(placed: Placed, view: NodeView, carrier: Launch) -> bool:
-    """Give a queued adapter job an attempt that rides on `carrier`."""
+def board(placed: Placed, view: NodeView, base_launch: Launch) -> bool:
+    """Give a queued adapter job an attempt that runs on `base_launch`."""
     with exclusive():
-        if not (view.has_slot and Launch.objects.holding().filter(pk=carrier.pk, stop_reason="").exists()):
+        if not (
+            view.has_slot and Launch.objects.holding().filter(pk=base_launch.pk, stop_reason="").exists()
+        ):
             return False
-        cards = [card for card in view.cards if any(r.launch_id == carrier.pk for r in card.reservations)]
+        cards = [card for card in view.cards if any(r.launch_id == base_launch.pk for r in card.reservations)]
         if not (attempt := _new_attempt(placed, view, cards)):
             return False
         nothing = scheduler.Allocation(view.node.name)
-        _launch(view, nothing, attempt, carrier=carrier)
-        gpu_accounting.share_out(carrier)
-        riders = carrier.riders.holding()
-        count = riders.count()
-        Attempt.objects.filter(launches__in=riders, sharers__lt=count).update(sharers=count)
+        _launch(view, nothing, attempt, base_launch=base_launch)
+        gpu_accounting.share_out(base_launch)
+        attached_launches = base_launch.attached_launches.holding()
+        count = attached_launches.count()
+        Attempt.objects.filter(launches__in=attached_launches, sharers__lt=count).update(sharers=count)
     return True
 
 

@@ -79,10 +79,10 @@ def drain(launch: Launch, detail: str) -> None:
 
 
 def preempt(job_id: int, detail: str) -> None:
-    """A carrier's room is free only once all its riders have gone."""
+    """A base launch's room is free only once all its attached launches have gone."""
     with exclusive():
-        carriers = Launch.objects.holding().filter(attempts__job=job_id).values("carrier")
-        fellows = Attempt.objects.filter(launches__carrier__in=carriers, state=RUNNING)
+        base_launches = Launch.objects.holding().filter(attempts__job=job_id).values("base_launch")
+        fellows = Attempt.objects.filter(launches__base_launch__in=base_launches, state=RUNNING)
         for victim in {job_id, *fellows.values_list("job", flat=True)}:
             stop(victim, Reason.PREEMPTED, detail)
 
@@ -138,8 +138,8 @@ def exited(launch: Launch, ending: wire.Ending) -> None:
         ):
             return
         reservations.release(launch)
-        if launch.carrier:
-            gpu_accounting.share_out(launch.carrier)
+        if launch.base_launch:
+            gpu_accounting.share_out(launch.base_launch)
         invalidation.touch(launch.node_id, plan=True)
         _part_company(launch, ending)
         if launch.abandoned:
@@ -156,12 +156,12 @@ def exited(launch: Launch, ending: wire.Ending) -> None:
 
 
 def _part_company(launch: Launch, ending: wire.Ending) -> None:
-    """A carrier stops after its last rider, and riders stop with their carrier, for its reason."""
-    if launch.carrier and not launch.carrier.riders.holding().exists():
-        _stop_launch(launch.carrier, Reason.COMPLETED, "")
-    for rider in launch.riders.holding() if launch.base_key else ():
+    """A base launch stops after its last attached launch, and attached launches stop with their base launch, for its reason."""
+    if launch.base_launch and not launch.base_launch.attached_launches.holding().exists():
+        _stop_launch(launch.base_launch, Reason.COMPLETED, "")
+    for attached in launch.attached_launches.holding() if launch.base_key else ():
         reason = Reason.SUPERVISOR_LOST if ending.reason == Reason.COMPLETED else ending.reason
-        _stop_launch(rider, reason, ending.detail)
+        _stop_launch(attached, reason, ending.detail)
 
 
 def ended(launch: Launch) -> None:

@@ -72,7 +72,7 @@ def _work_out(job: Job) -> schemas.Preview:
     newcomer = replace(
         to_scheduler.job_of(job, work),
         id=MAX_ID,
-        estimate=snapshots.shared().experience.remaining(work, now_s, simulated),
+        estimate=snapshots.shared().history.remaining(work, now_s, simulated),
         held=to_scheduler.waits_for(parents),
         after=tuple(parents),
     )

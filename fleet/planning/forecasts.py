@@ -32,7 +32,7 @@ def refresh() -> None:
     if not (snapshot.queued or snapshot.running):
         return
     etas = dict(scheduler.forecast(snapshot, now_s, **(_IN_A_LARGE_FLEET if intervals.is_large() else {})))
-    etas |= {pk: etas[first] for first, group in groups.items() if first in etas for pk in group.riders}
+    etas |= {pk: etas[first] for first, group in groups.items() if first in etas for pk in group.members}
     running = {run.job.id for run in snapshot.running}
     states = {pk: JobState.RUNNING if pk in running else JobState.QUEUED for pk in etas}
     changes = []

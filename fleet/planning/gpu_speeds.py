@@ -8,11 +8,11 @@ from fleet.planning import snapshots
 
 
 def learn() -> None:
-    experience = snapshots.shared().experience
-    experience.catch_up()
+    history = snapshots.shared().history
+    history.catch_up()
     known = {scheduler.canonical_type(row.type): row for row in CardSpeed.objects.all()}
     priors = {card_type: row.speed for card_type, row in known.items() if row.speed}
-    for card_type, found in scheduler.refine_speeds(experience.runs(), priors).items():
+    for card_type, found in scheduler.refine_speeds(history.runs(), priors).items():
         row = known.get(card_type) or CardSpeed(type=card_type)
         if (row.measured, row.runs) != (found.speed, found.runs):
             with exclusive():

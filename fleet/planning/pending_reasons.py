@@ -79,7 +79,7 @@ class Waits:
         changed = {}
         for wait in plan.waits:
             pk = wait.job_id
-            told = _Told(queued_s[pk], tuple(shared[pk].riders) if pk in shared else (pk,), wait.explanation)
+            told = _Told(queued_s[pk], tuple(shared[pk].members) if pk in shared else (pk,), wait.explanation)
             if told != self._told.get(pk):
                 changed[pk] = told
         if len(changed) > MOST_WRITES:

@@ -17,7 +17,7 @@ from fleet.jobs.models import Job, Launch
 from fleet.jobs.models.launches import HOLDING
 from fleet.planning import elastic, snapshots
 from fleet.planning.pending_reasons import Waits
-from fleet.planning.shared_base.attaching import Boarding
+from fleet.planning.shared_base.attaching import Attacher
 from fleet.planning.shared_base.grouping import Group
 from gpufleet.states import JobState
 
@@ -110,15 +110,15 @@ def _board(
     starts = [start for start in plan.starts if start.job_id in groups]
     left = [job.id for job in snapshot.queued if job.id not in placements and not job.held]
     keys = {key for group in groups.values() for key in group.first.base_keys}
-    with_carriers = sql.column(Launch, "node", state=HOLDING, base_key=keys)
-    if not (starts or with_carriers):
+    with_base_launches = sql.column(Launch, "node", state=HOLDING, base_key=keys)
+    if not (starts or with_base_launches):
         return True
     held, waiting_keys = True, {groups[pk].first.key if pk in groups else "" for pk in left}
     with exclusive():
-        views = _views(starts, *sql.column(Node, "name", pk=with_carriers))
+        views = _views(starts, *sql.column(Node, "name", pk=with_base_launches))
 
-        def boarding(group: Group, parts: _Parts) -> Boarding:
-            return Boarding(
+        def attacher(group: Group, parts: _Parts) -> Attacher:
+            return Attacher(
                 views, bool(waiting_keys - {group.first.key}), lambda pk: _quote(pk, parts, now_s)
             )
 
@@ -128,9 +128,9 @@ def _board(
                 _parts(start, views),
                 placements[int(start.job_id)],
             )
-            held &= bool(parts) and boarding(group, parts).start(group, start.allocations[0], placement)
+            held &= bool(parts) and attacher(group, parts).start(group, start.allocations[0], placement)
         for group in (groups[pk] for pk in left if pk in groups):
-            boarding(group, []).join(group)
+            attacher(group, []).join(group)
     return held
 
 
@@ -141,7 +141,7 @@ def _quote(job_id: int, parts: _Parts, now_s: float) -> scheduler.Estimate | Non
         return None
     chosen = (reservations.cards_of(view).get(use.index) for view, part in parts for use in part.cards)
     cards = [card for card in chosen if card]
-    return snapshots.shared().experience.remaining(
+    return snapshots.shared().history.remaining(
         work,
         now_s,
         simulated=any(card.gpu.simulated for card in cards),

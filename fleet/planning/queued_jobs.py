@@ -11,8 +11,8 @@ from fleet.jobs.models.jobs import attach_owners
 from fleet.lifecycle import retry_policy
 from fleet.planning import sweep_limits
 from fleet.planning.event_cursor import Feed
-from fleet.planning.run_history import Experience
-from fleet.planning.shared_base.grouping import Rider
+from fleet.planning.run_history import RunHistory
+from fleet.planning.shared_base.grouping import Member
 from gpufleet.states import JobState
 
 JOB_MIX = 300
@@ -25,7 +25,7 @@ class Known:
     work: scheduler.Work
     job: scheduler.Job
     avoid: dict[str, float]
-    rider: Rider | None
+    member: Member | None
     paused: bool
     sweep_id: int | None
     waits_for: list[int]
@@ -33,11 +33,11 @@ class Known:
 
 
 class Queued:
-    def __init__(self, experience: Experience) -> None:
+    def __init__(self, history: RunHistory) -> None:
         self.known: dict[int, Known] = {}
         self.recent: dict[int, scheduler.Request] = {}
         """The requests of the latest submissions."""
-        self._experience = experience
+        self._history = history
         self._feed = Feed()
 
     def jobs(self, nodes: _Nodes, now_s: float, re_estimate: int) -> list[scheduler.Job]:
@@ -78,14 +78,14 @@ class Queued:
                 work,
                 to_scheduler.job_of(job, work),
                 job.avoid,
-                Rider.of(job),
+                Member.of(job),
                 job.paused,
                 job.sweep_id,
                 waits_for,
             )
 
     def _estimate(self, nodes: _Nodes, now_s: float, re_estimate: int) -> None:
-        ended = self._experience.ended
+        ended = self._history.ended
         stale = [
             known for known in self.known.values() if known.estimated_after < (ended if re_estimate else 0)
         ]
@@ -99,7 +99,7 @@ class Queued:
             if work not in alike:
                 if known.estimated_after >= 0 and (re_estimate := re_estimate - 1) < 0:
                     break
-                alike[work] = self._experience.remaining(
+                alike[work] = self._history.remaining(
                     work, now_s, to_scheduler.runs_simulated(work.request, types)
                 )
             known.job, known.estimated_after = replace(known.job, estimate=alike[work]), ended

@@ -83,10 +83,10 @@ def as_asked(job: Job, nodes: _Nodes) -> Sized:
 
 
 def learned_memory(job: Job, request: scheduler.Request, nodes: _Nodes) -> scheduler.MemorySuggestion | None:
-    experience = snapshots.shared().experience
-    experience.catch_up()
+    history = snapshots.shared().history
+    history.catch_up()
     simulated = to_scheduler.runs_simulated(request, to_scheduler.real_card_types(nodes))
-    return experience.memory(to_scheduler.work_of(job, to_scheduler.write_request(request)), simulated)
+    return history.memory(to_scheduler.work_of(job, to_scheduler.write_request(request)), simulated)
 
 
 def _uploads_mb(job: Job) -> int:

@@ -56,7 +56,7 @@ def _attempts_in(events: list[tuple[int, str]] | None) -> list[Attempt]:
     return [attempt for attempt in found if not attempt.job.is_hold]
 
 
-class Experience:
+class RunHistory:
     """Safe to share between threads."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from fleet.cluster.node_state import NodeView, once_per_view
 from fleet.core import sql
 from fleet.jobs.metrics import progress
 from fleet.jobs.models import Attempt, Launch
-from fleet.planning.run_history import Experience
+from fleet.planning.run_history import RunHistory
 from fleet.planning.shared_base import grouping
 from gpufleet.states import JobState
 
@@ -33,8 +33,8 @@ class _Run:
 
 
 class Running:
-    def __init__(self, experience: Experience) -> None:
-        self._experience = experience
+    def __init__(self, history: RunHistory) -> None:
+        self._history = history
         self._runs: dict[int, _Run] = {}
 
     def jobs(self, fleet: list[NodeView], now_s: float, re_estimate: int) -> tuple[scheduler.Running, ...]:
@@ -47,18 +47,20 @@ class Running:
             oldest = sorted(self._runs.values(), key=lambda run: run.estimated_s)[:re_estimate]
             self._estimate_again(oldest, now_s)
         running: list[scheduler.Running] = []
-        aboard: dict[UUID, list[scheduler.Running]] = defaultdict(list)
+        present: dict[UUID, list[scheduler.Running]] = defaultdict(list)
         for pk, found in parts.items():
-            carrier_id = found[0].launch.carrier_id
-            (aboard[carrier_id] if carrier_id else running).append(_as_of(self._runs[pk], found, now_s))
-        carriers = {
-            launch.pk: (view, launch) for view in (fleet if aboard else ()) for launch in view.launches
+            base_launch_id = found[0].launch.base_launch_id
+            (present[base_launch_id] if base_launch_id else running).append(
+                _as_of(self._runs[pk], found, now_s)
+            )
+        base_launches = {
+            launch.pk: (view, launch) for view in (fleet if present else ()) for launch in view.launches
         }
-        for key, riders in aboard.items():
+        for key, members in present.items():
             running += (
-                _charged_once(riders, to_scheduler.allocation_of(*carriers[key]))
-                if key in carriers
-                else riders
+                _charged_once(members, to_scheduler.allocation_of(*base_launches[key]))
+                if key in base_launches
+                else members
             )
         return tuple(running)
 
@@ -85,7 +87,7 @@ class Running:
         elapsed_s = max(0, now_s - attempt.started_at.timestamp()) if attempt.started_at else 0
         # History is in the time of a job that is alone. Live progress is in its own.
         sharers = 1 if reported and reported.per_s else attempt.sharers
-        left = self._experience.remaining(
+        left = self._history.remaining(
             run.work, now_s, attempt.simulated, elapsed_s / sharers, attempt.speed, reported
         )
         run.left, run.estimated_s = grouping.stretched(left, sharers), now_s
@@ -93,7 +95,7 @@ class Running:
 
 @once_per_view
 def _parts_on(view: NodeView) -> list[_Part]:
-    carried = {launch.carrier_id for launch in view.launches}
+    carried = {launch.base_launch_id for launch in view.launches}
     return [
         _Part(
             launch,
@@ -109,7 +111,7 @@ def _parts_on(view: NodeView) -> list[_Part]:
 def _as_of(run: _Run, parts: list[_Part], now_s: float) -> scheduler.Running:
     attempt, job, left, age_s = run.attempt, run.job, run.left, now_s - run.estimated_s
     if attempt.state != JobState.RUNNING or parts[0].launch.base_key:
-        # Its job has moved on, but a silent node may still be running it, or a carrier ending.
+        # Its job has moved on, but a silent node may still be running it, or a base launch ending.
         job = replace(job, id=-attempt.pk, preemptible=False)
     if left:
         p50_s, p90_s = max(1, left.p50_s - age_s), max(1, left.p90_s - age_s)
@@ -123,15 +125,15 @@ def _as_of(run: _Run, parts: list[_Part], now_s: float) -> scheduler.Running:
     )
 
 
-def _charged_once(riders: list[scheduler.Running], held: scheduler.Allocation) -> list[scheduler.Running]:
-    """The carrier's room goes with the rider that should end last. The others hold a job slot each."""
+def _charged_once(members: list[scheduler.Running], held: scheduler.Allocation) -> list[scheduler.Running]:
+    """The base launch's room goes with the attached launch that should end last. The others hold a job slot each."""
     last = max(
-        riders, key=lambda run: (not run.stopping, run.remaining.p50_s if run.remaining else 0, run.job.id)
+        members, key=lambda run: (not run.stopping, run.remaining.p50_s if run.remaining else 0, run.job.id)
     )
     nothing = scheduler.Request(cpus=0)
     return [
         replace(run, allocations=(held,))
         if run is last
         else replace(run, job=replace(run.job, request=nothing, preemptible=False))
-        for run in riders
+        for run in members
     ]

@@ -11,7 +11,7 @@ from fleet.cluster.node_state import NodeView
 from fleet.core import sql
 from fleet.jobs.models import Project
 from fleet.planning.queued_jobs import Queued
-from fleet.planning.run_history import Experience
+from fleet.planning.run_history import RunHistory
 from fleet.planning.running_jobs import Running
 from fleet.planning.shared_base import grouping
 from fleet.planning.shared_base.grouping import Group
@@ -21,10 +21,10 @@ class Snapshots:
     """Safe to share between threads."""
 
     def __init__(self) -> None:
-        self.experience = Experience()
+        self.history = RunHistory()
         self._lock = threading.Lock()
-        self._queued = Queued(self.experience)
-        self._running = Running(self.experience)
+        self._queued = Queued(self.history)
+        self._running = Running(self.history)
 
     def take(
         self, fleet: list[NodeView], now_s: float, re_estimate: int = 0
@@ -34,14 +34,14 @@ class Snapshots:
         Of adapter jobs that will share a base, only the first is in the snapshot; its group has them all.
         """
         nodes = to_scheduler.nodes_of(fleet)
-        self.experience.catch_up()
+        self.history.catch_up()
         with self._lock:
             running = self._running.jobs(fleet, now_s, re_estimate)
             held = {run.job.id for run in running}
             waiting = [job for job in self._queued.jobs(nodes, now_s, re_estimate) if job.id not in held]
-            riders = {pk: known.rider for pk, known in self._queued.known.items() if known.rider}
+            members = {pk: known.member for pk, known in self._queued.known.items() if known.member}
             recent = tuple(self._queued.recent.values())
-        queued, groups = grouping.gather(waiting, riders, nodes) if riders else (waiting, {})
+        queued, groups = grouping.gather(waiting, members, nodes) if members else (waiting, {})
         snapshot = scheduler.Snapshot(
             nodes=nodes,
             running=running,

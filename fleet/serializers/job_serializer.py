@@ -25,7 +25,7 @@ class _Whereabouts:
 
     nodes: list[str] = field(default_factory=list)
     cards: list[tuple[Gpu, schemas.AttemptCard]] = field(default_factory=list)
-    riders: set[int] = field(default_factory=set)
+    attached_launches: set[int] = field(default_factory=set)
     preparing: bool = False
 
 
@@ -78,32 +78,33 @@ def show_all(found: list[Job], viewer: User, with_candidates: bool = True) -> li
 def _whereabouts(attempt_ids: list[int]) -> dict[int, _Whereabouts]:
     attempt_of = sql.mapping(Launch.attempts.through, "launch", "attempt", attempt=attempt_ids)
     parts = sorted(
-        sql.values(Launch, "rank", "pk", "node", "carrier", "state", pk=list(attempt_of)), key=itemgetter(0)
+        sql.values(Launch, "rank", "pk", "node", "base_launch", "state", pk=list(attempt_of)),
+        key=itemgetter(0),
     )
-    carriers = {carrier for *_, carrier, _ in parts if carrier}
-    carrier_states = sql.mapping(Launch, "pk", "state", pk=carriers)
-    riders: dict[UUID | None, set[int]] = defaultdict(set)
-    aboard = (
-        Launch.objects.filter(carrier__in=carriers).values_list("carrier", "attempts__job")
-        if carriers
+    base_launches = {base_launch for *_, base_launch, _ in parts if base_launch}
+    base_launch_states = sql.mapping(Launch, "pk", "state", pk=base_launches)
+    attached_launches: dict[UUID | None, set[int]] = defaultdict(set)
+    present = (
+        Launch.objects.filter(base_launch__in=base_launches).values_list("base_launch", "attempts__job")
+        if base_launches
         else ()
     )
-    for carrier, job_id in aboard:
-        riders[carrier].add(job_id)
+    for base_launch, job_id in present:
+        attached_launches[base_launch].add(job_id)
     held = defaultdict(list)
     for holder, *row in sql.values(
-        Reservation, "launch", "gpu", "vram_mb", "whole", launch={*attempt_of, *carriers}
+        Reservation, "launch", "gpu", "vram_mb", "whole", launch={*attempt_of, *base_launches}
     ):
         held[holder].append(row)
     names = sql.mapping(Node, "pk", "name", pk={part[2] for part in parts})
     gpus = sql.by_pk(Gpu, (row[0] for some in held.values() for row in some))
     found: dict[int, _Whereabouts] = defaultdict(_Whereabouts)
-    for _, pk, node_id, carrier, state in parts:
+    for _, pk, node_id, base_launch, state in parts:
         place = found[attempt_of[pk]]
         place.nodes.append(names[node_id])
-        place.riders |= riders[carrier]
-        place.preparing |= carrier_states.get(carrier, state) == LaunchState.PREPARING
-        for gpu_id, vram_mb, whole in sorted(held[carrier or pk], key=lambda row: gpus[row[0]].index):
+        place.attached_launches |= attached_launches[base_launch]
+        place.preparing |= base_launch_states.get(base_launch, state) == LaunchState.PREPARING
+        for gpu_id, vram_mb, whole in sorted(held[base_launch or pk], key=lambda row: gpus[row[0]].index):
             gpu = gpus[gpu_id]
             card = schemas.AttemptCard(
                 node=names[node_id],
@@ -193,5 +194,5 @@ def _show_attempt(job: Job, attempt: Attempt, place: _Whereabouts, in_full: bool
         peak_ram_mb=attempt.peak_ram_mb,
         setting_up=place.preparing and "environment" in job.spec and not attempt.ended_at,
         parallel=attempt.metrics.get("parallel"),
-        shared_with=sorted(place.riders - {job.pk}),
+        shared_with=sorted(place.attached_launches - {job.pk}),
     )

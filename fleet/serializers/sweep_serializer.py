@@ -21,7 +21,7 @@ _HIGHER_IS_BETTER = re.compile(
     r"acc|f1|auc|bleu|rouge|reward|score|precision|recall|iou|map\b|r2\b", re.IGNORECASE
 )
 
-_Rivals = dict[str, dict[str, float]]
+_PeerLosses = dict[str, dict[str, float]]
 
 
 def show_sweep(sweep: Sweep, viewer: User, sort: str | None = None) -> schemas.Sweep:
@@ -129,11 +129,11 @@ def _eta(etas: list[schemas.Eta]) -> schemas.Eta:
     )
 
 
-def rivals_on(node: Node) -> dict[UUID, _Rivals]:
+def peer_losses_on(node: Node) -> dict[UUID, _PeerLosses]:
     """For each launch here whose sweep stops its losers: the sweep's losses at each rung."""
-    contests = node.launches.holding().filter(attempts__job__sweep__spec__early_stopping=True)
-    sweep_of = dict(contests.values_list("pk", "attempts__job__sweep"))
-    losses: dict[int, _Rivals] = defaultdict(lambda: defaultdict(dict))
+    early_stopping = node.launches.holding().filter(attempts__job__sweep__spec__early_stopping=True)
+    sweep_of = dict(early_stopping.values_list("pk", "attempts__job__sweep"))
+    losses: dict[int, _PeerLosses] = defaultdict(lambda: defaultdict(dict))
     attempts = Attempt.objects.filter(job__sweep__in=set(sweep_of.values()))
     for sweep_id, job_id, metrics in attempts.values_list("job__sweep", "job", "metrics"):
         for rung, loss in metrics.get("rungs", {}).items():

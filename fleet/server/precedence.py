@@ -16,7 +16,7 @@ class Precedence:
 
     def __init__(self, reports_at_once: int) -> None:
         self._calls: set[object] = set()
-        self._quiet, self._seats = asyncio.Event(), asyncio.Semaphore(reports_at_once)
+        self._quiet, self._handles = asyncio.Event(), asyncio.Semaphore(reports_at_once)
         self._quiet.set()
 
     @contextmanager
@@ -39,7 +39,7 @@ class Precedence:
     async def report(self, patience_s: float) -> AsyncIterator[None]:
         """Its patience runs from its arrival, so no number of calls lowers how many reports are taken."""
         deadline_s = asyncio.get_running_loop().time() + patience_s
-        async with self._seats:
+        async with self._handles:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline_s):
                     await self._quiet.wait()

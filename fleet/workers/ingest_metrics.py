@@ -81,14 +81,14 @@ def _says_much(arrival: Arrival) -> bool:
 
 
 def _running_attempts(launches: list[Launch]) -> dict[UUID, list[_Row]]:
-    """By launch. A carrier's are those of its riders."""
-    carriers = {launch.pk: launch.carrier_id for launch in launches}
-    links = sql.values(Launch.attempts.through, "launch", "attempt", launch=list(carriers))
+    """By launch. A base launch's are those of its attached launches."""
+    base_launches = {launch.pk: launch.base_launch_id for launch in launches}
+    links = sql.values(Launch.attempts.through, "launch", "attempt", launch=list(base_launches))
     found = sql.values(Attempt, *_COLUMNS, pk=[attempt for _, attempt in links], state=JobState.RUNNING)
     attempts = {row[0]: dict(zip(_COLUMNS, row, strict=True)) for row in found}
     served: dict[UUID, list[_Row]] = defaultdict(list)
     for launch_id, attempt_id in links:
-        for holder in (launch_id, carriers[launch_id]):
+        for holder in (launch_id, base_launches[launch_id]):
             if holder and attempt_id in attempts:
                 served[holder].append(attempts[attempt_id])
     return served
@@ -98,8 +98,10 @@ def _measure(found: Measures, attempt: _Row, launch: Launch, arrival: Arrival) -
     fields: _Row = {
         name: peak
         for name in ("peak_ram_mb", "peak_vram_mb")
-        # A rider's memory is its carrier's.
-        if not launch.carrier_id and (peak := getattr(arrival.report, name)) and peak > (attempt[name] or 0)
+        # An attached launch's memory is its base launch's.
+        if not launch.base_launch_id
+        and (peak := getattr(arrival.report, name))
+        and peak > (attempt[name] or 0)
     }
     if launch.rank == 0 and not launch.base_key:
         known = attempt["metrics"]

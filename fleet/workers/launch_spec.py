@@ -23,8 +23,8 @@ from gpufleet.states import JobState
 
 # A whole card counts as free while a desktop holds up to this much of it.
 DESKTOP_MB = 1024
-# A rider reserves nothing, but its process needs a limit.
-RIDER_CPUS = 1
+# An attached launch reserves nothing, but its process needs a limit.
+ATTACHED_CPUS = 1
 
 
 def order_for(launch: Launch) -> wire.Order:
@@ -33,13 +33,13 @@ def order_for(launch: Launch) -> wire.Order:
     parts = list(attempt.launches.select_related("node")) if nodes > 1 or launch.base_key else [launch]
     held = sorted(sql.select(Reservation, launch=launch.pk), key=lambda reservation: reservation.pk)
     gpus = sql.by_pk(Gpu, (reservation.gpu_id for reservation in held))
-    is_contest = job.sweep and job.sweep.spec.get("early_stopping")
+    stops_early = job.sweep and job.sweep.spec.get("early_stopping")
     return wire.Order(
         job_id=job.pk,
         attempt=attempt.number,
         owner=job.owner.username,
         spec=_spec_for(launch.node, job),
-        cpus=launch.cpus or RIDER_CPUS,
+        cpus=launch.cpus or ATTACHED_CPUS,
         ram_mb=launch.ram_mb or None,
         caps_ram=launch.caps_ram,
         cards=[_share(reservation, gpus[reservation.gpu_id]) for reservation in held],
@@ -51,12 +51,12 @@ def order_for(launch: Launch) -> wire.Order:
         master_port=attempt.master_port,
         key=salted_hmac("attempt", str(parts[0].pk), algorithm="sha256").hexdigest(),
         files=[] if launch.base_key else _files(launch),
-        riders=launch.riders.holding().count() if launch.base_key else 0,
-        carrier=launch.carrier_id,
+        attached_launches=launch.attached_launches.holding().count() if launch.base_key else 0,
+        base_launch=launch.base_launch_id,
         secrets=job_secrets.values_for(job.owner, job.parsed),
         datasets=datasets.paths_on(launch.node, job.parsed.all_datasets),
         file_names=job.parsed.file_names,
-        contest=str(job.sweep_id) if is_contest else None,
+        early_stopping_group=str(job.sweep_id) if stops_early else None,
     )
 
 

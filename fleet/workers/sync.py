@@ -31,7 +31,9 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
     arrived = {one.pk: ingest_logs.store(one, reports[one.pk]) for one in launches if one.pk in reports}
     if not _take_as_routine(node, machine, message, launches, arrived):
         launches = _take_under_lock(node, machine, message, arrived)
-    rivals = sweep_serializer.rivals_on(node) if any(launch.carrier_id for launch in launches) else {}
+    peer_losses = (
+        sweep_serializer.peer_losses_on(node) if any(launch.base_launch_id for launch in launches) else {}
+    )
     return wire.SyncReply(
         interval_s=intervals.interval_s(),
         least_gap_s=intervals.least_gap_s(),
@@ -39,11 +41,11 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
         # An older worker would need keys that a node's login can't reach. It polls the server instead.
         broker_url=redis_acl.url_for(node) if message.protocol >= wire.OWN_LOGIN_SINCE else None,
         launches=[
-            _wanted(launch, arrived.get(launch.pk), rivals.get(launch.pk, {}))
+            _wanted(launch, arrived.get(launch.pk), peer_losses.get(launch.pk, {}))
             for launch in launches
             if launch.state != LaunchState.ENDED
         ],
-        inquiries=memory_estimates.inquiries_of(node),
+        estimate_requests=memory_estimates.estimate_requests_of(node),
     )
 
 
@@ -55,7 +57,7 @@ def _live_on(node: Node) -> list[Launch]:
     return sorted(launches, key=lambda launch: launch.placed_at)
 
 
-def _wanted(launch: Launch, arrival: Arrival | None, rivals: dict[str, dict[str, float]]) -> wire.Wanted:
+def _wanted(launch: Launch, arrival: Arrival | None, peer_losses: dict[str, dict[str, float]]) -> wire.Wanted:
     sizes = (
         arrival.sizes if arrival else {name: log_files.size_of(launch.pk, name) for name in log_files.STREAMS}
     )
@@ -65,7 +67,7 @@ def _wanted(launch: Launch, arrival: Arrival | None, rivals: dict[str, dict[str,
         log_offset=sizes["log"],
         metrics_offset=sizes["metrics"],
         setup_offset=sizes["setup"],
-        rivals=rivals,
+        peer_losses=peer_losses,
     )
 
 
@@ -142,7 +144,9 @@ def _take_notices(launch: Launch, report: wire.LaunchReport) -> None:
     if report.stuck and not launch.stuck:
         texts["stuck"] = f"Its cards on {launch.node} are quarantined: {report.stuck}."
         launch.node.note(f"Job {launch.job.pk} won't end, so its cards are quarantined: {report.stuck}.")
-    served = Attempt.objects.filter(launches__carrier=launch) if launch.base_key else launch.attempts.all()
+    served = (
+        Attempt.objects.filter(launches__base_launch=launch) if launch.base_key else launch.attempts.all()
+    )
     for attempt in () if launch.abandoned else served.filter(state=JobState.RUNNING):
         for text in texts.values():
             lifecycle.record(attempt.job_id, "notice", text)

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gpufleet.cli.job_actions import changes_in
 from gpufleet.cli.options import Json, Limit, Wait, connect
-from gpufleet.cli.steering import changes_in
 
 if TYPE_CHECKING:
     from gpufleet import schemas
@@ -95,7 +95,7 @@ def tag(
 
 def _start(adapter_id: int, action: str, body: dict[str, Any], wait: bool, as_json: bool) -> None:
     from gpufleet import schemas
-    from gpufleet.cli.sending import announce
+    from gpufleet.cli.submit_output import announce
 
     client = connect()
     job = client.call(schemas.Job, "POST", f"/adapters/{adapter_id}/{action}", json=body)
@@ -116,7 +116,7 @@ def continue_training(
     as_json: Json = False,
 ) -> None:
     """Train on from an adapter, into a new one."""
-    from gpufleet.cli.sending import announce
+    from gpufleet.cli.submit_output import announce
 
     client = connect()
     job = client.continue_adapter(adapter_id, changes_in("SETTING", settings))

@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
+from gpufleet.cli.local_programs import pairs
 from gpufleet.cli.options import Json, connect, segment
-from gpufleet.cli.programs import pairs
 
 app = typer.Typer(help="List the named data sets. Admins also set them here.")
 

@@ -10,17 +10,17 @@ from gpufleet.cli import (
     adapters,
     datasets,
     doctor,
-    holding,
+    holds,
+    job_actions,
     jobs,
+    local_programs,
     nodes,
     notify,
-    programs,
     projects,
     reports,
     results,
     secrets,
     server,
-    steering,
     submitting,
     sweeps,
     tokens,
@@ -35,7 +35,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for part in (server, programs, account, submitting, jobs, results, steering, holding, reports, doctor):
+for part in (server, local_programs, account, submitting, jobs, results, job_actions, holds, reports, doctor):
     app.add_typer(part.app)
 for part in (sweeps, adapters, nodes, datasets, secrets, notify, tokens, projects, users):
     app.add_typer(part.app, name=part.__name__.rpartition(".")[2])

@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from gpufleet.cli.programs import Text, become
+from gpufleet.cli.local_programs import Text, become
 from gpufleet.files import data_folder
 
 app = typer.Typer()

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
+from gpufleet.cli.local_programs import pairs
 from gpufleet.cli.options import Json, Wait
-from gpufleet.cli.programs import pairs
 
 app = typer.Typer()
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show where and when it would run; submit nothing.")]
@@ -19,7 +19,7 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Submit a job file, uploading its code folder, local data and chat template."""
-    from gpufleet.cli.sending import send
+    from gpufleet.cli.submit_output import send
     from gpufleet.jobfile import read_job_file
 
     raise typer.Exit(send(read_job_file(file), file.parent, wait, dry_run, as_json))
@@ -78,7 +78,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Submit one command, with no job file."""
-    from gpufleet.cli.sending import send
+    from gpufleet.cli.submit_output import send
     from gpufleet.spec import JobSpec
 
     job = {

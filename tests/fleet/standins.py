@@ -107,7 +107,7 @@ class Host:
         started = []
         for launch in [launch for launch in self.wanted if launch not in self.launches.values()]:
             order = self.call(f"/launches/{launch}/claim", {"nonce": "one folder"}).json()
-            key = f"carrier {launch}" if order["riders"] else order["job_id"]
+            key = f"base launch {launch}" if order["riders"] else order["job_id"]
             self.orders[key], self.launches[key] = order, launch
             self.report(key)
             started += [] if order["riders"] else [key]
@@ -150,10 +150,12 @@ class Host:
     def answer(self, **answer):
         """Answer every open question about memory alike. Returns the questions."""
         plan()
-        inquiries = self.send().json()["inquiries"]
-        self.send(answers=dict.fromkeys((inquiry["id"] for inquiry in inquiries), answer))
+        estimate_requests = self.send().json()["inquiries"]
+        self.send(
+            answers=dict.fromkeys((estimate_request["id"] for estimate_request in estimate_requests), answer)
+        )
         plan()
-        return [inquiry["question"] for inquiry in inquiries]
+        return [estimate_request["question"] for estimate_request in estimate_requests]
 
     def told_to_stop(self, job_id):
         self.sync()

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.fleet.standins import plan
-from tests.fleet.test_sharing import ANSWER, carriers, job_file
+from tests.fleet.test_sharing import ANSWER, base_launches, job_file
 from tests.support.archives import tar_of
 
 
@@ -54,7 +54,7 @@ def test_an_estimate_gets_the_secret_and_jobs_with_other_secrets_share_no_base(a
     api.submit(None, **job_file())
     node.answer(**ANSWER)
     node.start()
-    assert len(carriers(node)) == 2
+    assert len(base_launches(node)) == 2
 
 
 def test_a_job_goes_where_its_data_is_and_is_told_the_path_there(api, host):

@@ -8,7 +8,7 @@ import pytest
 from gpufleet import trainer_versions
 from gpufleet.adapter_spec import AdapterSpec
 from tests.fleet.standins import card, plan
-from tests.fleet.test_sharing import carriers, job_file, submit, succeed
+from tests.fleet.test_sharing import base_launches, job_file, submit, succeed
 
 RELEASED = json.loads((Path(__file__).parents[1] / "releases/0.1.0/openapi.json").read_text())
 KNOWN = {
@@ -82,7 +82,7 @@ def test_a_newer_job_waits_with_its_reason_and_joins_no_process_from_before_the_
     upgrade(older)
     asked = [question for _ in range(2) for question in older.answer(**ANSWER)]
     assert (asked[-1]["method"], asked[-1]["device"]) == ("dpo", "cuda")
-    assert older.start() == [newer] and len(carriers(older)) == 2
+    assert older.start() == [newer] and len(base_launches(older)) == 2
     assert not any("older trainer" in text for text in api.events(newer))
 
 
@@ -95,4 +95,4 @@ def test_jobs_share_a_base_across_versions_only_on_a_node_that_knows_both(api, h
     cedar = host("cedar", [card()])
     both = api.post("/sweeps", sweep | {"resources": {"gpus": 1, "node": "cedar"}}).json()["job_ids"]
     plan()
-    assert sorted(cedar.start()) == both and len(carriers(cedar)) == 1
+    assert sorted(cedar.start()) == both and len(base_launches(cedar)) == 1

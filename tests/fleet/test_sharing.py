@@ -39,8 +39,8 @@ def succeed(node, job, metrics=b"", **summary):
     node.end(job, metrics=metrics)
 
 
-def carriers(node):
-    return [key for key in node.orders if str(key).startswith("carrier")]
+def base_launches(node):
+    return [key for key in node.orders if str(key).startswith("base launch")]
 
 
 def reserved_mb(api):
@@ -114,7 +114,7 @@ def test_a_card_without_bf16_is_not_given_a_job_that_was_sized_for_it(api, host)
 def test_a_sweep_is_charged_the_base_once(api, node, schedule, wanted_mb):
     jobs = sweep(api, 4, {"schedule": schedule})
     assert len(node.answer(**ANSWER)) == 1
-    assert (sorted(node.start()), len(carriers(node)), reserved_mb(api)) == (jobs, 1, wanted_mb)
+    assert (sorted(node.start()), len(base_launches(node)), reserved_mb(api)) == (jobs, 1, wanted_mb)
     assert api.job(jobs[0])["attempts"][0]["shared_with"] == jobs[1:]
     assert "4 adapters" in api.page("/")
 
@@ -139,7 +139,7 @@ def test_jobs_queued_apart_share_and_all_have_a_reason_and_an_eta(api, node):
         assert job["placement"]["summary"].startswith("Waiting for") and job["eta"]["start_p50_s"]
     node.start()
     node.end(blocker)
-    assert (sorted(node.start()), len(carriers(node))) == (jobs, 1)
+    assert (sorted(node.start()), len(base_launches(node))) == (jobs, 1)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_jobs_queued_apart_share_and_all_have_a_reason_and_an_eta(api, node):
 def test_unlike_jobs_and_other_peoples_get_a_process_of_their_own(api, person, node, other):
     submit(api, resources={"cpus": 1})
     submit(api if other else person("ann"), resources={"cpus": 1}, **other)
-    assert (len(node.start()), len(carriers(node))) == (2, 2)
+    assert (len(node.start()), len(base_launches(node))) == (2, 2)
 
 
 def test_a_latecomer_joins_a_running_base_unless_another_job_is_waiting(api, node):
@@ -157,7 +157,7 @@ def test_a_latecomer_joins_a_running_base_unless_another_job_is_waiting(api, nod
     node.answer(**ANSWER)
     node.start()
     late = submit(api)
-    assert (node.start(), len(carriers(node)), reserved_mb(api)) == ([late], 1, ALONE_MB)
+    assert (node.start(), len(base_launches(node)), reserved_mb(api)) == ([late], 1, ALONE_MB)
     assert f"Joined job {first}" in api.job(late)["placement"]["summary"]
     api.submit(resources={"gpus": 1})
     submit(api)
@@ -170,24 +170,24 @@ def test_each_adapter_counts_as_a_job_against_limits(api, node, limit):
     jobs = sweep(api, 3, resources={"cpus": 1})
     assert sorted(node.start()) == jobs[:2]
     succeed(node, jobs[0])
-    assert (node.start(), len(carriers(node))) == (jobs[2:], 1)
+    assert (node.start(), len(base_launches(node))) == (jobs[2:], 1)
 
 
 def test_the_base_stays_until_its_last_job_has_gone_and_its_card_until_it_has(api, node):
     jobs = sweep(api, 3, resources={"gpus": 1})
     node.answer(**ANSWER)
     node.start()
-    [carrier] = carriers(node)
+    [base_launch] = base_launches(node)
     api.post(f"/jobs/{jobs[0]}/cancel")
-    assert [node.told_to_stop(key) for key in (*jobs, carrier)] == ["cancelled", None, None, None]
+    assert [node.told_to_stop(key) for key in (*jobs, base_launch)] == ["cancelled", None, None, None]
     node.end(jobs[0], "cancelled")
     node.end(jobs[1], "exit_code")
-    assert node.told_to_stop(carrier) is None
+    assert node.told_to_stop(base_launch) is None
     succeed(node, jobs[2])
     assert [api.job(job)["state"] for job in jobs] == ["cancelled", "failed", "succeeded"]
     waiting = api.submit(resources={"gpus": 1})
-    assert node.told_to_stop(carrier) and node.start() == []
-    node.end(carrier)
+    assert node.told_to_stop(base_launch) and node.start() == []
+    node.end(base_launch)
     assert node.start() == [waiting]
 
 
@@ -204,13 +204,13 @@ def test_a_retry_does_not_go_back_to_the_process_that_it_failed_in(api, node):
     jobs = sweep(api, 2, resources={"cpus": 1}, retries=1)
     node.start()
     node.end(jobs[0], "host_out_of_memory")
-    assert (node.start(), len(carriers(node))) == (jobs[:1], 2)
+    assert (node.start(), len(base_launches(node))) == (jobs[:1], 2)
 
 
 def test_when_the_base_dies_each_job_gets_its_reason(api, node):
     jobs = sweep(api, 2, resources={"cpus": 1})
     node.start()
-    node.end(carriers(node)[0], "host_out_of_memory", detail="Too much.")
+    node.end(base_launches(node)[0], "host_out_of_memory", detail="Too much.")
     for job in jobs:
         node.end(job, node.told_to_stop(job))
         assert (api.job(job)["reason"], api.job(job)["detail"]) == ("host_out_of_memory", "Too much.")
@@ -224,7 +224,7 @@ def test_preempting_a_base_preempts_all_its_jobs(api, node):
     assert [node.told_to_stop(job) for job in jobs] == ["preempted"] * 3
 
 
-def test_the_leaderboard_ranks_by_validation_loss_and_rivals_hear_of_each_other(api, person, node):
+def test_the_leaderboard_ranks_by_validation_loss_and_peer_losses_hear_of_each_other(api, person, node):
     jobs = sweep(api, 3, resources={"cpus": 1}, early_stopping=True)
     node.start()
     node.report(jobs[2], metrics=b'{"step": 2, "val_loss": 1.0, "rung": 0}\n{"step": 3, "loss": 9}\n')

@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from gpufleet.tickets import Question
+from gpufleet.trainer_config import Question
 from tests.support.tiny import save_tiny_model
 from tests.support.training import (
     Job,

@@ -10,8 +10,9 @@ import pytest
 
 from gpufleet.wire import CardShare, Order
 from tests.support.waiting import until
-from worker import admission, doctor, environment
-from worker.hardware.host import Host
+from worker import doctor
+from worker.host.readings import Host
+from worker.launch import admission, env_vars
 from worker.supervisor import endings
 
 HOLD = """
@@ -36,7 +37,7 @@ def first_card(host, supervisors=None):
 def on(card):
     return os.environ | {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "CUDA_VISIBLE_DEVICES": environment.visible_devices([card]),
+        "CUDA_VISIBLE_DEVICES": env_vars.visible_devices([card]),
     }
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from gpufleet.hostmemory import Memory
 from tests.trainer.parallel import jobs
 from tests.trainer.parallel.cluster import Cluster, train
-from trainer.parallel.net.link import Link
+from trainer.parallel.net.coordinator_client import Link
 from trainer.store.cache import SampleCache
 from trainer.store.tiers import MemoryTier, in_ram, in_vram
 

@@ -18,10 +18,10 @@ from gpufleet import wire
 from tests.simulation import checks, world
 from tests.simulation.server import LONGEST_DELAY_S, request_of
 from worker.agent import Agent
-from worker.hardware import simulated
-from worker.hardware.nvml import Cards
+from worker.context import Site
+from worker.devices import simulated
+from worker.devices.nvidia.nvml import Cards
 from worker.settings import Settings
-from worker.site import Site
 from worker.supervisor.folder import LaunchFolder, now_s
 from worker.supervisor.main import Supervisor
 
@@ -44,7 +44,7 @@ class Life:
 
 
 class Calls:
-    """In place of `worker.server.Server`, which would send these over HTTP."""
+    """In place of `worker.client.Server`, which would send these over HTTP."""
 
     def __init__(self, host):
         self._host, self._machine = host, host.boot_id

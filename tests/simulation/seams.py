@@ -18,7 +18,8 @@ from fleet.planning import run_history, snapshots
 from gpufleet.hostmemory import Memory
 from tests.simulation import world
 from tests.simulation.host import TICK_S, Held
-from worker import agent, courier, launch, supervision
+from worker import agent
+from worker.launch import artifact_uploader, runner, supervision
 from worker.supervisor import processes
 from worker.supervisor.folder import LaunchFolder
 
@@ -54,7 +55,7 @@ def replace():
     os.urandom = lambda size: world.now.chance.randbytes(min(size, 16)).ljust(size)
     os.fsync = lambda _: None
     logging.getLogger().handlers = [_NothingIsSwallowed()]
-    for module in (agent, launch, courier, snapshots, run_history):
+    for module in (agent, runner, artifact_uploader, snapshots, run_history):
         module.threading = world.threading
     _replace_for_server()
     _replace_for_hosts()
@@ -70,8 +71,8 @@ def _replace_for_server():
 
 def _replace_for_hosts():
     agent.OUTPUT_POLL_S = agent.RETRY_S = TICK_S
-    courier.LOOK_EVERY_S = 1000
-    launch.read_memory = lambda: Memory(64000, 60000)
+    artifact_uploader.LOOK_EVERY_S = 1000
+    runner.read_memory = lambda: Memory(64000, 60000)
     supervision.lock = lambda folder: Held(_host().locks[folder.path])
     supervision.spawn = lambda folder, held, secrets: _host().spawn(folder, held)
     processes.boot_id = lambda: _host().boot_id

@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gpufleet.adapter_spec import AdapterSpec
-from gpufleet.tickets import Ticket
+from gpufleet.trainer_config import TrainerConfig
 from trainer.adapters.base import load_base
 from trainer.adapters.data import Data
 from trainer.adapters.engine import Engine
+from trainer.adapters.job_handles import JobHandle
 from trainer.adapters.replica import Replica
-from trainer.adapters.seats import Seat
 from trainer.parallel.node import run_node
 
 CPU = torch.device("cpu")
@@ -50,13 +50,15 @@ def write_preferences(path, count=24, as_chats=False):
     return path
 
 
-class Job(Seat):
+class Job(JobHandle):
     def __init__(self, folder, stop_at=None, ticket=(), **settings):
         folder.mkdir(parents=True, exist_ok=True)
         places = {"out": folder / "out", "checkpoints": folder / "checkpoints", "metrics": folder / "metrics"}
         spec = AdapterSpec(**settings)
         super().__init__(
-            Ticket(job=folder.name, name="test", settings=spec, folder=folder, **places, **dict(ticket))
+            TrainerConfig(
+                job=folder.name, name="test", settings=spec, folder=folder, **places, **dict(ticket)
+            )
         )
         self.log, self.points, self.exit_code, self._stop_at = "", [], None, stop_at
         self.clock = []
@@ -92,12 +94,12 @@ def train(*jobs, device=CPU, limit_mb=None, watch=None, base=None):
     """`watch` is called with the shape of each batch that goes through the model."""
     settings = jobs[0].ticket.settings
     base = base or load_base(settings, device)
-    engine, arrivals = Engine(base, settings.schedule, limit_mb), queue.Queue()
+    engine, arpeer_losses = Engine(base, settings.schedule, limit_mb), queue.Queue()
     if watch:
         base.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: watch(given[0].shape))
     for job in (*jobs, None):
-        arrivals.put(job)
-    engine.run(arrivals)
+        arpeer_losses.put(job)
+    engine.run(arpeer_losses)
     return jobs[0]
 
 

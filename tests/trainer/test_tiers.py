@@ -11,7 +11,7 @@ import torch
 from gpufleet.ddp_spec import DdpSpec
 from gpufleet.hostmemory import Memory
 from tests.support.waiting import until
-from trainer.parallel.feed import Feed
+from trainer.parallel.dataloader import Feed
 from trainer.parallel.job import Job
 from trainer.store import budget, tiers
 from trainer.store.cache import SampleCache, is_repeatable

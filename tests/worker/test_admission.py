@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from gpufleet.wire import CardReading, CardShare
-from worker import admission
+from worker.launch import admission
 
 
 def order(ram_mb=None, vram_mb=None):

@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from gpufleet.errors import UserError
-from worker.archives import unpack
+from worker.launch.archives import unpack
 
 FILE, LINK, HARD, PIPE = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE
 

@@ -13,8 +13,8 @@ from tests.support import nvml
 from tests.support.nvml import card
 from tests.support.waiting import until
 from worker import doctor
-from worker.hardware.host import Host
-from worker.hardware.nvml import Nvml
+from worker.devices.nvidia.nvml import Nvml
+from worker.host.readings import Host
 
 
 @pytest.fixture

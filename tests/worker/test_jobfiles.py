@@ -1,6 +1,6 @@
 import os
 
-from worker import jobfiles
+from worker.launch import jobfiles
 
 
 def test_a_jobs_link_or_pipe_cant_make_the_worker_read_for_it(tmp_path):

@@ -3,8 +3,8 @@
 import pytest
 
 from gpufleet.hostmemory import read_memory
-from worker import containment
-from worker.hardware.host import usable_cpus
+from worker.host import containment
+from worker.host.readings import usable_cpus
 from worker.supervisor.cgroups import Cgroup
 
 G = 1024**3

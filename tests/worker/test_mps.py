@@ -4,7 +4,8 @@ import pytest
 
 from gpufleet.errors import UserError
 from gpufleet.wire import CardReading, CardShare, Order
-from worker import mps, settings
+from worker import settings
+from worker.devices.nvidia import mps
 from worker.settings import Settings
 
 CONTROL = """#!/bin/sh

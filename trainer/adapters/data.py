@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.schemas import Remark
-from gpufleet.tickets import Ticket
+from gpufleet.trainer_config import TrainerConfig
 
 from ..errors import TrainingError
 from ..store import packed
@@ -73,7 +73,9 @@ class Data:
         self.examples = len(self._store) - len(self._held_out)
 
     @classmethod
-    def of(cls, ticket: Ticket, base: Base, on_progress: Callable[[int], None] = lambda _: None) -> "Data":
+    def of(
+        cls, ticket: TrainerConfig, base: Base, on_progress: Callable[[int], None] = lambda _: None
+    ) -> "Data":
         return cls(ticket.settings, ticket.folder, base, on_progress, ticket.file_names, ticket.start_from)
 
     def held_out(self) -> list[Sample]:

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from ..errors import last_words
-from . import passes
+from . import microbatches
+from .adapter_state import Member
 from .base import Base
-from .contests import Contests
+from .early_stopping import EarlyStopping
+from .job_handles import STOPPED, JobHandle, Stopped
 from .lora import CantFuse, Lora
-from .member import Member
+from .memory_tracker import Tracker
 from .objectives import FIGURES, Row
 from .references import References
-from .room import Room
 from .scoring import Scorer
-from .seats import STOPPED, Seat, Stopped
-from .tracking import Tracker
+from .token_budget import Room
 
 Figures = dict[str, float]
 
@@ -31,32 +31,32 @@ class _Again(Exception):
 class Engine:
     def __init__(self, base: Base, schedule: str, limit_mb: int | None = None) -> None:
         self._base, self._schedule = base, schedule
-        self._scorer, self._room, self._contests = Scorer(base), Room(base, limit_mb), Contests()
+        self._scorer, self._room, self._early_stopping = Scorer(base), Room(base, limit_mb), EarlyStopping()
         self._references = References(self._scorer)
         self.members: list[Member] = []
         self._admitted = 0
 
-    def run(self, arrivals: queue.Queue[Seat | None]) -> None:
+    def run(self, arpeer_losses: queue.Queue[JobHandle | None]) -> None:
         """Train the jobs as they arrive. After a None, return once none is left."""
         is_open = True
         while is_open or self.members:
-            while is_open and not (self.members and arrivals.empty()):
-                seat = arrivals.get()
-                is_open = seat is not None
-                if seat:
-                    self.admit(seat)
+            while is_open and not (self.members and arpeer_losses.empty()):
+                handle = arpeer_losses.get()
+                is_open = handle is not None
+                if handle:
+                    self.admit(handle)
             self.turn()
 
-    def admit(self, seat: Seat) -> None:
+    def admit(self, handle: JobHandle) -> None:
         try:
-            if not seat.take():
+            if not handle.take():
                 raise Stopped
-            self.members.append(Member(seat, self._base))
+            self.members.append(Member(handle, self._base))
         except Stopped:
-            return seat.leave(STOPPED)
+            return handle.leave(STOPPED)
         except Exception as error:
-            seat.say(last_words(error))
-            return seat.leave(1)
+            handle.say(last_words(error))
+            return handle.leave(1)
         self._admitted += 1
         return self._room.forget()
 
@@ -69,7 +69,7 @@ class Engine:
             for member, figures in self._score(group, Member.validation_rows, train=False).items():
                 with self._guarding(member):
                     member.validated(**figures)
-        for member, why_it_stops in list(self._contests.verdicts(self.members)):
+        for member, why_it_stops in list(self._early_stopping.verdicts(self.members)):
             member.progress.waiting_at = None
             if why_it_stops:
                 self._finish(member, why_it_stops)
@@ -136,7 +136,7 @@ class Engine:
             measuring = train and len(members) > 1 and self._room.bytes_per_token is None
             most = self._room.tokens([member.batch_tokens for member in members])
             lengths, heights = [row.length for row in rows], [len(row.sides) for row in rows]
-            planned = passes.cut(lengths, most, self._base.pass_cost, heights)
+            planned = microbatches.cut(lengths, most, self._base.pass_cost, heights)
             # After the pass that is measured, the rest may be cut more generously.
             later = [rows[at] for part in planned[1:] for at in part] if measuring else []
             for part in planned[:1] if measuring else planned:
@@ -169,17 +169,17 @@ class Engine:
         raise _Again
 
     def _let_go(self) -> None:
-        for member in [member for member in self.members if member.seat.stop.is_set()]:
+        for member in [member for member in self.members if member.handle.stop.is_set()]:
             with self._guarding(member):
-                if member.progress.step and not member.seat.is_gone:
+                if member.progress.step and not member.handle.is_gone:
                     member.checkpoint()
-                    member.seat.say(f"Stopped after step {member.progress.step}, with a checkpoint")
+                    member.handle.say(f"Stopped after step {member.progress.step}, with a checkpoint")
                 self._part_with(member, STOPPED)
 
     def _finish(self, member: Member, why_early: str = "") -> None:
         with self._guarding(member):
             if why_early:
-                member.seat.say(why_early)
+                member.handle.say(why_early)
             member.save({"shared_with": self._admitted - 1, **self._room.measured()})
             self._part_with(member, 0)
 
@@ -192,9 +192,9 @@ class Engine:
             self._fail(member, error)
 
     def _fail(self, member: Member, error: Exception) -> None:
-        member.seat.say(last_words(error))
+        member.handle.say(last_words(error))
         self._part_with(member, 1)
 
     def _part_with(self, member: Member, exit_code: int) -> None:
         self.members.remove(member)
-        member.seat.leave(exit_code)
+        member.handle.leave(exit_code)

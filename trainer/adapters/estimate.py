@@ -12,18 +12,18 @@ import transformers
 from pydantic import TypeAdapter
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from gpufleet.tickets import Answer, Question
+from gpufleet.trainer_config import Answer, Question
 from gpufleet.units import MIB
 
 from ..errors import TrainingError
 from .architectures import read_config
 from .base import Base, dtype_of, reading
 from .lora import Lora
+from .memory_tracker import Tracker, bytes_of
 from .objectives import Dpo, Row
 from .samples import Sample
 from .scoring import LOGIT_CHUNK, Scorer
 from .targets import choose
-from .tracking import Tracker, bytes_of
 
 # Half a byte, one more for each 64 to scale them, and four for each 256 of those.
 NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)

@@ -11,12 +11,12 @@ from typing import Any
 
 from gpufleet.ddp_spec import DdpSpec
 from gpufleet.errors import UserError
-from gpufleet.tickets import Ticket
+from gpufleet.trainer_config import TrainerConfig
 
 from ..errors import TrainingError
 
 
-def spec_for(ticket: Ticket, given: dict[str, Any]) -> DdpSpec:
+def spec_for(ticket: TrainerConfig, given: dict[str, Any]) -> DdpSpec:
     settings = ticket.settings
     shared = ("epochs", "steps", "batch_size", "seed", "max_grad_norm", "eval_every", "checkpoint_every")
     own = settings.model_dump(mode="json", include=set(shared))
@@ -28,7 +28,7 @@ def spec_for(ticket: Ticket, given: dict[str, Any]) -> DdpSpec:
 
 
 def main() -> int:
-    ticket = Ticket.model_validate_json(Path(sys.argv[1]).read_bytes())
+    ticket = TrainerConfig.model_validate_json(Path(sys.argv[1]).read_bytes())
     spec = spec_for(ticket, json.loads(Path(sys.argv[2]).read_bytes()).get("ddp", {}))
     # OpenMP's threads spin while they wait, which starves the threads that exchange tensors.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -6,7 +6,7 @@ from itertools import groupby, islice
 from typing import Literal
 
 from gpufleet.schemas import DataPreview, RenderedExample, TextPart
-from gpufleet.tickets import Ticket
+from gpufleet.trainer_config import TrainerConfig
 
 from ..errors import TrainingError
 from .base import Base
@@ -19,7 +19,7 @@ from .tokens import Encoder
 ROWS_ON_A_PAGE, CHARS_ON_A_PAGE = 20, 500_000
 
 
-def preview(ticket: Ticket, base: Base, count: int) -> DataPreview:
+def preview(ticket: TrainerConfig, base: Base, count: int) -> DataPreview:
     """Render the first `count` rows, and count what becomes of them."""
     settings, max_length = ticket.settings, base.max_length(ticket.settings)
     template = template_of(settings, ticket.folder, ticket.file_names, ticket.start_from)
@@ -47,7 +47,7 @@ def preview(ticket: Ticket, base: Base, count: int) -> DataPreview:
     )
 
 
-def save_for_the_page(ticket: Ticket, base: Base, outcome: Data | TrainingError) -> None:
+def save_for_the_page(ticket: TrainerConfig, base: Base, outcome: Data | TrainingError) -> None:
     """Write the ticket's preview file: the first rows, with the figures or the refusal of the whole data."""
     if not ticket.preview:
         return

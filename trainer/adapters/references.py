@@ -5,7 +5,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpufleet.tickets import Ticket
+from gpufleet.trainer_config import TrainerConfig
 
 from . import files
 from .base import Base
@@ -18,7 +18,7 @@ from .targets import Targets
 MAX_CACHED_PAIRS = 200_000
 
 
-def dpo_of(ticket: Ticket, base: Base) -> Dpo | None:
+def dpo_of(ticket: TrainerConfig, base: Base) -> Dpo | None:
     """Return a DPO job's objective. As in TRL, the reference is the model that training begins from."""
     settings = ticket.settings
     if settings.method != "dpo":

@@ -9,30 +9,30 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from gpufleet.injob import report
-from gpufleet.tickets import Ticket
+from gpufleet.trainer_config import TrainerConfig
 
 from ..parallel.hooks import Hooks
 from . import files, results
+from .adapter_state import learning_rate
 from .base import choose_device, load_base, load_outline
+from .job_handles import LocalHandle
 from .lora import Lora
-from .member import learning_rate
 from .objectives import FIGURES, Row, units_in
 from .references import References, dpo_of
 from .samples import Sample
 from .scoring import Scorer
 from .screening import screened_data
-from .seats import LocalSeat
 
 
 class Replica:
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: TrainerConfig) -> None:
         self._ticket, self._settings = ticket, ticket.settings
         self.hooks = Hooks(starts_afresh=True)
 
     def build(self, _: dict[str, Any]) -> dict[str, Any]:
         settings = self._settings
         outline = load_outline(settings)
-        self._data = screened_data(LocalSeat(self._ticket), outline)
+        self._data = screened_data(LocalHandle(self._ticket), outline)
         outline.check(settings)
         self._base = load_base(settings, choose_device())
         self._scorer, lora = Scorer(self._base), Lora(self._base, settings)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpufleet.adapter_spec import AdapterSpec
-from gpufleet.tickets import Ticket
+from gpufleet.trainer_config import TrainerConfig
 
 from ..errors import TrainingError
 from ..parallel.best import Best
@@ -13,7 +13,7 @@ from .lora import Lora
 from .objectives import FIGURES
 
 
-def opening_notes(ticket: Ticket, lora: Lora) -> list[str]:
+def opening_notes(ticket: TrainerConfig, lora: Lora) -> list[str]:
     """Return lines for the log on what is trained, and what is not."""
     notes = list(lora.targets.notes)
     if ticket.settings.method == "dpo":

@@ -2,7 +2,7 @@
 
 python -m trainer.adapters.serving TICKET SOCKET [--expect JOBS] [--vram-mb MIB] [--ram-mb MIB]
 
-Each job is a small process of its own (`rider`), which sends the path of its ticket, prints the lines that
+Each job is a small process of its own (`attached`), which sends the path of its ticket, prints the lines that
 it is sent, and exits with the status that it is given. So every job keeps its own log, limits and ending.
 """
 
@@ -19,21 +19,23 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from gpufleet.tickets import Ticket
+from gpufleet.trainer_config import TrainerConfig
 
 from ..errors import last_words
 from ..runtime import prepare
+from .job_handles import STOPPED, JobHandle
 from .rider import short_address
-from .seats import STOPPED, Seat
 
 # Adapters that were placed together start together, unless one of them is this late.
 GATHER_S = 10.0
 
 
-class RemoteSeat(Seat):
+class RemoteHandle(JobHandle):
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._lines = connection, connection.makefile("rb")
-        super().__init__(Ticket.model_validate_json(Path(json.loads(self._lines.readline())).read_bytes()))
+        super().__init__(
+            TrainerConfig.model_validate_json(Path(json.loads(self._lines.readline())).read_bytes())
+        )
         self._lock = threading.Lock()
         self._is_taken = False
         self.has_left = threading.Event()
@@ -81,9 +83,9 @@ class Door:
     """Lets jobs in, from before torch is even loaded."""
 
     def __init__(self, path: Path, greeting: str) -> None:
-        self.arrivals: queue.Queue[Seat | None] = queue.Queue()
+        self.arpeer_losses: queue.Queue[JobHandle | None] = queue.Queue()
         self.greeting, self.arrived = greeting, 0
-        self._seats: list[RemoteSeat] = []
+        self._handles: list[RemoteHandle] = []
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(short_address(path))
         self._listener.listen(256)
@@ -94,21 +96,21 @@ class Door:
             threading.Thread(target=self._welcome, args=[self._listener.accept()[0]], daemon=True).start()
 
     def _welcome(self, connection: socket.socket) -> None:
-        seat = RemoteSeat(connection)
-        seat.say(self.greeting)
-        self._seats.append(seat)
-        self.arrivals.put(seat)
+        handle = RemoteHandle(connection)
+        handle.say(self.greeting)
+        self._handles.append(handle)
+        self.arpeer_losses.put(handle)
         self.arrived += 1
-        seat.listen()
-        self._seats.remove(seat)
+        handle.listen()
+        self._handles.remove(handle)
 
     def close(self) -> NoReturn:
         """Each job gets its checkpoint first."""
-        seats = list(self._seats)
-        for seat in seats:
-            seat.ask_to_stop()
-        for seat in seats:
-            seat.has_left.wait()
+        handles = list(self._handles)
+        for handle in handles:
+            handle.ask_to_stop()
+        for handle in handles:
+            handle.has_left.wait()
         os._exit(STOPPED)
 
 
@@ -120,7 +122,7 @@ def main() -> None:
     parser.add_argument("--vram-mb", type=int)
     parser.add_argument("--ram-mb", type=int)
     arguments = parser.parse_args()
-    settings = Ticket.model_validate_json(arguments.ticket.read_bytes()).settings
+    settings = TrainerConfig.model_validate_json(arguments.ticket.read_bytes()).settings
     door = Door(arguments.socket, f"Loading {settings.base_model}")
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=door.close).start())
     gathered_s = time.monotonic() + GATHER_S
@@ -130,27 +132,27 @@ def main() -> None:
         from .engine import Engine
         from .screening import passes
 
-    admitted: list[Seat] = []
+    admitted: list[JobHandle] = []
     try:
         device, outline = choose_device(), load_outline(settings)
-        while not (admitted and door.arrivals.empty()):
-            seat = door.arrivals.get()
-            admitted += [seat] if seat and passes(seat, outline) else []
+        while not (admitted and door.arpeer_losses.empty()):
+            handle = door.arpeer_losses.get()
+            admitted += [handle] if handle and passes(handle, outline) else []
         del outline
         limit_mb = arguments.vram_mb if device.type == "cuda" else arguments.ram_mb
         engine = Engine(load_base(settings, device), settings.schedule, limit_mb)
     except Exception as error:
         print(cause := last_words(error), file=sys.stderr)
-        while seat := admitted.pop() if admitted else door.arrivals.get():
-            seat.say(cause)
-            seat.leave(1)
+        while handle := admitted.pop() if admitted else door.arpeer_losses.get():
+            handle.say(cause)
+            handle.leave(1)
         return
     door.greeting = f"Joining a process that has {settings.base_model} loaded"
     while door.arrived < arguments.expect and time.monotonic() < gathered_s:
         time.sleep(0.02)
-    for seat in admitted:
-        engine.admit(seat)
-    engine.run(door.arrivals)
+    for handle in admitted:
+        engine.admit(handle)
+    engine.run(door.arpeer_losses)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .serial import standalone
+from .serialization import standalone
 
 
 @dataclass

@@ -14,21 +14,21 @@ from gpufleet.ddp_spec import DdpSpec
 
 from ..errors import TrainingError
 from . import state
+from .dataloader import Feed
 from .evaluation import evaluate
-from .feed import Feed
 from .hooks import Hooks
 from .job import Job, read_loss
-from .meter import Report
 from .metrics import Metrics
 from .net.collective import CollectiveGroup
+from .net.coordinator_client import Finished, PeerFailure, Regroup, Stopped
 from .net.group import Group, await_all
-from .net.link import Finished, PeerFailure, Regroup, Stopped
 from .net.session import Session
-from .place import card_name
 from .policies import policy_for
 from .policies.base import Batch
 from .progress import Progress
+from .rank_info import card_name
 from .replica import Replica
+from .timing import Report
 
 
 class Engine:

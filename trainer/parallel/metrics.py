@@ -10,9 +10,9 @@ from gpufleet.ddp_spec import DdpSpec
 from gpufleet.injob import report as write_line
 from gpufleet.units import show_bytes, show_duration
 
-from .meter import Report
-from .net.hub import Hub
+from .net.coordinator import Hub
 from .progress import Progress
+from .timing import Report
 
 POINT_EVERY_S = 0.2
 RANKS_EVERY_S = 1.0

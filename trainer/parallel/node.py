@@ -29,11 +29,11 @@ from ..errors import TrainingError
 from .engine import Engine
 from .hooks import Hooks
 from .job import Job
-from .net.hub import listen
-from .net.link import Finished, Stopped
+from .net.coordinator import listen
+from .net.coordinator_client import Finished, Stopped
 from .net.session import describe, joined
-from .place import Place, claim_device, read_place, visible_cards
-from .serial import standalone
+from .rank_info import Place, claim_device, read_place, visible_cards
+from .serialization import standalone
 
 Build = Callable[[dict[str, Any]], Mapping[str, Any]]
 Save = Callable[[torch.nn.Module, Path], None]

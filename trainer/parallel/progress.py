@@ -7,7 +7,7 @@ from typing import Any
 from gpufleet.ddp_spec import DdpSpec
 
 from . import balancer
-from .ledger import Ledger
+from .sample_tracker import Ledger
 
 
 class Progress:

@@ -12,11 +12,11 @@ import torch
 from gpufleet.ddp_spec import DdpSpec
 
 from ..errors import TrainingError
-from .net.hub import listen
-from .net.link import Finished, Stopped
+from .net.coordinator import listen
+from .net.coordinator_client import Finished, Stopped
 from .net.session import Session, joined
 from .node import STOPPED, die_with_parent
-from .place import Place, claim_device, read_place
+from .rank_info import Place, claim_device, read_place
 
 _LOCAL_RANK = "GPUFLEET_LOCAL_RANK"
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import checkpoints
 from ..errors import TrainingError
-from . import serial
+from . import serialization
 from .best import Best
 from .hooks import Hooks
 from .net.group import Group
@@ -25,7 +25,7 @@ def _snapshot(policy: Policy, **more: object) -> bytes:
                 f"Training diverged by step {policy.progress.step}: its parameters are not finite. "
                 "Lower the learning rate, or set max_grad_norm."
             )
-        return serial.dumps({"replica": policy.replica.state(), "policy": policy.state(), **more})
+        return serialization.dumps({"replica": policy.replica.state(), "policy": policy.state(), **more})
 
 
 def _restore(policy: Policy, state: dict[str, Any]) -> None:
@@ -67,12 +67,12 @@ def agree(policy: Policy, group: Group, card: dict[str, str]) -> list[dict[str, 
     current = [member for member in members if member["holds"] == lead["holds"]]
     wanted, received = holds != lead["holds"], None
     if len(current) < len(members):
-        payload = serial.as_tensor(_snapshot(policy)) if group.rank == 0 else None
+        payload = serialization.as_tensor(_snapshot(policy)) if group.rank == 0 else None
         received = group.request("hand over", payload, wanted=wanted).payload
     progress.load(lead["progress"])
     policy.replica.plan_schedule(progress.total_steps)
     if wanted and received is not None:
-        _restore(policy, serial.loads(received.numpy().tobytes()))
+        _restore(policy, serialization.loads(received.numpy().tobytes()))
         policy.replica.origin = lead["holds"][1]
     progress.ledger.recall([span for member in current for span in member["uncommitted"]])
     return [member["card"] for member in members]
@@ -118,7 +118,7 @@ def resume(policy: Policy, hooks: Hooks) -> bool:
         raise TrainingError(f"The checkpoint {folder.name} does not fit: {difference}. Submit a new job.")
     policy.progress.load(sealed)
     policy.replica.plan_schedule(policy.progress.total_steps)
-    state = serial.loads((folder / _FILE).read_bytes())
+    state = serialization.loads((folder / _FILE).read_bytes())
     _restore(policy, state)
     policy.feedback.commit(None if state["error"] is None else state["error"].to(policy.replica.device))
     if hooks.best and state.get("best"):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpufleet.errors import UserError
 from gpufleet.wire import CardReading, Order
-from worker.accounts import Account
+from worker.host.accounts import Account
 
 _PULL = '"$0" image inspect "$1" > /dev/null 2>&1 && echo "This node has $1 already." || exec "$0" pull "$1"'
 _REMOVE = '"$0" rm --force "$1"; left=$("$0" ps --all --quiet --filter "name=$1") && [ -z "$left" ]'

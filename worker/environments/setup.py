@@ -19,10 +19,10 @@ from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
 from gpufleet.units import MIB
 from gpufleet.wire import Order
-from worker import environment, jobfiles, supervision
-from worker.accounts import Account
 from worker.environments import containers
-from worker.supervision import NotStarted
+from worker.host.accounts import Account
+from worker.launch import env_vars, jobfiles, supervision
+from worker.launch.supervision import NotStarted
 from worker.supervisor.folder import LaunchFolder
 from worker.supervisor.processes import LAUNCH_VARIABLE
 
@@ -46,7 +46,7 @@ class Setup:
     secrets: dict[str, str] = field(repr=False)
 
     def pull(self, image: str) -> None:
-        self._run(containers.pull(image), Path("/"), environment.of_account(self.account))
+        self._run(containers.pull(image), Path("/"), env_vars.of_account(self.account))
 
     def build(self, cwd: Path) -> Built:
         wanted, result = self.spec.environment, self.folder.data / "environment.json"
@@ -63,8 +63,8 @@ class Setup:
             "result": str(result),
         }
         env = (
-            environment.of_account(self.account)
-            | environment.own_variables(self.spec, self.order)
+            env_vars.of_account(self.account)
+            | env_vars.own_variables(self.spec, self.order)
             | {"PYTHONUNBUFFERED": "1"}
         )
         self._run(

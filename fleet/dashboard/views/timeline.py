@@ -112,7 +112,7 @@ def _placed(nodes: list[int], from_s: float, now_s: float) -> Iterator[tuple[_Pl
     ended = there.filter(ended_at__gt=datetime.fromtimestamp(from_s, UTC)).order_by("-ended_at")
     running = there.filter(state=JobState.RUNNING).order_by()
     ids = [pk for rows in (running, ended) for pk in rows.values_list("pk", flat=True)[:MAX_JOBS]]
-    card = Coalesce("launches__reservations__gpu__index", "launches__carrier__reservations__gpu__index")
+    card = Coalesce("launches__reservations__gpu__index", "launches__base_launch__reservations__gpu__index")
     columns = ("launches__node__name", "job", "state", "placed_at", "ended_at", "job__forecast__finish_p50")
     for node, job_id, state, placed_at, ended_at, expected_s, index in Attempt.objects.filter(
         pk__in=ids

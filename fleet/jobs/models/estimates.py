@@ -16,7 +16,7 @@ class MemoryEstimate(models.Model):
     env = models.JSONField(default=dict, blank=True)
     owner = models.ForeignKey(User, models.CASCADE)
     created_at = models.DateTimeField(auto_now_add=True)
-    node = models.ForeignKey(Node, models.SET_NULL, null=True, blank=True, related_name="inquiries")
+    node = models.ForeignKey(Node, models.SET_NULL, null=True, blank=True, related_name="estimate_requests")
     asked_at = models.DateTimeField(null=True, blank=True)
     answer = models.JSONField(null=True, blank=True)
     peaks_mb = models.JSONField(default=dict, blank=True, help_text="Measured, by data set.")

@@ -44,6 +44,9 @@ class Sweep(Owned, models.Model):
     name = models.CharField(max_length=200)
     owner = models.ForeignKey(User, models.PROTECT, related_name="sweeps")
     project = models.ForeignKey(Project, models.PROTECT, related_name="sweeps")
+    parents = models.ManyToManyField(
+        "Job", related_name="child_sweeps", blank=True, help_text="What all of its jobs run after."
+    )
     max_parallel = models.PositiveIntegerField(null=True, blank=True)
     spec = models.JSONField(help_text="As submitted.")
     idempotency_key = models.CharField(max_length=200, blank=True)

@@ -30,9 +30,9 @@ class Launches(models.QuerySet["Launch"]):
 class Launch(models.Model):
     """One supervised process tree on one node. It owns its reservations.
 
-    A gang's attempt has a launch on each node. An adapter's attempt has a rider: a launch with its own log,
-    files and ending, which reserves nothing. The carrier that it rides on holds the base model and the
-    reservation for all its riders, and has no attempt of its own.
+    A gang's attempt has a launch on each node. An adapter's attempt has an attached launch: a launch with its own log,
+    files and ending, which reserves nothing. The base launch that it runs on holds the base model and the
+    reservation for all its attached launches, and has no attempt of its own.
     """
 
     id = models.UUIDField(primary_key=True, default=uuid.uuid4, editable=False)
@@ -43,9 +43,16 @@ class Launch(models.Model):
     cpus = models.FloatField()
     ram_mb = models.PositiveIntegerField(default=0)
     caps_ram = models.BooleanField(default=True, help_text="Not where the RAM is only an estimate.")
-    carrier = models.ForeignKey("self", models.PROTECT, null=True, blank=True, related_name="riders")
+    base_launch = models.ForeignKey(
+        "self",
+        models.PROTECT,
+        null=True,
+        blank=True,
+        related_name="attached_launches",
+        db_column="carrier_id",
+    )
     base_key = models.CharField(
-        max_length=64, blank=True, help_text="Of a carrier: which jobs may ride on it."
+        max_length=64, blank=True, help_text="Of a base launch: which jobs may attach to it."
     )
     lease_s = models.FloatField(null=True, blank=True, help_text="Only a job that may move has one.")
 
@@ -78,9 +85,11 @@ class Launch(models.Model):
 
     @property
     def attempt(self) -> Attempt:
-        """For a carrier, that of its oldest rider, if possible one that is still there."""
+        """For a base launch, that of its oldest attached launch, if possible one that is still there."""
         if self.base_key:
-            return min(self.riders.all(), key=lambda rider: (rider.has_exited, rider.attempt.pk)).attempt
+            return min(
+                self.attached_launches.all(), key=lambda attached: (attached.has_exited, attached.attempt.pk)
+            ).attempt
         return self.own_attempt
 
     @cached_property
@@ -90,7 +99,7 @@ class Launch(models.Model):
 
     @property
     def attempt_ids(self) -> list[int]:
-        """A carrier has none."""
+        """A base launch has none."""
         return [] if self.base_key else [self.own_attempt.pk]
 
     @property
@@ -103,13 +112,15 @@ class Launch(models.Model):
         )
 
     @property
-    def riding(self) -> int:
-        return sum(not rider.has_exited for rider in self.riders.all()) if self.base_key else 0
+    def attached_count(self) -> int:
+        return (
+            sum(not attached.has_exited for attached in self.attached_launches.all()) if self.base_key else 0
+        )
 
     @property
     def holder(self) -> "Launch":
         """The launch whose reservations it runs on."""
-        return self.carrier or self
+        return self.base_launch or self
 
     @property
     def job(self) -> Job:

@@ -1,4 +1,4 @@
-"""Putting groups of adapter jobs on carriers: new ones where the plan says, or ones that run already."""
+"""Putting groups of adapter jobs on base launches: new ones where the plan says, or ones that run already."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from fleet.cluster.node_state import NodeView
 from fleet.jobs.models import Job, Launch
 from fleet.lifecycle import retry_policy
 from fleet.planning.shared_base import grouping
-from fleet.planning.shared_base.grouping import Group, Rider
+from fleet.planning.shared_base.grouping import Group, Member
 from gpufleet import schemas, trainer_versions
 from gpufleet.states import JobState, NodeState
 from gpufleet.units import show_size
@@ -21,7 +21,7 @@ _Placement = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Boarding:
+class Attacher:
     """Call under the lock."""
 
     views: dict[str, NodeView]
@@ -36,52 +36,56 @@ class Boarding:
         if self.join(group, lambda there, held: there is view and held == indices):
             return True
         allocation = self._with_room_to_fuse(view, allocation, group.fusing_mb)
-        first_id, *other_ids = group.riders
+        first_id, *other_ids = group.members
         if other_ids:
-            together = f" {len(group.riders)} adapters share one copy of the base model"
+            together = f" {len(group.members)} adapters share one copy of the base model"
             size_mb = next((use.reserved_mb for use in allocation.cards), allocation.ram_mb)
             together += f", in {show_size(size_mb)}." if size_mb else "."
             placement = {**placement, "summary": placement["summary"] + together}
         first, *others = (
-            lifecycle.Placed(job_id, placement, grouping.stretched(self.quote(job_id), len(group.riders)))
+            lifecycle.Placed(job_id, placement, grouping.stretched(self.quote(job_id), len(group.members)))
             for job_id in (first_id, *other_ids)
         )
         caps_ram = not group.first.automatic or bool(allocation.cards)
-        carrier = lifecycle.start_carrier(first, view, allocation, group.first.base_key(version), caps_ram)
-        for placed in others if carrier else ():
-            if carrier and _within_quota(placed.job_id):
-                lifecycle.board(placed, view, carrier)
-        return carrier is not None
+        base_launch = lifecycle.start_base_launch(
+            first, view, allocation, group.first.base_key(version), caps_ram
+        )
+        for placed in others if base_launch else ():
+            if base_launch and _within_quota(placed.job_id):
+                lifecycle.board(placed, view, base_launch)
+        return base_launch is not None
 
     def join(self, group: Group, where: Callable[[NodeView, set[int]], bool] = lambda *_: True) -> bool:
-        """Board as many as fit on carriers that have their base loaded. True if the first did."""
-        waiting = dict(group.riders)
-        for view, carrier in self._carriers(group.first.base_keys):
+        """Board as many as fit on base launches that have their base loaded. True if the first did."""
+        waiting = dict(group.members)
+        for view, base_launch in self._base_launches(group.first.base_keys):
             held = {
                 card.gpu.index: r
                 for card in view.cards
                 for r in card.reservations
-                if r.launch_id == carrier.pk
+                if r.launch_id == base_launch.pk
             }
-            riders = list(carrier.riders.holding())
-            if not (riders and where(view, set(held))):
+            members = list(base_launch.attached_launches.holding())
+            if not (members and where(view, set(held))):
                 continue
-            aboard = [rider for launch in riders if (rider := Rider.of(launch.job))]
-            room_mb = next((reservation.vram_mb for reservation in held.values()), carrier.ram_mb)
-            summary = f"Joined job {carrier.job.pk} on {view.node}, which has the same base model loaded."
+            present = [member for launch in members if (member := Member.of(launch.job))]
+            room_mb = next((reservation.vram_mb for reservation in held.values()), base_launch.ram_mb)
+            summary = f"Joined job {base_launch.job.pk} on {view.node}, which has the same base model loaded."
             placement = schemas.Placement(summary=summary, nodes=[view.node.name]).model_dump()
-            for job_id, rider in list(waiting.items())[: grouping.MAX_RIDERS - len(aboard)]:
-                has_room = not room_mb or grouping.fits_beside(rider, aboard, room_mb)
-                fits = has_room and carrier.base_key in rider.base_keys
+            for job_id, member in list(waiting.items())[: grouping.MAX_MEMBERS - len(present)]:
+                has_room = not room_mb or grouping.fits_beside(member, present, room_mb)
+                fits = has_room and base_launch.base_key in member.base_keys
                 placed = lifecycle.Placed(
-                    job_id, placement, grouping.stretched(self.quote(job_id), len(aboard) + 1)
+                    job_id, placement, grouping.stretched(self.quote(job_id), len(present) + 1)
                 )
-                if not (fits and _may_join(job_id, carrier) and lifecycle.board(placed, view, carrier)):
+                if not (
+                    fits and _may_join(job_id, base_launch) and lifecycle.board(placed, view, base_launch)
+                ):
                     break
-                aboard.append(waiting.pop(job_id))
-        return next(iter(group.riders)) not in waiting
+                present.append(waiting.pop(job_id))
+        return next(iter(group.members)) not in waiting
 
-    def _carriers(self, keys: list[str]) -> Iterator[tuple[NodeView, Launch]]:
+    def _base_launches(self, keys: list[str]) -> Iterator[tuple[NodeView, Launch]]:
         for view in self.views.values():
             if view.state == NodeState.ONLINE and not self.others_wait:
                 yield from ((view, launch) for launch in list(view.launches) if launch.base_key in keys)
@@ -103,10 +107,12 @@ class Boarding:
         return replace(allocation, cards=(replace(use, reserved_mb=grown_mb),))
 
 
-def _may_join(job_id: int, carrier: Launch) -> bool:
+def _may_join(job_id: int, base_launch: Launch) -> bool:
     """A retry keeps away from the process that it failed in, and from a node that handed it back."""
-    avoided = carrier.node.name in retry_policy.avoided(Job.objects.get(pk=job_id).avoid, time.time())
-    return not (avoided or carrier.riders.filter(attempts__job=job_id).exists()) and _within_quota(job_id)
+    avoided = base_launch.node.name in retry_policy.avoided(Job.objects.get(pk=job_id).avoid, time.time())
+    return not (
+        avoided or base_launch.attached_launches.filter(attempts__job=job_id).exists()
+    ) and _within_quota(job_id)
 
 
 def _within_quota(job_id: int) -> bool:

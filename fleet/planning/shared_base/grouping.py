@@ -14,14 +14,14 @@ from fleet.cluster import to_scheduler
 from fleet.jobs.models import Job
 from gpufleet import schemas, trainer_versions
 
-MAX_RIDERS = 32
+MAX_MEMBERS = 32
 # Without an estimate, each further adapter is taken to add this share of what the first asks for.
 GUESSED_SHARE = 0.1
 ESTIMATING = "A node is estimating its memory."
 
 
 @dataclass(frozen=True)
-class Rider:
+class Member:
     key: str
     """Jobs with the same key can share a process."""
     memory: schemas.Memory | None
@@ -32,7 +32,7 @@ class Rider:
     """The oldest that can train it."""
 
     @classmethod
-    def of(cls, job: Job) -> "Rider | None":
+    def of(cls, job: Job) -> "Member | None":
         spec, resources = job.parsed, job.parsed.resources
         if spec.adapter is None or spec.trains_in_parallel:
             return None
@@ -68,13 +68,13 @@ class Rider:
         )
 
     def base_key(self, trainer_version: int) -> str:
-        """Return the key of a carrier that starts on this version. It may outlive its worker's upgrade."""
+        """Return the key of a base launch that starts on this version. It may outlive its worker's upgrade."""
         is_first = trainer_version == trainer_versions.FIRST
         return self.key if is_first else f"{self.key[:60]}-{trainer_version}"
 
     @property
     def base_keys(self) -> list[str]:
-        """List the keys of the carriers that could train it."""
+        """List the keys of the base launches that could train it."""
         return list(map(self.base_key, range(self.trainer_version, trainer_versions.CURRENT + 1)))
 
     def state_mb(self, asked_mb: int) -> int:
@@ -90,14 +90,14 @@ class Rider:
 
 @dataclass(frozen=True)
 class Group:
-    riders: Mapping[int, Rider]
+    members: Mapping[int, Member]
     """By job, the first one first."""
     fusing_mb: int
     """What more it could use, to put all its batches through at once."""
 
     @property
-    def first(self) -> Rider:
-        return next(iter(self.riders.values()))
+    def first(self) -> Member:
+        return next(iter(self.members.values()))
 
 
 def memory_mb(request: scheduler.Request) -> int:
@@ -109,20 +109,20 @@ def with_memory(request: scheduler.Request, mb: int) -> scheduler.Request:
     return replace(request, vram_mb=mb) if request.gpus else replace(request, ram_mb=mb)
 
 
-def fits_beside(newcomer: Rider, aboard: Sequence[Rider], room_mb: int) -> bool:
-    """By the bare estimates: the margin that the carrier was given is what a latecomer may use."""
-    known = [rider.memory for rider in (newcomer, *aboard) if rider.memory and rider.memory.total_mb]
-    if len(known) <= len(aboard):
+def fits_beside(newcomer: Member, present: Sequence[Member], room_mb: int) -> bool:
+    """By the bare estimates: the margin that the base launch was given is what a latecomer may use."""
+    known = [member.memory for member in (newcomer, *present) if member.memory and member.memory.total_mb]
+    if len(known) <= len(present):
         return False
     shared_mb = max(memory.weights_mb + memory.runtime_mb + memory.activations_mb for memory in known)
-    return shared_mb + sum(rider.state_mb(0) for rider in (newcomer, *aboard)) <= room_mb
+    return shared_mb + sum(member.state_mb(0) for member in (newcomer, *present)) <= room_mb
 
 
 def gather(
-    queued: Sequence[scheduler.Job], riders: Mapping[int, Rider], nodes: tuple[scheduler.Node, ...]
+    queued: Sequence[scheduler.Job], members: Mapping[int, Member], nodes: tuple[scheduler.Node, ...]
 ) -> tuple[list[scheduler.Job], dict[scheduler.JobId, Group]]:
     """The queue with each group folded into its first job; and the groups, by that job."""
-    if not riders:
+    if not members:
         return list(queued), {}
     folded: list[scheduler.Job] = []
     groups: dict[scheduler.JobId, Group] = {}
@@ -131,25 +131,25 @@ def gather(
         node for node in nodes if to_scheduler.CURRENT_TRAINER not in node.labels and not node.unavailable
     ]
     for job in queued:
-        if job.id in riders and not job.held:
-            rider = riders[int(job.id)]
+        if job.id in members and not job.held:
+            member = members[int(job.id)]
             # A group goes where its first job may, so they part if that could be to an older worker.
-            version = any(_suits_but_for_its_age(node, job) for node in older) and rider.trainer_version
-            alike[rider.key, job.avoid, version].append(job)
+            version = any(_suits_but_for_its_age(node, job) for node in older) and member.trainer_version
+            alike[member.key, job.avoid, version].append(job)
         else:
             folded.append(job)
     for jobs in alike.values():
         jobs.sort(key=lambda job: job.id)
         able = _able(jobs[0], nodes)
-        if able and any(_awaits_estimate(job, riders[int(job.id)], len(jobs), len(able)) for job in jobs):
+        if able and any(_awaits_estimate(job, members[int(job.id)], len(jobs), len(able)) for job in jobs):
             folded += [replace(job, held=ESTIMATING) for job in jobs]
             continue
         most_mb = _most_mb(jobs[0].request, able) if len(jobs) > 1 else 0
         while jobs:
-            first, group = _next_group(jobs, riders, most_mb)
+            first, group = _next_group(jobs, members, most_mb)
             folded.append(first)
             groups[int(first.id)] = group
-            jobs = jobs[len(group.riders) :]
+            jobs = jobs[len(group.members) :]
     return folded, groups
 
 
@@ -164,11 +164,11 @@ def _able(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> tuple[schedu
     return tuple(node for node in open_nodes if not node.unavailable and needs <= node.labels.keys())
 
 
-def _awaits_estimate(job: scheduler.Job, rider: Rider, alike: int, able_nodes: int) -> bool:
+def _awaits_estimate(job: scheduler.Job, member: Member, alike: int, able_nodes: int) -> bool:
     """Only where the answer could change where it goes, or what it reserves."""
-    if rider.memory:
+    if member.memory:
         return False
-    if rider.automatic:
+    if member.automatic:
         return bool(job.request.gpus) or able_nodes > 1
     return alike > 1 and bool(job.request.gpus or job.request.ram_mb)
 
@@ -178,14 +178,14 @@ def _most_mb(request: scheduler.Request, nodes: tuple[scheduler.Node, ...]) -> i
 
 
 def _next_group(
-    jobs: Sequence[scheduler.Job], riders: Mapping[int, Rider], most_mb: int
+    jobs: Sequence[scheduler.Job], members: Mapping[int, Member], most_mb: int
 ) -> tuple[scheduler.Job, Group]:
     """As many of `jobs` as the largest card could hold."""
     count = 1
-    while count < min(len(jobs), MAX_RIDERS) and _needs_mb(jobs[: count + 1], riders)[0] <= most_mb:
+    while count < min(len(jobs), MAX_MEMBERS) and _needs_mb(jobs[: count + 1], members)[0] <= most_mb:
         count += 1
-    first, chosen = jobs[0], {int(job.id): riders[int(job.id)] for job in jobs[:count]}
-    least_mb, fusing_mb = _needs_mb(jobs[:count], riders)
+    first, chosen = jobs[0], {int(job.id): members[int(job.id)] for job in jobs[:count]}
+    least_mb, fusing_mb = _needs_mb(jobs[:count], members)
     if count > 1:
         request = first.request
         if least_mb:
@@ -201,15 +201,15 @@ def _next_group(
     return first, Group(chosen, fusing_mb)
 
 
-def _needs_mb(jobs: Sequence[scheduler.Job], riders: Mapping[int, Rider]) -> tuple[int, int]:
+def _needs_mb(jobs: Sequence[scheduler.Job], members: Mapping[int, Member]) -> tuple[int, int]:
     """The base counts once: the largest job in full, and of the others only what is their own."""
     largest, *others = sorted(jobs, key=lambda job: -memory_mb(job.request))
-    asked_mb, rest = memory_mb(largest.request), [riders[int(job.id)] for job in others]
-    least_mb = asked_mb + sum(rider.state_mb(asked_mb) for rider in rest)
-    if not asked_mb:  # A whole card: it must be one that all its riders fit on.
-        own = riders[int(largest.id)].memory
+    asked_mb, rest = memory_mb(largest.request), [members[int(job.id)] for job in others]
+    least_mb = asked_mb + sum(member.state_mb(asked_mb) for member in rest)
+    if not asked_mb:  # A whole card: it must be one that all its attached launches fit on.
+        own = members[int(largest.id)].memory
         return least_mb + ((own and own.total_mb) or 0) if largest.request.gpus else 0, 0
-    fusing_mb, schedule = sum(rider.activations_mb for rider in rest), riders[int(largest.id)].schedule
+    fusing_mb, schedule = sum(member.activations_mb for member in rest), members[int(largest.id)].schedule
     if schedule == "fused":
         return least_mb + fusing_mb, 0
     return least_mb, fusing_mb if schedule == "auto" else 0

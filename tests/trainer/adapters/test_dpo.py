@@ -12,7 +12,7 @@ import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet.tickets import Question
+from gpufleet.trainer_config import Question
 from tests.support.training import (
     CPU,
     allocated_peak_mb,
@@ -22,7 +22,7 @@ from tests.support.training import (
     train,
     write_preferences,
 )
-from trainer.adapters import passes
+from trainer.adapters import microbatches
 from trainer.adapters.base import load_base
 from trainer.adapters.data import Data
 from trainer.adapters.estimate import estimate
@@ -175,7 +175,7 @@ def test_a_pass_that_runs_out_of_memory_is_cut_between_pairs(dpo):
 
 
 def test_early_stopping_halves_a_dpo_sweep(dpo):
-    sweep = [dpo(lr=lr, steps=8, validation=3, ticket={"contest": "s"}) for lr in (1e-5, 3e-3)]
+    sweep = [dpo(lr=lr, steps=8, validation=3, ticket={"early_stopping_group": "s"}) for lr in (1e-5, 3e-3)]
     train(*sweep)
     assert [one.summary["steps"] for one in sweep] == [2, 8]
 
@@ -193,7 +193,7 @@ def test_the_estimate_is_close_to_what_dpo_allocates(dpo, tmp_path):
 )
 def test_a_pair_counts_as_two_sequences_towards_the_size_of_a_pass(rows, most):
     lengths, heights = zip(*rows, strict=True)
-    planned = passes.cut(lengths, most, 64, heights)
+    planned = microbatches.cut(lengths, most, 64, heights)
     assert sorted(row for part in planned for row in part) == list(range(len(rows)))
     for part in planned:
         assert len(part) == 1 or sum(heights[row] for row in part) * max(lengths[row] for row in part) <= most

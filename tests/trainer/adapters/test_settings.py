@@ -8,13 +8,13 @@ import torch
 import transformers
 
 from gpufleet.adapter_spec import AdapterSpec
-from gpufleet.tickets import Question
+from gpufleet.trainer_config import Question
 from tests.support.training import CPU, allocated_peak_mb, distance, padded, stock_peft, train
 from trainer.adapters import use
+from trainer.adapters.adapter_state import learning_rate
 from trainer.adapters.base import load_base, load_outline
 from trainer.adapters.data import Data
 from trainer.adapters.estimate import estimate
-from trainer.adapters.member import learning_rate
 from trainer.errors import TrainingError
 
 TOLERANCE = 2e-4

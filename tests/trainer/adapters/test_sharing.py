@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.training import CPU, distance, stock_peft, train
-from trainer.adapters import passes
+from trainer.adapters import microbatches
 from trainer.adapters.base import load_base
 
 TOLERANCE = 2e-4
@@ -145,21 +145,26 @@ def test_dropout_changes_training_and_survives_gradient_checkpointing(job):
 
 def test_early_stopping_halves_a_sweep_at_each_rung_and_keeps_the_best(job):
     rates = [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3]
-    sweep = [job(lr=lr, steps=20, ticket={"contest": "s"}) for lr in rates]
+    sweep = [job(lr=lr, steps=20, ticket={"early_stopping_group": "s"}) for lr in rates]
     train(*sweep)
     assert [one.summary["steps"] for one in sweep] == [5, 5, 5, 5, 10, 10, 20, 20]
     assert "number 8 of 8" in sweep[0].log
     assert distance(sweep[-1].weights, train(job(lr=rates[-1], steps=20)).weights) < TOLERANCE
 
 
-def test_rivals_in_other_processes_count_too(job, tmp_path):
-    (tmp_path / "rivals").write_text('{"1": {"far": 0.01}}')
-    assert train(job(steps=20, ticket={"contest": "s", "rivals": tmp_path / "rivals"})).summary["steps"] == 10
+def test_peer_losses_in_other_processes_count_too(job, tmp_path):
+    (tmp_path / "peer_losses").write_text('{"1": {"far": 0.01}}')
+    assert (
+        train(
+            job(steps=20, ticket={"early_stopping_group": "s", "peer_losses": tmp_path / "peer_losses"})
+        ).summary["steps"]
+        == 10
+    )
 
 
 @given(st.lists(st.integers(2, 300), min_size=1, max_size=40), st.integers(1, 2000), st.floats(0, 1e4))
 def test_passes_hold_every_row_once_within_the_limit_and_beat_one_row_each(lengths, most, cost):
-    planned = passes.cut(lengths, most, cost)
+    planned = microbatches.cut(lengths, most, cost)
     sizes = [len(rows) * max(lengths[row] for row in rows) for rows in planned]
     assert sorted(row for rows in planned for row in rows) == list(range(len(lengths)))
     assert all(size <= most or len(rows) == 1 for size, rows in zip(sizes, planned, strict=True))

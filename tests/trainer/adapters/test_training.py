@@ -9,14 +9,14 @@ import peft
 import pytest
 
 from gpufleet.adapter_spec import AdapterSpec
-from gpufleet.tickets import Question
+from gpufleet.trainer_config import Question
 from tests.support.lab import GPUFLEET
 from tests.support.training import CPU, allocated_peak_mb, padded, train
 from trainer.adapters import tokens
+from trainer.adapters.adapter_state import learning_rate
 from trainer.adapters.base import load_base
 from trainer.adapters.data import Data
 from trainer.adapters.estimate import estimate
-from trainer.adapters.member import learning_rate
 
 
 def test_data_with_no_answer_in_reach_is_refused(job):

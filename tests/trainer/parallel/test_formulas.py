@@ -10,9 +10,9 @@ from gpufleet.ddp_spec import DdpSpec
 from trainer.parallel import balancer
 from trainer.parallel.balancer import Pace
 from trainer.parallel.compression import CODECS, EXACT, ErrorFeedback, top_k
-from trainer.parallel.ledger import Ledger, as_ranges
-from trainer.parallel.net.server import ParameterServer, Refused
+from trainer.parallel.net.parameter_server import ParameterServer, Refused
 from trainer.parallel.outer import OuterOptimizer
+from trainer.parallel.sample_tracker import Ledger, as_ranges
 
 CPU = torch.device("cpu")
 speeds = st.lists(st.floats(1e-4, 1e3), min_size=1, max_size=12)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from trainer.errors import TrainingError
-from trainer.parallel import serial
+from trainer.parallel import serialization
 from trainer.parallel.net.frames import BadFrame, Frame, read_frame
 
 values = st.none() | st.integers() | st.text() | st.lists(st.floats(allow_nan=False))
@@ -65,8 +65,10 @@ def test_a_frame_over_the_limit_is_refused_before_it_is_read():
 def test_nested_state_keeps_its_types():
     tied = torch.arange(6.0).view(2, 3).bfloat16()
     plain = {0: (0.9, None), "milestones": Counter({3: 1}), "best": float("inf"), "tensor": "a name"}
-    state = serial.loads(serial.dumps({"plain": plain, "tensors": [tied, tied.T, torch.tensor(1)], "f": len}))
+    state = serialization.loads(
+        serialization.dumps({"plain": plain, "tensors": [tied, tied.T, torch.tensor(1)], "f": len})
+    )
     assert state["plain"] == plain and isinstance(state["plain"]["milestones"], Counter)
     assert_close(state["tensors"], [tied, tied.T, torch.tensor(1)])
     with pytest.raises(TrainingError, match="holds a set"):
-        serial.dumps({1, 2})
+        serialization.dumps({1, 2})

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from ..compression import CODECS
+from .coordinator_client import Regroup
 from .group import Group
-from .link import Regroup
 
 # The hub notices lost peers. This is only for a pair of nodes that lose each other and still reach the hub,
 # and it must outlast the wait for the slowest rank's step.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..compression import CODECS, EXACT
 from .frames import Frame, no_bytes
-from .server import ParameterServer, Refused
+from .parameter_server import ParameterServer, Refused
 
 Requests = dict[int, Frame]
 

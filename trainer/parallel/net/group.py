@@ -14,8 +14,8 @@ from torch import Tensor
 from gpufleet.ddp_spec import DdpSpec
 
 from ..compression import CODECS, EXACT
+from .coordinator_client import Link, View
 from .frames import Frame
-from .link import Link, View
 
 T = TypeVar("T")
 _Task = tuple[Callable[[], Any], Future[Any], "torch.cuda.Event | None"]

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from gpufleet.ddp_spec import DdpSpec
 
 from ...errors import TrainingError
-from ..place import Place
-from .hub import Hub
-from .link import Finished, Link, Stopped
+from ..rank_info import Place
+from .coordinator import Hub
+from .coordinator_client import Finished, Link, Stopped
 
 
 @dataclass(frozen=True)

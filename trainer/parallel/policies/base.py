@@ -12,12 +12,12 @@ from torch import Tensor
 from gpufleet.ddp_spec import DdpSpec
 
 from ..compression import ErrorFeedback
-from ..feed import Feed
-from ..ledger import Range
-from ..meter import Report, Stopwatch
+from ..dataloader import Feed
 from ..net.group import Group
 from ..progress import Progress
 from ..replica import Replica
+from ..sample_tracker import Range
+from ..timing import Report, Stopwatch
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from torch import Tensor
 from gpufleet.ddp_spec import DdpSpec
 
 from .. import balancer
-from ..feed import Feed
-from ..ledger import Range, as_ranges
-from ..meter import Report
+from ..dataloader import Feed
 from ..net.group import Group
 from ..outer import OuterOptimizer
 from ..progress import Progress
 from ..replica import Replica
+from ..sample_tracker import Range, as_ranges
+from ..timing import Report
 from .base import Batch, Round, average_buffers, share_reports
 from .windows import Window, Windowed
 

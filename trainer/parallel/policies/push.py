@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..compression import EXACT
-from ..ledger import as_ranges
 from ..net.frames import Frame
 from ..net.group import Group
 from ..replica import Replica
+from ..sample_tracker import as_ranges
 from .base import Batch, Round, share_reports
 from .sync import Sync
 from .windows import Windowed

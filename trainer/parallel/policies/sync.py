@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..balancer import apportion
-from ..ledger import as_ranges
-from ..meter import Report
 from ..net.group import Group
+from ..sample_tracker import as_ranges
+from ..timing import Report
 from .base import Batch, Policy, Round, share_reports
 from .gradients import Gradients
 

@@ -13,11 +13,11 @@ from typing import Any
 from gpufleet.ddp_spec import DdpSpec
 
 from .. import balancer
-from ..feed import Feed
-from ..meter import Report
+from ..dataloader import Feed
 from ..net.group import Group
 from ..progress import Progress
 from ..replica import Replica
+from ..timing import Report
 from .base import Batch, Policy
 
 _STEPS_TO_TIME = 2

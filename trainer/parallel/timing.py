@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .ledger import Range
+from .sample_tracker import Range
 
 
 @dataclass

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from gpufleet import describe, schemas
-from gpufleet.cli import following, holding, output
+from gpufleet.cli import following, holds, output
 from gpufleet.cli.options import connect
 from gpufleet.client import Client
 from gpufleet.spec import JobSpec
@@ -33,7 +33,7 @@ def send(spec: JobSpec, base: Path, wait: bool, dry_run: bool, as_json: bool) ->
 
 def announce(client: Client, job: schemas.Job, wait: bool, as_json: bool) -> int:
     if job.kind == "hold":
-        return holding.announce(client, job, wait, as_json)
+        return holds.announce(client, job, wait, as_json)
     submitted = f"Submitted job {job.id}: {client.connection.url}/jobs/{job.id}"
     output.remark(submitted) if wait or as_json else print(submitted)
     if job.on_cpu and not wait:  # Following it prints its events, which say so.

@@ -9,11 +9,12 @@ from typing import Any
 from gpufleet.spec import JobSpec
 from gpufleet.units import MIB
 from gpufleet.wire import CardReading, Order
-from worker import environment, mps
-from worker.accounts import Account
+from worker.context import Site
+from worker.devices.nvidia import mps
 from worker.environments import containers, prefixes
 from worker.environments.setup import Setup
-from worker.site import Site
+from worker.host.accounts import Account
+from worker.launch import env_vars
 from worker.supervisor.cgroups import Cgroup
 from worker.supervisor.folder import LaunchFolder
 
@@ -32,9 +33,9 @@ class Run:
     _python_path: list[str] = field(default_factory=list)
 
     def set_up(self) -> None:
-        """A rider only passes on what its carrier prints, so it needs no environment."""
+        """An attached launch only passes on what its base launch prints, so it needs no environment."""
         wanted = self.spec.environment
-        if wanted is None or self.order.carrier:
+        if wanted is None or self.order.base_launch:
             return
         setup = Setup(self.site.home, self.folder, self.order, self.spec, self.account, self.order.secrets)
         if wanted.needs_setup:
@@ -46,23 +47,23 @@ class Run:
             self._prefix, self._python_path = built.prefix, built.python_path
             self.say("set_up", built.said)
         else:
-            self._prefix = prefixes.find(wanted, environment.of_account(self.account))
+            self._prefix = prefixes.find(wanted, env_vars.of_account(self.account))
             if self.spec.kind != "command":
                 prefixes.check_trainer(self._prefix)
 
     def describe(self, cards: list[CardReading]) -> dict[str, Any]:
         order, spec = self.order, self.spec
-        own = environment.variables_of(spec, order, self.folder, cards, self.site.address)
+        own = env_vars.variables_of(spec, order, self.folder, cards, self.site.address)
         image = spec.environment and spec.environment.image
-        # Each rider has its own limits in time, and the server ends a hold.
-        is_timed = not order.riders and spec.kind != "hold"
+        # Each attached launch has its own limits in time, and the server ends a hold.
+        is_timed = not order.attached_launches and spec.kind != "hold"
         return {
             **(self._in_container(image, own, cards) if image else self._on_host(own, cards)),
             "cwd": str(self.cwd),
             "account": self.account and asdict(self.account),
             "cpus": order.cpus,
-            # A rider only prints, a hold only sleeps, and of a container we may see only the client.
-            "measured": not (order.carrier or spec.kind == "hold" or image),
+            # An attached launch only prints, a hold only sleeps, and of a container we may see only the client.
+            "measured": not (order.base_launch or spec.kind == "hold" or image),
             "ram_mb": order.ram_cap_mb,
             "time_limit_s": spec.time_limit if is_timed else None,
             "silence_limit_s": spec.silence_limit if is_timed else None,
@@ -73,7 +74,7 @@ class Run:
         }
 
     def _on_host(self, own: dict[str, str], cards: list[CardReading]) -> dict[str, Any]:
-        argv, env = self.argv, environment.on_host(self.account) | own
+        argv, env = self.argv, env_vars.on_host(self.account) | own
         if self._python_path:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [*self._python_path, env.get("PYTHONPATH")]))
         if self._prefix:
@@ -90,7 +91,7 @@ class Run:
         argv, passed = containers.command(
             name, image, self.argv, self.cwd, own, order.secrets, mounts, order, cards, self.account
         )
-        client = environment.of_account(self.account)
+        client = env_vars.of_account(self.account)
         return {
             "argv": argv,
             "env": client | passed,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from gpufleet.units import show_size
 from gpufleet.wire import CardReading, Order
-from worker.hardware import owners
+from worker.devices import owners
 
 READ_EVERY_S = 0.25
 SAY_EVERY_S = 5.0

@@ -21,11 +21,11 @@ from ..errors import TrainingError
 from ..parallel.best import Best
 from . import files, results
 from .base import Base
+from .job_handles import PRINT_EVERY_S, JobHandle
 from .lora import Lora
 from .objectives import Row, units_in
 from .references import dpo_of
 from .screening import screened_data
-from .seats import PRINT_EVERY_S, Seat
 
 MAX_POINTS = 1000
 # A held-out example costs under half of what a trained one does, so validation takes under a tenth.
@@ -67,15 +67,15 @@ def optimizer_for(lora: Lora, settings: AdapterSpec) -> torch.optim.AdamW:
 
 
 class Member:
-    def __init__(self, seat: Seat, base: Base) -> None:
-        self.seat, self.base = seat, base
-        self.ticket, self.settings = seat.ticket, seat.ticket.settings
+    def __init__(self, handle: JobHandle, base: Base) -> None:
+        self.handle, self.base = handle, base
+        self.ticket, self.settings = handle.ticket, handle.ticket.settings
         self._said_s = self._saved_s = time.monotonic()
         self.lora = Lora(base, self.settings)
         if self.ticket.start_from:
             files.load_into(self.lora, self.ticket.start_from)
         self.dpo = dpo_of(self.ticket, base)
-        self.data = screened_data(seat, base)
+        self.data = screened_data(handle, base)
         self._best = results.best_for(self.settings, self.data.held_out_count)
         self._outdated: Path | None = None
         self.optimizer = optimizer_for(self.lora, self.settings)
@@ -189,32 +189,38 @@ class Member:
         }
         files.save(self.ticket.out, self.ticket.name, self.lora, self.base, self.settings, summary)
         data.save_template(self.ticket.out)
-        self.seat.say(results.in_words(summary))
+        self.handle.say(results.in_words(summary))
 
     @property
     def _rung(self) -> int | None:
-        return halving.rung_at(self.progress.step, self.total_steps) if self.ticket.contest else None
+        return (
+            halving.rung_at(self.progress.step, self.total_steps)
+            if self.ticket.early_stopping_group
+            else None
+        )
 
     def _introduce(self) -> None:
         data, device = self.data, self.base.device
-        self.seat.say(data.in_words())
-        if self.ticket.contest and not data.held_out_count:
-            self.seat.say("With nothing held out, it can't be stopped early. Set adapter.validation.")
+        self.handle.say(data.in_words())
+        if self.ticket.early_stopping_group and not data.held_out_count:
+            self.handle.say("With nothing held out, it can't be stopped early. Set adapter.validation.")
         for note in results.opening_notes(self.ticket, self.lora):
-            self.seat.say(note)
+            self.handle.say(note)
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         count = sum(weights.numel() for weights in self.lora.parameters())
-        self.seat.say(f"Training {count:,} parameters for {self.total_steps:,} steps on {where}")
+        self.handle.say(f"Training {count:,} parameters for {self.total_steps:,} steps on {where}")
 
     def _resume(self) -> None:
         found = checkpoints.latest(self.ticket.checkpoints)
         if found and (misfit := self._misfit(*found)):
             self._outdated = found[0]
-            self.seat.say(f"Its checkpoint is of {misfit}, so it starts afresh.")
+            self.handle.say(f"Its checkpoint is of {misfit}, so it starts afresh.")
         elif found:
             self._load(*found)
-            self.seat.say(f"Resuming from the checkpoint of step {self.progress.step}")
-        self.seat.report(*self.progress.points, {"step": self.progress.step, "total_steps": self.total_steps})
+            self.handle.say(f"Resuming from the checkpoint of step {self.progress.step}")
+        self.handle.report(
+            *self.progress.points, {"step": self.progress.step, "total_steps": self.total_steps}
+        )
 
     def _misfit(self, folder: Path, state: dict[str, Any]) -> str:
         """Say why a checkpoint can't be resumed. A new release may make other examples of the same data."""
@@ -255,12 +261,12 @@ class Member:
 
     def _report(self, keep: bool, **values: float) -> None:
         point = {"step": self.progress.step, "total_steps": self.total_steps, **values}
-        self.seat.report(point)
+        self.handle.report(point)
         self.progress.points += [point] if keep else []
 
     def _say_figures(self, **figures: float) -> None:
         named = (f"{name.replace('_', ' ')} {value:.4f}" for name, value in figures.items())
-        self.seat.say("  ".join([f"step {self.progress.step}/{self.total_steps}", *named]))
+        self.handle.say("  ".join([f"step {self.progress.step}/{self.total_steps}", *named]))
 
     def _check_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):

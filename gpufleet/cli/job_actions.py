@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gpufleet.cli.local_programs import pairs
 from gpufleet.cli.options import JobId, JobIds, Json, Wait, connect
-from gpufleet.cli.programs import pairs
 from gpufleet.errors import UserError
 from gpufleet.states import JobState
 
@@ -93,7 +93,7 @@ def rerun(
 ) -> None:
     """Submit a job again as a new one, with the same frozen code unless you name other."""
     from gpufleet import jobfile
-    from gpufleet.cli.sending import announce
+    from gpufleet.cli.submit_output import announce
 
     client = connect()
     changes = changes_in("KEY", settings)

@@ -15,8 +15,8 @@ from gpufleet.cgroupfs import own_group
 from gpufleet.hostmemory import read_memory
 from gpufleet.units import MIB
 from gpufleet.wire import CardReading, HostReading, Order
-from worker.hardware import owners, simulated
-from worker.hardware.nvml import Cards, Nvml
+from worker.devices import owners, simulated
+from worker.devices.nvidia.nvml import Cards, Nvml
 
 # A heartbeat waits this long for the cards, then goes with their previous reading.
 PATIENCE_S = 0.3

@@ -33,7 +33,7 @@ class _NoAnswer(Exception):
 class _Child:
     def __init__(self) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "worker.hardware.nvml_child"],
+            [sys.executable, "-P", "-m", "worker.devices.nvidia.nvml_child"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

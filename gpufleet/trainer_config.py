@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from gpufleet.adapter_spec import AdapterSpec
 
@@ -13,8 +13,17 @@ RUNTIME_MB = {"cuda": 900, "cpu": 500}
 Size = Annotated[float, Field(ge=0, le=2**30, allow_inf_nan=False)]
 
 
-class Ticket(BaseModel):
+class TrainerConfig(BaseModel):
     """One adapter job, with where its files are on this host."""
+
+    # A job's own environment may hold a trainer of another version, which knows these two by other keys.
+    model_config = ConfigDict(
+        alias_generator=lambda name: {"early_stopping_group": "contest", "peer_losses": "rivals"}.get(
+            name, name
+        ),
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
 
     job: str
     name: str
@@ -24,10 +33,10 @@ class Ticket(BaseModel):
     checkpoints: Path
     metrics: Path | None = None
     start_from: Path | None = None
-    contest: str | None = Field(None, description="The sweep, if its losers are stopped early.")
+    early_stopping_group: str | None = Field(None, description="The sweep, if its losers are stopped early.")
     file_names: dict[str, str] = Field({}, description="By path, the name that an uploaded file had.")
     preview: Path | None = Field(None, description="Where the trainer writes a DataPreview, as JSON.")
-    rivals: Path | None = Field(None, description="JSON: by rung, the loss of each job of the contest.")
+    peer_losses: Path | None = Field(None, description="JSON: by rung, the loss of each job of the contest.")
 
 
 class Question(BaseModel):

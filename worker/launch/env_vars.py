@@ -11,7 +11,7 @@ from gpufleet import sweeps
 from gpufleet.fields import is_assigned
 from gpufleet.spec import JobSpec, dataset_variable
 from gpufleet.wire import CardReading, Order
-from worker.accounts import Account
+from worker.host.accounts import Account
 from worker.settings import inherited_environment
 from worker.supervisor.folder import LaunchFolder
 from worker.supervisor.processes import LAUNCH_VARIABLE

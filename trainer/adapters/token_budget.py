@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from gpufleet.hostmemory import read_memory
-from gpufleet.tickets import RUNTIME_MB
+from gpufleet.trainer_config import RUNTIME_MB
 from gpufleet.units import MIB
 
 from .base import Base

@@ -20,13 +20,14 @@ from gpufleet.errors import UserError
 from gpufleet.hostmemory import read_memory
 from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
-from worker import admission, programs, staging, supervision
-from worker.accounts import Account, account_for
-from worker.courier import Courier
+from worker import programs
+from worker.context import Site
 from worker.environments import setup
-from worker.runs import Run
-from worker.site import Site
-from worker.supervision import NotStarted
+from worker.host.accounts import Account, account_for
+from worker.launch import admission, staging, supervision
+from worker.launch.artifact_uploader import ArtifactUploader
+from worker.launch.process_spec import Run
+from worker.launch.supervision import NotStarted
 from worker.supervisor import processes
 from worker.supervisor.folder import LaunchFolder
 
@@ -49,7 +50,7 @@ class Launch:
         self.ending: dict[str, Any] | None = None
         self.finished = threading.Event()
         self._stop: dict[str, Any] | None = folder.read("stop")
-        self._rivals: dict[str, dict[str, float]] = {}
+        self._peer_losses: dict[str, dict[str, float]] = {}
         self._stop_lock = threading.Lock()
         self._interrupted = threading.Event()
         self._unwanted = threading.Event()
@@ -76,11 +77,11 @@ class Launch:
             self.notices[key] = text
             self.site.news.set()
 
-    def tell_of(self, rivals: dict[str, dict[str, float]]) -> None:
-        if rivals != self._rivals:
+    def tell_of(self, peer_losses: dict[str, dict[str, float]]) -> None:
+        if peer_losses != self._peer_losses:
             with contextlib.suppress(OSError):
-                programs.write_rivals(self.folder, rivals)
-                self._rivals = rivals
+                programs.write_peer_losses(self.folder, peer_losses)
+                self._peer_losses = peer_losses
 
     def supervisor(self) -> processes.Process | None:
         return supervision.supervisor_of(self.folder)
@@ -103,7 +104,7 @@ class Launch:
                     supervision.spawn(self.folder, held, self._prepare().secrets)
                 except NotStarted as refusal:
                     return self._record(refusal.ending)
-        with self._courier().shipping_while_it_runs(), supervision.lock(self.folder):
+        with self._uploader().shipping_while_it_runs(), supervision.lock(self.folder):
             ending = self.folder.read("exit") or self._record(
                 supervision.clear_up(self.folder, str(self.id), lambda why: setattr(self, "stuck", why))
             )
@@ -156,11 +157,13 @@ class Launch:
             server, pause = self.site.server, self._interrupted.wait
             self._patiently(lambda: server.fetch(self.id, sha256, target, lambda: not pause(1)))
 
-        carrier = LaunchFolder(self.folder.path.with_name(str(order.carrier)))
-        while order.carrier and not carrier.has("started"):
+        base_launch = LaunchFolder(self.folder.path.with_name(str(order.base_launch)))
+        while order.base_launch and not base_launch.has("started"):
             self._patiently(lambda: self._interrupted.wait(0.05))
         cwd = staging.stage(fetch, self.folder, order, spec)
-        argv = programs.prepare(fetch, self.folder, carrier if order.carrier else None, order, spec, account)
+        argv = programs.prepare(
+            fetch, self.folder, base_launch if order.base_launch else None, order, spec, account
+        )
         if account:
             staging.hand_over(self.folder, account)
         return argv, cwd
@@ -217,13 +220,13 @@ class Launch:
                 raise NotStarted(Reason.HANDED_BACK, f"{', '.join(missing)} did not get ready in time.")
             self._interrupted.wait(0.2)
 
-    def _courier(self) -> Courier:
-        return Courier(self.site, self.id, self.folder, self.job_uid, self._unwanted)
+    def _uploader(self) -> ArtifactUploader:
+        return ArtifactUploader(self.site, self.id, self.folder, self.job_uid, self._unwanted)
 
     def _deliver(self) -> None:
         assert self.ending
         if self.folder.has("started") and not self.folder.has("delivered"):
-            if notice := self._courier().deliver(with_checkpoint=self.ending["reason"] != Reason.COMPLETED):
+            if notice := self._uploader().deliver(with_checkpoint=self.ending["reason"] != Reason.COMPLETED):
                 self.say("files_kept", notice)
             with contextlib.suppress(OSError):
                 self.folder.write("delivered", {}, durable=False)

@@ -9,8 +9,8 @@ from uuid import UUID
 from gpufleet import wire
 from gpufleet.states import LaunchState
 from gpufleet.units import MIB
-from worker import jobfiles
-from worker.launch import Launch
+from worker.launch import jobfiles
+from worker.launch.runner import Launch
 from worker.supervisor.folder import now_s
 
 SYNC_BUDGET_BYTES = 4 * MIB

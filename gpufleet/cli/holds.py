@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpufleet.cli.job_actions import each
+from gpufleet.cli.local_programs import pairs
 from gpufleet.cli.options import JobId, JobIds, Json, connect
-from gpufleet.cli.programs import pairs
-from gpufleet.cli.steering import each
 from gpufleet.errors import UserError
 from gpufleet.states import JobState
 
@@ -38,7 +38,7 @@ def reserve(
     as_json: Json = False,
 ) -> None:
     """Queue for cards to use in a shell or a notebook. Prints the host, and the variables to set there."""
-    from gpufleet.cli.sending import send
+    from gpufleet.cli.submit_output import send
     from gpufleet.spec import JobSpec
 
     resources = {"gpus": gpus, "vram": vram, "gpu_types": gpu_types, "cpus": cpus, "ram": ram, "node": node}

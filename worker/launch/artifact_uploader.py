@@ -14,8 +14,8 @@ from uuid import UUID
 from gpufleet import wire
 from gpufleet.connection import ApiError, Unreachable
 from gpufleet.errors import UserError
-from worker import jobfiles
-from worker.site import Site
+from worker.context import Site
+from worker.launch import jobfiles
 from worker.supervisor.folder import LaunchFolder
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
-class Courier:
+class ArtifactUploader:
     site: Site
     launch: UUID
     folder: LaunchFolder

@@ -9,8 +9,8 @@ from gpufleet.errors import UserError
 from gpufleet.files import relative_parts
 from gpufleet.spec import JobSpec, upload_digest
 from gpufleet.wire import Order
-from worker.accounts import Account
-from worker.archives import unpack
+from worker.host.accounts import Account
+from worker.launch.archives import unpack
 from worker.supervisor.folder import LaunchFolder
 
 Fetch = Callable[[str, Path], None]
@@ -24,7 +24,7 @@ def stage(fetch: Fetch, folder: LaunchFolder, order: Order, spec: JobSpec) -> Pa
     for path in (folder.code, folder.data, folder.output, folder.checkpoint):
         path.mkdir(mode=0o700)
     folder.metrics.touch(mode=0o600)
-    if not order.carrier and (digest := upload_digest(spec.code)):
+    if not order.base_launch and (digest := upload_digest(spec.code)):
         archive = folder.data / "code.tar"
         fetch(digest, archive)
         unpack(archive, folder.code)

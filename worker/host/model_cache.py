@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 from gpufleet.errors import UserError
-from worker import environment
-from worker.accounts import look_up
+from worker.host.accounts import look_up
+from worker.launch import env_vars
 from worker.settings import Settings
 
 MOST = 1000
@@ -15,7 +15,7 @@ def cached(settings: Settings) -> list[str]:
     found = set()
     for name in {settings.run_as, *settings.user_map.values()}:
         with contextlib.suppress(OSError, UserError):
-            for model in _cache_of(environment.of_account(look_up(name) if name else None)).glob("models--*"):
+            for model in _cache_of(env_vars.of_account(look_up(name) if name else None)).glob("models--*"):
                 # A memory estimate leaves a folder too, with the config alone.
                 if any(path.suffix in (".safetensors", ".bin") for path in model.glob("snapshots/*/*")):
                     found.add(model.name.removeprefix("models--").replace("--", "/"))

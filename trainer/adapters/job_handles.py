@@ -4,7 +4,7 @@ import json
 import threading
 from abc import ABC, abstractmethod
 
-from gpufleet.tickets import Ticket
+from gpufleet.trainer_config import TrainerConfig
 
 STOPPED = 143
 PRINT_EVERY_S = 2.0
@@ -14,8 +14,8 @@ class Stopped(Exception):
     """The job asked to stop before its first step."""
 
 
-class Seat(ABC):
-    def __init__(self, ticket: Ticket) -> None:
+class JobHandle(ABC):
+    def __init__(self, ticket: TrainerConfig) -> None:
         self.ticket = ticket
         self.stop = threading.Event()
         self.is_gone = False
@@ -42,10 +42,10 @@ class Seat(ABC):
                 file.writelines(json.dumps(point) + "\n" for point in points)
 
 
-class LocalSeat(Seat):
+class LocalHandle(JobHandle):
     """A job of a trainer that runs alone."""
 
-    def __init__(self, ticket: Ticket, prefix: str = "") -> None:
+    def __init__(self, ticket: TrainerConfig, prefix: str = "") -> None:
         super().__init__(ticket)
         self._prefix = prefix
         self.exit_code: int | None = None

@@ -21,7 +21,7 @@ from worker.supervisor.folder import LaunchFolder, private
 STUCK_AFTER_S = 5.0
 
 _SERVE = "import sys; sys.path.append(sys.argv[1]); from worker.supervisor.starter import serve; serve()"
-_PACKAGES = str(Path(__file__).parents[1])
+_PACKAGES = str(Path(__file__).parents[2])
 _starter: socket.socket | None = None
 _starter_lock = threading.Lock()
 

@@ -4,9 +4,9 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from worker.containment import Parents
-from worker.hardware.host import Host
-from worker.server import Server
+from worker.client import Server
+from worker.host.containment import Parents
+from worker.host.readings import Host
 from worker.settings import Settings
 
 

@@ -3,7 +3,7 @@
 from gpufleet.states import Reason
 from gpufleet.units import show_size
 from gpufleet.wire import CardReading
-from worker.launch import Launch
+from worker.launch.runner import Launch
 
 # The CUDA context, which a job's own accounting leaves out, takes a few hundred MiB.
 TOLERANCE_MB = 256
@@ -45,6 +45,8 @@ def watch(card: CardReading, launches: list[Launch]) -> None:
         launch.say(f"vram_overrun_{card.index}", f"{facts}. It is stopped if a neighbour needs the room.")
         if endangered and launch is max(over, key=excess_mb.__getitem__):
             detail = f"{facts}, and a neighbour needs the room. Raise resources.vram."
-            riders = [other for other in launches if other.order and other.order.carrier == launch.id]
-            for one in (*riders, launch):
+            attached_launches = [
+                other for other in launches if other.order and other.order.base_launch == launch.id
+            ]
+            for one in (*attached_launches, launch):
                 one.stop(Reason.VRAM_OVERRUN, detail)

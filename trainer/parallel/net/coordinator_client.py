@@ -15,7 +15,7 @@ from gpufleet.ddp_spec import DdpSpec
 from gpufleet.units import show_duration
 
 from ...errors import TrainingError
-from ..place import Place
+from ..rank_info import Place
 from .channel import Channel, WrongKey
 from .frames import BadFrame, Frame, no_bytes
 

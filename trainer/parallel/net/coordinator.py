@@ -11,7 +11,7 @@ from gpufleet.ddp_spec import DdpSpec
 from gpufleet.units import show_duration
 
 from ...errors import TrainingError
-from ..place import Place
+from ..rank_info import Place
 from .channel import Channel
 from .exchange import Exchange
 from .frames import Frame

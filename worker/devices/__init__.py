@@ -1,0 +1,1 @@
+"""Reading a host's GPUs, and handing them to jobs."""

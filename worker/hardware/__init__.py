@@ -1,1 +1,0 @@
-"""Readings of cards, memory, processors and disk."""

@@ -1,0 +1,1 @@
+"""What this host has and allows: readings, accounts, cgroups and cached models."""

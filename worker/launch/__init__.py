@@ -1,0 +1,1 @@
+"""Running one launch: staging its files, supervising it, and sending its results."""
