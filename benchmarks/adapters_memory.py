@@ -44,9 +44,9 @@ def estimate(folder):
         for batch_size, max_length in SHAPES[device.type]:
             settings = {"batch_size": batch_size, "max_length": max_length, "steps": 2, "validation": 0}
             job = Job(folder / "job", base_model=str(model), dataset=str(folder / "long.txt"), **settings)
-            answer = estimated(Question.about(job.ticket.settings, device.type, has_bf16(device)))
+            answer = estimated(Question.about(job.config.settings, device.type, has_bf16(device)))
             said_mb = answer.weights_mb + answer.adapter_mb + answer.activations_mb
-            base = load_base(job.ticket.settings, device)
+            base = load_base(job.config.settings, device)
             real_mb = base.model.get_memory_footprint() / 2**20 + allocated_peak_mb(job, base)
             print(
                 f"{name}, {batch_size} x {max_length} on {device.type}: estimated {said_mb:.0f} MiB, "

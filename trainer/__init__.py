@@ -1,1 +1,1 @@
-"""Adapter and data-parallel training. Its imports are relative, so that it can load under another name."""
+"""Adapter and data-parallel training. Imports are relative, so it can load under another name."""

@@ -37,10 +37,10 @@ def handles_of(file: Path, out: Path, start_from: Path | None = None) -> list[Lo
             )
         label = sweeps.label(point)
         folder = out / re.sub(r"[^\w.=-]+", "_", f"{number}-{label}")[:100] if point else out
-        ticket = TrainerConfig(
+        config = TrainerConfig(
             job=str(number),
             name=job.name or folder.name,
-            settings=_beside(job.adapter, file.parent),
+            settings=_resolve_paths(job.adapter, file.parent),
             folder=file.parent,
             out=folder,
             checkpoints=folder / "checkpoints",
@@ -48,12 +48,12 @@ def handles_of(file: Path, out: Path, start_from: Path | None = None) -> list[Lo
             start_from=start_from,
             early_stopping_group="sweep" if spec.early_stopping else None,
         )
-        handles.append(LocalHandle(ticket, f"[{label}] " if point else ""))
+        handles.append(LocalHandle(config, f"[{label}] " if point else ""))
     return handles
 
 
-def _beside(settings: AdapterSpec, folder: Path) -> AdapterSpec:
-    """Paths in a job file are relative to it."""
+def _resolve_paths(settings: AdapterSpec, folder: Path) -> AdapterSpec:
+    """Return the settings with their paths resolved against the job file's folder."""
 
     def located(setting: str, named: str) -> str:
         is_on_the_hub = setting != "chat_template" and is_hub_name(named) and not (folder / named).exists()
@@ -68,30 +68,30 @@ def _beside(settings: AdapterSpec, folder: Path) -> AdapterSpec:
 def train(handles: list[LocalHandle]) -> None:
     from .adapters.base import choose_device, load_base, load_outline
     from .adapters.engine import Engine
-    from .adapters.screening import passes
+    from .adapters.screening import passes_screening
 
     groups: dict[object, list[LocalHandle]] = defaultdict(list)
     for handle in handles:
-        settings = handle.ticket.settings
+        settings = handle.config.settings
         groups[settings.base if settings.share_base else handle].append(handle)
     for group in groups.values():
         if group[0].stop.is_set():
             return
-        settings = group[0].ticket.settings
+        settings = group[0].config.settings
         print(f"Loading {settings.base_model}", flush=True)
         outline = load_outline(settings)
-        if not (admitted := [handle for handle in group if passes(handle, outline)]):
+        if not (admitted := [handle for handle in group if passes_screening(handle, outline)]):
             continue
-        arpeer_losses: queue.Queue[JobHandle | None] = queue.Queue()
+        incoming: queue.Queue[JobHandle | None] = queue.Queue()
         for handle in admitted:
-            handle.ticket.out.mkdir(parents=True, exist_ok=True)
-            (handle.ticket.out / "metrics.jsonl").unlink(missing_ok=True)
-            arpeer_losses.put(handle)
-        arpeer_losses.put(None)
-        Engine(load_base(settings, choose_device()), settings.schedule).run(arpeer_losses)
+            handle.config.out.mkdir(parents=True, exist_ok=True)
+            (handle.config.out / "metrics.jsonl").unlink(missing_ok=True)
+            incoming.put(handle)
+        incoming.put(None)
+        Engine(load_base(settings, choose_device()), settings.schedule).run(incoming)
     for handle in handles:
         if handle.exit_code == 0:
-            shutil.rmtree(handle.ticket.checkpoints, ignore_errors=True)
+            shutil.rmtree(handle.config.checkpoints, ignore_errors=True)
 
 
 def _print_estimates(handles: list[LocalHandle]) -> None:
@@ -100,7 +100,7 @@ def _print_estimates(handles: list[LocalHandle]) -> None:
 
     device = choose_device()
     for handle in handles:
-        question = Question.about(handle.ticket.settings, device.type, has_bf16(device))
+        question = Question.about(handle.config.settings, device.type, has_bf16(device))
         answer = estimate(question)
         parts = {
             "weights": answer.weights_mb,
@@ -119,14 +119,14 @@ def _print_preview(handle: LocalHandle, count: int, as_json: bool) -> None:
     from .adapters.preview import preview
 
     with contextlib.redirect_stdout(sys.stderr):
-        shown = preview(handle.ticket, load_outline(handle.ticket.settings), count)
+        shown = preview(handle.config, load_outline(handle.config.settings), count)
     if shown.refusal and not shown.examples:
         raise TrainingError(shown.refusal)
     print(json.dumps(shown.model_dump(), indent=2) if as_json else shown.in_words())
 
 
 def _print_ranking(handles: list[LocalHandle]) -> None:
-    done = [handle.ticket.out for handle in handles if handle.exit_code == 0]
+    done = [handle.config.out for handle in handles if handle.exit_code == 0]
     results = [(json.loads((out / "training.json").read_bytes()), out) for out in done]
     ranked = sorted(results, key=lambda pair: (pair[0]["stopped_early"], pair[0]["val_loss"] or 0))
     for summary, out in ranked:

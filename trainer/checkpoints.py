@@ -17,7 +17,7 @@ FORMAT = 1
 
 @contextlib.contextmanager
 def writing(top: Path, step: int, state: dict[str, Any]) -> Iterator[Path]:
-    """Gives an empty folder to fill. On leaving it is sealed with `state`, and the older ones go."""
+    """Yield an empty folder to fill. Then write its manifest with `state`, and delete older checkpoints."""
     folder = top / f"step-{step:09}"
     partial = top / f".{folder.name}.partial"
     shutil.rmtree(partial, ignore_errors=True)
@@ -42,7 +42,7 @@ def writing(top: Path, step: int, state: dict[str, Any]) -> Iterator[Path]:
 
 
 def latest(top: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The newest whole checkpoint, and the state that it was sealed with."""
+    """Return the newest complete checkpoint's folder and state, or None."""
     for folder in sorted(top.glob("step-*"), reverse=True):
         if (state := _state_of(folder)) is not None:
             return folder, state

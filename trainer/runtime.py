@@ -11,7 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 @contextlib.contextmanager
 def prepare() -> Iterator[None]:
-    """Import torch and transformers inside this."""
+    """Tune threads, the allocator and garbage collection. Import torch and transformers inside the block."""
     # By default OpenMP's threads spin for long while they wait for each other. On a host where one of them
     # must share its core, that makes a step many times slower; with no spinning, a tenth is lost on any host.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")

@@ -106,8 +106,8 @@ def test_the_estimate_holds_for_dpo_and_for_whole_modules(job, card, tmp_path, o
     (tmp_path / "long.json").write_text(json.dumps(rows))
     model = str(save_tiny_model(tmp_path / "larger", **LARGER["llama"]))
     one = job(base_model=model, dataset="../long.json" if "method" in own else "../long.txt", steps=2, **own)
-    answer = estimate(Question.about(one.ticket.settings, "cuda", has_bf16(card)))
-    base = load_base(one.ticket.settings, card)
+    answer = estimate(Question.about(one.config.settings, "cuda", has_bf16(card)))
+    base = load_base(one.config.settings, card)
     assert answer.adapter_mb + answer.activations_mb == pytest.approx(allocated_peak_mb(one, base), rel=0.1)
 
 
@@ -118,8 +118,8 @@ def test_the_estimate_is_within_5_percent_of_the_allocators_peak(job, card, tmp_
         one = job(
             base_model=model, dataset="../long.txt", steps=2, batch_size=batch_size, max_length=max_length
         )
-        answer = estimate(Question.about(one.ticket.settings, "cuda", has_bf16(card)))
-        base = load_base(one.ticket.settings, card)
+        answer = estimate(Question.about(one.config.settings, "cuda", has_bf16(card)))
+        base = load_base(one.config.settings, card)
         real_mb = base.model.get_memory_footprint() / 2**20 + allocated_peak_mb(one, base)
         assert answer.weights_mb + answer.adapter_mb + answer.activations_mb == pytest.approx(
             real_mb, rel=0.05
@@ -148,8 +148,8 @@ def test_a_4bit_base_learns_and_takes_what_was_estimated(job, card, tmp_path):
         base_model=str(save_tiny_model(tmp_path / "larger", **LARGER["llama"])), quantize="4bit", lr=1e-3
     )
     before = torch.cuda.memory_allocated()
-    base = load_base(one.ticket.settings, card)
-    answer = estimate(Question.about(one.ticket.settings, "cuda", has_bf16(card)))
+    base = load_base(one.config.settings, card)
+    answer = estimate(Question.about(one.config.settings, "cuda", has_bf16(card)))
     assert answer.weights_mb == pytest.approx((torch.cuda.memory_allocated() - before) / 2**20, rel=0.05)
     losses = train(one, base=base).series("loss")
     assert losses[-1] < losses[0] - 1

@@ -10,9 +10,10 @@ import pytest
 
 from gpufleet.wire import CardShare, Order
 from tests.support.waiting import until
-from worker import doctor
+from worker.devices.nvidia import checks
+from worker.devices.nvidia.provider import Nvidia, visible_devices
 from worker.host.readings import Host
-from worker.launch import admission, env_vars
+from worker.launch import admission
 from worker.supervisor import endings
 
 HOLD = """
@@ -26,18 +27,18 @@ sys.stdin.read()
 
 @pytest.fixture
 def host(tmp_path):
-    return Host(tmp_path)
+    return Host(tmp_path, Nvidia())
 
 
 def first_card(host, supervisors=None):
-    host.cards(patience_s=None)
+    host.devices.read(timeout_s=None)
     return host.read(supervisors or {}, {}).cards[0]
 
 
 def on(card):
     return os.environ | {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "CUDA_VISIBLE_DEVICES": env_vars.visible_devices([card]),
+        "CUDA_VISIBLE_DEVICES": visible_devices([card]),
     }
 
 
@@ -64,7 +65,7 @@ def test_a_card_reports_what_torch_sees_and_every_measure(host):
 
 
 def test_a_job_sees_its_own_card_alone(host):
-    for card in host.cards(patience_s=None).cards:
+    for card in host.devices.read(timeout_s=None).cards:
         with holding(card, 1) as job:
             assert job.saw[0] in card.uuid and job.saw[1] == "1"
 
@@ -110,5 +111,5 @@ def test_running_out_of_the_cards_memory_is_told_from_other_failures(host):
 
 
 def test_doctor_finds_driver_and_torch_sound(host):
-    found = host.cards(patience_s=None)
-    assert (doctor.check_driver(found).status, doctor.check_torch(has_cards=True).status) == ("ok", "ok")
+    found = host.devices.read(timeout_s=None)
+    assert (checks.check_driver(found).status, checks.check_torch(has_cards=True).status) == ("ok", "ok")

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from gpufleet.hostmemory import Memory
 from tests.trainer.parallel import jobs
 from tests.trainer.parallel.cluster import Cluster, train
-from trainer.parallel.net.coordinator_client import Link
+from trainer.parallel.net.coordinator_client import CoordinatorClient
 from trainer.store.cache import SampleCache
 from trainer.store.tiers import MemoryTier, in_ram, in_vram
 
@@ -72,12 +72,12 @@ def test_nccl_is_aborted_and_formed_again_when_the_group_changes(tmp_path):
 
 def breaking_its_group(params):
     """NCCL takes one rank for each card, so there is no peer to lose. The rank reports a break instead."""
-    (link,) = [value for value in gc.get_objects() if type(value) is Link]
+    (client,) = [value for value in gc.get_objects() if type(value) is CoordinatorClient]
     built, batches = jobs.tally(params), itertools.count()
 
     def loss(model, batch):
         if next(batches) == 5:
-            link.tell("broken", generation=1, reason="a test")
+            client.tell("broken", generation=1, reason="a test")
         return built["loss"](model, batch)
 
     return built | {"loss": loss}

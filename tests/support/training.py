@@ -51,13 +51,13 @@ def write_preferences(path, count=24, as_chats=False):
 
 
 class Job(JobHandle):
-    def __init__(self, folder, stop_at=None, ticket=(), **settings):
+    def __init__(self, folder, stop_at=None, config=(), **settings):
         folder.mkdir(parents=True, exist_ok=True)
         places = {"out": folder / "out", "checkpoints": folder / "checkpoints", "metrics": folder / "metrics"}
         spec = AdapterSpec(**settings)
         super().__init__(
             TrainerConfig(
-                job=folder.name, name="test", settings=spec, folder=folder, **places, **dict(ticket)
+                job=folder.name, name="test", settings=spec, folder=folder, **places, **dict(config)
             )
         )
         self.log, self.points, self.exit_code, self._stop_at = "", [], None, stop_at
@@ -72,7 +72,7 @@ class Job(JobHandle):
 
     def report(self, *points):
         self.points += points
-        self.clock += [self.ticket.job for point in points if "loss" in point]
+        self.clock += [self.config.job for point in points if "loss" in point]
         if points[-1]["step"] == self._stop_at:
             self.stop.set()
 
@@ -82,36 +82,36 @@ class Job(JobHandle):
     @property
     def weights(self):
         assert self.exit_code == 0, self.log
-        return load_file(self.ticket.out / "adapter_model.safetensors")
+        return load_file(self.config.out / "adapter_model.safetensors")
 
     @property
     def summary(self):
         assert self.exit_code == 0, self.log
-        return json.loads((self.ticket.out / "training.json").read_text())
+        return json.loads((self.config.out / "training.json").read_text())
 
 
 def train(*jobs, device=CPU, limit_mb=None, watch=None, base=None):
     """`watch` is called with the shape of each batch that goes through the model."""
-    settings = jobs[0].ticket.settings
+    settings = jobs[0].config.settings
     base = base or load_base(settings, device)
-    engine, arpeer_losses = Engine(base, settings.schedule, limit_mb), queue.Queue()
+    engine, incoming = Engine(base, settings.schedule, limit_mb), queue.Queue()
     if watch:
         base.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: watch(given[0].shape))
     for job in (*jobs, None):
-        arpeer_losses.put(job)
-    engine.run(arpeer_losses)
+        incoming.put(job)
+    engine.run(incoming)
     return jobs[0]
 
 
-def run_replicas(ticket, spec):
+def run_replicas(config, spec):
     """One node of an adapter job on several cards, for a test cluster's `run`."""
-    replica = Replica(ticket)
-    return run_node(replica.build, spec, replica.save, ticket.out, replica.hooks)
+    replica = Replica(config)
+    return run_node(replica.build, spec, replica.save, config.out, replica.hooks)
 
 
 def allocated_peak_mb(job, base=None):
     """What training takes beyond the base, by the allocator's own record and not by the estimate's count."""
-    base = base or load_base(job.ticket.settings, CPU)
+    base = base or load_base(job.config.settings, CPU)
     if base.device.type == "cuda":
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
@@ -128,8 +128,8 @@ def allocated_peak_mb(job, base=None):
 
 def stock_peft(job, device=CPU):
     """The weights and losses of a plain PEFT loop over the job's batches."""
-    settings = job.ticket.settings
-    data = Data(settings, job.ticket.folder, load_base(settings, CPU))
+    settings = job.config.settings
+    data = Data(settings, job.config.folder, load_base(settings, CPU))
     base = transformers.AutoModelForCausalLM.from_pretrained(settings.base_model)
     config = peft.LoraConfig(
         r=settings.rank,

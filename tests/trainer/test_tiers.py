@@ -1,4 +1,4 @@
-"""The sample store's tiers, budgets and read-ahead, and the feed that draws on them."""
+"""The sample store's tiers, budgets and read-ahead, and the batch loader that draws on them."""
 
 import contextlib
 import random
@@ -11,7 +11,7 @@ import torch
 from gpufleet.ddp_spec import DdpSpec
 from gpufleet.hostmemory import Memory
 from tests.support.waiting import until
-from trainer.parallel.dataloader import Feed
+from trainer.parallel.dataloader import BatchLoader
 from trainer.parallel.job import Job
 from trainer.store import budget, tiers
 from trainer.store.cache import SampleCache, is_repeatable
@@ -117,9 +117,9 @@ def test_a_data_set_with_randomness_of_its_own_is_noticed(noise):
 def epochs_of(dataset, transform=None, batch=40, **options):
     """Two epochs, each a list of indices and a list of the first pixel."""
     job = Job(torch.nn.Identity(), dataset, None, transform=transform)
-    with contextlib.closing(Feed(job, DdpSpec(**options), CPU, per_node=1)) as feed:
-        starts = range(0, feed.length, batch)
-        epochs = [[feed.batch(epoch, range(start, start + batch)) for start in starts] for epoch in (0, 1)]
+    with contextlib.closing(BatchLoader(job, DdpSpec(**options), CPU, per_node=1)) as loader:
+        starts = range(0, loader.length, batch)
+        epochs = [[loader.batch(epoch, range(start, start + batch)) for start in starts] for epoch in (0, 1)]
     return [
         [(int(i), float(x[0, 0])) for b in batches for i, x in zip(b["index"], b["image"], strict=True)]
         for batches in epochs

@@ -43,13 +43,13 @@ class Progress:
     first_rewards: dict[str, list[float]] = field(default_factory=dict)
     last_rewards: dict[str, list[float]] = field(default_factory=dict)
     val_rewards: dict[str, float] = field(default_factory=dict)
-    """These three have DPO's figures besides the loss, by name."""
+    """The three reward fields hold DPO's figures besides the loss, by name."""
     points: list[dict[str, float]] = field(default_factory=list)
     """Enough of the metrics to draw the curves again after a resume."""
     val_loss: float | None = None
     validated_at: int = 0
     waiting_at: int | None = None
-    """The rung whose verdict it awaits."""
+    """The rung at which the adapter waits to learn whether it is stopped early."""
 
 
 def learning_rate(settings: AdapterSpec, step: int, total_steps: int) -> float:
@@ -66,27 +66,27 @@ def optimizer_for(lora: Lora, settings: AdapterSpec) -> torch.optim.AdamW:
     return torch.optim.AdamW(lora.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True)
 
 
-class Member:
+class AdapterState:
     def __init__(self, handle: JobHandle, base: Base) -> None:
         self.handle, self.base = handle, base
-        self.ticket, self.settings = handle.ticket, handle.ticket.settings
+        self.config, self.settings = handle.config, handle.config.settings
         self._said_s = self._saved_s = time.monotonic()
         self.lora = Lora(base, self.settings)
-        if self.ticket.start_from:
-            files.load_into(self.lora, self.ticket.start_from)
-        self.dpo = dpo_of(self.ticket, base)
+        if self.config.start_from:
+            files.load_into(self.lora, self.config.start_from)
+        self.dpo = dpo_of(self.config, base)
         self.data = screened_data(handle, base)
         self._best = results.best_for(self.settings, self.data.held_out_count)
         self._outdated: Path | None = None
         self.optimizer = optimizer_for(self.lora, self.settings)
         self.total_steps = self.settings.total_steps(self.data.examples)
         self.progress = Progress()
-        self._introduce()
+        self._log_start()
         self._resume()
 
     @property
     def batch_tokens(self) -> int:
-        """The size of pass that its memory was estimated for."""
+        """Return the tokens in the pass that the adapter's memory was estimated for."""
         return self.settings.batch_size * self.data.max_length * (2 if self.dpo else 1)
 
     def training_rows(self) -> list[Row]:
@@ -104,7 +104,7 @@ class Member:
         return [Row(self.lora, sample, weight, dpo=self.dpo) for sample in held_out]
 
     def update(self, loss: float, **rewards: float) -> None:
-        """Finish the step whose gradients it holds."""
+        """Take the optimizer step for the accumulated gradients, and report its figures."""
         progress = self.progress
         if all(weights.grad is None for weights in self.lora.parameters()):
             raise TrainingError(
@@ -125,7 +125,7 @@ class Member:
             progress.first_rewards[name] = [*progress.first_rewards.get(name, []), value][:tenth]
             progress.last_rewards[name] = [*progress.last_rewards.get(name, []), value][-tenth:]
         self._report(progress.step % math.ceil(self.total_steps / MAX_POINTS) == 0, loss=loss, **rewards)
-        if progress.step == self.total_steps or self._may_speak():
+        if progress.step == self.total_steps or self._print_is_due():
             self._say_figures(loss=loss, **rewards)
 
     @property
@@ -169,7 +169,7 @@ class Member:
         if self._outdated:  # It would be taken for this one, if it is of the same step.
             shutil.rmtree(self._outdated, ignore_errors=True)
             self._outdated = None
-        with checkpoints.writing(self.ticket.checkpoints, self.progress.step, state) as folder:
+        with checkpoints.writing(self.config.checkpoints, self.progress.step, state) as folder:
             save_file(tensors, folder / _STATE)
         self._saved_s = time.monotonic()
 
@@ -187,31 +187,31 @@ class Member:
             **data.facts(),
             **measured,
         }
-        files.save(self.ticket.out, self.ticket.name, self.lora, self.base, self.settings, summary)
-        data.save_template(self.ticket.out)
+        files.save(self.config.out, self.config.name, self.lora, self.base, self.settings, summary)
+        data.save_template(self.config.out)
         self.handle.say(results.in_words(summary))
 
     @property
     def _rung(self) -> int | None:
         return (
             halving.rung_at(self.progress.step, self.total_steps)
-            if self.ticket.early_stopping_group
+            if self.config.early_stopping_group
             else None
         )
 
-    def _introduce(self) -> None:
+    def _log_start(self) -> None:
         data, device = self.data, self.base.device
         self.handle.say(data.in_words())
-        if self.ticket.early_stopping_group and not data.held_out_count:
+        if self.config.early_stopping_group and not data.held_out_count:
             self.handle.say("With nothing held out, it can't be stopped early. Set adapter.validation.")
-        for note in results.opening_notes(self.ticket, self.lora):
+        for note in results.opening_notes(self.config, self.lora):
             self.handle.say(note)
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         count = sum(weights.numel() for weights in self.lora.parameters())
         self.handle.say(f"Training {count:,} parameters for {self.total_steps:,} steps on {where}")
 
     def _resume(self) -> None:
-        found = checkpoints.latest(self.ticket.checkpoints)
+        found = checkpoints.latest(self.config.checkpoints)
         if found and (misfit := self._misfit(*found)):
             self._outdated = found[0]
             self.handle.say(f"Its checkpoint is of {misfit}, so it starts afresh.")
@@ -252,7 +252,10 @@ class Member:
             self._best = Best(**state["best"], weights={name: tensors[f"best.{name}"] for name in names})
 
     def _fingerprint(self) -> str:
-        """Settings at their defaults are left out, so that a new one doesn't outdate old checkpoints."""
+        """Hash the settings, data and base revision that a checkpoint must match.
+
+        Settings at their defaults are left out, so that a new one doesn't outdate old checkpoints.
+        """
         settings = self.settings.model_dump(
             mode="json", exclude={*FILE_SETTINGS, "schedule"}, exclude_defaults=True
         )
@@ -274,7 +277,7 @@ class Member:
                 f"Training diverged at step {step}: its loss is not finite. Lower adapter.lr."
             )
 
-    def _may_speak(self) -> bool:
+    def _print_is_due(self) -> bool:
         due = time.monotonic() > self._said_s + PRINT_EVERY_S
         self._said_s = time.monotonic() if due else self._said_s
         return due

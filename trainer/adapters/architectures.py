@@ -1,4 +1,4 @@
-"""Telling whether a model can be fine-tuned here, and saying why when it can't be read."""
+"""Checks that a model can be fine-tuned here, and explains why one can't be loaded."""
 
 from collections.abc import Iterator
 from typing import Any

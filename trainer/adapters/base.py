@@ -1,4 +1,4 @@
-"""The frozen base model."""
+"""Loads the frozen base model that adapters share, with or without its weights."""
 
 import contextlib
 import importlib.util
@@ -31,7 +31,7 @@ class Base:
         self.device: torch.device = embeddings.device
         self.dtype: torch.dtype = embeddings.dtype
         self.revision: str | None = None
-        """The commit on the Hub that it was loaded from."""
+        """The commit on the Hub that the model was loaded from."""
         self.layers = linear_layers(model)
         # What a pass costs whatever its size, in tokens: reading the weights, or launching the kernels.
         weights = sum(layer.inputs * layer.outputs for layer in self.layers)
@@ -44,7 +44,7 @@ class Base:
         return min(settings.max_length, most or settings.max_length)
 
     def check(self, settings: AdapterSpec) -> None:
-        """Raise TrainingError for any fault of `target_modules` or `modules_to_save`. It needs no weights."""
+        """Raise TrainingError if `target_modules` or `modules_to_save` is invalid. No weights are needed."""
         self.targets(settings)
 
     def targets(self, settings: AdapterSpec) -> Targets:
@@ -52,7 +52,7 @@ class Base:
 
 
 def _recompute_in_backward(model: torch.nn.Module) -> None:
-    """The library's own switch works in training mode only."""
+    """Turn on gradient checkpointing. The library's own switch works in training mode only."""
     blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not blocks:
         raise TrainingError("adapter.gradient_checkpointing: this model does not support it. Turn it off.")
@@ -61,7 +61,7 @@ def _recompute_in_backward(model: torch.nn.Module) -> None:
 
 
 def choose_device() -> torch.device:
-    """A job that was given a real card must use it: hours on the CPU would hide the fault."""
+    """Return the device to train on. Raise if the job's GPU is unusable, as the CPU would hide the fault."""
     assigned = os.environ.get("CUDA_VISIBLE_DEVICES")
     if assigned == "" or os.environ.get("GPUFLEET_SIMULATED"):
         return torch.device("cpu")
@@ -86,7 +86,7 @@ def dtype_of(precision: str, device: torch.device) -> torch.dtype:
 
 @contextlib.contextmanager
 def reading(settings: AdapterSpec) -> Iterator[dict[str, Any]]:
-    """Gives the options for `from_pretrained`. Code that comes with a model is never run."""
+    """Yield the options for `from_pretrained`, and explain load errors. A model's own code is never run."""
     name = settings.base_model
     if name.startswith(("/", ".")) and not os.path.isdir(name):
         raise TrainingError(
@@ -108,7 +108,7 @@ def _cached_revision(settings: AdapterSpec) -> str | None:
 
 
 def hub_answers() -> bool:
-    """On a host that is cut off, the library would retry for minutes over files that a model never had."""
+    """Tell whether the Hub is reachable. If it is not, the library would retry for minutes."""
     try:
         get_session().head(constants.ENDPOINT, timeout=10)
     except Exception:  # Its HTTP client, and so the errors, differ between its versions.

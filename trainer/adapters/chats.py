@@ -1,4 +1,4 @@
-"""Turning each answer of a chat into a prompt and a completion that are checked to hold all of it.
+"""Splits each answer of a chat into a prompt and a completion, and checks that nothing is lost.
 
 Whatever the template: the prompt is its own generation prompt and holds every earlier turn and tool; the
 completion holds the answer and nothing else; and it ends at a stop token.
@@ -14,7 +14,7 @@ from gpufleet.datasets.turns import Turn, split_reasoning
 
 from .completions import THINKING_IS_OFF, next_role_marker, prompt_and_completion
 from .outlines import NAMES, Outline, shape_of
-from .template import THINKING, WAY_OUT, Chat, ChatTemplate, Dialect, Unfit
+from .template import REMEDY, THINKING, Chat, ChatTemplate, Dialect, Unfit
 
 MAX_PLANS = 4096
 _WRITTEN = ("content", "reasoning_content", "tool_calls")
@@ -46,7 +46,7 @@ class _Plan:
 
 class ChatRenderer:
     def __init__(self, template: ChatTemplate, stops: Sequence[str], bos: str | None) -> None:
-        """The first of `stops` ends an answer where the template does not."""
+        """Set up rendering. The first of `stops` ends an answer where the template does not."""
         self._template, self._stops, self._bos = template, stops, bos or ""
         self._stop = re.compile("|".join(map(re.escape, sorted(stops, key=len, reverse=True))))
         self._plans: dict[Hashable, _Plan | str] = {}
@@ -90,7 +90,7 @@ class ChatRenderer:
             completion[end:],
         )
         if not _holds(completion, _words_of(answer)):
-            raise Unfit(f"has an answer that the chat template cuts or rewrites; mend it, or {WAY_OUT}")
+            raise Unfit(f"has an answer that the chat template cuts or rewrites; mend it, or {REMEDY}")
         notes = plan.notes
         # Tool results are left to the outline's check, as templates may write them as JSON strings.
         said = [turn["content"].rpartition("</think>")[2] for turn in context if turn["role"] != "tool"]
@@ -141,7 +141,7 @@ class ChatRenderer:
             return refusals[0]
         lacking = "the chat template has no place for" if self._template.exists else "need a chat template"
         fewest = min(gaps, key=len)
-        return f"has {' and '.join(fewest)}, which {lacking}; {WAY_OUT}"
+        return f"has {' and '.join(fewest)}, which {lacking}; {REMEDY}"
 
     def _ending(self, chat: Chat) -> tuple[str, list[str]]:
         """Choose a stop token where the template writes none. Some models stop at the next role marker."""

@@ -1,7 +1,7 @@
-"""Sparing the feed-forward blocks, which are most of the work, the tokens that they needn't see.
+"""Skips padding and repeated prefixes in the feed-forward blocks, which are most of the work.
 
-They treat each token alone. So padding can be left out, and where an adapter's rows open alike, as they do
-under a chat template or a system prompt, one row's opening stands for all. Loss and gradients are the same.
+These blocks treat each token alone. So padding can be left out, and a prefix that an adapter's rows share,
+such as a system prompt, is computed once. Loss and gradients are the same.
 """
 
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class Compactor:
                 module.register_forward_hook(self._spread, always_call=True)
 
     def plan(self, blocks: Sequence[Block] = (), inputs: Sequence[NDArray[np.int32]] = ()) -> None:
-        """Until the next call, batches are these rows of tokens, in the blocks' order."""
+        """Choose the tokens to keep from these rows, given in the blocks' order, until the next call."""
         self._indices = None
         length = max(map(len, inputs), default=0)
         spread = np.zeros((len(inputs), length), np.int64)
@@ -60,7 +60,7 @@ class Compactor:
             self._indices = _Indices((len(inputs), length), next(tensors), next(tensors), sizes)
 
     def _keep(self, _: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """A block that takes more than the tokens, such as a residual, is left alone."""
+        """Reduce a block's input to the kept tokens, unless it takes more arguments, such as a residual."""
         if not (
             self._indices and len(given) == 1 and not named and given[0].shape[:-1] == self._indices.shape
         ):
@@ -69,7 +69,7 @@ class Compactor:
         return (given[0].flatten(0, 1).index_select(0, self._indices.kept)[None],), named
 
     def _spread(self, _: Any, __: Any, result: torch.Tensor | None) -> torch.Tensor | None:
-        """With no result, a recomputation has stopped inside the block."""
+        """Expand a block's output to the full batch. `result` is None if a recomputation stopped early."""
         was_compacted, self._router.compacted = self._router.compacted, None
         if not (self._indices and was_compacted) or result is None:
             return None
@@ -79,7 +79,7 @@ class Compactor:
 def _distinct(
     rows: Sequence[NDArray[np.int32]], length: int, share_openings: bool
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The places of one adapter's distinct tokens; and for each place, which of those stands for it."""
+    """Return the positions of one adapter's distinct tokens, and for each position its index among them."""
     sources, places, count = np.zeros((len(rows), length), np.int64), [], 0
     for number, row in enumerate(rows):
         # The two sides of a preference pair follow each other, and have their whole prompt in common.

@@ -1,11 +1,11 @@
-"""Parting a chat's last turn into what the model reads at inference, and what it must then write."""
+"""Splits a chat's last turn into what the model reads at inference, and what it must then write."""
 
 import re
 from dataclasses import replace
 
 from gpufleet.datasets.turns import Turn
 
-from .template import WAY_OUT, Chat, ChatTemplate, Unfit
+from .template import REMEDY, Chat, ChatTemplate, Unfit
 
 THINKING_IS_OFF = "has reasoning, but its prompt turns thinking off; check its chat_template_kwargs"
 
@@ -18,7 +18,7 @@ _PLAIN_CALL: Turn = {
 }
 _OPEN_TAG = re.compile(r"([<\[])([\w:]*(?:think|thought|reason)\w*[>\]])(\s*)\Z", re.IGNORECASE)
 _OPEN_CHANNEL = re.compile(r"(think|thought|reason|analysis)\w*\s*\Z", re.IGNORECASE)
-_UNALIGNED = f"has an answer that the chat template writes otherwise than it asks for it; {WAY_OUT}"
+_UNALIGNED = f"has an answer that the chat template writes otherwise than it asks for it; {REMEDY}"
 
 
 def prompt_and_completion(template: ChatTemplate, chat: Chat, insert_reasoning: bool) -> tuple[str, str]:

@@ -52,7 +52,7 @@ class Data:
         file_names: Mapping[str, str] | None = None,
         start_from: Path | None = None,
     ) -> None:
-        """`on_progress` gets the number of rows read so far, and may raise to give up."""
+        """Tokenise and split the data. `on_progress` gets the number of rows read, and may raise to stop."""
         self._settings, self._on_progress, file_names = settings, on_progress, file_names or {}
         self.max_length = base.max_length(settings)
         self._template = template_of(settings, folder, file_names, start_from)
@@ -60,7 +60,7 @@ class Data:
         rows = Rows(settings, folder, file_names)
         self.sha256, self._store = rows.sha256, self._cached(rows)
         self.hashes = [self.sha256]
-        """Of the files that training depends on."""
+        """The hashes of the files that training depends on."""
         self._validation, self._held_out = self._store, np.empty(0, np.int64)
         if settings.has_own_validation:
             rows = Rows(settings, folder, file_names, for_validation=True)
@@ -74,9 +74,9 @@ class Data:
 
     @classmethod
     def of(
-        cls, ticket: TrainerConfig, base: Base, on_progress: Callable[[int], None] = lambda _: None
+        cls, config: TrainerConfig, base: Base, on_progress: Callable[[int], None] = lambda _: None
     ) -> "Data":
-        return cls(ticket.settings, ticket.folder, base, on_progress, ticket.file_names, ticket.start_from)
+        return cls(config.settings, config.folder, base, on_progress, config.file_names, config.start_from)
 
     def held_out(self) -> list[Sample]:
         own = self._settings.has_own_validation
@@ -89,7 +89,7 @@ class Data:
 
     @property
     def counts(self) -> packed.Notes:
-        """What was counted as the training rows were read."""
+        """Return the counts made while the training rows were read."""
         return self._store.notes
 
     @property
@@ -206,7 +206,7 @@ def held_out_count(asked: float | None, examples: int) -> int:
 
 @lru_cache(maxsize=32)
 def _permutation(count: int, seed: int) -> NDArray[np.uint32]:
-    """numpy keeps this generator's numbers the same across versions, so a job resumes alike on any host."""
+    """Return a seeded permutation that is the same in every numpy version, and so on every host."""
     order = np.arange(count, dtype=np.uint32)
     np.random.RandomState(seed).shuffle(order)
     return order

@@ -8,40 +8,44 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from ..errors import last_words
+from ..errors import format_error
 from . import microbatches
-from .adapter_state import Member
+from .adapter_state import AdapterState
 from .base import Base
 from .early_stopping import EarlyStopping
 from .job_handles import STOPPED, JobHandle, Stopped
 from .lora import CantFuse, Lora
-from .memory_tracker import Tracker
+from .memory_tracker import MemoryTracker
 from .objectives import FIGURES, Row
 from .references import References
 from .scoring import Scorer
-from .token_budget import Room
+from .token_budget import TokenBudget
 
 Figures = dict[str, float]
 
 
-class _Again(Exception):
-    """The pass was too much. The room has shrunk, so the same rows may now go through."""
+class _RetrySmaller(Exception):
+    """A pass ran out of memory. The token budget has shrunk, so the same rows may now fit."""
 
 
 class Engine:
     def __init__(self, base: Base, schedule: str, limit_mb: int | None = None) -> None:
         self._base, self._schedule = base, schedule
-        self._scorer, self._room, self._early_stopping = Scorer(base), Room(base, limit_mb), EarlyStopping()
+        self._scorer, self._budget, self._early_stopping = (
+            Scorer(base),
+            TokenBudget(base, limit_mb),
+            EarlyStopping(),
+        )
         self._references = References(self._scorer)
-        self.members: list[Member] = []
+        self.adapters: list[AdapterState] = []
         self._admitted = 0
 
-    def run(self, arpeer_losses: queue.Queue[JobHandle | None]) -> None:
+    def run(self, incoming: queue.Queue[JobHandle | None]) -> None:
         """Train the jobs as they arrive. After a None, return once none is left."""
         is_open = True
-        while is_open or self.members:
-            while is_open and not (self.members and arpeer_losses.empty()):
-                handle = arpeer_losses.get()
+        while is_open or self.adapters:
+            while is_open and not (self.adapters and incoming.empty()):
+                handle = incoming.get()
                 is_open = handle is not None
                 if handle:
                     self.admit(handle)
@@ -51,109 +55,113 @@ class Engine:
         try:
             if not handle.take():
                 raise Stopped
-            self.members.append(Member(handle, self._base))
+            self.adapters.append(AdapterState(handle, self._base))
         except Stopped:
             return handle.leave(STOPPED)
         except Exception as error:
-            handle.say(last_words(error))
+            handle.say(format_error(error))
             return handle.leave(1)
         self._admitted += 1
-        return self._room.forget()
+        return self._budget.forget()
 
     def turn(self) -> None:
-        """One step of each adapter whose turn it is, and all that follows from it."""
-        self._let_go()
-        self._train(self._whose_turn())
-        due = [member for member in self.members if member.validation_is_due]
+        """Step each adapter that is due, then validate, stop early, finish and checkpoint as needed."""
+        self._remove_stopped()
+        self._train(self._next_to_train())
+        due = [adapter for adapter in self.adapters if adapter.validation_is_due]
         for group in self._groups(due):
-            for member, figures in self._score(group, Member.validation_rows, train=False).items():
-                with self._guarding(member):
-                    member.validated(**figures)
-        for member, why_it_stops in list(self._early_stopping.verdicts(self.members)):
-            member.progress.waiting_at = None
+            for adapter, figures in self._score(group, AdapterState.validation_rows, train=False).items():
+                with self._isolating_errors(adapter):
+                    adapter.validated(**figures)
+        for adapter, why_it_stops in list(self._early_stopping.verdicts(self.adapters)):
+            adapter.progress.waiting_at = None
             if why_it_stops:
-                self._finish(member, why_it_stops)
-        for member in list(self.members):
-            if member.progress.step == member.total_steps:
-                self._finish(member)
+                self._finish(adapter, why_it_stops)
+        for adapter in list(self.adapters):
+            if adapter.progress.step == adapter.total_steps:
+                self._finish(adapter)
             else:
-                with self._guarding(member):
-                    member.checkpoint_if_due()
+                with self._isolating_errors(adapter):
+                    adapter.checkpoint_if_due()
 
     @property
     def _fuses(self) -> bool:
-        return self._schedule in ("auto", "fused") and self._room.can_fuse
+        return self._schedule in ("auto", "fused") and self._budget.can_fuse
 
-    def _whose_turn(self) -> list[Member]:
+    def _next_to_train(self) -> list[AdapterState]:
         ready = [
-            member
-            for member in self.members
-            if member.progress.waiting_at is None
-            and member.progress.step < member.total_steps
-            and not member.validation_is_due
+            adapter
+            for adapter in self.adapters
+            if adapter.progress.waiting_at is None
+            and adapter.progress.step < adapter.total_steps
+            and not adapter.validation_is_due
         ]
         if self._fuses or not ready:
             return ready
         if self._schedule == "priority":
             return [min(ready, key=lambda one: (-(one.progress.val_loss or math.inf), one.progress.step))]
-        self.members.remove(ready[0])
-        self.members.append(ready[0])
+        self.adapters.remove(ready[0])
+        self.adapters.append(ready[0])
         return ready[:1]
 
-    def _groups(self, members: Sequence[Member]) -> list[list[Member]]:
-        """Part members into those that can share passes."""
-        fused = [member for member in members if self._fuses and member.lora.can_fuse]
-        return [fused, *([member] for member in members if member not in fused)]
+    def _groups(self, adapters: Sequence[AdapterState]) -> list[list[AdapterState]]:
+        """Split adapters into groups that can share passes."""
+        fused = [adapter for adapter in adapters if self._fuses and adapter.lora.can_fuse]
+        return [fused, *([adapter] for adapter in adapters if adapter not in fused)]
 
-    def _train(self, members: Sequence[Member]) -> None:
-        for group in self._groups(members):
-            for member, figures in self._score(group, Member.training_rows, train=True).items():
-                with self._guarding(member):
-                    member.update(**figures)
+    def _train(self, adapters: Sequence[AdapterState]) -> None:
+        for group in self._groups(adapters):
+            for adapter, figures in self._score(group, AdapterState.training_rows, train=True).items():
+                with self._isolating_errors(adapter):
+                    adapter.update(**figures)
 
     def _score(
-        self, members: Sequence[Member], rows_of: Callable[[Member], list[Row]], train: bool
-    ) -> dict[Member, Figures]:
-        """The figures of each that is still here afterwards. A failure is laid at one adapter's door."""
-        while members := [member for member in members if member in self.members]:
-            for member in members:
-                member.lora.zero_grad()
+        self, adapters: Sequence[AdapterState], rows_of: Callable[[AdapterState], list[Row]], train: bool
+    ) -> dict[AdapterState, Figures]:
+        """Return the figures of each adapter that survives. After a shared pass fails, run each alone."""
+        while adapters := [adapter for adapter in adapters if adapter in self.adapters]:
+            for adapter in adapters:
+                adapter.lora.zero_grad()
             try:
-                return self._in_passes(members, [row for member in members for row in rows_of(member)], train)
-            except _Again:
+                return self._in_passes(
+                    adapters, [row for adapter in adapters for row in rows_of(adapter)], train
+                )
+            except _RetrySmaller:
                 continue
             except Exception as error:
-                if len(members) == 1:
-                    self._fail(members[0], error)
-                self._room.can_fuse &= not isinstance(error, CantFuse)
-            alone = (self._score([member], rows_of, train) for member in members)
-            return {member: figures for scores in alone for member, figures in scores.items()}
+                if len(adapters) == 1:
+                    self._fail(adapters[0], error)
+                self._budget.can_fuse &= not isinstance(error, CantFuse)
+            alone = (self._score([adapter], rows_of, train) for adapter in adapters)
+            return {adapter: figures for scores in alone for adapter, figures in scores.items()}
         return {}
 
-    def _in_passes(self, members: Sequence[Member], rows: list[Row], train: bool) -> dict[Member, Figures]:
+    def _in_passes(
+        self, adapters: Sequence[AdapterState], rows: list[Row], train: bool
+    ) -> dict[AdapterState, Figures]:
         sums: dict[Lora, list[torch.Tensor]] = defaultdict(list)
         while rows:
-            measuring = train and len(members) > 1 and self._room.bytes_per_token is None
-            most = self._room.tokens([member.batch_tokens for member in members])
+            measuring = train and len(adapters) > 1 and self._budget.bytes_per_token is None
+            most = self._budget.tokens([adapter.batch_tokens for adapter in adapters])
             lengths, heights = [row.length for row in rows], [len(row.sides) for row in rows]
             planned = microbatches.cut(lengths, most, self._base.pass_cost, heights)
             # After the pass that is measured, the rest may be cut more generously.
             later = [rows[at] for part in planned[1:] for at in part] if measuring else []
             for part in planned[:1] if measuring else planned:
-                staying = {member.lora for member in self.members}
+                staying = {adapter.lora for adapter in self.adapters}
                 if batch := [rows[at] for at in part if rows[at].lora in staying]:
                     for lora, figures in self._one_pass(batch, train, measuring).items():
                         sums[lora].append(figures)
-                self._let_go()
+                self._remove_stopped()
             rows = later
         return {
             one: dict(zip(FIGURES, torch.stack(sums[one.lora]).sum(dim=0).tolist(), strict=False))
-            for one in members
-            if one in self.members
+            for one in adapters
+            if one in self.adapters
         }
 
     def _one_pass(self, rows: list[Row], train: bool, measuring: bool) -> dict[Lora, torch.Tensor]:
-        tokens, tracker = sum(len(row.sides) for row in rows) * rows[0].length, Tracker()
+        tokens, tracker = sum(len(row.sides) for row in rows) * rows[0].length, MemoryTracker()
         try:
             rows = self._references.fill_in(rows)
             with tracker if measuring else contextlib.nullcontext():
@@ -163,38 +171,38 @@ class Engine:
                 raise
         else:
             if measuring:
-                self._room.learn(tracker.peak, tokens)
+                self._budget.learn(tracker.peak, tokens)
             return figures
-        self._room.shrink(tokens)
-        raise _Again
+        self._budget.shrink(tokens)
+        raise _RetrySmaller
 
-    def _let_go(self) -> None:
-        for member in [member for member in self.members if member.handle.stop.is_set()]:
-            with self._guarding(member):
-                if member.progress.step and not member.handle.is_gone:
-                    member.checkpoint()
-                    member.handle.say(f"Stopped after step {member.progress.step}, with a checkpoint")
-                self._part_with(member, STOPPED)
+    def _remove_stopped(self) -> None:
+        for adapter in [adapter for adapter in self.adapters if adapter.handle.stop.is_set()]:
+            with self._isolating_errors(adapter):
+                if adapter.progress.step and not adapter.handle.is_gone:
+                    adapter.checkpoint()
+                    adapter.handle.say(f"Stopped after step {adapter.progress.step}, with a checkpoint")
+                self._remove(adapter, STOPPED)
 
-    def _finish(self, member: Member, why_early: str = "") -> None:
-        with self._guarding(member):
+    def _finish(self, adapter: AdapterState, why_early: str = "") -> None:
+        with self._isolating_errors(adapter):
             if why_early:
-                member.handle.say(why_early)
-            member.save({"shared_with": self._admitted - 1, **self._room.measured()})
-            self._part_with(member, 0)
+                adapter.handle.say(why_early)
+            adapter.save({"shared_with": self._admitted - 1, **self._budget.measured()})
+            self._remove(adapter, 0)
 
     @contextlib.contextmanager
-    def _guarding(self, member: Member) -> Iterator[None]:
-        """Whatever goes wrong inside ends this adapter alone."""
+    def _isolating_errors(self, adapter: AdapterState) -> Iterator[None]:
+        """Fail only this adapter if the block raises."""
         try:
             yield
         except Exception as error:
-            self._fail(member, error)
+            self._fail(adapter, error)
 
-    def _fail(self, member: Member, error: Exception) -> None:
-        member.handle.say(last_words(error))
-        self._part_with(member, 1)
+    def _fail(self, adapter: AdapterState, error: Exception) -> None:
+        adapter.handle.say(format_error(error))
+        self._remove(adapter, 1)
 
-    def _part_with(self, member: Member, exit_code: int) -> None:
-        self.members.remove(member)
-        member.handle.leave(exit_code)
+    def _remove(self, adapter: AdapterState, exit_code: int) -> None:
+        self.adapters.remove(adapter)
+        adapter.handle.leave(exit_code)

@@ -1,4 +1,4 @@
-"""An adapter's memory, from one training step on tensors that have shapes and no data.
+"""Estimates an adapter's memory from one training step on tensors that have shapes and no data.
 
 python -m trainer.adapters.estimate < QUESTIONS    (a JSON list in; one JSON answer a line out)
 """
@@ -19,7 +19,7 @@ from ..errors import TrainingError
 from .architectures import read_config
 from .base import Base, dtype_of, reading
 from .lora import Lora
-from .memory_tracker import Tracker, bytes_of
+from .memory_tracker import MemoryTracker, bytes_of
 from .objectives import Dpo, Row
 from .samples import Sample
 from .scoring import LOGIT_CHUNK, Scorer
@@ -31,7 +31,7 @@ _CPU = torch.device("cpu")
 
 
 def estimate(question: Question) -> Answer:
-    """The fake tensors are on the CPU, as fake ones on a card would take a CUDA context there."""
+    """Estimate memory with fake CPU tensors. Fake ones on a GPU would take a CUDA context there."""
     settings = question.as_settings()
     with reading(settings) as options, torch.device("meta"):
         config = read_config(settings.base_model, options)
@@ -52,7 +52,7 @@ def estimate(question: Question) -> Answer:
         rows = [
             Row(lora, _longest_sample(n, length, bool(dpo)), 1, dpo=dpo) for n in range(settings.batch_size)
         ]
-        with Tracker() as tracker:
+        with MemoryTracker() as tracker:
             scorer.score(rows, train=True)
         weights = bytes_of([*model.parameters(), *model.buffers()])
         adapter, whole = bytes_of(lora.parameters()), bytes_of(lora.whole.parameters())
@@ -79,7 +79,7 @@ def _longest_sample(number: int, length: int, is_pair: bool) -> Sample:
 
 
 def _make_fake(model: torch.nn.Module) -> None:
-    """Tied weights stay tied."""
+    """Replace the model's tensors with fake ones, keeping tied weights tied."""
     fakes: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):

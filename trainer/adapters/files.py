@@ -1,4 +1,4 @@
-"""An adapter's files: PEFT's two, a summary, and a model card."""
+"""Saves and loads an adapter's files: PEFT's two, a summary, and a model card."""
 
 import json
 import math

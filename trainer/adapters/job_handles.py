@@ -1,4 +1,4 @@
-"""A job's place in the trainer: how it is told things, and how it asks to stop."""
+"""The trainer's handle on a job: its config, log, metrics, stop request and exit code."""
 
 import json
 import threading
@@ -15,11 +15,11 @@ class Stopped(Exception):
 
 
 class JobHandle(ABC):
-    def __init__(self, ticket: TrainerConfig) -> None:
-        self.ticket = ticket
+    def __init__(self, config: TrainerConfig) -> None:
+        self.config = config
         self.stop = threading.Event()
         self.is_gone = False
-        """Its process has ended, so a checkpoint would come too late."""
+        """Whether the job's process has ended, so that a checkpoint would come too late."""
 
     @abstractmethod
     def say(self, text: str) -> None:
@@ -27,26 +27,26 @@ class JobHandle(ABC):
 
     @abstractmethod
     def leave(self, exit_code: int) -> None:
-        """The trainer has done with the job, and won't touch its files again."""
+        """End the job with this exit code. The trainer won't touch its files again."""
 
     def take(self) -> bool:
-        """The trainer is about to use the job's files. False if the job has gone meanwhile."""
+        """Mark the job's files as in use. Return False if the job has stopped meanwhile."""
         return not self.stop.is_set()
 
     def put_back(self) -> None:  # noqa: B027 (a local job has nothing to undo)
         """Undo `take`, for a job that must now wait for the base to load."""
 
     def report(self, *points: dict[str, float]) -> None:
-        if self.ticket.metrics:
-            with self.ticket.metrics.open("a") as file:
+        if self.config.metrics:
+            with self.config.metrics.open("a") as file:
                 file.writelines(json.dumps(point) + "\n" for point in points)
 
 
 class LocalHandle(JobHandle):
-    """A job of a trainer that runs alone."""
+    """A job that runs in this process and logs to stdout."""
 
-    def __init__(self, ticket: TrainerConfig, prefix: str = "") -> None:
-        super().__init__(ticket)
+    def __init__(self, config: TrainerConfig, prefix: str = "") -> None:
+        super().__init__(config)
         self._prefix = prefix
         self.exit_code: int | None = None
 

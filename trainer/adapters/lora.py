@@ -26,7 +26,7 @@ class CantFuse(Exception):
 
 class Lora(torch.nn.Module):
     def __init__(self, base: Base, settings: AdapterSpec, targets: Targets | None = None) -> None:
-        """With empty `targets` it changes nothing, and so stands for the base alone."""
+        """Initialise the weights. With empty `targets` the adapter changes nothing, and equals the base."""
         super().__init__()
         self.targets = targets or base.targets(settings)
         self.layers = self.targets.layers
@@ -40,11 +40,11 @@ class Lora(torch.nn.Module):
 
     @property
     def can_fuse(self) -> bool:
-        """Modules that are trained whole replace the base's for a pass, which no other adapter may share."""
+        """Tell whether the adapter can share a pass. Modules trained whole replace the base's, so can't."""
         return not self.targets.whole
 
     def _first_a(self, seed: int) -> torch.Tensor:
-        """The very numbers that PEFT draws after `torch.manual_seed(seed)`: it keeps its third draw."""
+        """Return the initial A matrices, equal to PEFT's (its third draw) after `torch.manual_seed(seed)`."""
         generator = torch.Generator().manual_seed(seed)
         flat = torch.empty(sum(self.a_sizes))
         for layer, a in zip(self.layers, flat.split(self.a_sizes), strict=True):
@@ -53,7 +53,7 @@ class Lora(torch.nn.Module):
         return flat
 
     def matrices(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Views of the weights, under the names that PEFT gives them."""
+        """Yield views of the weights, under the names that PEFT gives them."""
         parts = zip(
             self.layers, self.a.detach().split(self.a_sizes), self.b.detach().split(self.b_sizes), strict=True
         )
@@ -101,7 +101,7 @@ class _Stacked:
         return total.view(y.shape)
 
     def _mask(self, x: torch.Tensor, position: int) -> torch.Tensor:
-        """Drawn from the adapter's own seed, so that a recomputed or resumed pass draws the same."""
+        """Draw a dropout mask from each adapter's seed, so that a recomputed or resumed pass repeats it."""
         mask = torch.empty_like(x)
         for lora, seed, own in zip(self.block.loras, self.block.dropout_seeds or (), mask, strict=True):
             generator = torch.Generator(x.device).manual_seed(hash((seed, position)) % 2**32)
@@ -124,7 +124,7 @@ class Router:
             layer.module.register_forward_hook(partial(self._add, layer, position))
 
     def route(self, blocks: Sequence[Block] = (), length: int = 0) -> None:
-        """Until the next call, batches are these blocks' rows, each of this length."""
+        """Assign the rows of later batches, each of this length, to these blocks until the next call."""
         self._replaced.close()
         loras = [lora for block in blocks for lora in block.loras]
         if not all(lora.can_fuse for lora in loras):

@@ -1,4 +1,4 @@
-"""Counting the bytes that tensors hold, real or fake."""
+"""Counts the bytes that tensors hold, real or fake."""
 
 import weakref
 from collections.abc import Iterable
@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
-class Tracker(TorchDispatchMode):
-    """`peak` is the most that the tensors made under it have held at once."""
+class MemoryTracker(TorchDispatchMode):
+    """Records in `peak` the most bytes that the tensors made under it have held at once."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

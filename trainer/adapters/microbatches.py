@@ -1,4 +1,4 @@
-"""Cutting a step's rows into passes through the model. Any cut gives the same gradients."""
+"""Splits a step's rows into passes through the model. Any split gives the same gradients."""
 
 from bisect import bisect_right
 from collections.abc import Sequence

@@ -30,7 +30,7 @@ class Row:
     lora: Lora
     sample: Sample
     weight: float
-    """In the adapter's loss: of each scored token, or under DPO of the pair."""
+    """The weight in the adapter's loss of each scored token, or under DPO of the pair."""
     dropout_seed: int = 0
     dpo: Dpo | None = None
     reference_log_odds: float = 0
@@ -38,7 +38,7 @@ class Row:
 
     @property
     def sides(self) -> tuple[Sample, ...]:
-        """The sequences that go through the model."""
+        """Return the sequences that go through the model."""
         return (self.sample, self.sample.rejected) if self.sample.rejected else (self.sample,)
 
     @property

@@ -44,7 +44,7 @@ def shape_of(chat: Chat) -> Hashable:
 
 
 class Outline:
-    """Of a chat whose last turn is the one to learn."""
+    """The outline of a chat whose last turn is the one to learn."""
 
     def __init__(self, chat: Chat) -> None:
         self._pieces: list[Piece] = []

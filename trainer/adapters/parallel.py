@@ -1,6 +1,6 @@
-"""An adapter on several cards or nodes, through the data-parallel engine. Only the adapter travels.
+"""Trains an adapter on several GPUs or nodes with the data-parallel engine. Only the adapter is sent.
 
-python -m trainer.adapters.parallel TICKET JOB_FILE
+python -m trainer.adapters.parallel CONFIG JOB_FILE
 """
 
 import json
@@ -16,8 +16,8 @@ from gpufleet.trainer_config import TrainerConfig
 from ..errors import TrainingError
 
 
-def spec_for(ticket: TrainerConfig, given: dict[str, Any]) -> DdpSpec:
-    settings = ticket.settings
+def spec_for(config: TrainerConfig, given: dict[str, Any]) -> DdpSpec:
+    settings = config.settings
     shared = ("epochs", "steps", "batch_size", "seed", "max_grad_norm", "eval_every", "checkpoint_every")
     own = settings.model_dump(mode="json", include=set(shared))
     # The samples are in a mapped file already, and a pass must be no larger than what was estimated.
@@ -28,16 +28,16 @@ def spec_for(ticket: TrainerConfig, given: dict[str, Any]) -> DdpSpec:
 
 
 def main() -> int:
-    ticket = TrainerConfig.model_validate_json(Path(sys.argv[1]).read_bytes())
-    spec = spec_for(ticket, json.loads(Path(sys.argv[2]).read_bytes()).get("ddp", {}))
+    config = TrainerConfig.model_validate_json(Path(sys.argv[1]).read_bytes())
+    spec = spec_for(config, json.loads(Path(sys.argv[2]).read_bytes()).get("ddp", {}))
     # OpenMP's threads spin while they wait, which starves the threads that exchange tensors.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    print(f"Loading {ticket.settings.base_model}", flush=True)
+    print(f"Loading {config.settings.base_model}", flush=True)
     from ..parallel.node import run_node
     from .replica import Replica
 
-    replica = Replica(ticket)
-    return run_node(replica.build, spec, replica.save, ticket.out, replica.hooks)
+    replica = Replica(config)
+    return run_node(replica.build, spec, replica.save, config.out, replica.hooks)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Asking stock PEFT whether it would load an adapter, on a copy of the model that has no weights."""
+"""Checks that stock PEFT would load an adapter, on a copy of the model that has no weights."""
 
 import copy
 import warnings

@@ -1,4 +1,4 @@
-"""Showing a job's first rows as the model will see them."""
+"""Renders a job's first rows as the model will see them."""
 
 import os
 from collections.abc import Iterator
@@ -19,12 +19,12 @@ from .tokens import Encoder
 ROWS_ON_A_PAGE, CHARS_ON_A_PAGE = 20, 500_000
 
 
-def preview(ticket: TrainerConfig, base: Base, count: int) -> DataPreview:
+def preview(config: TrainerConfig, base: Base, count: int) -> DataPreview:
     """Render the first `count` rows, and count what becomes of them."""
-    settings, max_length = ticket.settings, base.max_length(ticket.settings)
-    template = template_of(settings, ticket.folder, ticket.file_names, ticket.start_from)
+    settings, max_length = config.settings, base.max_length(config.settings)
+    template = template_of(settings, config.folder, config.file_names, config.start_from)
     encoder = Encoder(base.model, base.tokenizer, max_length, template)
-    rows = Rows(settings, ticket.folder, ticket.file_names)
+    rows = Rows(settings, config.folder, config.file_names)
     examples: list[RenderedExample] = []
     lengths: list[int] = []
     refusal = None
@@ -47,11 +47,11 @@ def preview(ticket: TrainerConfig, base: Base, count: int) -> DataPreview:
     )
 
 
-def save_for_the_page(ticket: TrainerConfig, base: Base, outcome: Data | TrainingError) -> None:
-    """Write the ticket's preview file: the first rows, with the figures or the refusal of the whole data."""
-    if not ticket.preview:
+def save_page_preview(config: TrainerConfig, base: Base, outcome: Data | TrainingError) -> None:
+    """Write the config's preview file: the first rows, with the figures or the refusal of the whole data."""
+    if not config.preview:
         return
-    shown, chars = preview(ticket, base, ROWS_ON_A_PAGE), 0
+    shown, chars = preview(config, base, ROWS_ON_A_PAGE), 0
     shown.examples = [
         example
         for example in shown.examples
@@ -65,10 +65,10 @@ def save_for_the_page(ticket: TrainerConfig, base: Base, outcome: Data | Trainin
             round(counts["tokens"] / counts["samples"]),
             counts["longest"],
         )
-    partial = ticket.preview.with_name(f".{ticket.preview.name}.{os.getpid()}")
+    partial = config.preview.with_name(f".{config.preview.name}.{os.getpid()}")
     partial.parent.mkdir(parents=True, exist_ok=True)
     partial.write_text(shown.model_dump_json(), encoding="utf-8")
-    partial.replace(ticket.preview)
+    partial.replace(config.preview)
 
 
 def _rendered(outcome: Outcome, encoder: Encoder) -> Iterator[RenderedExample]:

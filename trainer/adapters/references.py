@@ -1,4 +1,4 @@
-"""DPO's reference model, and a cache of what it makes of each pair."""
+"""DPO's reference model, and a cache of its log-odds for each pair."""
 
 import hashlib
 from collections import OrderedDict, defaultdict
@@ -18,22 +18,22 @@ from .targets import Targets
 MAX_CACHED_PAIRS = 200_000
 
 
-def dpo_of(ticket: TrainerConfig, base: Base) -> Dpo | None:
+def dpo_of(config: TrainerConfig, base: Base) -> Dpo | None:
     """Return a DPO job's objective. As in TRL, the reference is the model that training begins from."""
-    settings = ticket.settings
+    settings = config.settings
     if settings.method != "dpo":
         return None
-    if not ticket.start_from:
+    if not config.start_from:
         return Dpo(settings.beta, Lora(base, settings, Targets()).requires_grad_(False), b"")
     start = Lora(base, settings).requires_grad_(False)
-    files.load_into(start, ticket.start_from)
-    with (ticket.start_from / files.WEIGHTS).open("rb") as file:
+    files.load_into(start, config.start_from)
+    with (config.start_from / files.WEIGHTS).open("rb") as file:
         key = hashlib.file_digest(file, "sha256").digest() + repr(settings.scale).encode()
     return Dpo(settings.beta, start, key)
 
 
 class References:
-    """Serves all adapters of a base, so a sweep measures each pair once, however many epochs it has."""
+    """A cache shared by all adapters of a base, so that a sweep scores each pair once."""
 
     def __init__(self, scorer: Scorer, capacity: int = MAX_CACHED_PAIRS) -> None:
         self._scorer, self._capacity = scorer, capacity

@@ -1,4 +1,4 @@
-"""One rank's copy of an adapter, in the terms of the data-parallel engine."""
+"""Presents one rank's copy of an adapter as a job for the data-parallel engine."""
 
 import json
 from functools import partial
@@ -25,22 +25,22 @@ from .screening import screened_data
 
 
 class Replica:
-    def __init__(self, ticket: TrainerConfig) -> None:
-        self._ticket, self._settings = ticket, ticket.settings
+    def __init__(self, config: TrainerConfig) -> None:
+        self._config, self._settings = config, config.settings
         self.hooks = Hooks(starts_afresh=True)
 
     def build(self, _: dict[str, Any]) -> dict[str, Any]:
         settings = self._settings
         outline = load_outline(settings)
-        self._data = screened_data(LocalHandle(self._ticket), outline)
+        self._data = screened_data(LocalHandle(self._config), outline)
         outline.check(settings)
         self._base = load_base(settings, choose_device())
         self._scorer, lora = Scorer(self._base), Lora(self._base, settings)
-        if self._ticket.start_from:
-            files.load_into(lora, self._ticket.start_from)
-        self._references, self._dpo = References(self._scorer), dpo_of(self._ticket, self._base)
+        if self._config.start_from:
+            files.load_into(lora, self._config.start_from)
+        self._references, self._dpo = References(self._scorer), dpo_of(self._config, self._base)
         self.hooks.best = results.best_for(settings, self._data.held_out_count)
-        print(self._data.in_words(), *results.opening_notes(self._ticket, lora), sep="\n", flush=True)
+        print(self._data.in_words(), *results.opening_notes(self._config, lora), sep="\n", flush=True)
         return {
             "model": lora,
             "dataset": self._data,
@@ -62,9 +62,9 @@ class Replica:
         return figures[0], units, dict(zip(FIGURES[1:], figures[1:].tolist(), strict=False))
 
     def save(self, lora: torch.nn.Module, out: Path) -> None:
-        """The engine has reported the figures, so they are read back from the metrics."""
-        assert isinstance(lora, Lora) and self._ticket.metrics
-        points = [json.loads(line) for line in self._ticket.metrics.read_text().splitlines()]
+        """Save the adapter, with a summary read back from the metrics that the engine wrote."""
+        assert isinstance(lora, Lora) and self._config.metrics
+        points = [json.loads(line) for line in self._config.metrics.read_text().splitlines()]
         series = {name: [point[name] for point in points if name in point] for name in FIGURES}
         tenth, steps = max(1, len(series["loss"]) // 10), max(point.get("step", 0) for point in points)
         ends = {
@@ -77,6 +77,6 @@ class Replica:
         if validation:
             report(step=steps, total_steps=steps, **{f"val_{name}": one for name, one in validation.items()})
         summary = results.conclude(lora, self._settings, steps, ends, validation, self.hooks.best)
-        files.save(out, self._ticket.name, lora, self._base, self._settings, summary | self._data.facts())
+        files.save(out, self._config.name, lora, self._base, self._settings, summary | self._data.facts())
         self._data.save_template(out)
         print(results.in_words(summary), flush=True)

@@ -1,4 +1,4 @@
-"""What a run says at its start and its end, and which weights it keeps, on one card or on several."""
+"""A run's opening and closing log lines, its summary and the weights it keeps, on one GPU or several."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -13,12 +13,12 @@ from .lora import Lora
 from .objectives import FIGURES
 
 
-def opening_notes(ticket: TrainerConfig, lora: Lora) -> list[str]:
+def opening_notes(config: TrainerConfig, lora: Lora) -> list[str]:
     """Return lines for the log on what is trained, and what is not."""
     notes = list(lora.targets.notes)
-    if ticket.settings.method == "dpo":
+    if config.settings.method == "dpo":
         reference = (
-            "the adapter that it goes on from" if ticket.start_from else "the base with the adapter off"
+            "the adapter that it goes on from" if config.start_from else "the base with the adapter off"
         )
         notes.append(f"DPO's reference is {reference}.")
     return notes

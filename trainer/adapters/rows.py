@@ -1,4 +1,4 @@
-"""Reading a job's data row by row, and keeping count of what becomes of each."""
+"""Reads a job's data row by row, and counts the rows that are kept, cut, skipped or malformed."""
 
 import hashlib
 import json
@@ -53,20 +53,20 @@ class Rows:
 
     @property
     def sha256(self) -> str:
-        """A single file's own hash, or else the hash of theirs."""
+        """Return a single file's hash, or the hash of several files' hashes."""
         digests = [_file_sha256(path, path.stat().st_mtime_ns, path.stat().st_size) for path in self._files]
         return digests[0] if len(digests) == 1 else hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     @property
     def key(self) -> str:
-        """All that the rows and the remarks on them depend on."""
+        """Return a cache key of all that the rows and the remarks on them depend on."""
         settings, names = self._settings, [self._names[path] for path in self._files]
         return json.dumps(
             [self.sha256, names, self._split, settings.format, settings.columns, settings.method]
         )
 
     def outcomes(self, encoder: Encoder) -> Iterator[Outcome]:
-        """Encode each row. It stops early once the data is sure to be refused, which `check` then does."""
+        """Encode each row, stopping early once `check` is sure to refuse the data."""
         self.tally, self._malformed = Tally(), []
         for name, place, example in self._read():
             where = f"{name} {place}" if len(self._names) > 1 else str(place)

@@ -26,7 +26,7 @@ class Scorer:
         self._head_is_last = self._probe_head()
 
     def _probe_head(self) -> bool:
-        """Some models cap or scale what their head gives, and so the head can't be run apart."""
+        """Tell whether the head's output is the logits. Some models cap or scale it afterwards."""
         given: list[torch.Tensor] = []
         with self._base.head.register_forward_hook(lambda _, __, out: given.append(out)), torch.no_grad():
             logits = self._forward(torch.zeros((1, 2), dtype=torch.long, device=self._base.device))
@@ -42,7 +42,7 @@ class Scorer:
         return {lora: own.detach() for lora, own in figures.items()}
 
     def figures(self, rows: Sequence[Row]) -> dict[Lora, torch.Tensor]:
-        """The same, for a caller that runs the backward pass itself. It must do so before the next call."""
+        """Return each adapter's weighted figures. Run their backward pass before the next call."""
         own, token_losses = self._token_losses(rows)
         counts = [sum(side.scored for row in its_rows for side in row.sides) for its_rows in own.values()]
         parts = zip(own.items(), token_losses.split(counts), strict=True)
@@ -63,7 +63,10 @@ class Scorer:
             self._compactor.plan()
 
     def _batch(self, rows: Sequence[Row]) -> list[torch.Tensor]:
-        """Padding follows the real tokens, which never attend to it, so it needs no mask and no pad token."""
+        """Return the padded tokens, and the position, label and weight of each scored token.
+
+        Padding follows the real tokens, which never attend to it, so it needs no mask and no pad token.
+        """
         sides = [(side, row.token_weight) for row in rows for side in row.sides]
         length = max(row.length for row in rows) - 1
         tokens = np.zeros((len(sides), length), np.int64)

@@ -1,27 +1,27 @@
-"""Checking a job's data and settings against its base, which needs none of the base's weights."""
+"""Checks a job's data and settings against its base, without loading the base's weights."""
 
 import contextlib
 import time
 
-from ..errors import TrainingError, last_words
+from ..errors import TrainingError, format_error
 from . import preview
 from .base import Base
 from .data import Data
 from .job_handles import PRINT_EVERY_S, STOPPED, JobHandle, Stopped
 
 
-def passes(handle: JobHandle, outline: Base) -> bool:
-    """Screen a job before the weights load. One that is refused or stopped has left when this returns."""
+def passes_screening(handle: JobHandle, outline: Base) -> bool:
+    """Check a job before the weights load. Return False, having ended it, if it is refused or stopped."""
     try:
         if not handle.take():
             raise Stopped
         screened_data(handle, outline)
-        outline.check(handle.ticket.settings)
+        outline.check(handle.config.settings)
     except Stopped:
         handle.leave(STOPPED)
         return False
     except Exception as error:
-        handle.say(last_words(error))
+        handle.say(format_error(error))
         handle.leave(1)
         return False
     handle.put_back()
@@ -41,10 +41,10 @@ def screened_data(handle: JobHandle, base: Base) -> Data:
             handle.say(f"Tokenising: {rows:,} rows so far")
 
     try:
-        data = Data.of(handle.ticket, base, on_progress)
+        data = Data.of(handle.config, base, on_progress)
     except TrainingError as refusal:
         with contextlib.suppress(TrainingError):  # With no file or no template, there is nothing to show.
-            preview.save_for_the_page(handle.ticket, base, refusal)
+            preview.save_page_preview(handle.config, base, refusal)
         raise
-    preview.save_for_the_page(handle.ticket, base, data)
+    preview.save_page_preview(handle.config, base, data)
     return data

@@ -1,4 +1,4 @@
-"""Finding the files of a data set's split: in a path on this host, or on the Hub."""
+"""Finds the files of a data set's split: in a path on this host, or on the Hub."""
 
 import contextlib
 import re

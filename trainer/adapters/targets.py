@@ -1,4 +1,4 @@
-"""Choosing the layers that get LoRA and the modules that are trained whole, so that stock PEFT loads both."""
+"""Chooses the layers that get LoRA and the modules that are trained whole, so that stock PEFT loads both."""
 
 import re
 from collections import Counter
@@ -87,7 +87,7 @@ def ends_in(name: str, endings: Iterable[str]) -> bool:
 
 
 def _shortest_names(model: Any, layers: Sequence[Layer]) -> list[str]:
-    """PEFT matches names by their endings, so an ending will do where it matches no other module."""
+    """Return the layers' name endings if PEFT would match no other module by them, else their full names."""
     names = [layer.name for layer in layers]
     endings = _last_parts(names)
     return (
@@ -179,7 +179,7 @@ def _is_within(name: str, modules: Sequence[tuple[str, torch.nn.Module]]) -> boo
 
 
 def _is_plain(module: torch.nn.Module) -> bool:
-    """Some subclasses of the linear layer return a choice of experts, or multiply block by block."""
+    """Tell whether a linear layer is ordinary, and neither an expert router nor a grouped product."""
     return not re.search("Router|Grouped", type(module).__name__)
 
 

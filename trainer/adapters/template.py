@@ -1,4 +1,4 @@
-"""Rendering a chat through a model's chat template, in the dialect that the template takes."""
+"""Renders a chat through a model's chat template, in the dialect that the template takes."""
 
 import inspect
 import json
@@ -20,7 +20,7 @@ from ..errors import TrainingError
 
 # Templates name their switch for reasoning in one of these two ways.
 THINKING = {"enable_thinking": True, "thinking": True}
-WAY_OUT = "set adapter.chat_template to a template that takes such chats"
+REMEDY = "set adapter.chat_template to a template that takes such chats"
 
 _LINE_BY_LINE = (
     "{% for message in messages %}{{ message.content }}"
@@ -44,7 +44,7 @@ class Dialect:
     """The ways in which templates differ in how they want one chat to be written."""
 
     joins_turns: bool = False
-    """It takes only user and assistant turns, by turns, and the user's first."""
+    """Whether the template takes only user and assistant turns, by turns, and the user's first."""
     json_arguments: bool = False
     omits_empty_content: bool = False
     nine_digit_ids: bool = False
@@ -64,7 +64,7 @@ class Dialect:
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, source: str | None = None) -> None:
-        """`source` stands in for the tokenizer's own template. With neither, each turn is one line."""
+        """Use `source`, or else the tokenizer's template. With neither, each turn is one line."""
         self._tokenizer = tokenizer
         self.exists = bool(source or tokenizer.chat_template)
         self._source = source if self.exists else _LINE_BY_LINE
@@ -83,7 +83,7 @@ class ChatTemplate:
             return self._apply(replace(chat, turns=turns), awaiting_answer)
         except Exception as error:  # A template is a program, and may raise anything.
             said = " ".join(str(error).split())
-            raise Unfit(f'is refused by the chat template ("{said:.160}"); mend it, or {WAY_OUT}') from None
+            raise Unfit(f'is refused by the chat template ("{said:.160}"); mend it, or {REMEDY}') from None
 
     def check_syntax(self) -> None:
         try:
@@ -97,7 +97,7 @@ class ChatTemplate:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Tell whether it reads a turn's content only as a list of typed parts, as some for images do."""
+        """Tell whether the template reads content only as a list of typed parts, as some for images do."""
         turns = [{"role": "user", "content": "zqQUESTION"}, {"role": "assistant", "content": "zqANSWER"}]
 
         def shows(given: list[Turn]) -> bool:

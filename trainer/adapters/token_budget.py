@@ -18,9 +18,9 @@ MOST_TOKENS = {"cpu": 1536, "cuda": 32768}
 FILL = 0.8
 
 
-class Room:
+class TokenBudget:
     def __init__(self, base: Base, limit_mb: int | None) -> None:
-        """`limit_mb` is the process's share of the device's memory, if it has one."""
+        """Start with no measurement. `limit_mb` is the process's share of the device's memory, if any."""
         self._device, self._limit_mb = base.device, limit_mb
         self._ceiling = float("inf")
         self.bytes_per_token: float | None = None
@@ -32,19 +32,19 @@ class Room:
         self._fused_tokens = 0
 
     def tokens(self, batch_tokens: Sequence[int]) -> int:
-        """For adapters that would each have passes of `batch_tokens` if they were alone."""
+        """Return the most tokens in a shared pass, given each adapter's pass size when alone."""
         wanted = min(sum(batch_tokens), self._fused_tokens)
         return int(min(self._ceiling, max(*batch_tokens, wanted)))
 
     def learn(self, peak_bytes: int, tokens: int) -> None:
-        """From one measured pass. Its fixed costs count as the tokens', which errs on the safe side."""
+        """Set the budget from one measured pass. Fixed costs count as the tokens', to be safe."""
         self.bytes_per_token = peak_bytes / tokens
         self._fused_tokens = min(
             MOST_TOKENS[self._device.type], int(FILL * self._free_bytes() / self.bytes_per_token)
         )
 
     def forget(self) -> None:
-        """The adapters have changed, and with them what is free."""
+        """Discard the measurement, after the adapters, and so the free memory, have changed."""
         self.bytes_per_token, self._fused_tokens = None, 0
 
     def shrink(self, failed_tokens: int) -> None:

@@ -1,4 +1,4 @@
-"""Turning a row into samples: the tokens that the model reads at inference, then those that it must write."""
+"""Turns a row into samples: the tokens that the model reads at inference, then those that it must write."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from .chats import ChatRenderer, Exchange, is_learned
 from .samples import Sample
 from .template import THINKING, Chat, ChatTemplate, Unfit
 
-# It names the cached samples, so it rises with any change to what a row gives.
+# Part of the cache key of samples. Raise it with any change to how a row is encoded.
 VERSION = 4
 # No token is longer than this, so the rest of an enormous example needn't be tokenised just to be cut.
 MAX_CHARS_PER_TOKEN = 64

@@ -1,4 +1,4 @@
-"""Using a registered adapter, as a job whose parent trained it.
+"""Merges or tries a registered adapter, as a job whose parent trained it.
 
 python -m trainer.adapters.use merge JOB
 python -m trainer.adapters.use try JOB --prompt=TEXT --max-new-tokens N
@@ -36,7 +36,7 @@ def _load(adapter: Path, dtype: torch.dtype | str, device: torch.device) -> tupl
 
 
 def merge(adapter: Path, out: Path) -> None:
-    """A whole model, in the precision that the base was saved in."""
+    """Save the base with the adapter merged in, in the precision that the base was saved in."""
     model, tokenizer = _load(adapter, "auto", torch.device("cpu"))
     model.merge_and_unload(safe_merge=True).save_pretrained(out)
     tokenizer.save_pretrained(out)
@@ -44,7 +44,7 @@ def merge(adapter: Path, out: Path) -> None:
 
 
 def try_prompt(adapter: Path, out: Path, prompt: str, max_new_tokens: int) -> None:
-    """Greedy, so that the two answers differ by the adapter alone."""
+    """Answer a prompt with the adapter off and on, greedily, so that only the adapter differs."""
     device = choose_device()
     model, tokenizer = _load(adapter, dtype_of("auto", device), device)
     summary = json.loads((adapter / files.SUMMARY).read_bytes())

@@ -19,7 +19,7 @@ class _Place:
 
 
 class WholeModules(torch.nn.Module):
-    """As in PEFT each module is copied by itself, so a head that was tied to the embeddings comes untied."""
+    """Copies each module by itself as PEFT does, so a head that was tied to the embeddings comes untied."""
 
     def __init__(self, modules: Sequence[tuple[str, torch.nn.Module]]) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class WholeModules(torch.nn.Module):
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
-        """While inside, the base computes with these weights, cast to the precision of its own.
+        """Make the base compute with these weights inside the block, cast to its own precision.
 
         `torch.func.functional_call` would put the base's back before gradient checkpointing recomputes.
         """

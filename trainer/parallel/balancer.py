@@ -1,4 +1,4 @@
-"""Who does how much, and how often ranks average. Pure functions, so every rank reaches the same plan."""
+"""Splits work among ranks and tunes how often they average. Pure, so every rank reaches the same plan."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ def recent(times_s: Sequence[float], newer_s: Sequence[float]) -> list[float]:
 
 
 def speed_ratios(times_s: Mapping[int, Sequence[float]], before: Mapping[int, float]) -> dict[int, float]:
-    """How many times faster than the slowest each timed rank is. A small change is taken for noise."""
+    """Return how many times faster than the slowest each timed rank is, ignoring small changes."""
     means = {rank: max(fmean(times), 1e-9) for rank, times in times_s.items() if times}
     slowest_s = max(means.values(), default=0)
     ratios = {rank: min(slowest_s / mean_s, MAX_SPEED_RATIO) for rank, mean_s in means.items()}
@@ -35,7 +35,7 @@ def step_counts(anchor: int, ratios: Sequence[float], max_batch_diff: int | None
 
 
 def apportion(total: int, weights: Sequence[float], least: int = 1) -> list[int]:
-    """Whole shares that add up to `total`.
+    """Split `total` into whole shares in proportion to `weights`.
 
     Each is at least `least`, or a slow rank could never be timed again. If there is too little for that,
     the lightest get nothing.
@@ -59,7 +59,7 @@ def consensus_weights(steps: Sequence[int], gamma: float) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Pace:
+class AnchorTuning:
     """The anchor, which is the slowest rank's steps in a window, and what decides the next one."""
 
     anchor: int
@@ -68,19 +68,21 @@ class Pace:
     lr: float | None = None
 
 
-def guarded(pace: Pace, divergence: float, limit: float) -> Pace:
-    """Holds the anchor where it is when replicas drift further apart, round after round."""
-    last = [*pace.divergences, divergence][-3:]
+def with_divergence(tuning: AnchorTuning, divergence: float, limit: float) -> AnchorTuning:
+    """Record a divergence, and pause the anchor's growth if replicas keep drifting further apart."""
+    last = [*tuning.divergences, divergence][-3:]
     rising = len(last) == 3 and last[0] < last[1] < last[2] and last[2] > limit
-    owed = CALM_ROUNDS if rising else max(0, pace.calm_rounds_owed - 1)
-    return replace(pace, divergences=last, calm_rounds_owed=owed)
+    owed = CALM_ROUNDS if rising else max(0, tuning.calm_rounds_owed - 1)
+    return replace(tuning, divergences=last, calm_rounds_owed=owed)
 
 
-def retuned(pace: Pace, slowest_step_s: float, average_s: float, lr: float, max_anchor: int) -> Pace:
-    anchor = pace.anchor
+def retuned(
+    tuning: AnchorTuning, slowest_step_s: float, average_s: float, lr: float, max_anchor: int
+) -> AnchorTuning:
+    anchor = tuning.anchor
     overhead = average_s / (anchor * slowest_step_s + average_s) if average_s else 0
-    if pace.lr is not None and lr < (1 - LR_DROP) * pace.lr:
+    if tuning.lr is not None and lr < (1 - LR_DROP) * tuning.lr:
         anchor = max(1, anchor // 2)
-    elif overhead > OVERHEAD_TARGET and not pace.calm_rounds_owed:
+    elif overhead > OVERHEAD_TARGET and not tuning.calm_rounds_owed:
         anchor = max(anchor + 1, round(anchor * min(overhead / OVERHEAD_TARGET, 2)))
-    return replace(pace, anchor=min(anchor, max_anchor), lr=lr)
+    return replace(tuning, anchor=min(anchor, max_anchor), lr=lr)

@@ -1,4 +1,4 @@
-"""Keeping a model's weights from the evaluation at which its loss was lowest."""
+"""Keeps a model's weights from the evaluation at which its loss was lowest."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""How a float32 vector travels. A payload is a tensor of bytes, and sums are always made in float32."""
+"""Encodes float32 vectors for sending. A payload is a tensor of bytes, and sums are always in float32."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,7 +10,7 @@ from gpufleet.ddp_spec import DdpSpec
 
 
 def top_k(vector: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The indices of the k largest magnitudes, ascending, and the values there."""
+    """Return the indices of the k largest magnitudes, ascending, and the values there."""
     if k < 1:
         raise ValueError("top-k needs a k of 1 or more")
     indices = vector.abs().topk(min(k, len(vector)), sorted=False).indices.sort().values
@@ -23,7 +23,7 @@ class Codec(ABC):
 
     @abstractmethod
     def add(self, total: Tensor, payload: Tensor, scale: float = 1) -> Tensor:
-        """Adds the payload's vector to `total`, and returns that. ValueError if it does not fit."""
+        """Add the payload's vector to `total`, and return that. Raise ValueError if it does not fit."""
 
     def encode_sum(self, total: Tensor) -> Tensor:
         return self.encode(total)
@@ -52,7 +52,7 @@ class Dense(Codec):
 
 
 class Sparse(Codec):
-    """The float32 values, then their indices."""
+    """Sends the largest values in float32, followed by their indices."""
 
     def __init__(self, ratio: float = 1) -> None:
         self._ratio = ratio
@@ -93,7 +93,7 @@ class ErrorFeedback:
         self.error = None if self._codec is EXACT else torch.zeros(length, device=device)
 
     def encode(self, vector: Tensor, start: int = 0) -> tuple[Tensor, Tensor | None]:
-        """The payload for the stretch that begins at `start`, and what it leaves out.
+        """Return the payload for the slice that begins at `start`, and what it leaves out.
 
         Nothing changes until `commit`, since the message may be lost with its group.
         """
@@ -104,7 +104,7 @@ class ErrorFeedback:
         return payload, self._codec.add(corrected, payload, -1)
 
     def commit(self, left_out: Tensor | None, start: int = 0, share: float = 1) -> None:
-        """A rank that moves only a `share` of the way to the consensus still holds the rest itself."""
+        """Keep what a sent payload left out. A rank that blends by `share` still holds the rest itself."""
         if self.error is not None and left_out is not None:
             self.error[start : start + len(left_out)].lerp_(left_out, share)
 

@@ -1,4 +1,4 @@
-"""From positions in an epoch to a batch on the rank's device."""
+"""Loads the samples at given positions of an epoch as a batch on the rank's device."""
 
 import hashlib
 import random
@@ -48,10 +48,10 @@ def moved(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-class Feed:
-    """The generators are seeded from the place in the data, for each transform and for each batch.
+class BatchLoader:
+    """Loads batches, seeding the generators from the position in the data for each transform and batch.
 
-    So the ledger is all the random state there is, and it holds on any rank and at any world size.
+    So the sample tracker is all the random state there is, and it holds on any rank and at any world size.
     """
 
     def __init__(self, job: Job, spec: DdpSpec, device: torch.device, per_node: int) -> None:

@@ -1,4 +1,4 @@
-"""The one training loop. A policy runs each round; all that happens between rounds is here."""
+"""The data-parallel training loop. A policy runs each round, and the engine does the work between rounds."""
 
 import contextlib
 import math
@@ -14,15 +14,16 @@ from gpufleet.ddp_spec import DdpSpec
 
 from ..errors import TrainingError
 from . import state
-from .dataloader import Feed
+from .dataloader import BatchLoader
 from .evaluation import evaluate
 from .hooks import Hooks
 from .job import Job, read_loss
 from .metrics import Metrics
 from .net.collective import CollectiveGroup
 from .net.coordinator_client import Finished, PeerFailure, Regroup, Stopped
-from .net.group import Group, await_all
+from .net.group import Group
 from .net.session import Session
+from .net.threads import join_all
 from .policies import policy_for
 from .policies.base import Batch
 from .progress import Progress
@@ -38,12 +39,12 @@ class Engine:
         self, job: Job, spec: DdpSpec, session: Session, device: torch.device, hooks: Hooks | None = None
     ) -> None:
         self._job, self._spec, self._session, self._device = job, spec, session, device
-        self._hooks, place = hooks or Hooks(), session.place
+        self._hooks, info = hooks or Hooks(), session.rank_info
         replica = Replica(job, device, spec.max_grad_norm)
-        self._feed = Feed(job, spec, device, place.per_node)
-        self.progress = Progress(spec, self._feed.length, place.nodes * place.per_node)
-        self._policy = policy_for(spec)(spec, replica, self._feed, self.progress, self._stamp)
-        self._metrics = Metrics(spec, self.progress, session.hub) if session.hub else None
+        self._loader = BatchLoader(job, spec, device, info.per_node)
+        self.progress = Progress(spec, self._loader.length, info.nodes * info.per_node)
+        self._policy = policy_for(spec)(spec, replica, self._loader, self.progress, self._stamp)
+        self._metrics = Metrics(spec, self.progress, session.coordinator) if session.coordinator else None
         self.evaluation: dict[str, float] = {}
         self._group: Group | None = None
         self._batch: Batch | None = None
@@ -53,16 +54,16 @@ class Engine:
         self._checkpointed_s = time.monotonic()
 
     def batches(self) -> Generator[Any, None, None]:
-        """Ends with the committed model in place. Raises Stopped once a SIGTERM has been honoured."""
+        """Yield batches, and end with the committed model in place. Raise Stopped after a SIGTERM."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._close)
             if self._metrics:
                 self._begin_as_lead()
-            self._session.link.tell("ready")
+            self._session.client.tell("ready")
             with contextlib.suppress(Finished):
                 self._next_group()
                 stack.enter_context(self._stopping_on_sigterm())
-                for batch in self._survive():
+                for batch in self._train_across_groups():
                     self._batch = batch
                     yield batch.data
         if not self._policy.replica.is_finite():
@@ -71,7 +72,7 @@ class Engine:
             self._metrics.summarise()
 
     def step(self, loss: Any) -> None:
-        """`loss` is the batch's mean loss, alone or in a tuple that `read_loss` takes."""
+        """Learn from the current batch's mean loss, given alone or in a tuple that `read_loss` takes."""
         batch, self._batch = self._batch, None
         if batch is None:
             raise TrainingError("step was called without a new batch. Call it once for each batch.")
@@ -88,8 +89,8 @@ class Engine:
         ):
             print("With push: gradients the server steps by plain SGD, taking only the optimizer's lr.")
 
-    def _survive(self) -> Iterator[Batch]:
-        """Trains in one group after another, for as long as the hub makes new ones."""
+    def _train_across_groups(self) -> Iterator[Batch]:
+        """Train in one group after another, for as long as the coordinator makes new ones."""
         try:
             while True:
                 with contextlib.suppress(Regroup):
@@ -100,7 +101,7 @@ class Engine:
             # What rank 0 has committed is sound whatever became of its peers, so the restart loses nothing.
             if self._metrics and self.progress.version:
                 state.write_checkpoint(self._policy, self._policy.feedback.error, self._hooks.best)
-            if self._terminated or self._session.link.stopping:
+            if self._terminated or self._session.client.stopping:
                 raise Stopped from None
             raise
 
@@ -111,30 +112,32 @@ class Engine:
             self._abandoned = [*(group for group in self._abandoned if group.is_working), before]
             self._earlier_groups_bytes += before.bytes_sent
         self._group = None
-        view = self._session.link.next_view(after=before.view.generation if before else 0)
+        view = self._session.client.next_view(after=before.view.generation if before else 0)
         backend = CollectiveGroup if self._spec.backend == "collective" else Group
-        self._group = backend(self._session.link, view, self._session.place.rank, self._device, self._spec)
+        self._group = backend(
+            self._session.client, view, self._session.rank_info.rank, self._device, self._spec
+        )
 
     def _train(self) -> Iterator[Batch]:
         group, progress = self._group, self.progress
         assert group is not None
-        card = {"node": self._session.place.name, "card": card_name(self._device)}
+        card = {"node": self._session.rank_info.name, "card": card_name(self._device)}
         cards = state.agree(self._policy, group, card)
         self._policy.join(group)
         if self._metrics:
             self._metrics.regrouped(group.view.generation, dict(zip(group.members, cards, strict=True)))
         while not progress.finished:
-            if progress.ledger.complete:
+            if progress.tracker.complete:
                 self._evaluate()
                 progress.next_epoch()
             else:
                 self._at_boundary((yield from self._policy.round()), group)
         # Past this, every rank holds the final model.
         group.gather(None)
-        self._await_the_leads_word(group)
+        self._wait_for_job_end(group)
 
-    def _await_the_leads_word(self, group: Group) -> None:
-        """Rank 0 ends the job once all is saved. A rank that left sooner would be taken for lost."""
+    def _wait_for_job_end(self, group: Group) -> None:
+        """Wait for rank 0 to save and end the job. A rank that left sooner would count as lost."""
         if not self._metrics:
             group.view.over.result()
             raise Regroup
@@ -148,19 +151,19 @@ class Engine:
         if stop or reports[0].wants_checkpoint:
             self._checkpoint(group)
         if stop:
-            self._await_the_leads_word(group)
+            self._wait_for_job_end(group)
             print(f"Stopped on request, at step {self.progress.step}.", flush=True)
             raise Stopped
         every = self._spec.eval_every
         if every and self.progress.step // every > self.progress.evaluated_step // every:
             self._evaluate()
-        if self._session.hub and self.progress.step < self.progress.total_steps:
-            self._session.hub.at_boundary()
+        if self._session.coordinator and self.progress.step < self.progress.total_steps:
+            self._session.coordinator.at_boundary()
 
     def _stamp(self, report: Report) -> None:
         assert self._group is not None
         report.bytes_sent = self._session.bytes_sent + self._earlier_groups_bytes + self._group.bytes_sent
-        report.wants_stop = self._session.link.stopping
+        report.wants_stop = self._session.client.stopping
         overdue = time.monotonic() >= self._checkpointed_s + self._spec.checkpoint_every
         report.wants_checkpoint = overdue and state.checkpoint_folder() is not None
 
@@ -194,13 +197,13 @@ class Engine:
 
     @contextlib.contextmanager
     def _stopping_on_sigterm(self) -> Iterator[None]:
-        """A node that the job can do without keeps the default action, and just leaves."""
+        """Turn SIGTERM into a stop request, except on a node that an elastic job can spare."""
 
         def ask_to_stop(*_: object) -> None:
             self._terminated = True
-            self._session.link.tell("stop")
+            self._session.client.tell("stop")
 
-        dispensable = self._spec.min_nodes is not None and self._session.place.node > 0
+        dispensable = self._spec.min_nodes is not None and self._session.rank_info.node > 0
         if dispensable or threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -212,10 +215,11 @@ class Engine:
 
     def _close(self) -> None:
         self._policy.close()
-        self._feed.close()
+        self._loader.close()
         if self._group:
             self._group.abandon()
             self._abandoned.append(self._group)
-        await_all(self._abandoned)
+        # A thread that is still inside torch when the interpreter exits can abort the process.
+        join_all(group.thread for group in self._abandoned)
         if self._metrics:
             self._metrics.write_ranks()

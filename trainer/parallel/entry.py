@@ -1,4 +1,4 @@
-"""Loading the user's `build` function, with the user's own modules winning its imports."""
+"""Loads the user's `build` function, so that the user's own modules take precedence over ours."""
 
 import importlib
 import importlib.machinery
@@ -15,7 +15,7 @@ _COMMON_NAMES = ("trainer", "scheduler", "worker", "fleet")
 
 
 def load_entry(entry: str) -> Callable[..., Any]:
-    """`entry` is `path/file.py:function` or `package.module:function`, from the working directory."""
+    """Import `path/file.py:function` or `package.module:function` from the working directory."""
     where, _, name = entry.rpartition(":")
     folders = [str(Path.cwd())]
     if where.endswith(".py"):
@@ -32,7 +32,7 @@ def load_entry(entry: str) -> Callable[..., Any]:
 
 
 def _give_way_to(folders: list[str]) -> None:
-    """Our modules are all loaded by now and hold each other, so they can do without their names."""
+    """Put `folders` first on the path, and unregister our loaded packages whose names they use."""
     sys.path[:0] = folders
     for name in _COMMON_NAMES:
         if spec := importlib.machinery.PathFinder.find_spec(name, folders):

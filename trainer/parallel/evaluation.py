@@ -13,7 +13,7 @@ from .policies.base import Policy
 
 
 def evaluate(job: Job, policy: Policy) -> dict[str, float]:
-    """The means over the whole `eval_dataset`, the same on every rank."""
+    """Return the means over the whole `eval_dataset`, the same on every rank."""
     modes = [(module, module.training) for module in job.model.modules()]
     sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     try:
@@ -41,7 +41,7 @@ def _measurements(job: Job, policy: Policy) -> Iterator[tuple[str, float, float]
     for start in range(0, len(mine), size):
         group.view.check()
         indices = mine[start : start + size]
-        batch = policy.feed.collate([job.eval_dataset[index] for index in indices])
+        batch = policy.loader.collate([job.eval_dataset[index] for index in indices])
         means = _means(job.evaluate(job.model, batch)) if job.evaluate else {}
         yield from ((name, mean, len(indices)) for name, mean in means.items())
         if job.loss and "loss" not in means:

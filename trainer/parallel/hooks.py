@@ -1,4 +1,4 @@
-"""What a program that embeds the engine, such as the adapter trainer, may ask of it beyond the job."""
+"""Extra options for a program that embeds the engine, such as the adapter trainer."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,6 @@ from .best import Best
 @dataclass
 class Hooks:
     best: Best | None = None
-    """Rank 0 offers it the model at each evaluation, and it is saved and resumed with the checkpoints."""
+    """Keeps rank 0's best weights over the evaluations. Saved and resumed with the checkpoints."""
     starts_afresh: bool = False
     """Whether a checkpoint that no longer fits the model or the data is set aside, and not an error."""

@@ -19,7 +19,7 @@ _REQUIRED = ("model", "dataset", "loss", "optimizer")
 
 @dataclass(frozen=True)
 class Job:
-    """`lr_scheduler` takes the optimizer, and the number of steps too if it has a second argument."""
+    """The parts of a job. `lr_scheduler` takes the optimizer, and optionally the number of steps."""
 
     model: nn.Module
     dataset: Dataset
@@ -99,7 +99,7 @@ def read_loss(result: Any, samples: int) -> tuple[Tensor, float, dict[str, float
 
 
 def loss_and_weight(result: Any, samples: int) -> tuple[Tensor, float]:
-    """A loss function gives the mean loss, or that and what it is the mean over, such as tokens."""
+    """Return the mean loss and its weight, which is `samples` unless the loss function gave one."""
     loss, weight = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__

@@ -1,4 +1,4 @@
-"""What rank 0 writes about the whole job: points for the charts, each rank's account, and the log."""
+"""What rank 0 writes about the whole job: points for the charts, each rank's totals, and the log."""
 
 import math
 import time
@@ -10,7 +10,7 @@ from gpufleet.ddp_spec import DdpSpec
 from gpufleet.injob import report as write_line
 from gpufleet.units import show_bytes, show_duration
 
-from .net.coordinator import Hub
+from .net.coordinator import Coordinator
 from .progress import Progress
 from .timing import Report
 
@@ -20,7 +20,7 @@ PRINT_EVERY_S = 5.0
 
 
 @dataclass
-class Account:
+class RankTotals:
     """One rank's totals for this attempt."""
 
     node: str
@@ -39,9 +39,9 @@ class Account:
 
 
 class Metrics:
-    def __init__(self, spec: DdpSpec, progress: Progress, hub: Hub) -> None:
-        self._spec, self._progress, self._hub = spec, progress, hub
-        self._accounts: dict[int, Account] = {}
+    def __init__(self, spec: DdpSpec, progress: Progress, coordinator: Coordinator) -> None:
+        self._spec, self._progress, self._coordinator = spec, progress, coordinator
+        self._totals: dict[int, RankTotals] = {}
         self._began_s: float | None = None
         self._generation = 0
         self._latest: dict[str, float] = {}
@@ -59,69 +59,69 @@ class Metrics:
             write_line(step=self._progress.step, total_steps=self._progress.total_steps)
         self._generation = generation
         for rank, card in cards.items():
-            self._accounts.setdefault(rank, Account(card["node"], card["card"], self._elapsed_s))
+            self._totals.setdefault(rank, RankTotals(card["node"], card["card"], self._elapsed_s))
         ranks = ", ".join(f"{rank} ({card['card']} on {card['node']})" for rank, card in cards.items())
         print(f"From step {self._progress.step}, the ranks are {ranks}.", flush=True)
         self.write_ranks()
 
     def record(self, reports: list[Report]) -> None:
-        self._book(reports)
-        if self._due("point", POINT_EVERY_S) or self._progress.ledger.complete:
+        self._add_reports(reports)
+        if self._due("point", POINT_EVERY_S) or self._progress.tracker.complete:
             self._write_point()
         if self._due("ranks", RANKS_EVERY_S):
             self.write_ranks()
 
     def evaluated(self, means: dict[str, float], took_s: float) -> None:
         self._evaluate_s += took_s
-        for account in self._accounts.values():
-            account.evaluate_s += took_s if account.left_s is None else 0
+        for totals in self._totals.values():
+            totals.evaluate_s += took_s if totals.left_s is None else 0
         self._write({f"eval_{name}": value for name, value in means.items()}, aloud=True)
 
     def write_ranks(self) -> None:
-        for rank, account in self._accounts.items():
-            if account.left_s is None and self._hub.has_lost(rank):
-                account.left_s = self._elapsed_s
-        samples = sum(account.samples for account in self._accounts.values())
+        for rank, totals in self._totals.items():
+            if totals.left_s is None and self._coordinator.has_lost(rank):
+                totals.left_s = self._elapsed_s
+        samples = sum(totals.samples for totals in self._totals.values())
         together, alone = self._speeds()
         line: dict[str, Any] = {
-            "ranks": [self._row(rank, account, samples) for rank, account in self._accounts.items()],
+            "ranks": [self._row(rank, totals, samples) for rank, totals in self._totals.items()],
             "elapsed_s": self._elapsed_s,
             "generation": self._generation,
             "anchor": self._latest.get("anchor"),
             "divergence": self._latest.get("divergence"),
             "together_samples_per_s": together,
             "fastest_alone_samples_per_s": alone,
-            "lost_nodes": self._hub.lost_nodes,
+            "lost_nodes": self._coordinator.lost_nodes,
         }
         write_line(**line)
 
     def summarise(self) -> None:
         together, alone = self._speeds()
-        sent = sum(account.bytes_sent for account in self._accounts.values())
+        sent = sum(totals.bytes_sent for totals in self._totals.values())
         print(
             f"Trained for {show_duration(self._elapsed_s)} at {together:,.0f} samples a second, "
             f"sending {show_bytes(sent)}.",
             flush=True,
         )
-        if len(self._accounts) > 1 and alone > together:
+        if len(self._totals) > 1 and alone > together:
             print(f"The fastest rank alone would be quicker, at about {alone:,.0f} a second.", flush=True)
 
-    def _book(self, reports: list[Report]) -> None:
+    def _add_reports(self, reports: list[Report]) -> None:
         exchanges_s = sum(map(min, zip(*(report.waits_s for report in reports), strict=False)))
         # Under async the ranks don't leave an exchange together, and each one's wait is its own.
         own_waits = self._spec.policy == "async"
         for report in reports:
-            account = self._accounts[report.rank]
-            account.samples += report.samples
-            account.compute_s += report.compute_s
-            account.average_s += sum(report.waits_s) if own_waits else exchanges_s
-            account.bytes_sent = report.bytes_sent
+            totals = self._totals[report.rank]
+            totals.samples += report.samples
+            totals.compute_s += report.compute_s
+            totals.average_s += sum(report.waits_s) if own_waits else exchanges_s
+            totals.bytes_sent = report.bytes_sent
             for name, total in {"loss": report.loss_sum, **report.figure_sums}.items():
                 self._sums[name] += total
             self._loss_weight += report.loss_weight
         self._latest["lr"] = reports[0].lr
         if self._spec.policy != "sync":
-            self._latest["anchor"] = self._progress.pace.anchor
+            self._latest["anchor"] = self._progress.tuning.anchor
         for name in ("divergence", "error_norm"):
             if values := [value for report in reports if (value := getattr(report, name)) is not None]:
                 self._latest[name] = max(values)
@@ -144,23 +144,23 @@ class Metrics:
         return due
 
     def _speeds(self) -> tuple[float, float]:
-        """Samples a second of the whole job, and of its fastest rank while that computes."""
-        accounts, training_s = self._accounts.values(), self._elapsed_s - self._evaluate_s
-        together = sum(account.samples for account in accounts) / training_s if training_s > 0 else 0.0
-        return together, max((account.samples_per_s for account in accounts), default=0.0)
+        """Return samples a second of the whole job, and of its fastest rank while that computes."""
+        all_totals, training_s = self._totals.values(), self._elapsed_s - self._evaluate_s
+        together = sum(totals.samples for totals in all_totals) / training_s if training_s > 0 else 0.0
+        return together, max((totals.samples_per_s for totals in all_totals), default=0.0)
 
-    def _row(self, rank: int, account: Account, all_samples: int) -> dict[str, Any]:
-        present_s = (self._elapsed_s if account.left_s is None else account.left_s) - account.joined_s
-        compute_s = account.compute_s + account.evaluate_s
+    def _row(self, rank: int, totals: RankTotals, all_samples: int) -> dict[str, Any]:
+        present_s = (self._elapsed_s if totals.left_s is None else totals.left_s) - totals.joined_s
+        compute_s = totals.compute_s + totals.evaluate_s
         return {
             "rank": rank,
-            "node": account.node,
-            "card": account.card,
-            "samples_per_s": account.samples_per_s,
-            "share": account.samples / all_samples if all_samples else 0.0,
+            "node": totals.node,
+            "card": totals.card,
+            "samples_per_s": totals.samples_per_s,
+            "share": totals.samples / all_samples if all_samples else 0.0,
             "compute_s": compute_s,
-            "average_s": account.average_s,
-            "idle_s": max(0.0, present_s - compute_s - account.average_s),
-            "bytes_sent": account.bytes_sent,
-            "alive": account.left_s is None,
+            "average_s": totals.average_s,
+            "idle_s": max(0.0, present_s - compute_s - totals.average_s),
+            "bytes_sent": totals.bytes_sent,
+            "alive": totals.left_s is None,
         }

@@ -32,7 +32,7 @@ from .job import Job
 from .net.coordinator import listen
 from .net.coordinator_client import Finished, Stopped
 from .net.session import describe, joined
-from .rank_info import Place, claim_device, read_place, visible_cards
+from .rank_info import RankInfo, claim_device, read_rank_info, visible_cards
 from .serialization import standalone
 
 Build = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -59,34 +59,32 @@ def run_node(
     out: Path | None = None,
     hooks: Hooks | None = None,
 ) -> int:
-    """Trains this node's part of a job. Returns the exit code, 0 or STOPPED, or raises TrainingError.
+    """Train this node's part of a job. Return the exit code, 0 or STOPPED, or raise TrainingError.
 
     Each rank calls `build(spec.params)` with its card as the current one. Rank 0 ends by calling
     `save(model, folder)`. The ranks are forked, so call this before torch has computed anything.
     """
-    place = read_place(default_per_node=len(visible_cards()))
-    listener = listen(place) if place.node == 0 else None
+    info = read_rank_info(default_per_node=len(visible_cards()))
+    listener = listen(info) if info.node == 0 else None
     if listener:
-        place = replace(place, port=listener.getsockname()[1])
+        info = replace(info, port=listener.getsockname()[1])
     out = out or Path(os.environ.get("GPUFLEET_OUTPUT_DIR") or "output")
     context = multiprocessing.get_context("fork")
-    last_words: SimpleQueue[str] = context.SimpleQueue()
+    errors: SimpleQueue[str] = context.SimpleQueue()
 
     def rank_main(local_rank: int) -> None:
         die_with_parent()
         if listener and local_rank:
             listener.close()
-        own = replace(place, local_rank=local_rank)
-        sys.exit(
-            _exit_code(lambda: _train(build, spec, own, listener, save, out.absolute(), hooks), last_words)
-        )
+        own = replace(info, local_rank=local_rank)
+        sys.exit(_exit_code(lambda: _train(build, spec, own, listener, save, out.absolute(), hooks), errors))
 
-    ranks = [context.Process(target=rank_main, args=(local,)) for local in range(place.per_node)]
+    ranks = [context.Process(target=rank_main, args=(local,)) for local in range(info.per_node)]
     for rank in ranks:
         rank.start()
     if listener:
         listener.close()
-    return _supervise(ranks, place, last_words)
+    return _supervise(ranks, info, errors)
 
 
 def die_with_parent() -> None:
@@ -97,15 +95,15 @@ def die_with_parent() -> None:
 def _train(
     build: Build,
     spec: DdpSpec,
-    place: Place,
+    info: RankInfo,
     listener: socket.socket | None,
     save: Save,
     out: Path,
     hooks: Hooks | None,
 ) -> None:
-    # Joining comes first, so that heartbeats vouch for a rank while it loads a large model.
-    with joined(place, spec, listener if place.rank == 0 else None) as session:
-        device = claim_device(place)
+    # Joining comes first, so that heartbeats show a rank to be alive while it loads a large model.
+    with joined(info, spec, listener if info.rank == 0 else None) as session:
+        device = claim_device(info)
         random.seed(spec.seed)
         np.random.seed(spec.seed)
         torch.manual_seed(spec.seed)
@@ -116,12 +114,12 @@ def _train(
         with contextlib.closing(engine.batches()) as batches:
             for batch in batches:
                 engine.step(job.loss(job.model, batch))
-        if place.rank == 0:
+        if info.rank == 0:
             out.mkdir(parents=True, exist_ok=True)
             save(job.model, out)
 
 
-def _exit_code(train: Callable[[], None], last_words: "SimpleQueue[str]") -> int:
+def _exit_code(train: Callable[[], None], errors: "SimpleQueue[str]") -> int:
     try:
         train()
     except Finished:
@@ -129,49 +127,49 @@ def _exit_code(train: Callable[[], None], last_words: "SimpleQueue[str]") -> int
     except Stopped:
         return STOPPED
     except (TrainingError, UserError) as error:
-        last_words.put(" ".join(str(error).split())[:2000])
+        errors.put(" ".join(str(error).split())[:2000])
         return 1
     except Exception as error:
         traceback.print_exc()
-        last_words.put(describe(error))
+        errors.put(describe(error))
         return 1
     return 0
 
 
-def _supervise(ranks: list[Any], place: Place, last_words: "SimpleQueue[str]") -> int:
+def _supervise(ranks: list[Any], info: RankInfo, errors: "SimpleQueue[str]") -> int:
     def forward(*_: object) -> None:
         for rank in ranks:
             rank.terminate()
 
     before = signal.signal(signal.SIGTERM, forward)
     try:
-        codes = _wait_for(ranks, place)
+        codes = _wait_for(ranks, info)
     finally:
         signal.signal(signal.SIGTERM, before)
     for local_rank, code in codes.items():
         if code < 0 and code != -signal.SIGTERM:
             hint = " The host may have run out of memory." if code == -signal.SIGKILL else ""
-            rank = replace(place, local_rank=local_rank).rank
+            rank = replace(info, local_rank=local_rank).rank
             raise TrainingError(
-                f"Rank {rank} on {place.name} was killed by {signal.Signals(-code).name}.{hint}"
+                f"Rank {rank} on {info.name} was killed by {signal.Signals(-code).name}.{hint}"
             )
     if {STOPPED, -signal.SIGTERM} & set(codes.values()):
         return STOPPED
-    if not last_words.empty():
-        raise TrainingError(last_words.get())
+    if not errors.empty():
+        raise TrainingError(errors.get())
     if failed := [code for code in codes.values() if code]:
-        raise TrainingError(f"A rank on {place.name} exited with code {failed[0]}.")
+        raise TrainingError(f"A rank on {info.name} exited with code {failed[0]}.")
     return 0
 
 
-def _wait_for(ranks: list[BaseProcess], place: Place) -> dict[int, int]:
-    """The exit codes of the ranks that ended by themselves. One that hangs after the others is killed."""
+def _wait_for(ranks: list[BaseProcess], info: RankInfo) -> dict[int, int]:
+    """Return the exit codes of the ranks that ended by themselves. Kill any that hangs after the others."""
     # A data loader that a rank has forked holds its sentinel open, so the wait must also time out.
     while all(rank.exitcode is None for rank in ranks):
         wait([rank.sentinel for rank in ranks], timeout=1)
     began_s, codes = time.monotonic(), {}
     for local_rank, rank in enumerate(ranks):
-        linger_s = _LEAD_LINGER_S if place.node == local_rank == 0 else _LINGER_S
+        linger_s = _LEAD_LINGER_S if info.node == local_rank == 0 else _LINGER_S
         rank.join(max(0, began_s + linger_s - time.monotonic()))
         if rank.exitcode is None:
             rank.kill()

@@ -12,7 +12,7 @@ class OuterOptimizer:
         self.velocity: Tensor | None = None
 
     def step(self, previous: Tensor, consensus: Tensor) -> Tensor:
-        """The parameters that the next window starts from."""
+        """Return the parameters that the next window starts from."""
         if self._spec.outer_optimizer == "none":
             return consensus
         momentum, gradient = self._spec.outer_momentum, previous - consensus

@@ -7,11 +7,11 @@ from typing import Any
 from gpufleet.ddp_spec import DdpSpec
 
 from . import balancer
-from .sample_tracker import Ledger
+from .sample_tracker import SampleTracker
 
 
 class Progress:
-    """A step is one global batch of samples, whichever ranks train on them and in however many batches."""
+    """Counts epochs and steps. A step is one global batch, however the ranks split it."""
 
     def __init__(self, spec: DdpSpec, samples: int, world_size: int) -> None:
         self._spec = spec
@@ -20,8 +20,8 @@ class Progress:
         self.version = 0
         self.epoch = 0
         self.evaluated_step = 0
-        self.ledger = Ledger(self._epoch_length())
-        self.pace = balancer.Pace(min(spec.anchor, spec.max_anchor))
+        self.tracker = SampleTracker(self._epoch_length())
+        self.tuning = balancer.AnchorTuning(min(spec.anchor, spec.max_anchor))
         self.times_s: dict[int, list[float]] = {}
         self.ratios: dict[int, float] = {}
 
@@ -35,31 +35,31 @@ class Progress:
 
     @property
     def step(self) -> int:
-        return min(self.total_steps, math.ceil(self.step_at(self.ledger.done)))
+        return min(self.total_steps, math.ceil(self.step_at(self.tracker.done)))
 
     @property
     def finished(self) -> bool:
-        return self.ledger.length == 0
+        return self.tracker.length == 0
 
     def step_at(self, samples_into_epoch: float) -> float:
         return self.epoch * self.steps_per_epoch + samples_into_epoch / self.global_batch
 
     def next_epoch(self) -> None:
         self.epoch += 1
-        self.ledger = Ledger(self._epoch_length())
+        self.tracker = SampleTracker(self._epoch_length())
 
     def _epoch_length(self) -> int:
         steps_left = max(0, self.total_steps - self.epoch * self.steps_per_epoch)
         return min(self.samples, steps_left * self.global_batch)
 
     def record_times(self, times_s: dict[int, list[float]]) -> None:
-        """Ranks that are not named have left, and are forgotten."""
+        """Record step times, and forget the ranks that are not named, which have left."""
         self.times_s = {rank: balancer.recent(self.times_s.get(rank, []), times_s[rank]) for rank in times_s}
         if self._spec.balance:
             self.ratios = balancer.speed_ratios(self.times_s, self.ratios)
 
     def speeds(self, ranks: list[int]) -> list[float]:
-        """A rank that has not been timed yet counts as the slowest."""
+        """Return each rank's relative speed. One that has not been timed yet counts as the slowest."""
         return [self.ratios.get(rank, 1.0) for rank in ranks]
 
     def to_json(self) -> dict[str, Any]:
@@ -68,8 +68,8 @@ class Progress:
             "version": self.version,
             "epoch": self.epoch,
             "evaluated_step": self.evaluated_step,
-            "committed": self.ledger.committed,
-            "pace": asdict(self.pace),
+            "committed": self.tracker.committed,
+            "pace": asdict(self.tuning),
             "times_s": list(self.times_s.items()),
             "ratios": list(self.ratios.items()),
         }
@@ -79,6 +79,6 @@ class Progress:
         self.global_batch = state["global_batch"]
         self.version, self.epoch = state["version"], state["epoch"]
         self.evaluated_step = state["evaluated_step"]
-        self.ledger = Ledger(self._epoch_length(), state["committed"])
-        self.pace = balancer.Pace(**state["pace"])
+        self.tracker = SampleTracker(self._epoch_length(), state["committed"])
+        self.tuning = balancer.AnchorTuning(**state["pace"])
         self.times_s, self.ratios = dict(state["times_s"]), dict(state["ratios"])

@@ -11,7 +11,7 @@ from ..errors import TrainingError
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     key: str = field(repr=False)
     address: str = "127.0.0.1"
     port: int = 0
@@ -34,8 +34,8 @@ class Place:
         return self.first_names[node] if node < len(self.first_names) else f"number {node}"
 
 
-def read_place(default_per_node: int) -> Place:
-    """The place of this node's first rank. With no variables set, it is alone on this machine."""
+def read_rank_info(default_per_node: int) -> RankInfo:
+    """Describe this node's first rank from the environment. With no variables set, the node is alone."""
     nodes, node = _number("NNODES", 1), _number("NODE_RANK", 0)
     if nodes > 1 or node:
         for name in ("MASTER_ADDR", "MASTER_PORT", "GPUFLEET_ATTEMPT_KEY"):
@@ -43,7 +43,7 @@ def read_place(default_per_node: int) -> Place:
                 raise TrainingError(f"{name} is not set. Give it the same value on every node of the job.")
     name = os.environ.get("GPUFLEET_NODE") or socket.gethostname()
     names = os.environ.get("GPUFLEET_NODES") or (name if node == 0 else "")
-    return Place(
+    return RankInfo(
         key=os.environ.get("GPUFLEET_ATTEMPT_KEY") or secrets.token_hex(32),
         address=os.environ.get("MASTER_ADDR") or "127.0.0.1",
         port=_number("MASTER_PORT", 0),
@@ -67,19 +67,19 @@ def visible_cards() -> list[str]:
     return [card for card in cards if card.strip() not in ("", "-1")]
 
 
-def claim_device(place: Place) -> torch.device:
-    """Makes the rank's card the current one, and takes its share of the node's threads."""
-    if place.per_node > 1:
-        torch.set_num_threads(max(1, torch.get_num_threads() // place.per_node))
+def claim_device(info: RankInfo) -> torch.device:
+    """Make the rank's GPU the current one, take its share of the node's threads, and return its device."""
+    if info.per_node > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // info.per_node))
     if os.environ.get("GPUFLEET_SIMULATED"):
         return torch.device("cpu")
     if torch.cuda.is_available():
-        device = torch.device("cuda", place.local_rank % torch.cuda.device_count())
+        device = torch.device("cuda", info.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         return device
     if visible_cards():
         raise TrainingError(
-            f"The job has a card on {place.name}, but torch {torch.__version__} can't use it. "
+            f"The job has a card on {info.name}, but torch {torch.__version__} can't use it. "
             "Install a CUDA build of torch that fits the driver."
         )
     return torch.device("cpu")

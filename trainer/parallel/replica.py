@@ -44,7 +44,7 @@ class Replica:
 
     @property
     def buffers(self) -> list[Tensor]:
-        """Looked up afresh, because a module may replace a buffer instead of writing to it."""
+        """Return the buffers, looked up afresh because a module may replace one instead of writing to it."""
         return [self.model.get_buffer(name) for name in self._buffer_names]
 
     @torch.no_grad()
@@ -70,7 +70,7 @@ class Replica:
             parameter.grad = None
 
     def plan_schedule(self, total_steps: int) -> None:
-        """Not at the start, because a checkpoint from another world size brings its own number of steps."""
+        """Make the scheduler, after any resume: a checkpoint brings its own number of steps."""
         self.scheduler = self.scheduler or self._job.make_scheduler(self.optimizer, total_steps)
 
     def schedule(self, step: float) -> None:
@@ -87,7 +87,7 @@ class Replica:
         return [buffer.detach().clone() for buffer in self.buffers]
 
     def changed_buffers(self) -> list[int]:
-        """The float buffers that training has moved. Constant ones, such as masks, need never travel."""
+        """List the float buffers that training has changed. Constant ones, such as masks, are never sent."""
         pairs = enumerate(zip(self.buffers, self._agreed_buffers, strict=True))
         return [i for i, (now, then) in pairs if now.is_floating_point() and not torch.equal(now, then)]
 
@@ -99,7 +99,7 @@ class Replica:
             self._agreed_buffers[index].copy_(buffers[index])
 
     def layout(self) -> str:
-        """The same on ranks that can train together."""
+        """Hash the tensors' names and shapes, which must match on ranks that train together."""
         tensors = zip(self._names + self._buffer_names, self.parameters + self.buffers, strict=True)
         return hashlib.sha256(repr([(name, *tensor.shape) for name, tensor in tensors]).encode()).hexdigest()
 

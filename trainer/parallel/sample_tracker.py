@@ -28,8 +28,8 @@ def _merged(ranges: Iterable[Range]) -> list[Range]:
     return merged
 
 
-class Ledger:
-    """Each position is in the pool, lent to a rank, or committed."""
+class SampleTracker:
+    """Tracks whether each position is in the pool, lent to a rank, or committed."""
 
     def __init__(self, length: int, committed: Iterable[Range] = ()) -> None:
         self.length = length
@@ -50,7 +50,7 @@ class Ledger:
         return self.done == self.length
 
     def peek(self, size: int) -> list[int]:
-        """The positions that `lend` would give."""
+        """Return the positions that `lend` would give."""
         return list(islice(chain.from_iterable(range(*span) for span in self._pool), size))
 
     def lend(self, size: int) -> list[int]:
@@ -64,6 +64,6 @@ class Ledger:
         self.committed = _merged([*self.committed, *ranges])
 
     def recall(self, kept: Sequence[Range] = ()) -> None:
-        """All that is lent goes back to the pool, but for `kept`, which surviving ranks have trained on."""
+        """Return all lent positions to the pool, except `kept`, which surviving ranks have trained on."""
         edges = [0, *chain.from_iterable(_merged([*self.committed, *kept])), self.length]
         self._pool = _merged(zip(edges[::2], edges[1::2], strict=True))

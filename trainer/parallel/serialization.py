@@ -1,4 +1,4 @@
-"""Nested state, such as an optimizer's, as one safetensors file. It travels, so it is never a pickle."""
+"""Stores nested state, such as an optimizer's, as one safetensors file. Peers load it, so it is no pickle."""
 
 import json
 from collections import Counter
@@ -30,7 +30,7 @@ def as_tensor(raw: bytes) -> Tensor:
 
 
 def standalone(tensor: Tensor) -> Tensor:
-    """safetensors refuses tensors that share memory, as tied weights do."""
+    """Return a CPU copy, since safetensors refuses tensors that share memory, as tied weights do."""
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 

@@ -1,4 +1,4 @@
-"""Moving the committed state: to ranks that lack it, and to and from checkpoints."""
+"""Moves the committed state: to ranks that lack it, and to and from checkpoints."""
 
 import os
 import shutil
@@ -46,7 +46,7 @@ def _difference(mine: dict[str, Any], other: dict[str, Any]) -> str | None:
 
 
 def agree(policy: Policy, group: Group, card: dict[str, str]) -> list[dict[str, str]]:
-    """Brings a new group to where rank 0 stands, and returns each member's `card`.
+    """Bring a new group to rank 0's state, and return each member's `card`.
 
     An update may have reached only some ranks before the old group broke. Those whose version is rank 0's
     keep their model and any steps of their own since; the others are sent its state.
@@ -74,7 +74,7 @@ def agree(policy: Policy, group: Group, card: dict[str, str]) -> list[dict[str, 
     if wanted and received is not None:
         _restore(policy, serialization.loads(received.numpy().tobytes()))
         policy.replica.origin = lead["holds"][1]
-    progress.ledger.recall([span for member in current for span in member["uncommitted"]])
+    progress.tracker.recall([span for member in current for span in member["uncommitted"]])
     return [member["card"] for member in members]
 
 
@@ -96,7 +96,7 @@ def checkpoint_folder() -> Path | None:
 
 
 def write_checkpoint(policy: Policy, error: Tensor | None, best: Best | None) -> None:
-    """`error` is the sum of the ranks' compression errors. Only the sum matters, so it fits any group."""
+    """Write a checkpoint. `error` is the sum of the ranks' compression errors, which fits any group."""
     if top := checkpoint_folder():
         raw, progress = _snapshot(policy, error=error, best=best and vars(best)), policy.progress
         with checkpoints.writing(top, progress.step, _identity(policy) | progress.to_json()) as folder:
@@ -104,7 +104,7 @@ def write_checkpoint(policy: Policy, error: Tensor | None, best: Best | None) ->
 
 
 def resume(policy: Policy, hooks: Hooks) -> bool:
-    """Loads the newest whole checkpoint, if there is one."""
+    """Load the newest complete checkpoint, and tell whether there was one to load."""
     top = checkpoint_folder()
     if top is None or (found := checkpoints.latest(top)) is None:
         return False

@@ -1,4 +1,4 @@
-"""A data set behind its tiers, read ahead along the order that training will ask in."""
+"""Caches a data set's samples in tiers, and reads ahead in the order that training will ask for them."""
 
 import random
 import threading
@@ -25,7 +25,7 @@ class Dataset(Protocol):
 
 
 def is_repeatable(dataset: Dataset) -> bool:
-    """Whether a few samples can be stored, and come out the same twice without drawing a random number."""
+    """Tell whether a few samples can be stored, and come out the same twice, drawing no random number."""
 
     def generators() -> object:
         numpy_state: Any = np.random.get_state()
@@ -46,7 +46,7 @@ def is_repeatable(dataset: Dataset) -> bool:
 
 
 class SampleCache:
-    """Each sample is kept once, in the fastest tier that had room for it."""
+    """Keeps each sample once, in the fastest tier that had room for it."""
 
     def __init__(self, dataset: Dataset, ram: MemoryTier | None, disk: DiskTier | None) -> None:
         self._dataset, self._ram, self._disk = dataset, ram, disk
@@ -62,11 +62,11 @@ class SampleCache:
         self._reader.start()
 
     def open_vram(self, tier: MemoryTier) -> None:
-        """Not at the start: how much is spare shows only once training has taken what it needs."""
+        """Add the VRAM tier. Spare memory is known only once training has allocated what it needs."""
         self._vram = tier
 
     def expect(self, indices: Iterable[int]) -> None:
-        """The samples that will be asked for next, in order. This replaces what was expected before."""
+        """Set the samples to read ahead, in order, replacing those set before."""
         with self._changed:
             self._upcoming = deque(indices)
             self._staged = {index: self._staged[index] for index in self._upcoming if index in self._staged}
@@ -113,7 +113,7 @@ class SampleCache:
             return record
 
     def _skip_past(self, index: int) -> None:
-        """Training has overtaken the reader, which must not now stage what was already used."""
+        """Advance the reader past `index`, so that it stages nothing that training has already used."""
         with self._changed:
             if index in self._upcoming:
                 while self._upcoming.popleft() != index:

@@ -54,7 +54,7 @@ class Packed:
 
 
 def pack(path: Path, records: Iterable[bytes], notes: Notes) -> None:
-    """`notes` is read after the last record, so that it may hold counts. The file appears once whole."""
+    """Write the file atomically. `notes` is read after the last record, so that it may hold counts."""
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as offsets:
@@ -75,7 +75,7 @@ def pack(path: Path, records: Iterable[bytes], notes: Notes) -> None:
 
 
 def cached(key: object, records: Callable[[Notes], Iterable[bytes]]) -> Packed:
-    """The records that `key` stands for, packed now if the cache has no sound file of them.
+    """Return the records that `key` stands for, packing them now if the cache has no sound file of them.
 
     `key` is JSON, and must hold all that the records depend on. `records` may fill in the notes.
     """
@@ -86,14 +86,14 @@ def cached(key: object, records: Callable[[Notes], Iterable[bytes]]) -> Packed:
         with contextlib.suppress(FileNotFoundError, Damaged):
             os.utime(path)
             return Packed(path)
-        _make_room(folder)
+        _evict_oldest(folder)
         notes: Notes = {}
         pack(path, records(notes), notes)
         return Packed(path)
 
 
 def cache_folder() -> Path:
-    """The account's own, or one that lasts for this run if the account has no home."""
+    """Return the account's cache folder, or a temporary one if the account has no home."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gpufleet" / "samples"
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -103,7 +103,7 @@ def cache_folder() -> Path:
     return Path(tempfile.mkdtemp(dir=metrics and Path(metrics).with_name("data")))
 
 
-def _make_room(folder: Path) -> None:
+def _evict_oldest(folder: Path) -> None:
     """Drop the files used longest ago. A process that has one open keeps reading it."""
     with contextlib.suppress(FileNotFoundError):
         kept_bytes = 0

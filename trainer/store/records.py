@@ -57,6 +57,6 @@ def to_record(sample: object) -> Record:
 
 
 def from_record(record: Record, device: torch.device) -> Any:
-    """A copy, so that a transform that works in place can't change what is stored."""
+    """Rebuild a sample as a copy, so that a transform that works in place can't change what is stored."""
     body = record.body.to(device, copy=True, non_blocking=device.type == "cuda")
     return _Unpacker(record.head, body).load()

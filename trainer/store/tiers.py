@@ -32,11 +32,11 @@ class Tier(Protocol):
     def get(self, index: int) -> Record: ...
 
     def put(self, index: int, record: Record) -> bool:
-        """False if there is no room for it."""
+        """Store the record, or return False if there is no room."""
 
 
 class MemoryTier:
-    """Bodies lie end to end in slabs, which are allocated one at a time as they fill."""
+    """Stores records end to end in slabs, which are allocated one at a time as they fill."""
 
     def __init__(self, budget_bytes: int, allocate: Allocate) -> None:
         self._room = budget_bytes
@@ -63,7 +63,7 @@ class MemoryTier:
         return True
 
     def discard(self, index: int) -> None:
-        """A slab's memory goes back once all its records are discarded."""
+        """Forget a record. A slab's memory is freed once all its records are discarded."""
         self._entries.pop(index, None)
 
     def _grow(self, size: int, cost: int) -> bool:
@@ -79,7 +79,7 @@ class MemoryTier:
 
 
 def in_ram(pin: bool, probe: Callable[[], Memory] = read_memory) -> Allocate:
-    """Each slab is page-locked only if that leaves the reserve free, and is plain memory otherwise."""
+    """Return an allocator of RAM, which page-locks a slab only if that leaves the reserve free."""
 
     def allocate(size: int) -> Tensor:
         pinned = pin and may_pin(probe(), size / MIB)
@@ -99,7 +99,7 @@ def in_vram(device: torch.device) -> Allocate:
 
 
 class DiskTier:
-    """A file with no name, so that it is gone with the process however that ends."""
+    """Stores records in an unnamed file, which is gone with the process however that ends."""
 
     def __init__(self, budget_bytes: int, folder: Path) -> None:
         self._budget = budget_bytes

@@ -26,7 +26,7 @@ from tests.trainer.adapters.vendors import (
 from trainer.adapters import use
 from trainer.adapters.base import load_base, load_outline
 from trainer.adapters.data import Data
-from trainer.adapters.screening import passes
+from trainer.adapters.screening import passes_screening
 from trainer.adapters.template import Unfit
 from trainer.adapters.tokens import Encoder
 from trainer.errors import TrainingError
@@ -59,7 +59,7 @@ def numbered(name, count):
 @pytest.fixture
 def encoder(job, tiny):
     def make(template):
-        base = load_outline(job(base_model=tiny(chat_template=template)).ticket.settings)
+        base = load_outline(job(base_model=tiny(chat_template=template)).config.settings)
         return Encoder(base.model, base.tokenizer, 512)
 
     return make
@@ -70,9 +70,9 @@ def data(job):
     """Gives a job's data, and the texts of its training and its validation samples."""
 
     def make(**settings):
-        ticket = job(**settings).ticket
-        base = load_outline(ticket.settings)
-        made = Data.of(ticket, base)
+        config = job(**settings).config
+        base = load_outline(config.settings)
+        made = Data.of(config, base)
         samples = [made.sample(number) for number in range(made.examples)], made.held_out()
         return made, *(
             [base.tokenizer.decode(one.ids).removesuffix("</s>") for one in part] for part in samples
@@ -295,9 +295,9 @@ def test_the_template_is_saved_with_the_adapter_and_used_by_try_merge_and_contin
     own = CHAT_TEMPLATE.replace("<", "(").replace("(/s>", "</s>")
     (tmp_path / "own.jinja").write_text(own)
     done = train(job(chat_template=str(tmp_path / "own.jinja"), steps=1))
-    further = train(job(ticket={"start_from": done.ticket.out}, steps=1))
-    use.merge(done.ticket.out, tmp_path / "merged")
-    for folder in (done.ticket.out, further.ticket.out, tmp_path / "merged"):
+    further = train(job(config={"start_from": done.config.out}, steps=1))
+    use.merge(done.config.out, tmp_path / "merged")
+    for folder in (done.config.out, further.config.out, tmp_path / "merged"):
         assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == own
     asked, generate = [], transformers.LlamaForCausalLM.generate
     monkeypatch.setattr(
@@ -305,14 +305,14 @@ def test_the_template_is_saved_with_the_adapter_and_used_by_try_merge_and_contin
         "generate",
         lambda model, **given: asked.append(given["input_ids"][0]) or generate(model, **given),
     )
-    use.try_prompt(done.ticket.out, tmp_path, "Q", 2)
-    assert load_base(done.ticket.settings, CPU).tokenizer.decode(asked[-1]) == "(user>Q</s>(assistant>"
+    use.try_prompt(done.config.out, tmp_path, "Q", 2)
+    assert load_base(done.config.settings, CPU).tokenizer.decode(asked[-1]) == "(user>Q</s>(assistant>"
 
 
 def test_a_job_that_is_refused_before_the_weights_load_still_has_its_preview(job, tmp_path):
     rows = write(tmp_path / "3f9a", EVERYDAY["plain"], *[WITH_TOOLS["call"]] * 2)
-    refused = job(dataset=rows, ticket={"preview": tmp_path / "p.json", "file_names": {rows: "calls.jsonl"}})
-    assert not passes(refused, load_outline(refused.ticket.settings))
+    refused = job(dataset=rows, config={"preview": tmp_path / "p.json", "file_names": {rows: "calls.jsonl"}})
+    assert not passes_screening(refused, load_outline(refused.config.settings))
     shown = DataPreview.model_validate_json((tmp_path / "p.json").read_bytes())
     assert refused.exit_code == 1 and shown.refusal in refused.log and "calls.jsonl: line 2" in shown.refusal
     assert [bool(one.problem) for one in shown.examples] == [False, True, True]

@@ -44,13 +44,13 @@ def dpo(job, tmp_path):
 
 def run_trl(job):
     """The figures and the gradients of each step of TRL's trainer, on the job's file."""
-    settings, start = job.ticket.settings, job.ticket.start_from
+    settings, start = job.config.settings, job.config.start_from
     with open(settings.dataset) as file:
         rows = datasets.Dataset.from_list([json.loads(line) for line in file])
     model = transformers.AutoModelForCausalLM.from_pretrained(settings.base_model)
     lora = peft.LoraConfig(r=settings.rank, lora_alpha=2 * settings.rank, target_modules="all-linear")
     arguments = trl.DPOConfig(
-        job.ticket.folder / "trl",
+        job.config.folder / "trl",
         beta=settings.beta,
         learning_rate=settings.lr,
         lr_scheduler_type="constant",
@@ -89,7 +89,7 @@ def assert_equals_trl(job, gradients, trl_figures, trl_gradients):
     # At the first step every margin is 0, give or take rounding.
     assert job.series("reward_accuracy")[1:] == pytest.approx(trl_figures["reward_accuracy"][1:])
     assert trl_figures["reward_margin"][-1] > 0.05
-    for ours, theirs in zip(gradients[job.ticket.settings.lr], trl_gradients, strict=True):
+    for ours, theirs in zip(gradients[job.config.settings.lr], trl_gradients, strict=True):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
 
@@ -113,9 +113,9 @@ def test_losses_and_gradients_equal_trls_alone_and_in_a_shared_run(
 
 
 def test_going_on_from_an_adapter_takes_that_adapter_as_the_reference_as_trl_does(dpo, job, tmp_path):
-    start = {"start_from": train(job(steps=10)).ticket.out}
+    start = {"start_from": train(job(steps=10)).config.out}
     usual = {"dataset": str(write_preferences(tmp_path / "six.jsonl", 6)), **WHOLE_BATCHES}
-    fresh, continued = dpo(**usual, lr=1e-3), dpo(**usual, ticket=start)
+    fresh, continued = dpo(**usual, lr=1e-3), dpo(**usual, config=start)
     with recording_gradients() as gradients:
         train(fresh, continued)
     assert_equals_trl(continued, gradients, *run_trl(continued))
@@ -129,7 +129,7 @@ def test_the_margin_rises_and_is_reported_for_training_and_held_out_pairs(dpo):
     assert summary["first_reward_margin"] + 1 < summary["last_reward_margin"]
     assert summary["val_reward_margin"] == done.series("val_reward_margin")[-1] > 1
     assert summary["val_reward_accuracy"] == done.series("val_reward_accuracy")[-1] == 1
-    assert "held-out pairs" in (done.ticket.out / "README.md").read_text()
+    assert "held-out pairs" in (done.config.out / "README.md").read_text()
 
 
 def test_a_sweep_measures_each_pair_under_the_reference_once(dpo):
@@ -141,9 +141,9 @@ def test_a_sweep_measures_each_pair_under_the_reference_once(dpo):
 
 
 def test_the_reference_cache_drops_the_pairs_used_longest_ago(dpo):
-    ticket, measured = dpo().ticket, []
-    base = load_base(ticket.settings, CPU)
-    references, objective, data = References(Scorer(base), 2), dpo_of(ticket, base), Data.of(ticket, base)
+    config, measured = dpo().config, []
+    base = load_base(config.settings, CPU)
+    references, objective, data = References(Scorer(base), 2), dpo_of(config, base), Data.of(config, base)
     rows = [Row(objective.reference, data.sample(number), 1, dpo=objective) for number in range(3)]
     base.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: measured.append(len(x[0]) // 2))
     first = references.fill_in(rows)
@@ -175,7 +175,7 @@ def test_a_pass_that_runs_out_of_memory_is_cut_between_pairs(dpo):
 
 
 def test_early_stopping_halves_a_dpo_sweep(dpo):
-    sweep = [dpo(lr=lr, steps=8, validation=3, ticket={"early_stopping_group": "s"}) for lr in (1e-5, 3e-3)]
+    sweep = [dpo(lr=lr, steps=8, validation=3, config={"early_stopping_group": "s"}) for lr in (1e-5, 3e-3)]
     train(*sweep)
     assert [one.summary["steps"] for one in sweep] == [2, 8]
 
@@ -184,7 +184,7 @@ def test_the_estimate_is_close_to_what_dpo_allocates(dpo, tmp_path):
     rows = [{"prompt": chr(65 + n), "chosen": "yes " * 50, "rejected": "no " * 70} for n in range(8)]
     (tmp_path / "long.json").write_text(json.dumps(rows))
     one = dpo(dataset=str(tmp_path / "long.json"), steps=2, batch_size=4, max_length=128)
-    answer = estimate(Question.about(one.ticket.settings, "cpu", has_bf16=False))
+    answer = estimate(Question.about(one.config.settings, "cpu", has_bf16=False))
     assert answer.adapter_mb + answer.activations_mb == pytest.approx(allocated_peak_mb(one), rel=0.05)
 
 

@@ -46,27 +46,27 @@ def test_stock_peft_loads_the_default_targets_and_the_log_says_what_has_no_lora(
 ):
     done = train(job(base_model=tiny(architecture, **shape), steps=2, lr=2e-2, max_length=64))
     assert any(left_out in line for line in done.log.splitlines() if line.startswith("No LoRA goes on"))
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(done.ticket.out)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(done.config.out)
     assert peft.get_peft_model_state_dict(model).keys() == done.weights.keys()
-    batch = padded(Data.of(done.ticket, load_base(done.ticket.settings, CPU)).held_out())
+    batch = padded(Data.of(done.config, load_base(done.config.settings, CPU)).held_out())
     assert model(**batch).loss.item() == pytest.approx(done.summary["val_loss"], rel=1e-5)
     with model.disable_adapter():
         assert model(**batch).loss.item() > done.summary["val_loss"] + 1e-3
 
 
 def test_a_dense_model_has_lora_on_everything_and_no_note(job):
-    settings = job().ticket.settings
+    settings = job().config.settings
     targets = load_outline(settings).targets(settings)
     assert (len(targets.layers), len(targets.names), list(targets.notes)) == (14, 7, [])
 
 
 def test_a_target_in_one_block_of_several_is_saved_by_its_full_name(job, tiny):
-    settings = job(base_model=tiny(num_hidden_layers=4), target_modules=["2.mlp.up_proj"]).ticket.settings
+    settings = job(base_model=tiny(num_hidden_layers=4), target_modules=["2.mlp.up_proj"]).config.settings
     assert load_outline(settings).targets(settings).names == ["model.layers.2.mlp.up_proj"]
 
 
 def test_a_named_target_that_peft_would_refuse_is_refused_first(job, tiny):
-    settings = job(base_model=tiny("mamba", **MAMBA), target_modules=["in_proj", "out_proj"]).ticket.settings
+    settings = job(base_model=tiny("mamba", **MAMBA), target_modules=["in_proj", "out_proj"]).config.settings
     with pytest.raises(TrainingError, match="PEFT could not load an adapter on out_proj of this model"):
         load_outline(settings).check(settings)
 
@@ -94,7 +94,7 @@ def test_an_unsupported_architecture_is_named(tmp_path, config, said):
 
 
 def test_a_decoder_whose_attention_goes_both_ways_is_refused(job, tiny):
-    settings = job(base_model=tiny("gemma3_text", use_bidirectional_attention=True)).ticket.settings
+    settings = job(base_model=tiny("gemma3_text", use_bidirectional_attention=True)).config.settings
     with pytest.raises(TrainingError, match="lets tokens attend to later ones"):
         load_base(settings, CPU)
 

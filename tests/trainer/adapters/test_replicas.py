@@ -23,18 +23,18 @@ def test_dpo_with_a_whole_head_equals_one_process_and_keeps_its_best_step_across
     own = {"method": "dpo", "dataset": str(pairs), "eval_dataset": str(tmp_path / "contrary.json")}
     own |= {"modules_to_save": ["lm_head"], "keep": "best", "steps": 4, "eval_every": 1}
     alone = train(job(**own, batch_size=6))
-    ticket = job(**own, batch_size=3, checkpoint_every="0s").ticket
-    options = spec_for(ticket, {}).model_dump(mode="json", exclude_unset=True)
+    config = job(**own, batch_size=3, checkpoint_every="0s").config
+    options = spec_for(config, {}).model_dump(mode="json", exclude_unset=True)
 
-    with Cluster(tmp_path, ticket, 1, per_node=2, run=run_replicas, **options) as cluster:
-        ticket.metrics = cluster.home() / "metrics"
+    with Cluster(tmp_path, config, 1, per_node=2, run=run_replicas, **options) as cluster:
+        config.metrics = cluster.home() / "metrics"
         for _attempt in range(2):
             assert cluster.start().exit_codes() == [0], cluster.logs()
-            summary = json.loads((ticket.out / "training.json").read_text())
+            summary = json.loads((config.out / "training.json").read_text())
             assert (summary["steps"], summary["kept_step"]) == (4, 1)
             for name in ("val_loss", "val_reward_margin", "val_reward_accuracy", "last_reward_margin"):
                 assert summary[name] == pytest.approx(alone.summary[name], rel=1e-3)
-            assert distance(load_file(ticket.out / "adapter_model.safetensors"), alone.weights) < 1e-3
+            assert distance(load_file(config.out / "adapter_model.safetensors"), alone.weights) < 1e-3
         assert "Resuming from the checkpoint at step 4" in cluster.log()
 
 

@@ -21,11 +21,11 @@ TOLERANCE = 2e-4
 
 
 def held_out_batch(job):
-    return padded(Data.of(job.ticket, load_base(job.ticket.settings, CPU)).held_out())
+    return padded(Data.of(job.config, load_base(job.config.settings, CPU)).held_out())
 
 
 def assert_peft_finds_its_validation_loss(job):
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(job.ticket.out)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(job.config.out)
     assert model(**held_out_batch(job)).loss.item() == pytest.approx(job.summary["val_loss"], rel=1e-5)
 
 
@@ -39,8 +39,8 @@ def test_rslora_equals_pefts_and_going_on_at_another_scale_starts_from_the_same_
     done = train(job(use_rslora=True, alpha=8))
     assert distance(done.weights, stock_peft(done)[0]) < TOLERANCE
     assert_peft_finds_its_validation_loss(done)
-    start = {"start_from": done.ticket.out}
-    same, other = (train(job(ticket=start, alpha=alpha, steps=1)).series("loss") for alpha in (32, 8))
+    start = {"start_from": done.config.out}
+    same, other = (train(job(config=start, alpha=alpha, steps=1)).series("loss") for alpha in (32, 8))
     assert other == pytest.approx(same) and same[0] < done.series("loss")[0]
 
 
@@ -66,7 +66,7 @@ def test_whole_modules_train_as_in_peft_and_merge_and_leave_neighbours_alone(
         assert distance(one.weights, weights) < TOLERANCE
     whole = shared[1]
     assert_peft_finds_its_validation_loss(whole)
-    use.merge(whole.ticket.out, tmp_path / "merged")
+    use.merge(whole.config.out, tmp_path / "merged")
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert merged(**held_out_batch(whole)).loss.item() == pytest.approx(whole.summary["val_loss"], rel=1e-5)
 
@@ -78,12 +78,12 @@ def test_whole_modules_are_kept_in_fp32_and_resume_and_go_on(job):
     train(job(folder="again", stop_at=3, **own))
     assert distance(train(job(folder="again", **own)).weights, whole.weights) == 0
 
-    start = {"start_from": whole.ticket.out}
+    start = {"start_from": whole.config.out}
     more = train(
-        job(ticket=start, lr=1e-9, steps=1, **own | {"modules_to_save": ["lm_head", "norm", "embed_tokens"]})
+        job(config=start, lr=1e-9, steps=1, **own | {"modules_to_save": ["lm_head", "norm", "embed_tokens"]})
     )
     assert more.summary["val_loss"] == pytest.approx(whole.summary["val_loss"], rel=1e-4)
-    assert "trained lm_head, norm whole" in train(job(ticket=start)).log
+    assert "trained lm_head, norm whole" in train(job(config=start)).log
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_whole_modules_are_kept_in_fp32_and_resume_and_go_on(job):
     ],
 )
 def test_a_fault_in_the_modules_shows_before_any_weights_are_read(job, own, said):
-    settings = job(**own).ticket.settings
+    settings = job(**own).config.settings
     with pytest.raises(TrainingError, match=said):
         load_outline(settings).check(settings)
 
@@ -108,7 +108,7 @@ def test_the_estimate_counts_modules_that_are_trained_whole(job, tiny, tmp_path)
     own = {"modules_to_save": ["lm_head", "embed_tokens"], "batch_size": 2, "max_length": 32, "steps": 2}
     own["gradient_accumulation"] = 2
     one = job(base_model=tiny(vocab_size=8000, hidden_size=128), dataset=str(tmp_path / "long.txt"), **own)
-    answer = estimate(Question.about(one.ticket.settings, "cpu", has_bf16=False))
+    answer = estimate(Question.about(one.config.settings, "cpu", has_bf16=False))
     assert answer.adapter_mb + answer.activations_mb == pytest.approx(allocated_peak_mb(one), rel=0.05)
 
 
@@ -135,7 +135,7 @@ def test_keep_best_is_refused_when_nothing_is_held_out(job, tmp_path):
 
 def test_a_checkpoint_of_another_number_of_steps_is_replaced(job):
     stopped = train(job(folder="again", stop_at=2))
-    (manifest,) = stopped.ticket.checkpoints.glob("*/manifest.json")
+    (manifest,) = stopped.config.checkpoints.glob("*/manifest.json")
     written = json.loads(manifest.read_text())
     # Release 0.1.0 had the number of steps in the points alone.
     del written["state"]["total_steps"]
@@ -149,7 +149,7 @@ def test_a_checkpoint_of_another_number_of_steps_is_replaced(job):
 
 
 def test_a_checkpoint_on_other_layers_is_not_resumed(job):
-    base = load_base(train(job(folder="again", stop_at=2)).ticket.settings, CPU)
+    base = load_base(train(job(folder="again", stop_at=2)).config.settings, CPU)
     del base.model.model.layers[1]
     base.model.config.num_hidden_layers = 1
     again = train(job(folder="again"), base=base)
@@ -158,4 +158,4 @@ def test_a_checkpoint_on_other_layers_is_not_resumed(job):
 
 def test_the_model_card_has_no_paths_of_data_files(job, tmp_path):
     done = train(job(eval_dataset=str(tmp_path / "sums.jsonl"), steps=1))
-    assert "sums.jsonl" not in (done.ticket.out / "README.md").read_text()
+    assert "sums.jsonl" not in (done.config.out / "README.md").read_text()

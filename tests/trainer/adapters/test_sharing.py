@@ -69,7 +69,7 @@ def test_feed_forward_blocks_skip_padding_and_repeated_openings_with_the_same_re
         job(dataset=str(tmp_path / "alike.json"), batch_size=4, seed=seed, rank=4 + seed // 2)
         for seed in range(3)
     ]
-    base, batches, seen = load_base(shared[0].ticket.settings, CPU), [], []
+    base, batches, seen = load_base(shared[0].config.settings, CPU), [], []
     base.model.model.layers[0].mlp.act_fn.register_forward_pre_hook(
         lambda _, x: seen.append(x[0].shape[:2].numel())
     )
@@ -94,7 +94,7 @@ def test_one_that_diverges_is_stopped_or_cant_start_leaves_the_rest_unharmed(job
     train(diverging, sound, stopped, broken)
     assert [one.exit_code for one in (sound, diverging, stopped, broken)] == [0, 1, 143, 1]
     assert "diverged" in diverging.log and "diverged" not in sound.log
-    assert not diverging.ticket.out.exists()
+    assert not diverging.config.out.exists()
     assert "query matches no layer" in broken.log and "q_proj" in broken.log and "step" not in broken.log
     assert distance(sound.weights, stock_peft(sound)[0]) < TOLERANCE
 
@@ -145,7 +145,7 @@ def test_dropout_changes_training_and_survives_gradient_checkpointing(job):
 
 def test_early_stopping_halves_a_sweep_at_each_rung_and_keeps_the_best(job):
     rates = [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3]
-    sweep = [job(lr=lr, steps=20, ticket={"early_stopping_group": "s"}) for lr in rates]
+    sweep = [job(lr=lr, steps=20, config={"early_stopping_group": "s"}) for lr in rates]
     train(*sweep)
     assert [one.summary["steps"] for one in sweep] == [5, 5, 5, 5, 10, 10, 20, 20]
     assert "number 8 of 8" in sweep[0].log
@@ -156,7 +156,7 @@ def test_peer_losses_in_other_processes_count_too(job, tmp_path):
     (tmp_path / "peer_losses").write_text('{"1": {"far": 0.01}}')
     assert (
         train(
-            job(steps=20, ticket={"early_stopping_group": "s", "peer_losses": tmp_path / "peer_losses"})
+            job(steps=20, config={"early_stopping_group": "s", "peer_losses": tmp_path / "peer_losses"})
         ).summary["steps"]
         == 10
     )

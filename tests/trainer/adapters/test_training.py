@@ -24,7 +24,7 @@ def test_data_with_no_answer_in_reach_is_refused(job):
 
 
 def test_an_epoch_draws_each_sample_once_and_none_that_is_held_out(job):
-    one, other_seed = (job(batch_size=7, validation=0.2, seed=seed).ticket for seed in (0, 1))
+    one, other_seed = (job(batch_size=7, validation=0.2, seed=seed).config for seed in (0, 1))
     base = load_base(one.settings, CPU)
     data = Data(one.settings, one.folder, base)
     epochs = [
@@ -47,21 +47,21 @@ def test_a_data_set_is_tokenised_once(job, monkeypatch):
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_stock_peft_loads_the_adapter_and_finds_the_same_validation_loss(job, tiny, architecture):
     done = train(job(base_model=tiny(architecture), steps=10))
-    settings = done.ticket.settings
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(done.ticket.out)
+    settings = done.config.settings
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(done.config.out)
     batch = padded(Data(settings, Path(), load_base(settings, CPU)).held_out())
     assert model(**batch).loss.item() == pytest.approx(done.summary["val_loss"], rel=1e-5)
     with model.disable_adapter():
         assert model(**batch).loss.item() > done.summary["val_loss"] + 0.1
     assert done.summary["data_sha256"] == hashlib.sha256(Path(settings.dataset).read_bytes()).hexdigest()
-    assert f"base_model: {settings.base_model}" in (done.ticket.out / "README.md").read_text()
+    assert f"base_model: {settings.base_model}" in (done.config.out / "README.md").read_text()
 
 
 def test_training_goes_on_from_another_adapter_of_the_same_shape(job):
     first = train(job(steps=20))
-    start = {"start_from": first.ticket.out}
-    assert train(job(ticket=start)).series("loss")[0] < first.series("loss")[0] - 0.1
-    assert "that adapter has rank 16" in train(job(ticket=start, rank=2)).log
+    start = {"start_from": first.config.out}
+    assert train(job(config=start)).series("loss")[0] < first.series("loss")[0] - 0.1
+    assert "that adapter has rank 16" in train(job(config=start, rank=2)).log
 
 
 @pytest.mark.parametrize("way", [{"quantize": "4bit"}, {"precision": "bf16"}])
@@ -88,8 +88,8 @@ def test_the_learning_rate_warms_up_and_decays():
 def test_the_estimate_is_close_to_what_training_allocates(job, tiny, tmp_path, architecture, own):
     (tmp_path / "long.txt").write_text("".join(f"{n} {'word ' * 100}\n" for n in range(20)))
     one = job(base_model=tiny(architecture), dataset=str(tmp_path / "long.txt"), steps=2, **own)
-    answer = estimate(Question.about(one.ticket.settings, "cpu", has_bf16=False))
-    weights = load_base(one.ticket.settings, CPU).model.get_memory_footprint() / 2**20
+    answer = estimate(Question.about(one.config.settings, "cpu", has_bf16=False))
+    weights = load_base(one.config.settings, CPU).model.get_memory_footprint() / 2**20
     assert answer.weights_mb == pytest.approx(weights, rel=0.01)
     assert answer.adapter_mb + answer.activations_mb == pytest.approx(allocated_peak_mb(one), rel=0.05)
 

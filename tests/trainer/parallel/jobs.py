@@ -135,7 +135,7 @@ def alone(params, global_batch, epochs, max_grad_norm=math.inf, seed=0):
 
 
 class Tally(nn.Module):
-    """The model itself shows what it was trained on, whatever the ledger says.
+    """The model itself shows what it was trained on, whatever the sample tracker says.
 
     `seen[i]` rises when sample i is trained on, and `again[i]` if the model already held it by then.
     """

@@ -1,4 +1,4 @@
-"""The balancer, the ledger, the outer optimizers, compression and the parameter server, by their numbers."""
+"""The balancer, the sample tracker, the outer optimizers, compression and the parameter server."""
 
 import pytest
 import torch
@@ -8,11 +8,11 @@ from torch.testing import assert_close
 
 from gpufleet.ddp_spec import DdpSpec
 from trainer.parallel import balancer
-from trainer.parallel.balancer import Pace
+from trainer.parallel.balancer import AnchorTuning
 from trainer.parallel.compression import CODECS, EXACT, ErrorFeedback, top_k
 from trainer.parallel.net.parameter_server import ParameterServer, Refused
 from trainer.parallel.outer import OuterOptimizer
-from trainer.parallel.sample_tracker import Ledger, as_ranges
+from trainer.parallel.sample_tracker import SampleTracker, as_ranges
 
 CPU = torch.device("cpu")
 speeds = st.lists(st.floats(1e-4, 1e3), min_size=1, max_size=12)
@@ -68,12 +68,12 @@ def test_shares_add_up_and_none_is_too_small_to_train_on(total, weights, least):
     [(10, 0.5, 10), (100, 7.5 / 0.925, 150), (10, 90, 20), (800, 8000, 1000), (1, 0.06, 2)],
 )
 def test_the_anchor_grows_with_the_overhead_above_five_percent(anchor, average_s, expected):
-    assert balancer.retuned(Pace(anchor), 1, average_s, lr=1, max_anchor=1000).anchor == expected
+    assert balancer.retuned(AnchorTuning(anchor), 1, average_s, lr=1, max_anchor=1000).anchor == expected
 
 
 @pytest.mark.parametrize(("lr", "expected"), [(0.71, 40), (0.69, 20)])
 def test_a_learning_rate_drop_over_thirty_percent_halves_the_anchor(lr, expected):
-    assert balancer.retuned(Pace(40, lr=1), 1, 0, lr, max_anchor=1000).anchor == expected
+    assert balancer.retuned(AnchorTuning(40, lr=1), 1, 0, lr, max_anchor=1000).anchor == expected
 
 
 @pytest.mark.parametrize(
@@ -89,10 +89,10 @@ def test_a_learning_rate_drop_over_thirty_percent_halves_the_anchor(lr, expected
     ],
 )
 def test_rising_divergence_stops_growth_until_five_calm_rounds(divergences, limit, grows):
-    pace = Pace(10)
+    tuning = AnchorTuning(10)
     for divergence in divergences:
-        pace = balancer.guarded(pace, divergence, limit)
-    assert balancer.retuned(pace, 1, 90, lr=1, max_anchor=1000).anchor == (20 if grows else 10)
+        tuning = balancer.guarded(tuning, divergence, limit)
+    assert balancer.retuned(tuning, 1, 90, lr=1, max_anchor=1000).anchor == (20 if grows else 10)
 
 
 def test_the_consensus_weighs_steps_to_the_power_gamma_and_an_idle_rank_not_at_all():
@@ -108,29 +108,29 @@ actions = st.tuples(
 
 @given(st.integers(1, 300), st.lists(actions, max_size=60))
 def test_whatever_is_lost_each_position_is_committed_once(length, history):
-    ledger, lent, trained = Ledger(length), {rank: [] for rank in range(4)}, []
+    tracker, lent, trained = SampleTracker(length), {rank: [] for rank in range(4)}, []
     for action, rank, size in history:
         if action == "lend":
-            lent[rank] += ledger.lend(size)
+            lent[rank] += tracker.lend(size)
         elif action == "commit":
-            ledger.commit(as_ranges(lent[rank]))
+            tracker.commit(as_ranges(lent[rank]))
             trained += lent[rank]
             lent[rank] = []
         elif action == "lose":
             lent[rank] = []
-            ledger.recall([span for positions in lent.values() for span in as_ranges(positions)])
+            tracker.recall([span for positions in lent.values() for span in as_ranges(positions)])
         else:
-            ledger, lent = Ledger(length, ledger.committed), {rank: [] for rank in lent}
+            tracker, lent = SampleTracker(length, tracker.committed), {rank: [] for rank in lent}
         out = [position for positions in lent.values() for position in positions]
-        assert sorted(trained + out + ledger.peek(length)) == list(range(length))
-        assert ledger.complete == (len(trained) == length)
+        assert sorted(trained + out + tracker.peek(length)) == list(range(length))
+        assert tracker.complete == (len(trained) == length)
 
 
-def test_the_ledger_refuses_a_second_commit():
-    ledger = Ledger(10, [(0, 5)])
+def test_the_sample_tracker_refuses_a_second_commit():
+    tracker = SampleTracker(10, [(0, 5)])
     with pytest.raises(ValueError, match="position 4"):
-        ledger.commit([(4, 6)])
-    assert ledger.committed == [(0, 5)]
+        tracker.commit([(4, 6)])
+    assert tracker.committed == [(0, 5)]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""One connection between a rank and the hub: authenticated, with heartbeats both ways."""
+"""One connection between a rank and the coordinator: authenticated, with heartbeats both ways."""
 
 import contextlib
 import hmac
@@ -20,7 +20,7 @@ class WrongKey(ConnectionError):
 
 
 class Channel:
-    """Sending never blocks. Receiving raises TimeoutError when no byte has come for `liveness_s`."""
+    """A connection whose sends never block, and whose receives time out after `liveness_s` of silence."""
 
     def __init__(self, connection: socket.socket, liveness_s: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -32,7 +32,7 @@ class Channel:
         self._writer = threading.Thread(target=self._write_all, name="channel writer", daemon=True)
 
     def admit(self, key: str) -> dict[str, Any]:
-        """The hub's half of the handshake. It returns what the rank says about itself."""
+        """Run the coordinator's half of the handshake, and return what the rank says about itself."""
         nonce = secrets.token_hex(16)
         self._write(Frame("challenge", {"nonce": nonce}).pieces())
         hello = self._expect("hello")
@@ -44,7 +44,7 @@ class Channel:
         return hello
 
     def introduce(self, key: str, about: dict[str, Any]) -> None:
-        """The rank's half. The hub must prove the key too, for a rank takes its parameters on trust."""
+        """Run the rank's half of the handshake. The coordinator must prove the key too."""
         nonce, proof = secrets.token_hex(16), _proof(key, "rank", self._expect("challenge").get("nonce"))
         self._write(Frame("hello", {**about, "nonce": nonce, "proof": proof}).pieces())
         if not _proves(self._expect("welcome"), key, "hub", nonce):
@@ -66,11 +66,11 @@ class Channel:
         return frame
 
     def finish(self) -> None:
-        """Sends what is queued, and then the end of the stream."""
+        """Send what is queued, and then the end of the stream."""
         self._outbox.put(None)
 
     def close(self) -> None:
-        """For the thread that receives, once it has stopped."""
+        """Flush and close the socket. Call this from the receiving thread, once that has stopped reading."""
         self.finish()
         if self._writer.is_alive():
             self._writer.join()

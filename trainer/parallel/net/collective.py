@@ -16,13 +16,13 @@ from ..compression import CODECS
 from .coordinator_client import Regroup
 from .group import Group
 
-# The hub notices lost peers. This is only for a pair of nodes that lose each other and still reach the hub,
-# and it must outlast the wait for the slowest rank's step.
+# The coordinator notices lost peers. This is only for a pair of nodes that lose each other
+# and still reach the coordinator, and it must outlast the wait for the slowest rank's step.
 _OPERATION_TIMEOUT = timedelta(minutes=30)
 
 
-class _HubStore(Store):
-    """torch's rendezvous over the hub, so it needs no port of its own and is closed to strangers."""
+class _CoordinatorStore(Store):
+    """torch's rendezvous over the coordinator, so it needs no port of its own and is closed to strangers."""
 
     def __init__(self, group: Group) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class _HubStore(Store):
 
 
 class CollectiveGroup(Group):
-    """It makes a process group of its own, so the default one stays free for the user's code."""
+    """A group with its own torch process group, so the default one stays free for the user's code."""
 
     _backend: Any = None
 
@@ -68,7 +68,7 @@ class CollectiveGroup(Group):
         return vector
 
     def _sum_in_shards(self, vector: Tensor) -> Tensor:
-        """An all-reduce in bf16 would round after every addition. This sends as much, and rounds once."""
+        """Sum a bf16 vector with one rounding. An all-reduce sends as much, and rounds at every addition."""
         size = len(self.members)
         shard = math.ceil(len(vector) / size)
         sent = torch.nn.functional.pad(vector, (0, shard * size - len(vector))).view(torch.uint8)
@@ -100,9 +100,9 @@ class CollectiveGroup(Group):
             raise Regroup from error
 
     def _connect(self) -> None:
-        self._store = _HubStore(self)
+        self._store = _CoordinatorStore(self)
         where = (self._store, self.index, len(self.members))
-        # All ranks have just met at the hub, so one that takes longer than this is behind a firewall.
+        # All ranks have just met at the coordinator, so one that takes longer than this is behind a firewall.
         alarm = threading.Timer(2 * self.spec.liveness, self._report_broken, ["connecting timed out"])
         alarm.daemon = True
         alarm.start()
@@ -119,7 +119,7 @@ class CollectiveGroup(Group):
             alarm.cancel()
 
     def _report_broken(self, reason: str) -> None:
-        self.link.tell("broken", generation=self.view.generation, reason=reason)
+        self.client.tell("broken", generation=self.view.generation, reason=reason)
 
     def abandon(self) -> None:
         if self.device.type == "cuda" and self._backend is not None:

@@ -4,49 +4,48 @@ import contextlib
 import ipaddress
 import socket
 import threading
-import time
 from typing import Any, Literal
 
 from gpufleet.ddp_spec import DdpSpec
 from gpufleet.units import show_duration
 
 from ...errors import TrainingError
-from ..rank_info import Place
+from ..rank_info import RankInfo
 from .channel import Channel
 from .exchange import Exchange
 from .frames import Frame
+from .threads import join_all
 
 Outcome = Literal["finished", "stopped", "failed"]
 
 # A peer's death breaks the collective too, so one break says nothing. Several with no round between do.
 _MAX_BREAKS = 3
-_FAREWELL_S = 2
 
 
-def listen(place: Place) -> socket.socket:
-    """On the job's address alone where that is one of this host's, and otherwise on all of them."""
+def listen(info: RankInfo) -> socket.socket:
+    """Listen on the job's address if that is one of this host's, and otherwise on all addresses."""
     try:
-        family = socket.AF_INET6 if ":" in place.address else socket.AF_INET
+        family = socket.AF_INET6 if ":" in info.address else socket.AF_INET
         # A host's own name may stand for loopback there, and for its real address everywhere else.
         with contextlib.suppress(ValueError, OSError):
-            ipaddress.ip_address(place.address)
-            return socket.create_server((place.address, place.port), family=family, backlog=1024)
-        return socket.create_server(("", place.port), family=family, backlog=1024)
+            ipaddress.ip_address(info.address)
+            return socket.create_server((info.address, info.port), family=family, backlog=1024)
+        return socket.create_server(("", info.port), family=family, backlog=1024)
     except OSError as error:
         raise TrainingError(
-            f"Can't listen on port {place.port} of {place.name}: {error.strerror}. Free it, or use another."
+            f"Can't listen on port {info.port} of {info.name}: {error.strerror}. Free it, or use another."
         ) from None
 
 
-class Hub:
-    """A node is in the group with all its ranks or with none, and a lost node never comes back."""
+class Coordinator:
+    """Tracks membership. A node is in the group with all its ranks or none, and a lost one never returns."""
 
-    def __init__(self, listener: socket.socket, place: Place, spec: DdpSpec) -> None:
-        self._listener, self._place, self._spec = listener, place, spec
+    def __init__(self, listener: socket.socket, info: RankInfo, spec: DdpSpec) -> None:
+        self._listener, self._info, self._spec = listener, info, spec
         self._lock = threading.RLock()
         self._channels: dict[int, Channel] = {}
         self._threads: list[threading.Thread] = []
-        self._names = {node: place.name_of(node) for node in range(place.nodes)}
+        self._names = {node: info.name_of(node) for node in range(info.nodes)}
         self._ready: set[int] = set()
         self._lost: list[int] = []
         self._members: list[int] = []
@@ -55,7 +54,7 @@ class Hub:
         self._exchange: Exchange | None = None
         self._stop: Frame | None = None
         self._end: Frame | None = None
-        self._deadline = threading.Timer(spec.join_timeout, self._give_up_on_absent)
+        self._deadline = threading.Timer(spec.join_timeout, self._drop_absent_nodes)
         self._deadline.daemon = True
         self._deadline.start()
         threading.Thread(target=self._accept, name="hub", daemon=True).start()
@@ -72,7 +71,7 @@ class Hub:
         return self._node_of(rank) in self._lost
 
     def at_boundary(self) -> None:
-        """A round is committed, so this is the time for waiting nodes to join."""
+        """Let waiting nodes join, now that a round is committed."""
         with self._lock:
             self._breaks = 0
             if self._ready_ranks() != self._members:
@@ -86,14 +85,12 @@ class Hub:
                     self._dismiss(channel, self._end)
 
     def close(self) -> None:
-        """Gives the ranks a moment to hear how it ended."""
+        """Stop listening, and give the ranks a moment to receive the outcome."""
         self._deadline.cancel()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
-        deadline_s = time.monotonic() + _FAREWELL_S
-        for thread in self._threads:
-            thread.join(max(0, deadline_s - time.monotonic()))
+        join_all(self._threads)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -105,7 +102,7 @@ class Hub:
 
     def _serve(self, channel: Channel) -> None:
         with contextlib.closing(channel), contextlib.suppress(OSError):
-            hello = channel.admit(self._place.key)
+            hello = channel.admit(self._info.key)
             with self._lock:
                 if refusal := self._end or self._refusal(hello):
                     self._dismiss(channel, refusal)
@@ -118,16 +115,16 @@ class Hub:
 
     def _refusal(self, hello: dict[str, Any]) -> Frame | None:
         node = self._node_of(hello["rank"])
-        if hello["per_node"] != self._place.per_node:
-            return _shut_out(f"has {hello['per_node']} ranks, and the coordinator has {self._place.per_node}")
+        if hello["per_node"] != self._info.per_node:
+            return _shut_out(f"has {hello['per_node']} ranks, and the coordinator has {self._info.per_node}")
         if node in self._lost or hello["rank"] in self._channels:
             return _shut_out(f"came as node {node}, whose place is taken or was given up")
-        if node >= self._place.nodes and self._spec.min_nodes is None:
+        if node >= self._info.nodes and self._spec.min_nodes is None:
             return _shut_out("came as a replacement, and only a job with min_nodes takes one")
         return None
 
     def _listen_to(self, rank: int, channel: Channel) -> str:
-        """Serves the rank until it is gone, and says how it went."""
+        """Serve the rank until it is gone, and return the cause."""
         try:
             while True:
                 frame = channel.receive()
@@ -171,44 +168,44 @@ class Hub:
             "Let the nodes reach each other on all ports, or set ddp.backend to server.",
         )
 
-    def _give_up_on_absent(self) -> None:
+    def _drop_absent_nodes(self) -> None:
         cause = f"did not join within {show_duration(self._spec.join_timeout)}"
         with self._lock:
-            for rank in range(self._place.nodes * self._place.per_node):
+            for rank in range(self._info.nodes * self._info.per_node):
                 if rank not in self._channels:
                     self._lose(self._node_of(rank), f"{cause}; check that it can reach {self._address()}")
 
     def _address(self) -> str:
-        return f"{self._place.address} on port {self._place.port}"
+        return f"{self._info.address} on port {self._info.port}"
 
     def _lose(self, node: int, cause: str) -> None:
         if self._end or node in self._lost:
             return
         self._lost.append(node)
-        news = f"Node {self._names[node]} {cause.rstrip('.')}."
+        message = f"Node {self._names[node]} {cause.rstrip('.')}."
         left = {self._node_of(rank) for rank in self._ready_ranks()}
         if not self._generation:
-            left |= set(range(self._place.nodes)) - set(self._lost)
+            left |= set(range(self._info.nodes)) - set(self._lost)
         if node == 0 or self._spec.min_nodes is None:
-            self.end("failed", news)
+            self.end("failed", message)
         elif len(left) < self._spec.min_nodes:
-            self.end("failed", f"{news} That leaves {len(left)}, and min_nodes is {self._spec.min_nodes}.")
+            self.end("failed", f"{message} That leaves {len(left)}, and min_nodes is {self._spec.min_nodes}.")
         else:
-            print(f"{news} Training goes on without it.", flush=True)
+            print(f"{message} Training goes on without it.", flush=True)
             for rank, channel in self._channels.items():
                 if self._node_of(rank) == node:
                     self._dismiss(channel, _shut_out(cause))
-            if node * self._place.per_node in self._members:
+            if node * self._info.per_node in self._members:
                 self._regroup()
             self._start_if_ready()
 
     def _start_if_ready(self) -> None:
-        awaited = set(range(self._place.nodes)) - set(self._lost)
+        awaited = set(range(self._info.nodes)) - set(self._lost)
         if not self._generation and awaited <= {self._node_of(rank) for rank in self._ready_ranks()}:
             self._regroup()
 
     def _ready_ranks(self) -> list[int]:
-        size = self._place.per_node
+        size = self._info.per_node
         nodes = sorted({self._node_of(rank) for rank in self._ready} - set(self._lost))
         whole = [ranks for n in nodes if self._ready.issuperset(ranks := range(n * size, (n + 1) * size))]
         return [rank for ranks in whole for rank in ranks]
@@ -228,11 +225,11 @@ class Hub:
             self._channels[rank].send(frame)
 
     def _node_of(self, rank: int) -> int:
-        return rank // self._place.per_node
+        return rank // self._info.per_node
 
     @staticmethod
-    def _dismiss(channel: Channel, farewell: Frame) -> None:
-        channel.send(farewell)
+    def _dismiss(channel: Channel, last_frame: Frame) -> None:
+        channel.send(last_frame)
         channel.finish()
 
 

@@ -1,4 +1,4 @@
-"""A rank's line to the hub. Every wait on a peer goes through it, so any of them can be cut short."""
+"""A rank's client of the coordinator. Every wait on a peer goes through it, so any can be interrupted."""
 
 import contextlib
 import itertools
@@ -15,18 +15,18 @@ from gpufleet.ddp_spec import DdpSpec
 from gpufleet.units import show_duration
 
 from ...errors import TrainingError
-from ..rank_info import Place
+from ..rank_info import RankInfo
 from .channel import Channel, WrongKey
 from .frames import BadFrame, Frame, no_bytes
+from .threads import join_all
 
 T = TypeVar("T")
 
 _RETRY_S = 0.05
-_FAREWELL_S = 2
 
 
 class Regroup(Exception):
-    """The group that was being waited on is no more. `Link.next_view` tells what came of it."""
+    """The group being waited on has ended. `CoordinatorClient.next_view` gives the next one."""
 
 
 class Finished(Exception):
@@ -59,11 +59,11 @@ class View:
         return future.result()
 
 
-class Link:
-    def __init__(self, place: Place, spec: DdpSpec) -> None:
+class CoordinatorClient:
+    def __init__(self, info: RankInfo, spec: DdpSpec) -> None:
         self._spec = spec
-        self._coordinator = f"coordinator, node {place.name_of(0)}"
-        self._channel = self._connect(place)
+        self._coordinator = f"coordinator, node {info.name_of(0)}"
+        self._channel = self._connect(info)
         self._ids = itertools.count()
         self._replies: dict[int, Future[Frame]] = {}
         self._changed = threading.Condition()
@@ -95,7 +95,7 @@ class Link:
         return reply
 
     def next_view(self, after: int) -> View:
-        """The newest group since generation `after`. If there will be none, this raises how it ended."""
+        """Wait for a group newer than generation `after`. If the job ends first, raise its outcome."""
         with self._changed:
             self._changed.wait_for(lambda: self._ending or self._view.generation > after)
             if self._ending:
@@ -104,22 +104,22 @@ class Link:
 
     def close(self) -> None:
         self._channel.finish()
-        self._reader.join(_FAREWELL_S)
+        join_all([self._reader])
 
-    def _connect(self, place: Place) -> Channel:
+    def _connect(self, info: RankInfo) -> Channel:
         # The coordinator was listening before any replacement was made, so one need not wait for it.
-        patience_s = self._spec.liveness if place.is_replacement else self._spec.join_timeout
+        patience_s = self._spec.liveness if info.is_replacement else self._spec.join_timeout
         deadline_s = time.monotonic() + patience_s
-        where = f"the {self._coordinator}, at {place.address} on port {place.port}"
+        where = f"the {self._coordinator}, at {info.address} on port {info.port}"
         while True:
             try:
-                return self._introduce(place)
+                return self._introduce(info)
             except WrongKey:
                 raise TrainingError(f"This node and {where}, have different attempt keys.") from None
             except BadFrame as error:
                 raise TrainingError(f"Can't join {where}: {error}.") from None
             except OSError as error:
-                if place.is_replacement and isinstance(error, ConnectionRefusedError):
+                if info.is_replacement and isinstance(error, ConnectionRefusedError):
                     raise Finished from None
                 if time.monotonic() > deadline_s:
                     raise TrainingError(
@@ -128,12 +128,12 @@ class Link:
                     ) from None
             time.sleep(_RETRY_S)
 
-    def _introduce(self, place: Place) -> Channel:
-        connection = socket.create_connection((place.address, place.port), self._spec.liveness)
+    def _introduce(self, info: RankInfo) -> Channel:
+        connection = socket.create_connection((info.address, info.port), self._spec.liveness)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(connection.close)
             channel = Channel(connection, self._spec.liveness)
-            channel.introduce(place.key, {"rank": place.rank, "name": place.name, "per_node": place.per_node})
+            channel.introduce(info.key, {"rank": info.rank, "name": info.name, "per_node": info.per_node})
             on_failure.pop_all()
         return channel
 

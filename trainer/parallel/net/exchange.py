@@ -1,4 +1,4 @@
-"""What the hub does for one generation of the group. It is dropped whole when the members change."""
+"""Serves the requests of one generation of the group. All its state is dropped when the members change."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ Requests = dict[int, Frame]
 
 
 class Exchange:
-    """Some requests are answered at once, some when a condition holds, and the rest when all have asked."""
+    """Answers some requests at once, some when a condition holds, and the rest when all have asked."""
 
     def __init__(self, members: list[int], max_staleness: int, send: Callable[[int, Frame], None]) -> None:
         self._members = members
@@ -23,7 +23,7 @@ class Exchange:
         self._reached = {rank: [0, 0] for rank in members}
         self._waiting: list[tuple[int, Frame]] = []
         self._arrived: Requests = {}
-        self._alone = {"set": self._set, "get": self._wait, "pace": self._pace, "push": self._push}
+        self._alone = {"set": self._set, "get": self._wait, "pace": self._wait_for_peers, "push": self._push}
         self._together = {
             "gather": self._gather,
             "hand over": self._hand_over,
@@ -58,7 +58,7 @@ class Exchange:
         self._answer({rank: request})
         self._release()
 
-    def _pace(self, rank: int, request: Frame) -> None:
+    def _wait_for_peers(self, rank: int, request: Frame) -> None:
         self._reached[rank] = request.fields["reached"]
         self._wait(rank, request)
 

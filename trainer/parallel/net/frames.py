@@ -30,14 +30,14 @@ class Frame:
     payload: Tensor = field(default_factory=no_bytes)
 
     def pieces(self) -> list[memoryview]:
-        """The bytes to send. The payload is not copied, so it must not change until it is on its way."""
+        """Return the bytes to send. The payload is not copied, so it must not change until it is sent."""
         header = json.dumps([self.kind, self.fields], separators=(",", ":")).encode()
         head = _PREFIX.pack(_MAGIC, len(header), len(self.payload)) + header
         return [memoryview(head), self.payload.cpu().numpy().data]
 
 
 def read_frame(read_into: Callable[[memoryview], int], limit_bytes: int = MAX_PAYLOAD_BYTES) -> Frame:
-    """`read_into` fills some of a buffer and says how much, as a socket's `recv_into` does."""
+    """Read one frame with `read_into`, which works like a socket's `recv_into`."""
 
     def fill(view: memoryview) -> memoryview:
         filled = 0

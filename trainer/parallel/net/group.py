@@ -3,8 +3,7 @@
 import contextlib
 import queue
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -14,41 +13,41 @@ from torch import Tensor
 from gpufleet.ddp_spec import DdpSpec
 
 from ..compression import CODECS, EXACT
-from .coordinator_client import Link, View
+from .coordinator_client import CoordinatorClient, View
 from .frames import Frame
 
 T = TypeVar("T")
 _Task = tuple[Callable[[], Any], Future[Any], "torch.cuda.Event | None"]
 
-_FAREWELL_S = 2
-
 
 class Group:
-    """Tensors are exchanged on a thread of the group's own, in the order that they were submitted.
+    """Exchanges tensors on a thread of its own, in the order that they were submitted.
 
-    That lets training overlap with them. It also lets a rank walk away from an exchange that a frozen
+    That lets training overlap with them. It also lets a rank abandon an exchange that a frozen
     peer will never finish: the thread is left behind, with the buffers that it may still write to.
     """
 
-    def __init__(self, link: Link, view: View, rank: int, device: torch.device, spec: DdpSpec) -> None:
-        self.link, self.view, self.rank, self.device, self.spec = link, view, rank, device, spec
+    def __init__(
+        self, client: CoordinatorClient, view: View, rank: int, device: torch.device, spec: DdpSpec
+    ) -> None:
+        self.client, self.view, self.rank, self.device, self.spec = client, view, rank, device, spec
         self.members = view.members
         self.index = view.members.index(rank)
         self.bytes_sent = 0
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="group", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._work, name="group", daemon=True)
+        self.thread.start()
 
     def request(self, kind: str, payload: Tensor | None = None, **fields: Any) -> Frame:
-        return self.link.request(self.view, kind, payload, **fields)
+        return self.client.request(self.view, kind, payload, **fields)
 
     def gather(self, value: object) -> list[Any]:
-        """Every member's JSON value, in rank order."""
+        """Return every member's JSON value, in rank order."""
         values: list[Any] = self.request("gather", value=value).fields["values"]
         return values
 
     def sum(self, payload: Tensor, codec: str, length: int) -> Tensor:
-        """The sum of every member's vector. For submitted tasks only, and it may overwrite `payload`."""
+        """Sum every member's vector, perhaps overwriting `payload`. Call this only in a submitted task."""
         reply = self.request("sum", payload, codec=codec, length=length)
         return CODECS[codec].decode(reply.payload.to(self.device), length)
 
@@ -71,13 +70,10 @@ class Group:
 
     @property
     def is_working(self) -> bool:
-        return self._thread.is_alive()
-
-    def wait(self, timeout_s: float) -> None:
-        self._thread.join(timeout_s)
+        return self.thread.is_alive()
 
     def _disconnect(self) -> None:
-        """Runs on the group's thread, as its last act."""
+        """Release the backend. This runs last on the group's thread."""
 
     def _work(self) -> None:
         stream = None
@@ -109,10 +105,3 @@ class Group:
             future.set_result(result)
         except Exception as error:
             future.set_exception(error)
-
-
-def await_all(abandoned: Iterable[Group]) -> None:
-    """A thread that is still inside torch when the interpreter exits can abort the process."""
-    deadline_s = time.monotonic() + _FAREWELL_S
-    for group in abandoned:
-        group.wait(max(0, deadline_s - time.monotonic()))

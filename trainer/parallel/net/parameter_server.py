@@ -13,7 +13,7 @@ class Refused(ValueError):
 
 
 class ParameterServer:
-    """`version` rises with each update. Ranks that only have it add up their changes load no parameters."""
+    """Sums the ranks' changes, or holds parameters and applies gradients. `version` counts the updates."""
 
     def __init__(self, ranks: Collection[int], max_staleness: int) -> None:
         self._ranks = ranks
@@ -25,13 +25,13 @@ class ParameterServer:
         self.parameters, self.version = parameters, version
 
     def add_up(self, payloads: Mapping[int, Tensor], codec: Codec, length: int) -> Tensor:
-        """Ranks weigh their own changes, so their sum is the average."""
+        """Return the sum of the ranks' changes. They weigh their own, so this is the average."""
         total = self._sum({rank: (payload, 1.0) for rank, payload in payloads.items()}, codec, length)
         self.version += 1
         return total
 
     def push(self, rank: int, payload: Tensor, codec: Codec, lr: float, based_on: int) -> bool:
-        """Applies one rank's gradient at once. False if it comes from parameters that are too old."""
+        """Apply one rank's gradient at once. Return False, applying nothing, if it is too stale."""
         gradient = self._sum({rank: (payload, 1.0)}, codec, len(self.parameters))
         if self.version - based_on > self._max_staleness:
             return False
@@ -41,7 +41,7 @@ class ParameterServer:
     def push_all(
         self, gradients: Mapping[int, tuple[Tensor, float]], codec: Codec, lr: float, max_norm: float | None
     ) -> None:
-        """Applies the mean of every rank's gradient, each given with its weight."""
+        """Apply the mean of every rank's gradient, each given with its weight."""
         if missing := set(self._ranks) - set(gradients):
             raise Refused(f"rank {min(missing)} has sent no gradient")
         mean = self._sum(gradients, codec, len(self.parameters))

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpufleet.ddp_spec import DdpSpec
 
 from ..compression import ErrorFeedback
-from ..dataloader import Feed
+from ..dataloader import BatchLoader
 from ..net.group import Group
 from ..progress import Progress
 from ..replica import Replica
@@ -33,17 +33,28 @@ class Policy(ABC):
     group: Group
 
     def __init__(
-        self, spec: DdpSpec, replica: Replica, feed: Feed, progress: Progress, stamp: Callable[[Report], None]
+        self,
+        spec: DdpSpec,
+        replica: Replica,
+        loader: BatchLoader,
+        progress: Progress,
+        stamp: Callable[[Report], None],
     ) -> None:
-        """`stamp` adds the engine's own part to a report that is about to go out."""
-        self.spec, self.replica, self.feed, self.progress, self._stamp = spec, replica, feed, progress, stamp
+        """Set up the policy. `stamp` adds the engine's fields to a report that is about to be sent."""
+        self.spec, self.replica, self.loader, self.progress, self._stamp = (
+            spec,
+            replica,
+            loader,
+            progress,
+            stamp,
+        )
         self.feedback = ErrorFeedback(spec, replica.length, replica.device)
         self.computing, self.waiting = Stopwatch(replica.device), Stopwatch(replica.device)
         self._warm = False
 
     @abstractmethod
     def round(self) -> Round:
-        """Yields this rank's batches up to the next boundary, and returns every rank's report of them.
+        """Yield this rank's batches up to the next boundary, and return every rank's report of them.
 
         After each batch the engine calls `backward`. A change of group raises Regroup at any other point.
         """
@@ -61,7 +72,7 @@ class Policy(ABC):
                 self.report.figure_sums[name] = self.report.figure_sums.get(name, 0) + mean * weight
 
     def join(self, group: Group) -> None:
-        """Starts over in a new group, whose members all hold the same committed model."""
+        """Start over in a new group, whose members all hold the same committed model."""
         self.group = group
         self.report = Report(group.rank)
         self.replica.drop_gradients()
@@ -69,30 +80,30 @@ class Policy(ABC):
         self.waiting.take()
 
     def uncommitted(self) -> list[Range]:
-        """The work that this rank can bring into a new group."""
+        """Return the samples trained on but not committed, which this rank can bring into a new group."""
         return []
 
     @contextlib.contextmanager
     def committed(self) -> Iterator[None]:
-        """While inside, the replica holds the committed model, without this rank's own steps since."""
+        """Put the committed model in the replica for the block, without this rank's own steps since."""
         yield
 
     def state(self) -> dict[str, Any]:
-        """What a rank needs besides the replica's state to carry on from the committed model."""
+        """Return what a rank needs besides the replica's state to carry on from the committed model."""
         return {}
 
     def load(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """The replica has just been given the committed model."""
+        """Restore what `state` returned, after the replica has been given the committed model."""
 
     def close(self) -> None:  # noqa: B027
-        """Leaves the model as a plain module that holds what was committed."""
+        """Leave the model as a plain module that holds what was committed."""
 
     def batch(self, positions: Sequence[int]) -> Batch:
         self.report.samples += len(positions)
-        return Batch(self.feed.batch(self.progress.epoch, positions), len(positions))
+        return Batch(self.loader.batch(self.progress.epoch, positions), len(positions))
 
     def is_warm(self) -> bool:
-        """False when first asked. A first step loads kernels and grows the allocator, so is not timed."""
+        """Return False on the first call only. A first step loads kernels and allocates, so is not timed."""
         warm, self._warm = self._warm, True
         return warm
 
@@ -116,7 +127,7 @@ def share_reports(group: Group, report: Report) -> list[Report]:
 def average_buffers(
     group: Group, reports: list[Report], buffers: list[Tensor]
 ) -> tuple[list[int], Sequence[Tensor]]:
-    """Statistics such as BatchNorm's are no better for more steps, so all ranks that stepped count alike."""
+    """Average the changed buffers, such as BatchNorm's, equally over the ranks that stepped."""
     indices = sorted({index for report in reports for index in report.changed_buffers})
     stepped = [report.rank for report in reports if report.steps]
     if not indices or not stepped:

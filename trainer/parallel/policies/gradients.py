@@ -54,14 +54,14 @@ class Gradients:
         self._sent = 0
 
     def backward(self, loss: Tensor, weight: float, last: bool) -> None:
-        """Buckets leave during the step's `last` pass. The weight is applied in float32, not to the loss."""
+        """Accumulate gradients, weighted in float32. Buckets are sent during the step's `last` pass."""
         self._scale = weight
         self.weight += weight
         self._awaited = list(self._sizes) if last else None
         loss.backward()
 
     def flush(self) -> None:
-        """Sends the rest: the last bucket, and any that waited for a parameter that the loss never used."""
+        """Send the rest: the last bucket, and any that waited for a parameter that the loss never used."""
         tally = torch.tensor([self.weight, *self._used], device="cpu")
         self.flat[self._edges[-1] :].copy_(tally)
         while self._sent < len(self._sizes):
@@ -71,7 +71,7 @@ class Gradients:
         return torch.cat([view.flatten() for view in self._views])
 
     def install(self, used: list[float] | None) -> None:
-        """A parameter that no rank used gets no gradient, so the optimizer skips it as it would alone."""
+        """Set each parameter's `grad`. One that no rank used gets none, so the optimizer skips it."""
         for index, (parameter, view) in enumerate(zip(self._parameters, self._views, strict=True)):
             if used is None or used[index]:
                 # Fused optimizers need a gradient to be laid out as its parameter is.

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpufleet.ddp_spec import DdpSpec
 
 from .. import balancer
-from ..dataloader import Feed
+from ..dataloader import BatchLoader
 from ..net.group import Group
 from ..outer import OuterOptimizer
 from ..progress import Progress
@@ -38,9 +38,14 @@ class Average:
 
 class Cadence(Windowed):
     def __init__(
-        self, spec: DdpSpec, replica: Replica, feed: Feed, progress: Progress, stamp: Callable[[Report], None]
+        self,
+        spec: DdpSpec,
+        replica: Replica,
+        loader: BatchLoader,
+        progress: Progress,
+        stamp: Callable[[Report], None],
     ) -> None:
-        super().__init__(spec, replica, feed, progress, stamp)
+        super().__init__(spec, replica, loader, progress, stamp)
         self._outer = OuterOptimizer(spec)
         # The batches that are in the replica and not yet in the base. They outlive a change of group.
         self._trained: list[list[int]] = []
@@ -73,17 +78,17 @@ class Cadence(Windowed):
         report = self.take_report()
         report.steps, report.ranges = len(self._trained), self.uncommitted()
         own, buffers = self.replica.vector(), self.replica.copy_buffers()
-        travelling = self.group.submit(partial(self._average, self.group, report, self.base, own, buffers))
-        yield from self.meanwhile(travelling)
+        in_flight = self.group.submit(partial(self._average, self.group, report, self.base, own, buffers))
+        yield from self.while_averaging(in_flight)
         with self.waiting.running():
-            average = self.group.view.wait(travelling)
+            average = self.group.view.wait(in_flight)
         self._adopt(average)
         del self._trained[: report.steps]
         self.commit(average.reports)
         return average.reports
 
-    def meanwhile(self, travelling: Future[Average]) -> Iterator[Batch]:
-        """What the rank does while the average travels."""
+    def while_averaging(self, in_flight: Future[Average]) -> Iterator[Batch]:
+        """Yield the batches to train on while the average is in flight."""
         yield from ()
 
     def follow(self, average: Average) -> None:
@@ -93,7 +98,7 @@ class Cadence(Windowed):
     def _average(
         self, group: Group, report: Report, base: Tensor, own: Tensor, buffers: list[Tensor]
     ) -> Average:
-        """Runs on the group's thread, and changes nothing."""
+        """Compute the consensus on the group's thread, changing no state."""
         reports = share_reports(group, report)
         began_s = time.perf_counter()
         weight = balancer.consensus_weights([each.steps for each in reports], self.spec.gamma)[group.index]
@@ -113,12 +118,12 @@ class Cadence(Windowed):
 
 
 class Async(Cadence):
-    """The steps taken while an average travels are the first of the next window."""
+    """Trains on while an average is in flight. Those steps are the first of the next window."""
 
     divergence_limit = balancer.BLENDED_DIVERGENCE_LIMIT
 
     def follow(self, average: Average) -> None:
-        """`W = (1 - a) W + a consensus`, for the W that was sent.
+        """Blend towards the consensus: `W = (1 - a) W + a consensus`, for the W that was sent.
 
         Steps taken since are kept whole, or their samples would count for less. So is the outer optimizer's
         own move, or the next window would vote to undo it.
@@ -128,8 +133,8 @@ class Async(Cadence):
         self.replica.assign(blended.add_(self.base - average.consensus))
         self.feedback.commit(average.left_out, share=alpha)
 
-    def meanwhile(self, travelling: Future[Average]) -> Iterator[Batch]:
-        if self.progress.ledger.available:
+    def while_averaging(self, in_flight: Future[Average]) -> Iterator[Batch]:
+        if self.progress.tracker.available:
             limit = math.inf if self.spec.max_overshoot is None else self.spec.max_overshoot
             window = self.ahead = self.plan()
-            yield from self.work(window, lambda: window.steps_taken < limit and not travelling.done())
+            yield from self.work(window, lambda: window.steps_taken < limit and not in_flight.done())

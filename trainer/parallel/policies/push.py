@@ -16,7 +16,7 @@ from .windows import Windowed
 
 
 def _load_server(group: Group, parameters: Tensor, version: int) -> None:
-    """Each generation has a new server, so updates that rank 0 never committed go with the old one."""
+    """Load rank 0's parameters into this generation's new server, which drops uncommitted updates."""
     payload = EXACT.encode(parameters.clone()) if group.rank == 0 else None
     group.request("load", payload, length=len(parameters), version=version)
 
@@ -31,7 +31,7 @@ class SyncPush(Sync):
         _load_server(group, self.replica.vector(), self.progress.version)
 
     def _send(self, start: int, end: int) -> None:
-        """The server can clip and step only on a whole gradient, so no bucket leaves early."""
+        """Send no bucket early: the server can clip and step only on a whole gradient."""
 
     def _update(self) -> None:
         weight, spec = self.gradients.weight, self.spec

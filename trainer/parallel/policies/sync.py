@@ -44,11 +44,11 @@ class Sync(Policy):
         steps = self._round_steps
         if every := self.spec.eval_every:
             steps = min(steps, every - progress.step % every)
-        upcoming = progress.ledger.peek((steps + _STEPS_READ_AHEAD) * size)
+        upcoming = progress.tracker.peek((steps + _STEPS_READ_AHEAD) * size)
         shares = [self._share_of(upcoming[start : start + size]) for start in range(0, len(upcoming), size)]
-        self.feed.expect(progress.epoch, (position for share in shares for position in share))
+        self.loader.expect(progress.epoch, (position for share in shares for position in share))
         for share in shares[:steps]:
-            yield from self._step(share, progress.ledger.lend(size))
+            yield from self._step(share, progress.tracker.lend(size))
         reports = share_reports(self.group, self._timed_report())
         self.settle_buffers(reports)
         progress.record_times({report.rank: report.times_s for report in reports})
@@ -77,7 +77,7 @@ class Sync(Policy):
         with self.computing.running():
             self.replica.schedule(self.progress.step)
             self.gradients.begin()
-            self._travelling: list[tuple[int, Future[Tensor | None]]] = []
+            self._in_flight: list[tuple[int, Future[Tensor | None]]] = []
             # A fast rank's share may be more than its memory holds at once.
             passes = -(-len(share) // (self.spec.max_batch_size or 2 * self.spec.batch_size))
             for number in range(passes):
@@ -85,7 +85,7 @@ class Sync(Policy):
                 yield self.batch(share[number::passes])
             self.gradients.flush()
         self._update()
-        self.progress.ledger.commit(as_ranges(global_batch))
+        self.progress.tracker.commit(as_ranges(global_batch))
         self.progress.version += 1
         self.report.steps += bool(share)
         self.report.compute_s += self.computing.take()
@@ -97,11 +97,11 @@ class Sync(Policy):
             bucket = flat[start:] if end == self.replica.length else flat[start:end]
             future = group.submit(partial(_sum_in_place, group, bucket))
         else:
-            if not self._travelling:
+            if not self._in_flight:
                 weight = torch.tensor([self.gradients.weight], device=flat.device)
                 self._total_weight = group.submit(partial(group.sum_exactly, weight))
             future = group.submit(partial(self._compress, group, flat[start:end], start, self._total_weight))
-        self._travelling.append((start, future))
+        self._in_flight.append((start, future))
 
     def _compress(self, group: Group, bucket: Tensor, start: int, weight: Future[Tensor]) -> Tensor | None:
         # Scaled first: an error kept in units of the sum would be blown up by a short last batch.
@@ -111,7 +111,7 @@ class Sync(Policy):
 
     def _update(self) -> None:
         with self.waiting.running():
-            left_out = [(start, self.group.view.wait(future)) for start, future in self._travelling]
+            left_out = [(start, self.group.view.wait(future)) for start, future in self._in_flight]
         with self.computing.running():
             used = None
             if self.feedback.error is None:
@@ -124,7 +124,7 @@ class Sync(Policy):
 
 
 def _sum_in_place(group: Group, bucket: Tensor) -> Tensor | None:
-    """Returns what was left out, which is nothing."""
+    """Sum a bucket over the ranks in place. Return None, as no compression error is left."""
     total = group.sum_exactly(bucket)
     if total.data_ptr() != bucket.data_ptr():
         bucket.copy_(total)

@@ -13,7 +13,7 @@ from typing import Any
 from gpufleet.ddp_spec import DdpSpec
 
 from .. import balancer
-from ..dataloader import Feed
+from ..dataloader import BatchLoader
 from ..net.group import Group
 from ..progress import Progress
 from ..replica import Replica
@@ -32,19 +32,24 @@ class Window:
 
 
 class Windowed(Policy):
-    """`base` is the committed parameters, from which the replica moves away during a window."""
+    """A policy whose replica moves away from `base`, the committed parameters, during a window."""
 
     divergence_limit = balancer.DIVERGENCE_LIMIT
 
     def __init__(
-        self, spec: DdpSpec, replica: Replica, feed: Feed, progress: Progress, stamp: Callable[[Report], None]
+        self,
+        spec: DdpSpec,
+        replica: Replica,
+        loader: BatchLoader,
+        progress: Progress,
+        stamp: Callable[[Report], None],
     ) -> None:
-        super().__init__(spec, replica, feed, progress, stamp)
+        super().__init__(spec, replica, loader, progress, stamp)
         self.base = replica.vector()
 
     @abstractmethod
     def train_on(self, positions: list[int]) -> Iterator[Batch]:
-        """One step."""
+        """Take one step on the samples at these positions."""
 
     def join(self, group: Group) -> None:
         super().join(group)
@@ -72,17 +77,17 @@ class Windowed(Policy):
         self.replica.assign(self.base)
 
     def plan(self) -> Window:
-        """Lends every rank its part of the next window, and returns this rank's."""
-        progress, ledger, size = self.progress, self.progress.ledger, self.spec.batch_size
+        """Lend every rank its part of the next window, and return this rank's."""
+        progress, tracker, size = self.progress, self.progress.tracker, self.spec.batch_size
         counts = self._counts()
-        total = min(ledger.available, sum(counts) * size)
+        total = min(tracker.available, sum(counts) * size)
         # An epoch's last window is shared out by the sample, or a slow rank's one batch could outlast it.
         shares = [count * size for count in counts]
         if total < sum(shares):
             shares = balancer.apportion(total, counts, least=min(2, size))
-        before = ledger.length - ledger.available
-        mine = [ledger.lend(share) for share in shares][self.group.index]
-        self.feed.expect(progress.epoch, mine)
+        before = tracker.length - tracker.available
+        mine = [tracker.lend(share) for share in shares][self.group.index]
+        self.loader.expect(progress.epoch, mine)
         self._windows += 1
         steps = math.ceil(len(mine) / size)
         edges = [len(mine) * step // steps for step in range(steps)] + [len(mine)]
@@ -95,7 +100,7 @@ class Windowed(Policy):
     def _counts(self) -> list[int]:
         progress, members = self.progress, self.group.members
         counts = balancer.step_counts(
-            progress.pace.anchor, progress.speeds(members), self.spec.max_batch_diff
+            progress.tuning.anchor, progress.speeds(members), self.spec.max_batch_diff
         )
         if not self.spec.balance or len(members) == 1:
             return counts
@@ -106,11 +111,11 @@ class Windowed(Policy):
         ]
 
     def work(self, window: Window, goes_on: Callable[[], bool] = lambda: True) -> Iterator[Batch]:
-        """A request to stop cuts the window short, so that the checkpoint need not wait for its end."""
-        while window.batches and goes_on() and not self.group.link.stopping:
+        """Train on the window's batches. A stop request ends it early, so the checkpoint need not wait."""
+        while window.batches and goes_on() and not self.group.client.stopping:
             self.group.view.check()
             if lead := self.spec.max_batch_diff:
-                self._pace(
+                self._wait_for_peers(
                     [window.number, window.steps_taken], [window.number, window.steps_taken + 1 - lead]
                 )
             positions, schedule_step = window.batches.popleft()
@@ -126,22 +131,24 @@ class Windowed(Policy):
     def finish(self, window: Window) -> Iterator[Batch]:
         yield from self.work(window)
         if self.spec.max_batch_diff:
-            self._pace([window.number + 1, 0], [0, 0])
+            self._wait_for_peers([window.number + 1, 0], [0, 0])
 
-    def _pace(self, reached: list[int], needs: list[int]) -> None:
-        """Waits until every rank has got as far as `needs`. Both are a window and the steps taken in it."""
+    def _wait_for_peers(self, reached: list[int], needs: list[int]) -> None:
+        """Wait until every rank has got as far as `needs`. Both are a window and the steps taken in it."""
         self.group.request("pace", reached=reached, needs=needs if needs[1] > 0 else [0, 0])
 
     def commit(self, reports: list[Report]) -> None:
-        """Enters the window in the ledger, and tunes the next one."""
+        """Commit the window's samples, and tune the next window."""
         progress = self.progress
-        progress.ledger.commit(span for report in reports for span in report.ranges)
+        progress.tracker.commit(span for report in reports for span in report.ranges)
         progress.version += 1
         progress.record_times({report.rank: report.times_s for report in reports})
         if divergences := [report.divergence for report in reports if report.divergence is not None]:
-            progress.pace = balancer.guarded(progress.pace, max(divergences), self.divergence_limit)
+            progress.tuning = balancer.with_divergence(
+                progress.tuning, max(divergences), self.divergence_limit
+            )
         slowest_s = max((fmean(times) for times in progress.times_s.values() if times), default=0)
         average_s = min((report.average_s for report in reports if report.average_s is not None), default=0)
-        progress.pace = balancer.retuned(
-            progress.pace, slowest_s, average_s, reports[0].lr, self.spec.max_anchor
+        progress.tuning = balancer.retuned(
+            progress.tuning, slowest_s, average_s, reports[0].lr, self.spec.max_anchor
         )
