@@ -1,6 +1,7 @@
-"""gpufleet as users install it: outside the checkout, from a wheel or a git URL."""
+"""gpufleet as users install it: outside the checkout, from a wheel, a git URL or an editable clone."""
 
 import json
+import os
 import re
 import shutil
 import site
@@ -15,6 +16,7 @@ from tests.support.programs import program
 from tests.support.tiny import save_tiny_model
 
 CHECKOUT = Path(__file__).parents[2]
+OUR_PACKAGES = ("fleet", "scheduler", "trainer", "worker")
 
 
 def run(*argv, **options):
@@ -37,7 +39,8 @@ def sources(tmp_path_factory):
     for words in (["init"], ["add", "."], [*author, "commit", "-m", "all"]):
         run(git, *words, cwd=folder / "repo")
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "repo")
-    return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{(folder / 'repo').as_uri()}"}
+    wheel, repo = next(folder.glob("*.whl")), folder / "repo"
+    return {"wheel": wheel.as_uri(), "git": f"git+{repo.as_uri()}", "editable": repo}
 
 
 @pytest.fixture
@@ -53,6 +56,25 @@ def test_the_base_install_is_a_client_without_django_or_torch(sources, venv):
     assert "submit" in run(venv / "bin" / "gpufleet", "--help")
     refused = subprocess.run([venv / "bin" / "gpufleet", "up"], capture_output=True, text=True)
     assert 'pip install ".[all]"' in refused.stderr
+
+
+@pytest.mark.parametrize("source", ["wheel", "editable"])
+def test_a_jobs_own_folders_win_its_imports_and_hide_none_of_our_programs(sources, source, venv, tmp_path):
+    pip(venv, "install", "--no-deps", "--no-compile", *["-e"] * (source == "editable"), sources[source])
+    (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
+    python, code = venv / "bin" / "python", tmp_path / "code"
+    for name in OUR_PACKAGES:
+        (code / name).mkdir(parents=True)
+        (code / name / "loop.py").write_text(f"print('own {name}')")
+    (code / "main.py").write_text("import gpufleet, " + ", ".join(f"{name}.loop" for name in OUR_PACKAGES))
+    assert run(python, code / "main.py").splitlines() == [f"own {name}" for name in OUR_PACKAGES]
+    assert run(python, "-m", "trainer.loop", cwd=code) == "own trainer\n"
+
+    # As for a job whose environment is a pyproject.toml.
+    on_path = os.environ | {"PYTHONPATH": str(code)}
+    assert run(python, "-P", "-m", "trainer.loop", env=on_path) == "own trainer\n"
+    assert "replay" in run(python, "-P", "-m", "scheduler.sim", "--help", env=on_path)
+    run(python, "-c", "import fleet.core, scheduler.sim, trainer.errors, worker.supervisor", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
