@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from gpufleet import textfiles
+from gpufleet import tables, textfiles
 from gpufleet.datasets import jsonrows
 from gpufleet.datasets.examples import Shapes
 from gpufleet.datasets.lines import MAX_ROW_CHARS, Place, Rows, lines, undecodable
@@ -22,8 +22,6 @@ __all__ = ["BadGzipFile", "NeedsPyarrow", "format_by_name", "rows"]
 
 # Other formats show in a file's content. These two can be mistaken for each other.
 _BY_SUFFIX = {".txt": "text", ".md": "text", ".csv": "csv", ".tsv": "csv"}
-HEADER_WITHIN_LINES = 50
-_DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"
 
 
@@ -42,7 +40,7 @@ def rows(path: Path, file_format: str, shapes: Shapes, name: str) -> Rows:
     if magic == b"PAR1" or file_format == "parquet":
         yield from _parquet_rows(path)
         return
-    if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+    if magic in tables.WORKBOOK_SIGNATURES:
         raise InvalidInput(("", "the file is a workbook or a zip; save it as CSV, or unpack it"))
     with gzip.open(path) if magic.startswith(b"\x1f\x8b") else path.open("rb") as raw:
         encoding = json.detect_encoding(raw.read(4))
@@ -62,13 +60,14 @@ def rows(path: Path, file_format: str, shapes: Shapes, name: str) -> Rows:
 
 def _format_of(head: str, shapes: Shapes, name: str) -> str:
     """Choose the format. Rows that are malformed must be refused as rows, and not learned as prose."""
-    first_lines = head.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]
+    first_lines = tables.first_lines(head)
     named, header = format_by_name(name), _header(head, shapes)
     opens_as_json = re.match(r'\s*(\{|\[\s*([\[{"\]]|$))', head)
     if named == "text":  # Rows are often saved as .txt, by Excel for one.
         if re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:', head):
             return "json"
-        return "csv" if header and len(header[2]) > 1 and _is_table(first_lines, header[1]) else "text"
+        is_table = header and len(header.cells) > 1 and _is_table(first_lines, header.delimiter)
+        return "csv" if is_table else "text"
     if opens_as_json or re.search(r"\.(nd)?jsonl?(\.gz)?$", name, re.IGNORECASE):
         return "json"
     if header or named == "csv":
@@ -76,7 +75,8 @@ def _format_of(head: str, shapes: Shapes, name: str) -> str:
     if any(re.match(r'[\s\[]*\{\s*("|$)', line) for line in first_lines):  # Under a title or a comment.
         return "json"
     has_one_column = re.match(r'\s*"?[^\W\d]\w{0,40}"?\n[^\n]', head)
-    return "csv" if has_one_column or any(_is_table(first_lines, one) for one in _DELIMITERS) else "text"
+    is_table = has_one_column or any(_is_table(first_lines, one) for one in tables.DELIMITERS)
+    return "csv" if is_table else "text"
 
 
 def _is_table(first_lines: list[str], delimiter: str) -> bool:
@@ -92,57 +92,42 @@ def _is_table(first_lines: list[str], delimiter: str) -> bool:
 
 
 def _first_rows(text: str, delimiter: str) -> list[list[str]]:
-    found = [row for row in _cells(text, delimiter) if any(row)][:10]
+    found = [row for row in tables.split_rows(text, delimiter) if any(row)][:10]
     while len(found) > 2 and len(found[0]) == 1:
         del found[0]  # A title.
     return found
 
 
-def _cells(text: str, delimiter: str) -> list[list[str]]:
-    try:
-        return list(csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return []
-
-
-def _header(head: str, shapes: Shapes) -> tuple[int, str, list[str]] | None:
-    """The header's line number, the delimiter, and the header's cells."""
-    for number, line in enumerate(head.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES], start=1):
-        for delimiter in _DELIMITERS:
-            for cells in _cells(line, delimiter):
-                if shapes.fit(cells):
-                    return number, delimiter if len(cells) > 1 else _ONE_COLUMN, cells
-    return None
+def _header(head: str, shapes: Shapes) -> tables.Header | None:
+    return tables.find_header(head, lambda header: shapes.fit(header.cells))
 
 
 def _table_rows(file: IO[str], head: str, shapes: Shapes) -> Rows:
-    found = _header(head, shapes)
-    if found is None:
+    header = _header(head, shapes)
+    if header is None:
         first = head.strip().partition("\n")[0]
-        cells = max(
-            (row for delimiter in _DELIMITERS for row in _cells(first, delimiter)), key=len, default=[]
-        )
+        splits = (row for delimiter in tables.DELIMITERS for row in tables.split_rows(first, delimiter))
+        cells = max(splits, key=len, default=[])
         line = head.count("\n", 0, head.find(first)) + 1
         problem = f"the header {shapes.missing(cells)}. For prose, set adapter.format to text"
         raise InvalidInput((f"line {line}", problem))
-    header_line, delimiter, header = found
-    keys = [textfiles.plain_key(cell) for cell in header]
-    if twice := next((key for key in keys if key and keys.count(key) > 1), None):
-        raise InvalidInput((f"line {header_line}", f"the column {twice} stands twice; keep one"))
+    keys = [textfiles.plain_key(cell) for cell in header.cells]
+    tables.refuse_repeated_columns(keys, f"line {header.line}")
+    delimiter = header.delimiter if len(keys) > 1 else _ONE_COLUMN
     csv.field_size_limit(MAX_ROW_CHARS)
     # Where the header has spaces around its names, those around the cells aren't meant either.
-    padded = any(cell != cell.strip() for cell in head.split("\n")[header_line - 1].split(delimiter))
-    body = islice((line for _, line in lines(file)), header_line, None)
+    padded = any(cell != cell.strip() for cell in header.text.split(delimiter))
+    body = islice((line for _, line in lines(file)), header.line, None)
     reader = csv.reader(body, delimiter=delimiter, strict=not padded, skipinitialspace=padded)
     while True:
-        where = Place(header_line + reader.line_num + 1)
+        where = Place(header.line + reader.line_num + 1)
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            raise InvalidInput((str(where), f"is not valid CSV ({error}); check its quotes")) from None
-        if any(cell.strip() for cell in cells) and cells != header:
+            raise tables.invalid_csv(str(where), error) from None
+        if any(cell.strip() for cell in cells) and cells != header.cells:
             yield where, undecodable("".join(cells)) or _table_row(keys, cells, padded)
 
 
@@ -154,7 +139,7 @@ def _table_row(keys: list[str], cells: list[str], padded: bool) -> object:
 
 
 def _text_rows(file: IO[str], head: str) -> Rows:
-    """An example for each paragraph if blank lines part them, and else for each line."""
+    """Yield an example for each paragraph if blank lines part them, and else for each line."""
     if "\0" in head:
         raise InvalidInput(("", "the file is not text; give JSON Lines, JSON, CSV, Parquet or plain text"))
     by_paragraph = re.search(r"\n[ \t]*\n", head.strip())
@@ -192,7 +177,7 @@ def _parquet_rows(path: Path) -> Rows:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object in a column the keys of all the others, as nulls."""
+    """Drop the null keys that Parquet gives each object in a column, for the keys of the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -4,12 +4,13 @@ import csv
 import io
 import re
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from pydantic import ValidationError
 
 from fleet.inventory.import_export.schema import CardEntry, NodeEntry
-from gpufleet import textfiles
+from gpufleet import tables, textfiles
 from gpufleet.errors import InvalidInput, UserError
 from gpufleet.units import MIB
 
@@ -33,6 +34,7 @@ _CARD_COLUMNS = {
 _NOTED = ("transport", "user")
 _COLUMNS = {*NodeEntry.model_fields, *_CARD_COLUMNS, *_NOTED, "gpu_uuids"}
 _EMPTY = ("", "-", "n/a", "na", "#n/a", "null", "nan", "\u2014")
+_YAML_OR_JSON = re.compile(r"""\A\s*[\[{]|^["']?nodes["']?\s*:""", re.IGNORECASE | re.MULTILINE)
 
 _Rows = list[tuple[str, Any]]
 
@@ -45,10 +47,10 @@ class Inventory:
 
 
 def read_inventory(raw: bytes) -> Inventory:
-    """Raises `InvalidInput` with every problem, each by row or node."""
+    """Parse an inventory file, or raise `InvalidInput` with every problem, each by row or node."""
     if len(raw) > MAX_BYTES:
         raise InvalidInput(("file", "is over 4 MiB; split it"))
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    if raw.startswith(tables.WORKBOOK_SIGNATURES):
         raise InvalidInput(("file", "is a workbook; save it as CSV"))
     inventory = Inventory()
     try:
@@ -58,8 +60,8 @@ def read_inventory(raw: bytes) -> Inventory:
         inventory.notes.append(
             "The file is not UTF-8, so it was read as Windows-1252. Check its accented letters."
         )
-    rows = _table_rows(text, inventory.notes)
-    rows = _document_rows(text) if rows is None else rows
+    header = None if _YAML_OR_JSON.search(text) else tables.find_header(text, _is_header, most_chars=5000)
+    rows = _table_rows(text, header, inventory.notes) if header else _document_rows(text)
     if not rows:
         raise InvalidInput(("file", "has no nodes; list at least one"))
     if len(rows) > MAX_NODES:
@@ -78,64 +80,50 @@ def read_inventory(raw: bytes) -> Inventory:
 
 
 def _key(text: object) -> str:
-    """`RAM (MB)` is `ram_mb`."""
+    """Normalise a column's name, so that `RAM (MB)` is `ram_mb`."""
     key = textfiles.plain_key(re.sub(r"[()\[\]]", " ", str(text))).replace("_mib", "_mb")
     return _ALIASES.get(key, key)
 
 
-def _table_rows(text: str, notes: list[str]) -> _Rows | None:
-    """None if the text is not a table: a table has a header with `name` in its first lines."""
-    if re.match(r"\s*[\[{]", text) or re.search(
-        r"""^["']?nodes["']?\s*:""", text, re.IGNORECASE | re.MULTILINE
-    ):
-        return None
-    lines = text.split("\n")
-    for skipped, line in enumerate(lines[:50]):
-        for delimiter in ",;\t|":
-            header = [
-                _key(cell)
-                for cell in next(
-                    csv.reader([line[:5000].replace("\0", "")], delimiter=delimiter, skipinitialspace=True),
-                    [],
-                )
-            ]
-            known = [key for key in header if key in _COLUMNS]
-            if "name" in header and (len(known) > 1 or not any(other in line for other in ",;\t|")):
-                return _rows_under(header, "\n".join(lines[skipped + 1 :]), delimiter, skipped + 1, notes)
-    return None
+def _keys_of(header: tables.Header) -> list[str]:
+    return [_key(cell.replace("\0", "")) for cell in header.cells]
 
 
-def _rows_under(header: list[str], text: str, delimiter: str, header_row: int, notes: list[str]) -> _Rows:
-    if twice := next((key for key in header if key and header.count(key) > 1), None):
-        raise InvalidInput((f"row {header_row}", f"the column {twice} stands twice; keep one"))
-    for key in header:
-        if key and key not in _COLUMNS:
-            advice = NodeEntry.advice_for(key) if key not in ("vram", "vram_gb") else "did you mean vram_mb?"
-            if advice.startswith("did you mean") and len(key) > 2:
-                raise InvalidInput(
-                    (f"row {header_row}", f"{key!r:.60} is an unknown column; {advice} Rename or remove it")
-                )
-            notes.append(f"The column {key!r:.60} is not one of ours, and was left out.")
+def _is_header(header: tables.Header) -> bool:
+    """Tell whether a line has `name` beside another of our columns, or is that one column alone."""
+    known = [key for key in _keys_of(header) if key in _COLUMNS]
+    return "name" in known and (len(known) > 1 or set(tables.DELIMITERS).isdisjoint(header.text))
+
+
+def _check_columns(keys: list[str], where: str, notes: list[str]) -> None:
+    """Refuse a repeated or misspelt column, and note any other that is unknown."""
+    tables.refuse_repeated_columns(keys, where)
+    for key in (key for key in keys if key and key not in _COLUMNS):
+        advice = NodeEntry.advice_for(key) if key not in ("vram", "vram_gb") else "did you mean vram_mb?"
+        if advice.startswith("did you mean") and len(key) > 2:
+            raise InvalidInput((where, f"{key!r:.60} is an unknown column; {advice} Rename or remove it"))
+        notes.append(f"The column {key!r:.60} is not one of ours, and was left out.")
+
+
+def _table_rows(text: str, header: tables.Header, notes: list[str]) -> _Rows:
+    keys = _keys_of(header)
+    _check_columns(keys, f"row {header.line}", notes)
     rows: _Rows = []
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    body = islice(io.StringIO(text), header.line, None)
+    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     try:
-        for number, raw_cells in enumerate(reader, start=header_row + 1):
+        for number, raw_cells in enumerate(reader, start=header.line + 1):
             cells = [_cell(cell) for cell in raw_cells]
-            if not any(cells) or cells[0].startswith("#") or [_key(cell) for cell in cells] == header:
+            if not any(cells) or cells[0].startswith("#") or [_key(cell) for cell in cells] == keys:
                 continue
-            row = {
-                key: cell
-                for key, cell in zip(header, cells, strict=False)
-                if key in _COLUMNS and cell.lower() not in _EMPTY
-            }
+            pairs = zip(keys, cells, strict=False)
+            row = {key: cell for key, cell in pairs if key in _COLUMNS and cell.lower() not in _EMPTY}
             if row.get("name", "").lower().rstrip(":") in ("total", "totals", "sum"):
                 notes.append(f"Row {number} is a row of totals, and was left out.")
                 continue
-            rows.append((f"row {number}", _TooWide() if any(cells[len(header) :]) else row))
+            rows.append((f"row {number}", _TooWide() if any(cells[len(keys) :]) else row))
     except csv.Error as error:
-        raise InvalidInput(
-            (f"row {header_row + reader.line_num}", f"is not valid CSV ({error}); check its quotes")
-        ) from None
+        raise tables.invalid_csv(f"row {header.line + reader.line_num}", error) from None
     return rows
 
 
@@ -172,14 +160,8 @@ def _document_rows(text: str) -> _Rows:
             # In a cluster file, a node runs one job at a time unless it says otherwise.
             row["max_adapters"] = row.get("max_adapters", 1)
         name = row.get("name")
-        rows.append(
-            (
-                f"node {number} ({name!a:.70})".replace("'", "")
-                if isinstance(name, str)
-                else f"node {number}",
-                row,
-            )
-        )
+        label = f" ({name!a:.70})".replace("'", "") if isinstance(name, str) else ""
+        rows.append((f"node {number}{label}", row))
     return rows
 
 
@@ -206,11 +188,9 @@ def _entry(row: Any) -> NodeEntry:
 
 
 def _card_keys(card: Any) -> Any:
-    return (
-        {_CARD_COLUMNS.get(_key(key), _key(key)): value for key, value in card.items()}
-        if isinstance(card, dict)
-        else card
-    )
+    if not isinstance(card, dict):
+        return card
+    return {_CARD_COLUMNS.get(_key(key), _key(key)): value for key, value in card.items()}
 
 
 def _expand_cards(row: dict[str, Any]) -> None:
