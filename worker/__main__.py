@@ -1,4 +1,4 @@
-"""Started by `gpufleet worker`, which passes its options as JSON in the environment, out of `ps`'s sight."""
+"""The worker's entry point. `gpufleet worker` passes it options in the environment, out of `ps`'s sight."""
 
 import json
 import logging
@@ -13,9 +13,9 @@ from gpufleet.files import lock_home
 from worker import systemd
 from worker.agent import Agent, Refused
 from worker.client import Server, enrol
-from worker.context import Site
+from worker.context import Context
 from worker.devices.nvidia import mps
-from worker.devices.simulated import parse_cards
+from worker.devices.selection import choose_provider
 from worker.environments import setup
 from worker.host import containment
 from worker.host.accounts import check_accounts
@@ -29,7 +29,7 @@ log = logging.getLogger("worker")
 def start(options: dict[str, Any]) -> None:
     home = Path(options["home"]).expanduser().resolve()
     settings = Settings.load(home, options["settings"])
-    pretend = parse_cards(settings.simulate, settings.name) if settings.simulate else None
+    devices = choose_provider(home, settings)
     logging.basicConfig(format=f"%(asctime)s {settings.name}: %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.WARNING if options.get("quiet") else logging.INFO)
     lock_home(home, "worker")
@@ -44,24 +44,17 @@ def start(options: dict[str, Any]) -> None:
     if unit := options.get("write_unit"):
         return systemd.write_unit(home, unit)
     if options.get("parent_pipe") is not None:
-        threading.Thread(target=_leave_with_parent, args=[options["parent_pipe"]], daemon=True).start()
+        threading.Thread(target=_exit_with_parent, args=[options["parent_pipe"]], daemon=True).start()
     cgroups = containment.find_parents() if settings.cgroups else None
-    agent = Agent(
-        Site(
-            home,
-            settings,
-            Server(connection, home),
-            Host(home, settings.cpus, settings.ram, pretend),
-            cgroups,
-        )
-    )
-    hello = agent.connect()
+    host = Host(home, devices, settings.cpus, settings.ram)
+    agent = Agent(Context(home, settings, Server(connection, home), host, cgroups))
+    first_reply = agent.connect()
     log.info("Online at %s. Limits are enforced by %s.", connection.url, containment.describe(cgroups))
     threading.Thread(target=_keep_syncing, args=[agent], name="sync", daemon=True).start()
     threading.Thread(
         target=setup.keep_expiring, args=[home, settings.keep_caches], name="expiry", daemon=True
     ).start()
-    run_celery(agent, hello)
+    run_celery(agent, first_reply)
     return log.info("Stopped. Running jobs go on, and are picked up at the next start.")
 
 
@@ -72,8 +65,8 @@ def _keep_syncing(agent: Agent) -> None:
         _fail(error)
 
 
-def _leave_with_parent(pipe: int) -> None:
-    """A worker that `gpufleet up` started ends with it, however that ends."""
+def _exit_with_parent(pipe: int) -> None:
+    """End this worker when `gpufleet up`, which holds the pipe's other end, is gone."""
     os.read(pipe, 1)
     os._exit(0)
 

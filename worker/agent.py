@@ -1,4 +1,4 @@
-"""The sync loop: say what this host has and does, then make it match the server's answer."""
+"""The sync loop: report this host's state to the server, then make the host match the reply."""
 
 import importlib.util
 import logging
@@ -13,7 +13,7 @@ from gpufleet import trainer_versions, wire
 from gpufleet.connection import ApiError, Unreachable
 from gpufleet.errors import UserError
 from gpufleet.states import LaunchState
-from worker.context import Site
+from worker.context import Context
 from worker.devices import vram
 from worker.environments import containers
 from worker.host import containment, model_cache
@@ -33,32 +33,32 @@ class Refused(UserError):
 
 
 class Agent:
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        self._folder = site.home / "launches"
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._folder = context.home / "launches"
         self._folder.mkdir(mode=0o711, exist_ok=True)
         self._lock = threading.Lock()
         self._launches = {
-            UUID(path.name): Launch(site, UUID(path.name), LaunchFolder(path))
+            UUID(path.name): Launch(context, UUID(path.name), LaunchFolder(path))
             for path in self._folder.glob("????????-????-????-????-????????????")
         }
         self._wanted: dict[UUID, wire.Wanted] = {}
         self._interval_s, self._least_gap_s = RETRY_S, 0.0
-        self._facts_told: wire.HostFacts | None = None
-        self._trouble = ""
-        self._estimator = Estimator(site.settings, on_answer=site.news.set)
+        self._facts_sent: wire.HostFacts | None = None
+        self._last_error = ""
+        self._estimator = Estimator(context.settings, on_answer=context.wake.set)
         self._facts_due_s = 0.0
-        self._told = status_reports.fingerprint([])
+        self._fingerprint_sent = status_reports.fingerprint([])
         self._facts = self._read_facts()
 
     def connect(self) -> wire.SyncReply:
-        """Nothing is touched until the server has accepted this worker as the node that it claims to be."""
+        """Wait until the server accepts this worker as its node, then resume the launches on disk."""
         while (reply := self._try_sync(act=False)) is None:
             time.sleep(RETRY_S)
         self._facts = self._read_facts()
         for launch in self._snapshot():
             launch.begin()
-        staging.remove_tree(self.site.home / "trash")
+        staging.remove_tree(self.context.home / "trash")
         return reply
 
     def run(self) -> None:
@@ -66,7 +66,7 @@ class Agent:
             self._wait(RETRY_S if self._try_sync() is None else self._interval_s)
 
     def launch(self, launch_id: UUID) -> None:
-        """Safe to repeat: the folder is made once, and the server gives a launch to one folder alone."""
+        """Start a launch, unless it is known here. The server gives a launch to only one folder."""
         with self._lock:
             if launch_id in self._launches:
                 return
@@ -76,7 +76,7 @@ class Agent:
             except OSError as error:
                 log.warning("Can't take up launch %s: %s", launch_id, error)
                 return
-            launch = self._launches[launch_id] = Launch(self.site, launch_id, LaunchFolder(path))
+            launch = self._launches[launch_id] = Launch(self.context, launch_id, LaunchFolder(path))
         launch.begin()
 
     def _snapshot(self) -> list[Launch]:
@@ -86,11 +86,11 @@ class Agent:
     def _wait(self, interval_s: float) -> None:
         deadline = time.monotonic() + interval_s
         while (left_s := deadline - time.monotonic()) > 0:
-            if self.site.news.wait(min(left_s, OUTPUT_POLL_S if self._launches else RETRY_S)):
+            if self.context.wake.wait(min(left_s, OUTPUT_POLL_S if self._launches else RETRY_S)):
                 return
             (states, sizes), waited_s = status_reports.fingerprint(self._snapshot()), interval_s - left_s
-            has_output = sizes != self._told[1] and waited_s + OUTPUT_POLL_S >= self._least_gap_s
-            if not self._trouble and (has_output or states != self._told[0]):
+            has_output = sizes != self._fingerprint_sent[1] and waited_s + OUTPUT_POLL_S >= self._least_gap_s
+            if not self._last_error and (has_output or states != self._fingerprint_sent[0]):
                 return
 
     def _try_sync(self, act: bool = True) -> wire.SyncReply | None:
@@ -99,21 +99,21 @@ class Agent:
         except Exception as error:
             if isinstance(error, ApiError) and error.status in (401, 403):
                 raise Refused(str(error)) from None
-            if str(error) != self._trouble:
+            if str(error) != self._last_error:
                 expected = isinstance(error, ApiError | Unreachable)
                 log.warning("%s Jobs keep running; trying again.", error, exc_info=not expected)
-            self._trouble = str(error) or repr(error)
+            self._last_error = str(error) or repr(error)
             return None
-        if self._trouble:
+        if self._last_error:
             log.info("In contact with the server again.")
-            self._trouble = ""
+            self._last_error = ""
         return reply
 
     def _sync(self, act: bool) -> wire.SyncReply:
-        self.site.news.clear()
+        self.context.wake.clear()
         launches = self._snapshot()
-        self._told = status_reports.fingerprint(launches)
-        told = status_reports.report_all(launches, self._wanted) if act else []
+        self._fingerprint_sent = status_reports.fingerprint(launches)
+        reports = status_reports.report_all(launches, self._wanted) if act else []
         reading = self._read_host(launches)
         if act:
             for card in reading.cards or []:
@@ -123,42 +123,39 @@ class Agent:
             self._facts = self._read_facts()
         # The lease counts from before the request, so it ends here no later than the server thinks.
         sent_s = now_s()
-        facts, self._facts_told = None if self._facts is self._facts_told else self._facts, None
-        reply = self.site.server.sync(
-            wire.Sync(protocol=wire.PROTOCOL, facts=facts, reading=reading, launches=told, answers=answers)
+        facts, self._facts_sent = None if self._facts is self._facts_sent else self._facts, None
+        reply = self.context.server.sync(
+            wire.Sync(protocol=wire.PROTOCOL, facts=facts, reading=reading, launches=reports, answers=answers)
         )
-        self._interval_s, self._least_gap_s, self._facts_told = (
-            reply.interval_s,
-            reply.least_gap_s,
-            self._facts,
-        )
+        self._interval_s, self._least_gap_s = reply.interval_s, reply.least_gap_s
+        self._facts_sent = self._facts
         self._wanted = {wanted.id: wanted for wanted in reply.launches}
-        self._obey(launches, told, act)
+        self._apply_reply(launches, reports, act)
         self._estimator.want(reply.estimate_requests)
-        record_contact(self.site.contact_file, sent_s)
+        record_contact(self.context.contact_file, sent_s)
         return reply
 
-    def _obey(self, launches: list[Launch], told: list[wire.LaunchReport], act: bool) -> None:
+    def _apply_reply(self, launches: list[Launch], reports: list[wire.LaunchReport], act: bool) -> None:
         for launch in launches:
             if launch.id not in self._wanted:
-                launch.disown()
-        for report in told:
+                launch.discard()
+        for report in reports:
             wanted = self._wanted.get(report.id)
             if wanted is None and report.state == LaunchState.ENDED:
                 self._forget(report.id)
             elif wanted and status_reports.has_more_to_send(report, wanted):
-                self.site.news.set()
+                self.context.wake.set()
         for wanted in self._wanted.values():
             if act:
                 self.launch(wanted.id)
             if known := self._launches.get(wanted.id):
-                known.tell_of(wanted.peer_losses)
+                known.set_peer_losses(wanted.peer_losses)
                 if wanted.stop:
                     known.stop(wanted.stop)
 
     def _forget(self, launch_id: UUID) -> None:
-        """The folder goes in one step, so that a crash can't leave half a launch to be run again."""
-        trash = self.site.home / "trash" / f"{launch_id}.{time.time_ns()}"
+        """Delete a launch's folder, by a rename first, so that a crash can't leave half a launch to rerun."""
+        trash = self.context.home / "trash" / f"{launch_id}.{time.time_ns()}"
         trash.parent.mkdir(mode=0o700, exist_ok=True)
         with self._lock:
             self._launches[launch_id].folder.path.rename(trash)
@@ -169,18 +166,18 @@ class Agent:
         alive = {
             launch: process for launch in launches if not launch.ending and (process := launch.supervisor())
         }
-        return self.site.host.read(
+        return self.context.host.read(
             supervisors={process.pid: launch.id for launch, process in alive.items()},
             running={launch.id: launch.order for launch in alive if launch.order},
         )
 
     def _read_facts(self) -> wire.HostFacts:
-        settings, self._facts_due_s = self.site.settings, now_s() + FACTS_EVERY_S
+        settings, self._facts_due_s = self.context.settings, now_s() + FACTS_EVERY_S
         return wire.HostFacts(
             hostname=socket.gethostname(),
-            address=self.site.address,
+            address=self.context.address,
             version=gpufleet.__version__,
-            enforcement=containment.describe(self.site.cgroups),
+            enforcement=containment.describe(self.context.cgroups),
             can_train=all(importlib.util.find_spec(name) for name in ("torch", "transformers", "peft")),
             trainer_version=trainer_versions.CURRENT,
             containers=Path(containers.engine() or "").name,

@@ -17,7 +17,7 @@ from gpufleet.transfer import KeepTrying
 from worker.supervisor.processes import boot_id
 
 M = TypeVar("M", bound=wire.Message)
-ENROL_PATIENCE_S = 10
+ENROL_TIMEOUT_S = 10
 
 
 def _post(http: httpx2.Client, path: str, message: wire.Message, reply: type[M]) -> M:
@@ -27,7 +27,7 @@ def _post(http: httpx2.Client, path: str, message: wire.Message, reply: type[M])
 
 
 def enrol(home: Path, name: str, url: str | None, token: str | None, ca_cert: str | None) -> Connection:
-    """The node's own credential: the stored one, or a new one bought with a join token."""
+    """Return the node's own credential: the stored one, or a new one obtained with a join token."""
     path, offer_path = home / "credential.json", home / "credential.offered.json"
     stored = Connection.load(path)
     url = clean_url(url) if url else None
@@ -65,7 +65,7 @@ def _is_refused(connection: Connection) -> bool:
 
 
 def _ask_to_join(connection: Connection, enrolment: wire.Enrolment) -> None:
-    deadline = time.monotonic() + ENROL_PATIENCE_S
+    deadline = time.monotonic() + ENROL_TIMEOUT_S
     with connection.open() as http:
         while True:
             try:
@@ -91,7 +91,7 @@ class Server:
         return _post(self.http, f"/worker/launches/{launch}/claim", wire.Claim(nonce=nonce), wire.Order)
 
     def ready(self, launch: UUID) -> list[str]:
-        """Say that this part of a gang could start now. Returns the nodes that can't yet."""
+        """Report that this part of a gang could start now. Return the nodes that can't yet."""
         return _post(
             self.http, f"/worker/launches/{launch}/ready", wire.Message(), wire.Readiness
         ).waiting_for
@@ -112,7 +112,7 @@ class Server:
         _post(self.http, f"/worker/launches/{launch}/checkpoints/{area}", wire.Message(), wire.Message)
 
     def local_address(self) -> str:
-        """This host's address on the way to the server. Connecting a UDP socket sends nothing."""
+        """Return this host's address on the route to the server. A UDP connect sends nothing."""
         try:
             family, *_, target = socket.getaddrinfo(urlsplit(self.url).hostname, 9, type=socket.SOCK_DGRAM)[0]
             with socket.socket(family, socket.SOCK_DGRAM) as probe:

@@ -11,14 +11,14 @@ from worker.settings import Settings
 
 
 @dataclass(frozen=True)
-class Site:
+class Context:
     home: Path
     settings: Settings
     server: Server
     host: Host
     cgroups: Parents | None
-    news: threading.Event = field(default_factory=threading.Event)
-    """Set it to have the next sync sent at once."""
+    wake: threading.Event = field(default_factory=threading.Event)
+    """Set to have the next sync sent at once."""
 
     @property
     def contact_file(self) -> Path:

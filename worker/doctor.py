@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -11,51 +10,11 @@ from pathlib import Path
 from gpufleet.checks import Check
 from gpufleet.hostmemory import read_memory
 from gpufleet.units import MIB, show_size
-from worker.devices.nvidia.nvml import Cards, Nvml
+from worker.devices.selection import choose_provider
 from worker.host import containment
+from worker.settings import Settings
 
 LOW_DISK_MB = 5 * 1024
-_TORCH_PROBE = """
-import importlib.util, json, torch
-usable = torch.cuda.is_available() and torch.ones(2, device="cuda").sum().item() == 2
-missing = [name for name in ("transformers", "peft") if not importlib.util.find_spec(name)]
-print(json.dumps([torch.__version__, torch.version.cuda, usable, missing]))
-"""
-
-
-def check_driver(found: Cards) -> Check:
-    if found.cards is None:
-        return Check(
-            "driver", "fail", found.problem, "Reboot, or reinstall the driver, until nvidia-smi works."
-        )
-    if sick := [f"card {card.index}: {card.problem}" for card in found.cards if card.problem]:
-        return Check("driver", "fail", "; ".join(sick), "The other cards keep taking jobs meanwhile.")
-    if not found.cards:
-        return Check(
-            "driver", "warn", "No NVIDIA card was found.", "If this host has one, install its driver."
-        )
-    return Check("driver", "ok", f"{found.driver}, with {', '.join(card.type for card in found.cards)}")
-
-
-def check_torch(has_cards: bool) -> Check:
-    install = "Install gpufleet with its train extra to run adapter jobs here."
-    try:
-        probe = subprocess.run(
-            [sys.executable, "-P", "-c", _TORCH_PROBE], capture_output=True, text=True, timeout=120
-        )
-    except subprocess.TimeoutExpired:
-        return Check("torch", "fail", "torch hangs while starting CUDA.", "Check nvidia-smi, or reboot.")
-    if "No module named 'torch'" in probe.stderr:
-        return Check("torch", "warn", "torch is not installed.", install)
-    reinstall = "Install a torch build that matches this driver: see pytorch.org/get-started."
-    if probe.returncode:
-        return Check("torch", "fail", "".join(probe.stderr.strip().splitlines()[-1:]), reinstall)
-    version, cuda, usable, missing = json.loads(probe.stdout.splitlines()[-1])
-    if has_cards and not usable:
-        return Check("torch", "fail", f"torch {version} can't use this host's cards.", reinstall)
-    if missing:
-        return Check("torch", "warn", f"torch {version}, without {' and '.join(missing)}.", install)
-    return Check("torch", "ok", f"{version}, on {f'CUDA {cuda}' if usable else 'the CPU'}")
 
 
 def check_disk(home: Path) -> Check:
@@ -89,16 +48,10 @@ def check_limits() -> Check:
 
 
 def main() -> None:
-    nvml = Nvml()
-    found = nvml.read()
-    nvml.close()
-    checks = [
-        check_driver(found),
-        check_torch(bool(found.cards)),
-        check_memory(),
-        check_disk(Path(sys.argv[1])),
-        check_limits(),
-    ]
+    home = Path(sys.argv[1])
+    # With the default settings, so that the real cards are checked even where a worker simulates others.
+    devices = choose_provider(home, Settings.model_construct())
+    checks = [*devices.checks(), check_memory(), check_disk(home), check_limits()]
     print(json.dumps([asdict(check) for check in checks]))
 
 

@@ -1,4 +1,4 @@
-"""Answering the server's questions about an adapter's memory. The trainer does it, as a program."""
+"""Answering the server's requests for an adapter's memory estimate, by running the trainer's estimator."""
 
 import contextlib
 import json
@@ -11,12 +11,12 @@ from typing import Any
 from gpufleet.errors import UserError
 from gpufleet.trainer_config import Answer
 from gpufleet.wire import EstimateRequest
-from worker import programs
 from worker.host.accounts import account_for
+from worker.kinds.base import trainer_command
 from worker.launch import env_vars
 from worker.settings import Settings
 
-PATIENCE_S = 300
+TIMEOUT_S = 300
 
 
 class Estimator:
@@ -28,34 +28,27 @@ class Estimator:
     def answers(self) -> dict[int, Answer]:
         return dict(self._answers)
 
-    def want(self, estimate_requests: list[EstimateRequest]) -> None:
-        """An answer is kept for as long as the server goes on asking."""
-        for known in self.answers().keys() - {estimate_request.id for estimate_request in estimate_requests}:
+    def want(self, requests: list[EstimateRequest]) -> None:
+        """Start on the unanswered requests, and drop the answers that the server no longer asks for."""
+        for known in self.answers().keys() - {request.id for request in requests}:
             del self._answers[known]
-        unanswered = [
-            estimate_request
-            for estimate_request in estimate_requests
-            if estimate_request.id not in self._answers
-        ]
+        unanswered = [request for request in requests if request.id not in self._answers]
         if unanswered and not (self._thread and self._thread.is_alive()):
             first = unanswered[0]
             alike = [one for one in unanswered if (one.owner, one.env) == (first.owner, first.env)]
             self._thread = threading.Thread(target=self._answer, args=[alike], name="estimator", daemon=True)
             self._thread.start()
 
-    def _answer(self, estimate_requests: list[EstimateRequest]) -> None:
-        left, trouble = list(estimate_requests), "The estimating process gave no answer."
+    def _answer(self, requests: list[EstimateRequest]) -> None:
+        left, problem = list(requests), "The estimating process gave no answer."
         try:
-            with self._start(estimate_requests[0]) as process:
+            with self._start(requests[0]) as process:
                 assert process.stdin and process.stdout
-                timer = threading.Timer(PATIENCE_S, process.kill)
+                timer = threading.Timer(TIMEOUT_S, process.kill)
                 timer.daemon = True
                 timer.start()
                 with process.stdin:
-                    json.dump(
-                        [estimate_request.question.model_dump() for estimate_request in estimate_requests],
-                        process.stdin,
-                    )
+                    json.dump([request.question.model_dump() for request in requests], process.stdin)
                 for line in process.stdout:
                     with contextlib.suppress(ValueError):  # A library's own remarks.
                         answer = Answer.model_validate_json(line)
@@ -63,26 +56,26 @@ class Estimator:
                         self._on_answer()
                 timer.cancel()
         except (OSError, UserError) as error:
-            trouble = str(error)
-        self._answers |= {estimate_request.id: Answer(error=trouble) for estimate_request in left}
+            problem = str(error)
+        self._answers |= {request.id: Answer(error=problem) for request in left}
         self._on_answer()
 
-    def _start(self, estimate_request: EstimateRequest) -> subprocess.Popen[str]:
-        """As the job's own account, since it reads what the job names; and behind the jobs that run."""
-        account = account_for(estimate_request.owner, self._settings)
-        as_whom: dict[str, Any] = {}
+    def _start(self, request: EstimateRequest) -> subprocess.Popen[str]:
+        """Start the estimator at low priority, as the job's account, since it reads what the job names."""
+        account = account_for(request.owner, self._settings)
+        run_as: dict[str, Any] = {}
         if account:
-            as_whom = {"user": account.uid, "group": account.gid, "extra_groups": account.groups}
+            run_as = {"user": account.uid, "group": account.gid, "extra_groups": account.groups}
         process = subprocess.Popen(
-            programs.trainer("adapters.estimate"),
-            env=env_vars.of_account(account) | estimate_request.env | {"CUDA_VISIBLE_DEVICES": ""},
+            trainer_command("adapters.estimate"),
+            env=env_vars.of_account(account) | request.env | {"CUDA_VISIBLE_DEVICES": ""},
             cwd="/",
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
             errors="replace",
-            **as_whom,
+            **run_as,
         )
         os.setpriority(os.PRIO_PROCESS, process.pid, 5)
         return process

@@ -37,7 +37,7 @@ class Settings(Strict):
 
     @classmethod
     def load(cls, home: Path, given: dict[str, Any]) -> Self:
-        """The saved settings with `given` on top. The value `none` clears a saved one."""
+        """Return the saved settings with `given` on top. The value `none` clears a saved one."""
         path = home / "settings.json"
         saved = load_document(path.read_text()) if path.exists() else {}
         if not isinstance(saved, dict):

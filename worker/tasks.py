@@ -13,18 +13,18 @@ from worker import longpoll
 from worker.agent import Agent
 
 
-def run_celery(agent: Agent, hello: wire.SyncReply) -> None:
+def run_celery(agent: Agent, first_reply: wire.SyncReply) -> None:
     """Consume this node's queue until SIGTERM or Ctrl-C."""
     app = Celery("gpufleet", fixups=[])
     app.conf.update(
-        broker_url=hello.broker_url or "gpufleet://server",
-        broker_transport=None if hello.broker_url else f"{longpoll.__name__}:Transport",
+        broker_url=first_reply.broker_url or "gpufleet://server",
+        broker_transport=None if first_reply.broker_url else f"{longpoll.__name__}:Transport",
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
         accept_content=["json"],
-        task_default_queue=hello.queue,
+        task_default_queue=first_reply.queue,
         # The node's Redis login may only take from this one list. The sync makes up for a lost message.
-        task_queues={hello.queue: {"no_declare": True}},
+        task_queues={first_reply.queue: {"no_declare": True}},
         broker_transport_options={
             "ack_emulation": False,
             "priority_steps": [0],
@@ -47,10 +47,10 @@ def run_celery(agent: Agent, hello: wire.SyncReply) -> None:
         agent.launch(UUID(launch_id))
 
     def sync(_: str) -> None:
-        agent.site.news.set()
+        agent.context.wake.set()
 
     def keep_our_logging(**_: Any) -> None:
-        """Celery leaves logging alone when this signal has a receiver."""
+        """Do nothing. Celery leaves logging alone when this signal has a receiver."""
 
     app.task(name=wire.LAUNCH_TASK)(launch)
     app.task(name=wire.STOP_TASK)(sync)
@@ -59,10 +59,10 @@ def run_celery(agent: Agent, hello: wire.SyncReply) -> None:
     # Celery warns about root because of pickled messages, which this app refuses. --run-as needs root.
     warnings.filterwarnings("ignore", category=SecurityWarning)
     warnings.filterwarnings("ignore", category=CPendingDeprecationWarning)
-    if not hello.broker_url:
-        longpoll.listen(agent.site.server, on_reconnect=agent.site.news.set)
+    if not first_reply.broker_url:
+        longpoll.listen(agent.context.server, on_reconnect=agent.context.wake.set)
     app.Worker(
-        hostname=f"gpufleet@{agent.site.settings.name}",
+        hostname=f"gpufleet@{agent.context.settings.name}",
         pool="solo",
         quiet=True,
         redirect_stdouts=False,

@@ -1,4 +1,4 @@
-"""A host: the real worker on real folders. Its kernel, its cards and its jobs' processes are pretend."""
+"""A host: the real worker on real folders. Its kernel, its cards and its jobs' processes are simulated."""
 
 import collections
 import errno
@@ -18,9 +18,8 @@ from gpufleet import wire
 from tests.simulation import checks, world
 from tests.simulation.server import LONGEST_DELAY_S, request_of
 from worker.agent import Agent
-from worker.context import Site
-from worker.devices import simulated
-from worker.devices.nvidia.nvml import Cards
+from worker.context import Context
+from worker.devices.simulated import Simulated
 from worker.settings import Settings
 from worker.supervisor.folder import LaunchFolder, now_s
 from worker.supervisor.main import Supervisor
@@ -108,7 +107,7 @@ class Host:
     def __init__(self, name, home, cards, server, lives):
         self.name, self.home, self.server, self.lives = name, home, server, lives
         self.weather, self.credential = server.weather, name.ljust(32, "-")
-        self._cards = simulated.parse_cards(",".join([f"rtx-4090:{CARD_MB}"] * cards), name)
+        self.devices = Simulated(",".join([f"rtx-4090:{CARD_MB}"] * cards), name)
         self.thaws_s = self.cut_until_s = self.full_until_s = 0
         self._pids, self.unsynced = itertools.count(100), []
         home.mkdir()
@@ -126,7 +125,7 @@ class Host:
 
     def _work(self):
         settings = Settings(name=self.name, address="10.0.0.1")
-        agent = SteadyAgent(Site(self.home, settings, Calls(self), self, None, world.Event()))
+        agent = SteadyAgent(Context(self.home, settings, Calls(self), self, None, world.Event()))
         agent.connect()
         self.agent = agent
         agent.run()
@@ -135,13 +134,10 @@ class Host:
         if self.agent and task == wire.LAUNCH_TASK:
             self.worker.spawn(self.agent.launch, UUID(argument))
         elif self.agent:
-            self.agent.site.news.set()
-
-    def cards(self):
-        return Cards(self._cards)
+            self.agent.context.wake.set()
 
     def read(self, supervisors, running):
-        cards = [simulated.in_use(card, running) for card in self._cards]
+        cards = [self.devices.attribute(card, supervisors, running) for card in self.devices.read().cards]
         return wire.HostReading(cpus=4, ram_total_mb=64000, ram_available_mb=60000, cards=cards)
 
     def running(self):

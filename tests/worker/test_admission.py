@@ -11,7 +11,7 @@ def order(ram_mb=None, vram_mb=None):
     return SimpleNamespace(ram_mb=ram_mb, cards=cards)
 
 
-def wait(available_mb, patience_s=20):
+def wait(available_mb, timeout_s=20):
     """`available_mb` is a function of the time. Returns what is short, the times read at, and the notices."""
     clock, read_at, said = [0.0], [], []
 
@@ -23,7 +23,11 @@ def wait(available_mb, patience_s=20):
         clock[0] += seconds
         return False
 
-    return admission.wait_for_room(shortfall, patience_s, said.append, sleep, lambda: clock[0]), read_at, said
+    return (
+        admission.wait_for_memory(shortfall, timeout_s, said.append, sleep, lambda: clock[0]),
+        read_at,
+        said,
+    )
 
 
 def test_ram_that_is_there_at_once_costs_no_wait():
@@ -43,7 +47,7 @@ def test_the_wait_ends_after_20_s_with_the_numbers_and_says_so_every_5_s():
 
 
 def test_a_wait_of_zero_is_one_reading():
-    short, read_at, _ = wait(lambda _: 1024, patience_s=0)
+    short, read_at, _ = wait(lambda _: 1024, timeout_s=0)
     assert short and read_at == [0]
 
 

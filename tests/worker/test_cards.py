@@ -12,8 +12,9 @@ from gpufleet.hostmemory import read_memory
 from tests.support import nvml
 from tests.support.nvml import card
 from tests.support.waiting import until
-from worker import doctor
+from worker.devices.nvidia.checks import check_driver
 from worker.devices.nvidia.nvml import Nvml
+from worker.devices.nvidia.provider import Nvidia
 from worker.host.readings import Host
 
 
@@ -28,7 +29,7 @@ def probe(driver, monkeypatch):
 
 @pytest.fixture
 def read_host(probe, tmp_path):
-    return lambda supervisors={}: Host(tmp_path).read(supervisors, {})
+    return lambda supervisors={}: Host(tmp_path, Nvidia()).read(supervisors, {})
 
 
 def test_a_healthy_card_reports_every_measure(driver, probe):
@@ -142,7 +143,7 @@ def test_one_bad_card_of_four_is_unhealthy_and_the_others_go_on(driver, probe, a
 
 def test_a_reading_of_the_host_does_not_wait_for_a_card_that_hangs(driver, probe, tmp_path):
     driver.show(card(), card())
-    host = Host(tmp_path)
+    host = Host(tmp_path, Nvidia())
     driver.show(card(), card(memory="!hang"))
     # Were this to wait for the probe, it would have the probe's verdict.
     assert [one.problem for one in host.read({}, {}).cards] == ["", ""]
@@ -154,7 +155,7 @@ def test_a_driver_mismatch_is_a_problem_and_not_a_host_without_cards(driver, rea
     reading = read_host()
     assert reading.cards is None
     assert "mismatch" in reading.problem
-    check = doctor.check_driver(probe.read())
+    check = check_driver(probe.read())
     assert (check.status, "Reboot" in check.fix) == ("fail", True)
 
 

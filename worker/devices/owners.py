@@ -1,4 +1,4 @@
-"""Saying whose each process on a card is."""
+"""Finding the launch, or the user and command, behind each process on a card."""
 
 import contextlib
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from worker.supervisor import processes
 
 
 def attribute(card: CardReading, supervisors: Mapping[int, UUID]) -> CardReading:
-    """`supervisors` gives the launch of each supervisor's pid."""
+    """Return the reading with each process's owner. `supervisors` maps supervisors' pids to launches."""
     named = [_name(process, supervisors) for process in card.processes]
     attributed = card.attributed and all(process.pid is not None for process in named)
     return card.model_copy(update={"processes": named, "attributed": attributed})
@@ -37,7 +37,7 @@ def _name(process: GpuProcess, supervisors: Mapping[int, UUID]) -> GpuProcess:
 
 
 def _short_command(argv: list[str]) -> str:
-    """The program and its script or module. Other arguments may hold secrets, and everyone sees this."""
+    """Return the program and its script or module, without arguments, which may hold secrets."""
     words = " ".join(argv).split()
     kept = words[:1]
     for before, word in pairwise(words):

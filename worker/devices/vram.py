@@ -42,7 +42,9 @@ def watch(card: CardReading, launches: list[Launch]) -> None:
             f"It uses {show_size(used_mb[launch])} on card {card.index}, "
             f"over its share of {show_size(shares[launch].vram_mb)}"
         )
-        launch.say(f"vram_overrun_{card.index}", f"{facts}. It is stopped if a neighbour needs the room.")
+        launch.add_notice(
+            f"vram_overrun_{card.index}", f"{facts}. It is stopped if a neighbour needs the room."
+        )
         if endangered and launch is max(over, key=excess_mb.__getitem__):
             detail = f"{facts}, and a neighbour needs the room. Raise resources.vram."
             attached_launches = [

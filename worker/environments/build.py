@@ -38,13 +38,13 @@ class Recipe:
 
 
 def read_text(path: Path) -> str:
-    """PowerShell's `pip freeze >` writes UTF-16."""
+    """Read a file as UTF-8, or as the UTF-16 that PowerShell's `pip freeze >` writes."""
     raw = path.read_bytes()
     return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
 
 
 def lines_of(path: Path, seen: set[Path]) -> Iterator[tuple[Path, str]]:
-    """Without comments and blank lines, and with those of the files that it includes."""
+    """Yield a requirements file's lines and those of the files it includes, without comments or blanks."""
     seen.add(path.resolve())
     for raw in re.sub(r"\\\r?\n", "", read_text(path)).splitlines():
         if line := re.sub(r"(^|\s)#.*", "", raw).strip():
@@ -88,7 +88,7 @@ def from_requirements(file: Path, frozen: bool) -> Recipe:
 
 
 def from_pyproject(file: Path, extras: list[str]) -> Recipe:
-    """Only its dependencies are installed, where it lists them, so that editing code needs no new build."""
+    """Make a recipe of the project's dependencies alone, if listed, so editing code needs no new build."""
     project, folder = tomllib.loads(read_text(file)).get("project"), file.resolve().parent
     if project is None or {"dependencies", "optional-dependencies"} & set(project.get("dynamic", ())):
         wanted = f"[{','.join(extras)}]" if extras else ""
@@ -112,24 +112,24 @@ def run(*argv: object, cwd: Path | None = None) -> None:
         sys.exit(code)
 
 
-def build(prefix: Path, recipe: Recipe, order: dict[str, Any]) -> None:
+def build(prefix: Path, recipe: Recipe, request: dict[str, Any]) -> None:
     shutil.rmtree(prefix, ignore_errors=True)
     try:
         run(sys.executable, "-m", "venv", prefix)
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(prefix)}))
         pip = (prefix / "bin" / "python", "-P", "-m", "pip", "--disable-pip-version-check", "--no-input")
         if (packages / "setuptools").exists() and any(
-            Path(p, "setuptools").exists() for p in order["inherit"]
+            Path(p, "setuptools").exists() for p in request["inherit"]
         ):
             # Python 3.11 seeds an old one, which would hide the newer one that the worker's torch needs.
             run(*pip, "uninstall", "--quiet", "--yes", "setuptools")
-        lines = [f"import site; site.addsitedir({path!r})\n" for path in order["inherit"]]
+        lines = [f"import site; site.addsitedir({path!r})\n" for path in request["inherit"]]
         (packages / "~gpufleet-inherited.pth").write_text("".join(lines))
         source = shutil.copytree(".", prefix / "source", symlinks=True) if recipe.needs_source else None
         if recipe.arguments:
             run(*pip, "install", *recipe.arguments, cwd=source)
-        if not (order["inherit"] or (packages / "gpufleet").exists()):
-            (packages / "gpufleet").symlink_to(order["gpufleet"])  # For `gpufleet.report`.
+        if not (request["inherit"] or (packages / "gpufleet").exists()):
+            (packages / "gpufleet").symlink_to(request["gpufleet"])  # For `gpufleet.report`.
         os.sync()
         (prefix / "ready").touch()
     finally:
@@ -137,18 +137,18 @@ def build(prefix: Path, recipe: Recipe, order: dict[str, Any]) -> None:
             shutil.rmtree(prefix, ignore_errors=True)
 
 
-def main(order: dict[str, Any]) -> None:
-    file = Path(order["file"])
+def main(request: dict[str, Any]) -> None:
+    file = Path(request["file"])
     try:
-        if order["is_pyproject"]:
-            recipe = from_pyproject(file, order["extras"])
+        if request["is_pyproject"]:
+            recipe = from_pyproject(file, request["extras"])
         else:
-            recipe = from_requirements(file, order["frozen"])
+            recipe = from_requirements(file, request["frozen"])
     except (OSError, ValueError, TypeError, AttributeError) as error:
         sys.exit(f"Error: can't use {file}: {error}")
     sources = {name: value for name, value in os.environ.items() if name.startswith("PIP_")}
-    parts = [sys.version, sys.base_prefix, order["inherit"], sorted(sources.items()), recipe.parts]
-    prefix = Path(order["cache"], hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16])
+    parts = [sys.version, sys.base_prefix, request["inherit"], sorted(sources.items()), recipe.parts]
+    prefix = Path(request["cache"], hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16])
     began_s, built = time.monotonic(), False
     with open(prefix.with_suffix(".lock"), "w") as lock:
         try:
@@ -158,13 +158,13 @@ def main(order: dict[str, Any]) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
         if built := not (prefix / "ready").exists():
             print(f"Building environment {prefix.name} from {file}.", flush=True)
-            build(prefix, recipe, order)
+            build(prefix, recipe, request)
         (prefix / "ready").touch()
     took = f"Built environment {prefix.name} in {time.monotonic() - began_s:.0f} s."
     said = took if built else f"Using environment {prefix.name}, which this node has built already."
     print(said, flush=True)
     result = {"prefix": str(prefix), "python_path": recipe.python_path, "said": said}
-    Path(order["result"]).write_text(json.dumps(result))
+    Path(request["result"]).write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

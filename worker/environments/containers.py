@@ -2,11 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 from gpufleet.errors import UserError
 from gpufleet.wire import CardReading, Order
+from worker.devices.base import DeviceProvider
 from worker.host.accounts import Account
 
 _PULL = '"$0" image inspect "$1" > /dev/null 2>&1 && echo "This node has $1 already." || exec "$0" pull "$1"'
@@ -16,7 +16,7 @@ _OF_THE_CLIENT = ("PATH", "HOME", "LD_", "XDG_", "DOCKER_", "CONTAINER", "TMPDIR
 
 
 def engine() -> str | None:
-    """Podman first, as it needs no daemon and no rights. Docker's client alone is of no use."""
+    """Find Podman, which needs no daemon and no rights, or else Docker if its daemon is there."""
     has_daemon = os.environ.get("DOCKER_HOST") or os.path.exists("/var/run/docker.sock")
     return shutil.which("podman") or (shutil.which("docker") if has_daemon else None)
 
@@ -32,7 +32,7 @@ def pull(image: str) -> list[str]:
 
 
 def removal(name: str) -> list[str]:
-    """Fails while the container is there. Docker's is no child of ours, so killing its client leaves it."""
+    """Return a command that removes a container, or fails. Killing Docker's client leaves it running."""
     return ["/bin/sh", "-c", _REMOVE, _engine(), name]
 
 
@@ -42,30 +42,26 @@ def command(
     argv: list[str],
     cwd: Path,
     env: dict[str, str],
-    secrets: Iterable[str],
     mounts: dict[str, bool],
     order: Order,
+    devices: DeviceProvider,
     cards: list[CardReading],
     account: Account | None,
 ) -> tuple[list[str], dict[str, str]]:
-    """The command line, and the variables that it passes on by name. `mounts` says which are writable."""
-    program, real = _engine(), [card for card in cards if not card.simulated]
+    """Return the command line, and the variables it passes by name. `mounts` says which are writable."""
+    program = _engine()
     uid, gid = (account.uid, account.gid) if account else (os.getuid(), os.getgid())
     words = [program, "run", "--rm", "--init", "--name", name, "--network=host", "--ipc=host"]
     words += [f"--workdir={cwd}", f"--cpus={order.cpus:g}", "--entrypoint="]
     words += [f"--memory={order.ram_cap_mb}m", f"--memory-swap={order.ram_cap_mb}m"] * bool(order.ram_cap_mb)
     if Path(program).name == "podman":
-        words += ["--userns=keep-id"] * bool(uid) + [f"--device=nvidia.com/gpu={card.uuid}" for card in real]
+        words += ["--userns=keep-id"] * bool(uid)
     else:
         words += [f"--user={uid}:{gid}"]
-        words += [f'--gpus="device={",".join(card.uuid for card in real)}"'] * bool(real)
-    # CUDA images ask for every card unless told otherwise.
-    env = env | {
-        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(real)))),
-        "NVIDIA_VISIBLE_DEVICES": ",".join(card.uuid for card in real) or "void",
-    }
+    words += devices.container_arguments(Path(program).name, cards)
+    env = env | devices.container_variables(cards)
     env.setdefault("HOME", "/tmp")
     words += [f"--volume={path}:{path}:{'rw' if writable else 'ro'}" for path, writable in mounts.items()]
     by_name = {key: value for key, value in env.items() if not key.startswith(_OF_THE_CLIENT)}
     words += [f"--env={key}" if key in by_name else f"--env={key}={value}" for key, value in env.items()]
-    return [*words, *(f"--env={key}" for key in secrets), image, *argv], by_name
+    return [*words, *(f"--env={key}" for key in order.secrets), image, *argv], by_name

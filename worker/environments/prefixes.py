@@ -14,7 +14,7 @@ _ACTIVATE = 'for f in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$f"; done
 
 
 def find(wanted: EnvironmentSpec, env: dict[str, str]) -> Path:
-    """`env` is that of the job's account."""
+    """Return the folder of a venv or conda environment. `env` holds the variables of the job's account."""
     named = wanted.venv or wanted.conda or ""
     if named.startswith(("/", "~")):
         candidates = [Path(named.replace("~", env.get("HOME", ""), named.startswith("~")))]

@@ -48,11 +48,11 @@ class Setup:
     def pull(self, image: str) -> None:
         self._run(containers.pull(image), Path("/"), env_vars.of_account(self.account))
 
-    def build(self, cwd: Path) -> Built:
+    def build(self, cwd: Path, inherit_by_default: bool) -> Built:
         wanted, result = self.spec.environment, self.folder.data / "environment.json"
         assert wanted
-        inherits = self.spec.kind != "command" if wanted.inherit is None else wanted.inherit
-        order = {
+        inherits = inherit_by_default if wanted.inherit is None else wanted.inherit
+        request = {
             "file": wanted.recipe,
             "is_pyproject": bool(wanted.pyproject),
             "extras": wanted.extras,
@@ -68,7 +68,7 @@ class Setup:
             | {"PYTHONUNBUFFERED": "1"}
         )
         self._run(
-            [sys.executable, "-I", str(Path(__file__).with_name("build.py")), json.dumps(order)], cwd, env
+            [sys.executable, "-I", str(Path(__file__).with_name("build.py")), json.dumps(request)], cwd, env
         )
         file = jobfiles.open_inside(result, self.folder.work, self.account.uid if self.account else None)
         try:
@@ -82,7 +82,7 @@ class Setup:
                 file.close()
 
     def _cache(self) -> Path:
-        """One for each account, as whoever can write an environment can run code as its users."""
+        """Return the account's folder of environments: whoever can write one can run code as its users."""
         (self.home / "environments").mkdir(mode=0o711, exist_ok=True)
         cache = self.home / "environments" / str(self.account.uid if self.account else os.getuid())
         cache.mkdir(mode=0o700, exist_ok=True)
@@ -91,7 +91,7 @@ class Setup:
         return cache
 
     def _run(self, argv: list[str], cwd: Path, env: dict[str, str]) -> None:
-        """After a restart of the worker it runs again, finds its work done, and adds to the same log."""
+        """Run a set-up command under a supervisor. After a worker's restart it reruns, into the same log."""
         stage = self.folder.setup
         stage.path.mkdir(mode=0o700, exist_ok=True)
         with supervision.lock(stage) as held:
@@ -112,7 +112,7 @@ class Setup:
                 raise NotStarted(Reason(stop["reason"]), stop["detail"])
             supervision.spawn(stage, held, self.secrets)
         with supervision.lock(stage):
-            ending = stage.read("exit") or supervision.clear_up(stage, self.folder.path.name, lambda _: None)
+            ending = stage.read("exit") or supervision.clean_up(stage, self.folder.path.name, lambda _: None)
         if stop := self.folder.read("stop"):
             raise NotStarted(Reason(stop["reason"]), stop["detail"])
         if ending["reason"] != Reason.COMPLETED:

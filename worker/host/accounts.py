@@ -31,13 +31,13 @@ def look_up(name: str) -> Account:
 
 
 def account_for(owner: str, settings: Settings) -> Account | None:
-    """None means the worker's own account."""
+    """Return the account that runs `owner`'s jobs, or None for the worker's own."""
     name = settings.user_map.get(owner, settings.run_as)
     return look_up(name) if name else None
 
 
 def check_accounts(settings: Settings, home: Path) -> list[str]:
-    """Refuse a set-up in which no job could run. Returns warnings about the rest."""
+    """Refuse a set-up in which no job could run. Return warnings about lesser problems."""
     names = sorted({*settings.user_map.values(), *filter(None, [settings.run_as])})
     if names and os.geteuid() != 0:
         raise UserError("Only root can run jobs as another account. Start the worker as root.")

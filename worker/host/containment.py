@@ -19,13 +19,13 @@ class Parents:
     cpu: Path
 
     def child(self, name: str) -> dict[str, Any]:
-        """The arguments of the `Cgroup` for one launch."""
+        """Return the arguments of the `Cgroup` for one launch."""
         folders = {key: str(getattr(self, key) / f"gpufleet-{name}") for key in ("memory", "cpu")}
         return {"version": self.version, **folders}
 
 
 def find_parents(root: Path = Path("/")) -> Parents | None:
-    """None if limits must be enforced by watching. Decided by trying, as permissions tell too little."""
+    """Find where jobs' cgroups can be made, by making one. Return None if limits need watching instead."""
     memory, cpu = own_group("memory", root), own_group("cpu", root)
     if memory is None or cpu is None or memory.version != cpu.version:
         return None

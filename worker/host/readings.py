@@ -1,11 +1,9 @@
-"""One reading of the whole host."""
+"""Reading the host's CPUs, memory, disk and cards for a heartbeat."""
 
 import contextlib
 import os
 import shutil
-import threading
 from collections.abc import Mapping
-from concurrent.futures import Future, wait
 from pathlib import Path
 from uuid import UUID
 
@@ -15,15 +13,11 @@ from gpufleet.cgroupfs import own_group
 from gpufleet.hostmemory import read_memory
 from gpufleet.units import MIB
 from gpufleet.wire import CardReading, HostReading, Order
-from worker.devices import owners, simulated
-from worker.devices.nvidia.nvml import Cards, Nvml
-
-# A heartbeat waits this long for the cards, then goes with their previous reading.
-PATIENCE_S = 0.3
+from worker.devices.base import DeviceProvider
 
 
 def usable_cpus(root: Path = Path("/")) -> float:
-    """The cores that this process may run on, or its cgroups' quota if that is less."""
+    """Count the cores that this process may run on, or return its cgroups' quota if that is less."""
     cpus = float(len(os.sched_getaffinity(0)))
     group = own_group("cpu", root)
     for folder in group.with_ancestors if group else []:
@@ -37,52 +31,24 @@ def usable_cpus(root: Path = Path("/")) -> float:
 
 class Host:
     def __init__(
-        self,
-        home: Path,
-        cpus: float | None = None,
-        ram_mb: int | None = None,
-        pretend: list[CardReading] | None = None,
+        self, home: Path, devices: DeviceProvider, cpus: float | None = None, ram_mb: int | None = None
     ) -> None:
+        self.devices = devices
         self._home = home
         self._cpus = cpus or usable_cpus()
         self._ram_mb = ram_mb
-        self._pretend = pretend
-        self._nvml = Nvml()
-        self._lock = threading.Lock()
-        self._cards = Cards(None)
-        self._probe: Future[Cards] | None = None
-        self.cards(patience_s=None)
+        # Both first readings are slow or meaningless, so they are taken before any heartbeat.
+        devices.read()
         psutil.cpu_percent()
 
-    def cards(self, patience_s: float | None = PATIENCE_S) -> Cards:
-        if self._pretend is not None:
-            return Cards(self._pretend)
-        with self._lock:
-            if self._probe is None or self._probe.done():
-                self._probe = Future()
-                threading.Thread(target=self._run_probe, args=[self._probe], daemon=True).start()
-            probe = self._probe
-        wait([probe], patience_s)
-        return self._cards
-
-    def _run_probe(self, probe: Future[Cards]) -> None:
-        try:
-            self._cards = self._nvml.read()
-        except Exception as error:
-            self._nvml.close()
-            self._cards = Cards(None, problem=f"Its cards could not be read: {error!r}")
-        probe.set_result(self._cards)
-
     def read(self, supervisors: Mapping[int, UUID], running: Mapping[UUID, Order]) -> HostReading:
-        found = self.cards()
+        found = self.devices.read()
         real = read_memory()
         disk = shutil.disk_usage(self._home)
 
         def complete(card: CardReading) -> CardReading:
-            if card.simulated:
-                return simulated.in_use(card, running)
-            card = owners.attribute(card, supervisors)
-            if card.unified and real.total_mb is not None:
+            card = self.devices.attribute(card, supervisors, running)
+            if card.unified and not card.simulated and real.total_mb is not None:
                 used_mb = None if real.available_mb is None else real.total_mb - real.available_mb
                 card = card.model_copy(update={"vram_total_mb": real.total_mb, "vram_used_mb": used_mb})
             return card

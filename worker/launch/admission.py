@@ -1,4 +1,4 @@
-"""The last check before a launch: is its memory really there?"""
+"""The last check before a launch starts: that the memory reserved for it is really free."""
 
 import time
 from collections.abc import Callable
@@ -8,11 +8,11 @@ from gpufleet.wire import CardReading, Order
 from worker.devices import owners
 
 READ_EVERY_S = 0.25
-SAY_EVERY_S = 5.0
+NOTICE_EVERY_S = 5.0
 
 
 def ram_shortfall(order: Order, cards: list[CardReading], available_mb: int | None) -> str:
-    """Empty if nothing is short, or if the host can't tell."""
+    """Describe the RAM that a launch lacks. Return "" if it lacks none, or if the host can't tell."""
     unified = {card.uuid for card in cards if card.unified and not card.simulated}
     needed_mb = (order.ram_mb or 0) + sum(
         share.needs_free_mb for share in order.cards if share.uuid in unified
@@ -48,20 +48,20 @@ def _held_by(card: CardReading) -> str:
     )
 
 
-def wait_for_room(
+def wait_for_memory(
     shortfall: Callable[[], str],
-    patience_s: float,
-    say: Callable[[str], None],
+    timeout_s: float,
+    add_notice: Callable[[str], None],
     interrupted: Callable[[float], bool],
     clock: Callable[[], float] = time.monotonic,
 ) -> str:
-    """What is still short at the end. `interrupted` sleeps, and tells whether the launch was stopped."""
+    """Wait out a shortfall, and return what is left of it. `interrupted` sleeps, and reports a stop."""
     began_s = clock()
-    said = 0
-    while (short := shortfall()) and (waited_s := clock() - began_s) < patience_s:
-        if waited_s >= said * SAY_EVERY_S:
-            say(f"Waiting for memory ({waited_s:.0f} of {patience_s:g} s): {short}.")
-            said += 1
+    notices = 0
+    while (short := shortfall()) and (waited_s := clock() - began_s) < timeout_s:
+        if waited_s >= notices * NOTICE_EVERY_S:
+            add_notice(f"Waiting for memory ({waited_s:.0f} of {timeout_s:g} s): {short}.")
+            notices += 1
         if interrupted(READ_EVERY_S):
             break
     return short

@@ -19,7 +19,7 @@ _CLASHES = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno
 
 
 def unpack(archive: Path, target: Path) -> None:
-    """`target` is an empty folder."""
+    """Unpack `archive` into the empty folder `target`, refusing anything that leads out of it."""
     try:
         with tarfile.open(archive) as tar:
             size = sum(member.size for member in tar)
@@ -71,7 +71,7 @@ def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, target: Path) -> None:
 
 
 def _make_links(members: list[tarfile.TarInfo], target: Path) -> None:
-    """Each one's folder exists by now, so none can take a folder's place."""
+    """Create the symbolic links. Every folder exists by now, so no link can take a folder's place."""
     links = {_place(member.name, target): member for member in members}
     for path, member in links.items():
         path.symlink_to(member.linkname)

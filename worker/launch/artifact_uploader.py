@@ -14,7 +14,7 @@ from uuid import UUID
 from gpufleet import wire
 from gpufleet.connection import ApiError, Unreachable
 from gpufleet.errors import UserError
-from worker.context import Site
+from worker.context import Context
 from worker.launch import jobfiles
 from worker.supervisor.folder import LaunchFolder
 
@@ -26,33 +26,33 @@ MANIFEST = "manifest.json"
 
 @dataclass(frozen=True)
 class ArtifactUploader:
-    site: Site
+    context: Context
     launch: UUID
     folder: LaunchFolder
     job_uid: int | None
     unwanted: threading.Event
 
     @contextlib.contextmanager
-    def shipping_while_it_runs(self) -> Iterator[None]:
-        """Afterwards, no checkpoint of this thread's can overtake the final one."""
+    def uploading_in_background(self) -> Iterator[None]:
+        """Upload new checkpoints and examples during the block. None is sealed after it has ended."""
         over, sealing = threading.Event(), threading.Lock()
 
-        def ship() -> None:
+        def keep_uploading() -> None:
             while not over.wait(LOOK_EVERY_S):
-                self._ship_examples(over)
+                self._upload_examples(over)
                 try:
-                    self._ship_newest(over, sealing)
+                    self._upload_newest_checkpoint(over, sealing)
                 except (OSError, UserError) as error:
                     log.debug("A checkpoint was not sent: %s", error)
 
-        threading.Thread(target=ship, name=f"checkpoints-{self.launch}", daemon=True).start()
+        threading.Thread(target=keep_uploading, name=f"checkpoints-{self.launch}", daemon=True).start()
         try:
             yield
         finally:
             with sealing:
                 over.set()
 
-    def _ship_examples(self, given_up: threading.Event) -> None:
+    def _upload_examples(self, given_up: threading.Event) -> None:
         """Send a fine-tune's rendered examples, if the trainer has written any since they were last sent."""
         path, top = self.folder.examples, self.folder.data
         with contextlib.suppress(OSError, UserError):
@@ -66,7 +66,7 @@ class ArtifactUploader:
                 ):
                     self.folder.write("examples", version, durable=False)
 
-    def _ship_newest(self, over: threading.Event, sealing: threading.Lock) -> None:
+    def _upload_newest_checkpoint(self, over: threading.Event, sealing: threading.Lock) -> None:
         top = self.folder.checkpoint
         sealed = [(path.stat().st_mtime_ns, path.parent) for path in top.glob(f"[!.]*/{MANIFEST}")]
         sealed_ns, newest = max(sealed, default=(0, top))
@@ -86,12 +86,12 @@ class ArtifactUploader:
             if whole and all(self._send(area, top, path, file, over) for path, file in files.items()):
                 with sealing:
                     if not over.is_set():
-                        self.site.server.seal(self.launch, area)
+                        self.context.server.seal(self.launch, area)
         self.folder.write("shipped", {"ns": sealed_ns}, durable=False)
 
     def deliver(self, with_checkpoint: bool) -> str:
-        """Send the output folder and, if asked, the checkpoint folder. Returns a notice, if there is one."""
-        self._ship_examples(self.unwanted)
+        """Send the output folder and, if asked, the checkpoint folder. Return a notice of unsent files."""
+        self._upload_examples(self.unwanted)
         areas = {wire.OUTPUT: self.folder.output}
         if with_checkpoint and any(jobfiles.walk(self.folder.checkpoint)):
             areas[_new_draft()] = self.folder.checkpoint
@@ -103,12 +103,12 @@ class ArtifactUploader:
                         refused.append(path.relative_to(self.folder.work).as_posix())
             while area != wire.OUTPUT and not self.unwanted.is_set():
                 with contextlib.suppress(Unreachable, ApiError):
-                    self.site.server.seal(self.launch, area)
+                    self.context.server.seal(self.launch, area)
                     break
                 self.unwanted.wait(1)
         if not refused or self.unwanted.is_set():
             return ""
-        kept = self.site.home / "kept" / str(self.launch)
+        kept = self.context.home / "kept" / str(self.launch)
         kept.mkdir(mode=0o700, parents=True, exist_ok=True)
         for top in areas.values():
             top.rename(kept / top.name)
@@ -121,7 +121,7 @@ class ArtifactUploader:
         name = os.fsencode(path.relative_to(top)).decode(errors="backslashreplace").replace("\n", "\\n")
         while not given_up.is_set():
             try:
-                self.site.server.deliver(self.launch, area, name, file, lambda: not given_up.wait(1))
+                self.context.server.deliver(self.launch, area, name, file, lambda: not given_up.wait(1))
                 return True
             except (Unreachable, ApiError) as error:
                 if isinstance(error, ApiError) and error.status in (413, 422):

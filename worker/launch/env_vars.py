@@ -10,7 +10,7 @@ import psutil
 from gpufleet import sweeps
 from gpufleet.fields import is_assigned
 from gpufleet.spec import JobSpec, dataset_variable
-from gpufleet.wire import CardReading, Order
+from gpufleet.wire import Order
 from worker.host.accounts import Account
 from worker.settings import inherited_environment
 from worker.supervisor.folder import LaunchFolder
@@ -33,10 +33,8 @@ def on_host(account: Account | None) -> dict[str, str]:
     return env | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])}
 
 
-def variables_of(
-    spec: JobSpec, order: Order, folder: LaunchFolder, cards: list[CardReading], address: str
-) -> dict[str, str]:
-    """Our defaults, then the job's own, then what the job may not change."""
+def variables_of(spec: JobSpec, order: Order, folder: LaunchFolder, address: str) -> dict[str, str]:
+    """Return our defaults, overridden by the job's own variables, and those by the ones we assign."""
     env = {"PYTHONUNBUFFERED": "1"}
     env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(spec.grace))
     env |= {f"{library}_NUM_THREADS": str(math.ceil(order.cpus)) for library in _THREAD_VARIABLES}
@@ -50,10 +48,7 @@ def variables_of(
         "GPUFLEET_OUTPUT_DIR": str(folder.output),
         "GPUFLEET_CHECKPOINT_DIR": str(folder.checkpoint),
         "GPUFLEET_METRICS_FILE": str(folder.metrics),
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "CUDA_VISIBLE_DEVICES": visible_devices(cards),
         **({"GPUFLEET_INPUT_DIR": str(folder.inputs)} if folder.inputs.exists() else {}),
-        **({"GPUFLEET_SIMULATED": "1"} if any(card.simulated for card in cards) else {}),
     }
 
 
@@ -66,14 +61,8 @@ def own_variables(spec: JobSpec, order: Order) -> dict[str, str]:
 
 
 def data_paths(order: Order) -> dict[str, str]:
-    """What `{data.NAME}` stands for."""
+    """Map each `{data.NAME}` placeholder to its path on this host."""
     return {f"data.{name}": path for name, path in order.datasets.items()}
-
-
-def visible_devices(cards: list[CardReading]) -> str:
-    if any(card.simulated for card in cards) and Path("/dev/nvidiactl").exists():
-        return ""  # The index of a pretend card would name one of this host's real ones.
-    return ",".join(card.uuid if card.mig_parent else str(card.index) for card in cards)
 
 
 def _rendezvous(order: Order, address: str) -> dict[str, str]:

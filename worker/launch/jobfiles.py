@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 
 def open_inside(path: Path, folder: Path, uid: int | None) -> BinaryIO | None:
-    """None unless `path` is a plain file that lies in `folder`, links followed, and that `uid` owns."""
+    """Open `path` if it is a plain file, owned by `uid`, that resolves inside `folder`, or return None."""
     try:
         # O_PATH opens nothing yet, so a device or a pipe is harmless; the checks hold for this very inode.
         handle = os.open(path, os.O_PATH)
@@ -27,7 +27,7 @@ def open_inside(path: Path, folder: Path, uid: int | None) -> BinaryIO | None:
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """Everything in `folder` but its real subfolders."""
+    """Yield everything under `folder` but its real subfolders."""
     for parent, folders, files in os.walk(folder):
         linked = [name for name in folders if Path(parent, name).is_symlink()]
         yield from (Path(parent, name) for name in sorted([*files, *linked]))

@@ -14,11 +14,11 @@ from worker.launch.archives import unpack
 from worker.supervisor.folder import LaunchFolder
 
 Fetch = Callable[[str, Path], None]
-"""Takes a SHA-256, and where its file goes."""
+"""Downloads the file with a SHA-256 to a path."""
 
 
 def stage(fetch: Fetch, folder: LaunchFolder, order: Order, spec: JobSpec) -> Path:
-    """Returns the job's working directory. Starts afresh, so it may be repeated after a crash."""
+    """Fill the launch's work folder afresh, even after a crash. Return the job's working directory."""
     remove_tree(folder.work)
     folder.work.mkdir(mode=0o700)
     for path in (folder.code, folder.data, folder.output, folder.checkpoint):
@@ -44,7 +44,7 @@ def stage(fetch: Fetch, folder: LaunchFolder, order: Order, spec: JobSpec) -> Pa
 
 
 def _is_absent(path: str) -> bool:
-    """Not if the worker may merely not look, as root on NFS: the job's own account may well."""
+    """Tell whether a path is missing. One that the worker may not look at, as root on NFS, is not."""
     try:
         os.stat(path)
     except OSError as error:
@@ -52,15 +52,15 @@ def _is_absent(path: str) -> bool:
     return False
 
 
-def hand_over(folder: LaunchFolder, account: Account) -> None:
-    """`work` itself stays the worker's, so a job can't swap its output folder for a link."""
+def change_owner(folder: LaunchFolder, account: Account) -> None:
+    """Give the job's files to its account, but not `work` itself, so it can't swap a folder for a link."""
     for path in folder.work.rglob("*"):
         os.chown(path, account.uid, account.gid, follow_symlinks=False)
     folder.work.chmod(0o711)
 
 
 def remove_tree(path: Path) -> None:
-    """Also removes folders that a job left read-only."""
+    """Remove a folder, including subfolders that a job left read-only."""
     shutil.rmtree(path, ignore_errors=True)
     if path.exists():
         for parent, folders, _ in os.walk(path):

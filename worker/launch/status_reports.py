@@ -26,7 +26,7 @@ def state_of(launch: Launch) -> LaunchState:
 
 
 def fingerprint(launches: Iterable[Launch]) -> tuple[list[LaunchState], list[int]]:
-    """The states and the sizes of the output, which change when there is something new to tell."""
+    """Return the launches' states and output sizes, which change when there is something to report."""
     states, sizes = [], []
     for launch in launches:
         states.append(state_of(launch))
@@ -37,7 +37,7 @@ def fingerprint(launches: Iterable[Launch]) -> tuple[list[LaunchState], list[int
 
 
 def has_more_to_send(report: wire.LaunchReport, wanted: wire.Wanted) -> bool:
-    """Not if the server took none of what it was just sent, as when its disk is full."""
+    """Tell whether output is waiting. Say no if the server took none of the last, as on a full disk."""
     sent = (
         (report.log, wanted.log_offset),
         (report.metrics, wanted.metrics_offset),
@@ -47,7 +47,7 @@ def has_more_to_send(report: wire.LaunchReport, wanted: wire.Wanted) -> bool:
 
 
 def report_all(launches: list[Launch], wanted: dict[UUID, wire.Wanted]) -> list[wire.LaunchReport]:
-    """Each stream goes on from the offset that the server last named."""
+    """Report each launch, with each stream going on from the offset that the server last named."""
     budget = SYNC_BUDGET_BYTES // max(1, 2 * len(launches))
     return [_report(launch, wanted.get(launch.id), budget) for launch in launches]
 
@@ -88,7 +88,7 @@ def _report(launch: Launch, wanted: wire.Wanted | None, budget: int) -> wire.Lau
 
 
 def _chunk(file: BinaryIO | None, offset: int | None, budget: int, cap: int | None = None) -> wire.Chunk:
-    """Until the server names an offset, only a short stream is sent, from its start."""
+    """Read a stream's next chunk. Until the server names an offset, read only a little, from the start."""
     if file is None:
         return wire.Chunk(offset=0, size=0)
     with file:

@@ -1,4 +1,4 @@
-"""The worker's side of a supervisor: starting one, asking it to stop, and clearing up if it dies."""
+"""The worker's side of a supervisor: starting one, asking it to stop, and cleaning up if it dies."""
 
 import fcntl
 import json
@@ -32,14 +32,14 @@ class NotStarted(Exception):
 
 
 def lock(folder: LaunchFolder) -> IO[str]:
-    """A supervisor holds the lock for life, so taking it means that none is running."""
+    """Take the folder's lock. A supervisor holds it for life, so this waits until none is running."""
     file = open(folder.lock, "w", opener=private)  # noqa: SIM115 (the caller's `with` closes it)
     fcntl.flock(file, fcntl.LOCK_EX)
     return file
 
 
 def spawn(folder: LaunchFolder, held: IO[str], secrets: dict[str, str]) -> None:
-    """Secrets go through a pipe, so that they never touch this host's disk."""
+    """Start a launch's supervisor. Secrets go through a pipe, so that they never touch this host's disk."""
     try:
         theirs, ours = os.pipe()
         with open(ours, "w") as pipe:
@@ -96,13 +96,13 @@ def cgroup_of(folder: LaunchFolder) -> Cgroup | None:
     return Cgroup(**arguments) if arguments else None
 
 
-def clear_up(folder: LaunchFolder, launch_id: str, on_stuck: Callable[[str], None]) -> dict[str, Any]:
-    """The ending, for a supervisor that is gone and left no exit status."""
+def clean_up(folder: LaunchFolder, launch_id: str, on_stuck: Callable[[str], None]) -> dict[str, Any]:
+    """Kill what is left of a job whose supervisor left no exit status, and return the job's ending."""
     started = folder.read("started")
     errors = folder.path / "supervisor.err"
-    last_words = "".join(errors.read_text(errors="replace").splitlines()[-1:]) if errors.exists() else ""
+    final_output = "".join(errors.read_text(errors="replace").splitlines()[-1:]) if errors.exists() else ""
     if not folder.has("started"):
-        return {"reason": Reason.NODE_FAULT.value, "detail": f"Its supervisor did not start. {last_words}"}
+        return {"reason": Reason.NODE_FAULT.value, "detail": f"Its supervisor did not start. {final_output}"}
     if not started or started["boot_id"] != processes.boot_id():
         return {"reason": Reason.NODE_LOST.value, "detail": "The host restarted while it ran."}
     cgroup, since_s = cgroup_of(folder), time.monotonic()
@@ -111,9 +111,9 @@ def clear_up(folder: LaunchFolder, launch_id: str, on_stuck: Callable[[str], Non
         if time.monotonic() > since_s + STUCK_AFTER_S:
             on_stuck(f"process {left[0].pid} did not end on SIGKILL")
         time.sleep(0.1)
-    while trouble := processes.run_cleanup(folder.read("run") or {}):
-        on_stuck(trouble)
+    while problem := processes.run_cleanup(folder.read("run") or {}):
+        on_stuck(problem)
         time.sleep(1)
     on_stuck("")
-    detail = f"Its supervisor was killed, so the job was stopped too. {last_words}"
+    detail = f"Its supervisor was killed, so the job was stopped too. {final_output}"
     return {"reason": Reason.SUPERVISOR_LOST.value, "detail": detail.strip()}

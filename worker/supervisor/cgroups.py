@@ -39,7 +39,7 @@ class Cgroup:
             (self.memory / swap[0]).write_text(swap[1])
 
     def join(self) -> None:
-        """For a process with one thread."""
+        """Move this process, which must have one thread, into the groups."""
         for folder in self.folders:
             # Moving just the calling thread, as v1 can, spares the kernel a wait of many milliseconds.
             (folder / ("tasks" if self.version == 1 else "cgroup.procs")).write_text("0")
@@ -62,7 +62,7 @@ class Cgroup:
                 os.rmdir(group)
 
     def _groups(self) -> Iterator[str]:
-        """With those that the job made inside them, innermost first."""
+        """Yield the groups' folders, with any that the job made inside them, innermost first."""
         for folder in self.folders:
             with contextlib.suppress(FileNotFoundError):
                 # A folder with none inside it has two links.

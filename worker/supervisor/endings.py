@@ -1,4 +1,4 @@
-"""Telling one kind of failure from another."""
+"""Telling from a job's exit code and last output why it failed."""
 
 import re
 import signal
@@ -17,13 +17,13 @@ _EXCEPTION_LINE = re.compile(r"^(\[rank\d+\]: )?[\w.]*(Error|Exception)\b")
 
 
 def classify(exit_code: int, recent_output: bytes, host_killed: bool) -> tuple[str, str]:
-    """The reason and a sentence, for a job that ended by itself."""
+    """Return the reason and a sentence about it, for a job that ended by itself."""
     if exit_code == 0:
         return "completed", ""
-    last_words = _last_words(recent_output)
-    if _CUDA_OOM.search(last_words):
+    final_output = _final_output(recent_output)
+    if _CUDA_OOM.search(final_output):
         return "cuda_out_of_memory", "It ran out of GPU memory. Ask for more vram, or use a smaller batch."
-    if _HOST_OOM.search(last_words) or (host_killed and exit_code == 128 + signal.SIGKILL):
+    if _HOST_OOM.search(final_output) or (host_killed and exit_code == 128 + signal.SIGKILL):
         return "host_out_of_memory", "The host ran out of memory. Set resources.ram to what the job needs."
     if exit_code - 128 in set(signal.Signals):
         return "exit_code", f"It exited with code {exit_code} ({signal.Signals(exit_code - 128).name})."
@@ -32,8 +32,8 @@ def classify(exit_code: int, recent_output: bytes, host_killed: bool) -> tuple[s
     return "exit_code", f"It exited with code {exit_code}" + (f": {said[:500]}" if said else ".")
 
 
-def _last_words(output: bytes) -> bytes:
-    """Output from the last traceback on: an earlier error that the job survived is not the cause."""
+def _final_output(output: bytes) -> bytes:
+    """Return the output from the last traceback on: an error that the job survived is not the cause."""
     if b"ChildFailedError" in output:
         return output  # torchrun's own traceback follows that of the rank that failed.
     start = output.rfind(_TRACEBACK)

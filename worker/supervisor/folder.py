@@ -10,6 +10,7 @@ exit.json      written once every process is gone
 shipped.json   the last checkpoint that the server was sent while it ran
 examples.json  which version of a fine-tune's rendered examples the server was sent
 delivered.json the server has its files
+rivals.json    the losses of the other jobs of its sweep, for early stopping
 log            standard output and error
 setup/         the same again, for the supervisor that builds its environment
 work/          the job's own: code, data, inputs, output, checkpoint, metrics.jsonl
@@ -27,7 +28,7 @@ _SPARE_BYTES = 16384
 
 
 def now_s() -> float:
-    """A clock that runs on while the host sleeps, and that nobody can set."""
+    """Read a clock that runs on while the host sleeps, and that nobody can set."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
@@ -36,6 +37,7 @@ class LaunchFolder:
         self.path = path
         self.log = path / "log"
         self.lock = path / "supervisor.lock"
+        self.peer_losses = path / "rivals.json"
         self.work = path / "work"
         self.socket = self.work / "data" / "socket"
         self.code = self.work / "code"
@@ -76,8 +78,14 @@ class LaunchFolder:
             finally:
                 os.close(folder)
 
+    def write_peer_losses(self, peer_losses: dict[str, dict[str, float]]) -> None:
+        partial = self.peer_losses.with_suffix(".partial")
+        partial.write_text(json.dumps(peer_losses))
+        partial.chmod(0o644)
+        partial.replace(self.peer_losses)
+
     def set_aside_space(self) -> None:
-        """Hold a few blocks, so that a job's last words and `write_exit` fit on a full disk."""
+        """Reserve a few blocks, so that a job's last output and `write_exit` fit on a full disk."""
         (self.path / "spare").write_bytes(os.urandom(2 * _SPARE_BYTES))
 
     def free_space_for_log(self) -> None:
@@ -100,7 +108,7 @@ def private(path: str, flags: int) -> int:
 
 
 def record_contact(path: Path, at_s: float) -> None:
-    """Renew every lease on this host. Written in place, which a full disk allows."""
+    """Renew every lease on this host, by a write in place, which works on a full disk."""
     descriptor = private(str(path), os.O_WRONLY | os.O_CREAT)
     try:
         os.pwrite(descriptor, f"{at_s:020.3f}".encode(), 0)

@@ -32,10 +32,10 @@ class Meter:
             self.ram_mb = processes.memory_mb(tree)
             self.peak_ram_mb = max(self.peak_ram_mb or 0, self.ram_mb)
         if self._watch_cpu:
-            self._hold_to_cpus(tree)
+            self._enforce_cpus(tree)
         self._due_s = now_s() + min(5, max(SAMPLE_S, (now_s() - began_s) / COST_SHARE))
 
-    def _hold_to_cpus(self, tree: list[processes.Process]) -> None:
+    def _enforce_cpus(self, tree: list[processes.Process]) -> None:
         since_s, before_s = self._window
         elapsed_s = now_s() - since_s
         if elapsed_s < CPU_WINDOW_S:

@@ -19,7 +19,7 @@ from worker.supervisor.masking import Masker
 from worker.supervisor.output import Log
 
 TICK_S = 0.25
-CALM_TICK_S = 1.0
+IDLE_TICK_S = 1.0
 STRAY_GRACE_S = 5.0
 STUCK_AFTER_S = 5.0
 # For how long a job that has ended on a full disk keeps its cards, for the sake of its log.
@@ -47,7 +47,7 @@ class Supervisor:
         self.duration_s: float | None = None
         self.stopped_for: tuple[str, str] | None = None
         self.kill_at_s = float("inf")
-        self.asked_to_leave: set[int] = set()
+        self.sent_sigterm: set[int] = set()
         self.host_is_stopping = False
         self.status = _NO_STATUS
         self.stuck = ""
@@ -75,8 +75,8 @@ class Supervisor:
             self._copy_output(pipe)
         self._copy_output(pipe)
         self.log.add(self.masker.finish())
-        while trouble := processes.run_cleanup(self.run):
-            self.stuck = trouble
+        while problem := processes.run_cleanup(self.run):
+            self.stuck = problem
             self._write_status()
             time.sleep(1)
         self.stuck = ""
@@ -88,17 +88,17 @@ class Supervisor:
         give_up_s = now_s() + WAIT_FOR_SPACE_S
         if not self.log.finish():
             self.folder.free_space_for_log()
-            while not self.log.finish() and now_s() < give_up_s and not self._is_hurried():
+            while not self.log.finish() and now_s() < give_up_s and not self._must_end_now():
                 time.sleep(TICK_S)
         self.log.close()
 
-    def _is_hurried(self) -> bool:
+    def _must_end_now(self) -> bool:
         return self.host_is_stopping or (self.folder.read("stop") or {}).get("reason") == "cancelled"
 
     def _tick_s(self) -> float:
-        """Output, a child's end and a request to stop all wake it. Only deadlines and samples need ticks."""
-        is_calm = self.exit_code is None and not self.stopped_for
-        return CALM_TICK_S if is_calm and not self.run["measured"] else TICK_S
+        """Return how long to sleep between deadline checks and samples. Output and signals end the sleep."""
+        is_idle = self.exit_code is None and not self.stopped_for
+        return IDLE_TICK_S if is_idle and not self.run["measured"] else TICK_S
 
     def _catch_signals(self) -> int:
         wake, waker = os.pipe()
@@ -153,7 +153,7 @@ class Supervisor:
             self.log.flush()
 
     def _reap(self) -> bool:
-        """Collect ended children. True while any process of the job is left."""
+        """Collect ended children. Return True while any process of the job is left."""
         while True:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
@@ -184,15 +184,15 @@ class Supervisor:
                 # Only the main process: its data loaders must live while it saves a checkpoint.
                 os.kill(self.main.pid, signal.SIGTERM)
         if self.exit_code is not None or now_s() >= self.kill_at_s:
-            self._sweep()
+            self._signal_remaining()
 
-    def _sweep(self) -> None:
+    def _signal_remaining(self) -> None:
         left = {*processes.descendants(os.getpid()), *(self.cgroup.members() if self.cgroup else [])}
         if now_s() < self.kill_at_s:
             # A shell dies without passing SIGTERM on, so each process that it orphans gets its own.
-            orphans = [p for p in left if p.parent == os.getpid() and p.pid not in self.asked_to_leave]
+            orphans = [p for p in left if p.parent == os.getpid() and p.pid not in self.sent_sigterm]
             processes.send(orphans, signal.SIGTERM)
-            self.asked_to_leave.update(process.pid for process in orphans)
+            self.sent_sigterm.update(process.pid for process in orphans)
             return
         processes.send(left, signal.SIGKILL)
         if left and now_s() > self.kill_at_s + STUCK_AFTER_S:

@@ -12,7 +12,7 @@ LEAST_LINE = 8
 
 
 def forms_of(secret: str) -> set[bytes]:
-    """As it is, line by line, and as Python, JSON, URLs and base64 write it."""
+    """Return a secret as it is, line by line, and as Python, JSON, URLs and base64 write it."""
     texts = {secret, secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe="")}
     texts |= {quote(secret), quote_plus(secret)}
     texts |= {line.strip() for line in secret.splitlines() if len(line.strip()) >= LEAST_LINE}
@@ -26,7 +26,7 @@ class Masker:
         self._held = b""
 
     def feed(self, data: bytes) -> bytes:
-        """What is safe to write now. An ending that may be the start of a secret waits for what follows."""
+        """Return what is safe to write now, masked. Hold back an ending that may be the start of a secret."""
         if not self._forms:
             return data
         data, parts, at = self._held + data, [], 0
@@ -46,7 +46,7 @@ class Masker:
         return self._pattern.sub(MASK, held) if held else b""
 
     def _open_from(self, data: bytes, start: int) -> int:
-        """The first place from which the rest of `data` is an unfinished secret."""
+        """Find the first place from which the rest of `data` is an unfinished secret."""
         first = len(data)
         for form in self._forms:
             at = data.find(form[:1], max(start, len(data) - len(form) + 1), first)

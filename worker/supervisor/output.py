@@ -10,7 +10,7 @@ RECENT_BYTES = 16 * 1024
 
 
 class Log:
-    """Bytes go straight to disk up to the cap. The newest of the rest are held, and added at the end."""
+    """A job's log. Bytes go to disk up to the cap; the newest of the rest are held, and added at the end."""
 
     def __init__(self, path: Path, cap_bytes: int) -> None:
         self._file = private(str(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -41,7 +41,7 @@ class Log:
             return  # The disk is full; what is held is tried again.
 
     def finish(self) -> bool:
-        """Write all that is held. False while the disk has no room for it."""
+        """Write all that is held. Return False while the disk has no room for it."""
         self._room = self.size + len(self._held)
         self.flush()
         return not self._held

@@ -54,24 +54,24 @@ def descendants(root: int) -> list[Process]:
 
 
 def run_cleanup(run: dict[str, Any]) -> str:
-    """Remove a job's container, if it has one. Says what is wrong while that is still there."""
+    """Remove a job's container, if it has one. Return what went wrong, or ""."""
     if not run.get("cleanup"):
         return ""
     account, quiet = run["account"], subprocess.DEVNULL
-    as_whom = (
+    run_as = (
         {"user": account["uid"], "group": account["gid"], "extra_groups": account["groups"]}
         if account
         else {}
     )
     argv, env = run["cleanup"]["argv"], run["cleanup"]["env"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        subprocess.run(argv, env=env, cwd="/", stdout=quiet, stderr=quiet, timeout=60, check=True, **as_whom)
+        subprocess.run(argv, env=env, cwd="/", stdout=quiet, stderr=quiet, timeout=60, check=True, **run_as)
         return ""
     return "its container could not be removed"
 
 
 def mark_of(pid: int) -> str:
-    """The launch's id in a process's environment, if it has one and we may read that."""
+    """Return the launch's id from a process's environment, or "" if it has none that we may read."""
     prefix = f"{LAUNCH_VARIABLE}=".encode()
     with contextlib.suppress(OSError):
         for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
@@ -81,12 +81,12 @@ def mark_of(pid: int) -> str:
 
 
 def marked_with(launch_id: str) -> list[Process]:
-    """Processes that still carry a launch's id in their environment."""
+    """List the processes that carry a launch's id in their environment."""
     return [process for process in everything() if mark_of(process.pid) == launch_id]
 
 
 def identity(pid: int) -> dict[str, Any]:
-    """What tells a process from a later one with the same pid."""
+    """Return what tells a process from a later one with the same pid."""
     process = look_up(pid)
     return {"boot_id": boot_id(), "pid": pid, "start_ticks": process and process.start_ticks}
 
@@ -106,7 +106,7 @@ def send(processes: Iterable[Process], number: signal.Signals) -> None:
 
 
 def memory_mb(processes: list[Process]) -> int:
-    """Memory that can't be dropped. Pages shared between the processes count once."""
+    """Sum the memory that can't be dropped. Pages shared between the processes count once."""
     resident_kb = {
         process.pid: _kb(process.pid, "status", b"RssAnon:", b"RssShmem:") for process in processes
     }
@@ -134,7 +134,7 @@ def confine(processes: list[Process], cores: list[int]) -> None:
 
 
 def counter(path: Path, key: str) -> int:
-    """One value of a file of `key value` lines; 0 if it isn't there."""
+    """Read one value from a file of `key value` lines, or 0 if it isn't there."""
     with contextlib.suppress(OSError):
         for line in path.read_text().splitlines():
             if line.startswith(key + " "):

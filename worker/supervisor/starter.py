@@ -34,7 +34,7 @@ def serve() -> None:
 
 
 def _become_supervisor(folder: LaunchFolder, errors: int, secrets_pipe: int) -> NoReturn:
-    """The first descriptor is the folder's lock, which stays held until this process ends."""
+    """Supervise a launch, then exit. The folder's lock, which was inherited, is held until then."""
     try:
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

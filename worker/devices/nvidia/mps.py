@@ -23,12 +23,8 @@ def check(settings: Settings) -> None:
 
 
 def environment(home: Path, order: Order, cards: list[CardReading]) -> dict[str, str]:
-    """For a job on shares of real cards. The daemon starts if need be, and outlives the worker."""
-    if (
-        not cards
-        or any(share.whole for share in order.cards)
-        or any(c.simulated or c.mig_parent for c in cards)
-    ):
+    """Return the variables that cap a job at its shares. Start the daemon, which outlives the worker."""
+    if not cards or any(share.whole for share in order.cards) or any(card.mig_parent for card in cards):
         return {}
     pipes = {"CUDA_MPS_PIPE_DIRECTORY": str(home / "mps")}
     env = inherited_environment() | pipes | {"CUDA_MPS_LOG_DIRECTORY": str(home / "mps")}

@@ -7,23 +7,16 @@ import select
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from typing import Any
 
 from gpufleet.wire import CardReading
+from worker.devices.base import Cards
 
 # Without persistence mode, the driver takes seconds to wake its cards.
 DRIVER_TIMEOUT_S = 20.0
 CARD_TIMEOUT_S = 4.0
 # A new child loads the library again, which is what shows a driver that was upgraded or repaired.
 RENEW_S = 60.0
-
-
-@dataclass(frozen=True)
-class Cards:
-    cards: list[CardReading] | None
-    driver: str = ""
-    problem: str = ""
 
 
 class _NoAnswer(Exception):
@@ -40,7 +33,7 @@ class _Child:
             bufsize=0,
             start_new_session=True,
         )
-        self.born_s = time.monotonic()
+        self.started_s = time.monotonic()
         self._buffer = b""
 
     def request(self, skipped: list[int]) -> None:
@@ -60,7 +53,7 @@ class _Child:
         return json.loads(line)
 
     def close(self) -> None:
-        """Doesn't wait long: a process stuck in the driver can't be killed."""
+        """Kill the child, and wait only briefly: a process stuck in the driver can't be killed."""
         self.process.kill()
         for pipe in (self.process.stdin, self.process.stdout):
             assert pipe
@@ -82,7 +75,7 @@ class Nvml:
             return self._without_cards[0]
         self._broken = {index: entry for index, entry in self._broken.items() if now < entry[1]}
         # The old child stays until the new one has answered, or the driver would power down in between.
-        old = self._child if self._child and now > self._child.born_s + RENEW_S else None
+        old = self._child if self._child and now > self._child.started_s + RENEW_S else None
         if old:
             self._child = None
         while (result := self._try()) is None:
@@ -95,7 +88,7 @@ class Nvml:
         return result
 
     def _try(self) -> Cards | None:
-        """None if a card took the child down. It is then left out of the next try."""
+        """Read the cards once. Return None if one hung or crashed the child; the next try skips that card."""
         child = self._child = self._child or _Child()
         child.request(list(self._broken))
         try:

@@ -29,7 +29,7 @@ class Device:
         self.problem = ""
 
     def ask(self, query: Callable[..., Any], *arguments: Any) -> Any:
-        """None if this one query fails, in whatever way."""
+        """Run one query, and return None if it fails in any way."""
         try:
             return query(self.handle, *arguments)
         except Exception as error:
@@ -68,7 +68,7 @@ class Device:
         return self.problem or (f"it had {errors} uncorrected memory errors; reset it" if errors else "")
 
     def slices(self) -> list["Device"] | None:
-        """None unless MIG is on."""
+        """Return the card's MIG slices, or None unless MIG is on."""
         mode = self.ask(pynvml.nvmlDeviceGetMigMode)
         if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             return None
