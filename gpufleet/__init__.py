@@ -17,7 +17,7 @@ __all__ = ["Client", "UserError", "__version__", "report"]
 
 
 def __getattr__(name: str) -> Any:
-    """The client loads on first use, so that `report` works in an environment without its libraries."""
+    """Load `Client` on first use, so that `report` works in an environment without its libraries."""
     if name != "Client":
         raise AttributeError(f"module 'gpufleet' has no attribute {name!r}")
     from gpufleet.client import Client

@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m gpufleet`."""
+
 from gpufleet.cli.main import main
 
 main()

@@ -44,7 +44,7 @@ Source = Annotated[Text, Field(min_length=1, max_length=4000)]
 
 
 def is_hub_name(dataset: str) -> bool:
-    """Whether it could be a data set's `owner/name`, and is no file's name."""
+    """Tell whether `dataset` could be a Hub data set's `owner/name`, and is no file's name."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", dataset)) and not re.search(
         r"\.(jsonl?|[ct]sv|parquet|txt|md|gz)$", dataset, re.IGNORECASE
     )
@@ -187,6 +187,6 @@ class AdapterSpec(Strict):
 
     @property
     def base(self) -> tuple[object, ...]:
-        """Adapters can share a process only if they agree on all of this."""
+        """Return the settings that adapters must agree on to share a process."""
         model = (self.base_model, self.revision, self.precision, self.quantize)
         return (*model, self.gradient_checkpointing, self.schedule)

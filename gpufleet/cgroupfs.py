@@ -17,7 +17,7 @@ class Group:
 
 
 def own_group(controller: str, root: Path = Path("/")) -> Group | None:
-    """None if the kernel lists no group for the controller, or the group isn't mounted here."""
+    """Find this process's group for a controller. Return None if it has none that is mounted here."""
     try:
         listed = (root / "proc/self/cgroup").read_bytes(), (root / "proc/self/mountinfo").read_bytes()
     except OSError:

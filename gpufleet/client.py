@@ -22,7 +22,7 @@ POLL_S = 0.5
 
 
 class Client(Session):
-    """What is left out comes from GPUFLEET_URL and GPUFLEET_TOKEN, or else from `gpufleet login`."""
+    """A connection to a server. Defaults come from GPUFLEET_URL and GPUFLEET_TOKEN, or `gpufleet login`."""
 
     _bar: Bar
 
@@ -39,7 +39,7 @@ class Client(Session):
         self.http.close()
 
     def submit(self, job: JobLike, *, base: str | Path = ".") -> schemas.Job:
-        """Uploads its code, data and template. Their paths are relative to the job file, or to `base`."""
+        """Submit a job, uploading its code, data and template. Paths start from the job file, or `base`."""
         return self._once(schemas.Job, "/jobs", self._resolved(job, base))
 
     def submit_sweep(self, job: JobLike, *, base: str | Path = ".") -> schemas.Sweep:
@@ -68,14 +68,14 @@ class Client(Session):
         kind: str | None = None,
         search: str | None = None,
     ) -> Iterator[schemas.Job]:
-        """Newest first."""
+        """Yield the matching jobs, newest first."""
         states = [state] if isinstance(state, str) else list(map(str, state))
         return self.items(
             schemas.Job, "/jobs", state=states, owner=owner, project=project, sweep=sweep, kind=kind, q=search
         )
 
     def wait(self, job_id: int, timeout_s: float | None = None) -> schemas.Job:
-        """The job, once it has ended in any way. Raises `TimeoutError`."""
+        """Return the job once it has ended in any way, or raise `TimeoutError`."""
         began_s = time.monotonic()
         while not (job := self.job(job_id)).state.ended:
             if timeout_s is not None and time.monotonic() > began_s + timeout_s:
@@ -91,7 +91,7 @@ class Client(Session):
         return self._act(job_id, "retry")
 
     def rerun(self, job_id: int, changes: Mapping[str, Any] | None = None) -> schemas.Job:
-        """A new job like this one. Keys may be dotted: `{"resources.vram": "16GiB", "code": "."}`."""
+        """Submit a copy of a job. Keys may be dotted: `{"resources.vram": "16GiB", "code": "."}`."""
         changes = self._with_files(job_id, dict(changes or {}))
         if changes.get("code") and upload_digest(str(changes["code"])) is None:
             changes |= Uploader(Path(), self.http, self._bar).code(changes["code"])
@@ -141,7 +141,7 @@ class Client(Session):
         node: str | None = None,
         setup: bool = False,
     ) -> bytes:
-        """Up to 4 MiB of a log, from `offset`. Below zero, that counts from the end."""
+        """Fetch up to 4 MiB of a log, from `offset`. Below zero, that counts from the end."""
         params = {"offset": offset, "attempt": attempt, "node": node, "setup": setup, "limit": 4 * 1024**2}
         return self.request("GET", f"/jobs/{job_id}/logs", params=params).content
 

@@ -78,7 +78,7 @@ class Connection:
 
 
 def saved_path(name: str) -> Path:
-    """`login` is what `gpufleet login` saved; `local` is what the latest `gpufleet up` saved."""
+    """Return the file of a saved connection: `login` from `gpufleet login`, `local` from `gpufleet up`."""
     return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "gpufleet" / f"{name}.json"
 
 
@@ -113,7 +113,7 @@ class ApiError(UserError):
 
 
 class Unreachable(UserError):
-    """Trying again later may work."""
+    """The server did not answer, or failed. Trying again later may work."""
 
 
 def send(http: httpx2.Client, request: httpx2.Request, stream: bool = False) -> httpx2.Response:

@@ -19,7 +19,7 @@ _MAX_PARAMS_DEPTH = 20
 
 
 def _typed(value: object, depth: int = 0) -> object:
-    """Job files leave scalars as text, and no model says what type a user's own setting has."""
+    """Guess the types of a user's own settings, which job files leave as text."""
     if depth > _MAX_PARAMS_DEPTH:
         raise ValueError("is nested too deeply; put such data in a file under code")
     if isinstance(value, dict):
@@ -142,7 +142,7 @@ class DdpSpec(Strict):
         return [(field, problem) for broken, field, problem in rules if broken]
 
     def _without_effect(self) -> list[tuple[str, str]]:
-        """A setting that would be ignored is a mistake that its author would never see."""
+        """List the settings that would be silently ignored, each with what it needs."""
         windows, is_async = self.policy != "sync", self.policy == "async"
         needs = [
             (("anchor", "max_anchor", "max_batch_diff"), windows, "policy cadence or async"),

@@ -155,7 +155,7 @@ def cautions(adapters: Sequence[schemas.Adapter]) -> list[str]:
 
 
 def gain(parallel: schemas.Parallel) -> str:
-    """Whether the ranks together beat the fastest of them. Empty until there is something to go by."""
+    """Say whether the ranks together beat the fastest of them. Return "" until that is measured."""
     together, alone = parallel.together_samples_per_s, parallel.fastest_alone_samples_per_s
     if not (together and alone) or len(parallel.ranks) < 2:
         return ""

@@ -53,7 +53,7 @@ class EnvironmentSpec(Strict):
 
     @property
     def recipe(self) -> str | None:
-        """The file that it is built from, if it is built."""
+        """Return the file that the environment is built from, if it is built."""
         return self.requirements or self.pyproject
 
     @property

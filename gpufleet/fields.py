@@ -50,7 +50,7 @@ def _slug(text: str) -> str:
 
 
 def is_assigned(variable: str) -> bool:
-    """Whether gpufleet sets it itself, so that a job stays on its own cards and in its own folders."""
+    """Tell whether gpufleet sets a variable itself, to keep a job on its own cards and in its folders."""
     return variable.startswith("GPUFLEET_") or variable in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 

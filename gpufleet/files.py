@@ -30,7 +30,7 @@ def write_private(path: Path, text: str, replace: bool = True) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    """Until then, a power cut can take a new file's name away, even if its bytes are on disk."""
+    """Flush a folder's entries, so that a power cut can't take a new file's name away."""
     folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -51,7 +51,7 @@ def lock_home(home: Path, program: str, mode: int = 0o700, shared: bool = False)
 
 
 def relative_parts(path: str) -> list[str]:
-    """The parts of a path that can't lead out of its folder."""
+    """Split a relative path, refusing one that could lead out of its folder."""
     parts = path.split("/")
     if len(path) > 1000 or "\0" in path or any(part in ("", ".", "..") for part in parts):
         raise UserError(f"{path!r:.80} is not a plain relative path of up to 1,000 characters")

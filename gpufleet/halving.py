@@ -10,10 +10,10 @@ RUNGS = (0.25, 0.5)
 
 
 def rung_at(step: int, total_steps: int) -> int | None:
-    """A run so short that two rungs fall on one step has only the first of them."""
+    """Return the rung at this step, if any. Where two fall on one step of a short run, return the first."""
     return next((rung for rung, share in enumerate(RUNGS) if 0 < step == int(share * total_steps)), None)
 
 
 def goes_on(loss: float, peer_losses: Collection[float]) -> bool:
-    """`peer_losses` are the losses of the others that have reached this rung so far, wherever they run."""
-    return sum(rival < loss for rival in peer_losses) < max(1, math.floor((len(peer_losses) + 1) / 2))
+    """Tell whether a loss is in the better half, among the sweep's jobs that have reached this rung."""
+    return sum(other < loss for other in peer_losses) < max(1, math.floor((len(peer_losses) + 1) / 2))

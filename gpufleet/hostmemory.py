@@ -24,7 +24,7 @@ class _Unreadable(Exception):
 
 
 def read_memory(root: Path = Path("/")) -> Memory:
-    """Available is the least of MemAvailable and the room under each cgroup limit above this process."""
+    """Read the host's memory. Available is the least of MemAvailable and the room under each cgroup."""
     total_mb = None
     try:
         info = _meminfo(root / "proc/meminfo", "MemTotal", "MemAvailable", "MemFree")
@@ -40,7 +40,7 @@ def read_memory(root: Path = Path("/")) -> Memory:
 
 
 def _limits(root: Path) -> list[tuple[int, int]]:
-    """Each limit, with the room left under it."""
+    """List each cgroup limit above this process, with the room left under it."""
     group = own_group("memory", root)
     if group is None:
         return []
@@ -59,7 +59,7 @@ def _limits(root: Path) -> list[tuple[int, int]]:
 
 
 def _room_v2(folder: Path, limit: int) -> int:
-    """Clean page cache can be reclaimed, less a little that running programs will want back."""
+    """Return the room under a limit, counting clean page cache less a little that will be wanted back."""
     current = _number(folder / "memory.current")
     lines = re.findall(r"^(\w+) ([0-9]+)$", _text(folder / "memory.stat"), re.MULTILINE)
     stat = {key: int(value) for key, value in lines}
@@ -69,7 +69,7 @@ def _room_v2(folder: Path, limit: int) -> int:
 
 
 def _free_on_every_node(root: Path, free: int) -> int:
-    """Pages spread over NUMA nodes run out when the node with the fewest does."""
+    """Return the free memory that can be spread evenly over the NUMA nodes."""
     try:
         files = (root / "sys/devices/system/node").glob("node*/meminfo")
         nodes = [info for file in files if (info := _meminfo(file, "MemTotal", "MemFree"))["MemTotal"]]

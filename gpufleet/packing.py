@@ -67,11 +67,11 @@ def _too_large(folder: str, sizes: dict[Path, int]) -> UserError:
 
 
 def select(sizes: dict[str, int], ignore_files: dict[str, str]) -> list[str]:
-    """What `pack_folder` would take of a folder that is known only by its listing, as in a browser."""
+    """List what `pack_folder` would take of a folder that is known only by its listing, as in a browser."""
 
     @cache
     def rules_in(folder: Path) -> _Rules | None:
-        """None if the folder is left out."""
+        """Return the ignore rules that hold in a folder, or None if the folder is left out."""
         rules: _Rules | None = []
         if folder.parts:
             rules = rules_in(folder.parent)
@@ -94,7 +94,7 @@ def select(sizes: dict[str, int], ignore_files: dict[str, str]) -> list[str]:
 
 
 def _parse(text: str) -> GitIgnoreSpec:
-    """Like git, it passes over a line that is no pattern."""
+    """Parse an ignore file. Skip a line that is no pattern, as git does."""
     lines = []
     for line in text.removeprefix("\ufeff").splitlines():
         with contextlib.suppress(ValueError, re.error):
@@ -114,7 +114,7 @@ def _read(file: Path) -> str:
 
 
 def _inherited(folder: Path) -> _Rules:
-    """Those above it in its repository, unless they would leave out the very folder that was asked for."""
+    """Collect the rules from above `folder` in its repository, but none that would leave it out whole."""
     chain = [folder, *folder.parents]
     top = next((at for at, one in enumerate(chain) if (one / ".git").exists()), 0)
     rules = [rule for parent in reversed(chain[1 : top + 1]) for rule in _own_rules(parent)]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def git_state(folder: Path) -> dict[str, object] | None:
-    """None outside a repository, before its first commit, or without git."""
+    """Return a folder's commit, branch and dirtiness, or None if git or a commit is missing."""
     argv = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--", "."]
     try:
         status = subprocess.run(argv, cwd=folder, capture_output=True, check=True, timeout=30).stdout

@@ -20,7 +20,7 @@ class Session:
         self.http = connection.open()
 
     def request(self, method: str, path: str, **options: Any) -> httpx2.Response:
-        """Any route. The options are those of httpx, such as `json` and `params`."""
+        """Send a request to any route. The options are those of httpx, such as `json` and `params`."""
         if params := options.get("params"):
             options["params"] = {key: value for key, value in params.items() if value is not None}
         return send(self.http, self.http.build_request(method, path, **options))
@@ -29,7 +29,7 @@ class Session:
         return model.model_validate_json(self.request(method, path, **options).content)
 
     def items(self, model: type[M], path: str, **params: Any) -> Iterator[M]:
-        """Every item of a list, fetching its pages as needed."""
+        """Yield every item of a list, fetching its pages as needed."""
         return map(model.model_validate, self._listed(path, params))
 
     def _listed(self, path: str, params: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -41,7 +41,7 @@ class Session:
             params["cursor"] = page["next"]
 
     def _once(self, model: type[M], path: str, body: dict[str, Any]) -> M:
-        """Sends again after a broken connection; the key makes that one submission at most."""
+        """POST, and retry after a broken connection. An idempotency key makes it one submission at most."""
         options = {"json": body, "headers": {"Idempotency-Key": uuid.uuid4().hex}}
         for pause_s in range(SUBMIT_TRIES - 1):
             try:

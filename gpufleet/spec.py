@@ -73,7 +73,7 @@ _SET_BY_THE_ADAPTER = (
 
 
 def upload_digest(reference: str | None) -> str | None:
-    """The SHA-256 in `upload:<sha256>`, or None for anything else."""
+    """Return the SHA-256 in `upload:<sha256>`, or None for anything else."""
     if reference and reference.startswith(UPLOAD_PREFIX):
         return reference.removeprefix(UPLOAD_PREFIX)
     return None
@@ -239,7 +239,7 @@ class JobSpec(Strict):
         return {**data, "file_names": {ref: name for ref, name in names.items() if ref in used} or None}
 
     def variants(self) -> list[tuple[Point, Self]]:
-        """The jobs of a sweep, each with its own values."""
+        """List the jobs of a sweep, each with its own values."""
         found = []
         for point, job in sweeps.expand(self.to_json()):
             try:
@@ -331,7 +331,7 @@ class JobSpec(Strict):
             )
 
     def _check_hold(self) -> None:
-        """It may go to any node, because nothing of its owner's is run there."""
+        """Refuse settings that would run anything, since a hold may be placed on any node."""
         if other := sorted(self.model_fields_set - set(OF_A_HOLD)):
             raise InvalidField((other[0], "has no use in a hold, which runs nothing; remove it"))
         if self.resources and (self.resources.nodes > 1 or self.resources.vram == "auto"):
@@ -372,11 +372,11 @@ class JobSpec(Strict):
 
     @property
     def min_nodes(self) -> int | None:
-        """Set if the job carries on without some of its nodes."""
+        """Return the fewest nodes that the job carries on with, or None if it needs them all."""
         return self.ddp.min_nodes if self.ddp else None
 
     def to_json(self) -> dict[str, Any]:
-        """Only what was set, in a form that `parse` reads back."""
+        """Return only what was set, in a form that `parse` reads back."""
         return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 
     @property

@@ -27,7 +27,7 @@ _Job = dict[str, Any]
 
 
 def checked(job: _Job) -> _Job:
-    """The job with a tidy `sweep`, and its first value for a required setting that only it gives."""
+    """Check and tidy a job's `sweep`. A required setting that only it gives takes its first value."""
     sweep = job["sweep"]
     if isinstance(sweep, dict):
         sweep = {key: values if isinstance(values, list) else [values] for key, values in sweep.items()}
@@ -105,7 +105,7 @@ def _points(sweep: Grid | list[Point]) -> Iterator[Point]:
 
 
 def _path(job: _Job, key: str) -> list[str] | None:
-    """The setting that a key names. In an adapter job, `lr` is short for `adapter.lr`."""
+    """Return the path of the setting that a key names. In an adapter job, `lr` is short for `adapter.lr`."""
     parts = str(key).split(".")
     if (len(parts) > 1 and parts[0] in _SECTIONS) or key in _SWEPT_AS_THEY_ARE:
         return parts
@@ -137,7 +137,7 @@ def filled(text: str, point: Point) -> str:
 
 
 def _filled_for_sh(script: str, point: Point) -> str:
-    """Each value stays one piece of text, whether its place is bare or inside quotes."""
+    """Fill a script's placeholders so that each value stays one word, inside quotes or outside."""
     quote = ""
 
     def replace(found: re.Match[str]) -> str:

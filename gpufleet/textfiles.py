@@ -51,7 +51,7 @@ def _with_plain_spaces(key: re.Match[str]) -> str:
 
 
 def load_document(text: str) -> Any:
-    """The data in a JSON or YAML document, also as copied from a web page or a chat."""
+    """Parse a JSON or YAML document, also as copied from a web page or a chat."""
     text = re.sub(r"\A\s*```\w*$|^```\s*\Z", "", text, flags=re.MULTILINE)
     text = re.sub(r"^([ \u00a0-]*\w+:)[ \u00a0]", _with_plain_spaces, text, flags=re.MULTILINE)
     try:
@@ -70,7 +70,7 @@ def load_document(text: str) -> Any:
 
 
 def plain_key(key: object) -> str:
-    """`Time Limit`, `time-limit` and `TIME_LIMIT` are all `time_limit`."""
+    """Normalise a key, so that `Time Limit`, `time-limit` and `TIME_LIMIT` are all `time_limit`."""
     return "_".join(str(key).lower().replace("-", " ").split())
 
 

@@ -27,7 +27,7 @@ _ALIAS = "_gpufleet_trainer"
 
 
 def _ours(module: str) -> ModuleType:
-    """Loads our `trainer` by path and under another name, since the script may have a trainer.py."""
+    """Import a module of our trainer under another name, since the script may have its own `trainer`."""
     if _ALIAS not in sys.modules:
         path = Path(__file__).parents[1] / "trainer" / "__init__.py"
         spec = importlib.util.spec_from_file_location(_ALIAS, path)
@@ -80,7 +80,7 @@ class Run:
             yield from self._engine.batches()
 
     def step(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
-        """Takes the place of `backward`, the optimizer's and the scheduler's `step`, and `zero_grad`.
+        """Train on a batch, in place of `backward`, the optimizer's and scheduler's `step`, and `zero_grad`.
 
         `loss` is the batch's mean, and `weight` what it is the mean over, if not samples.
         """

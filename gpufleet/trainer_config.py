@@ -12,17 +12,15 @@ RUNTIME_MB = {"cuda": 900, "cpu": 500}
 
 Size = Annotated[float, Field(ge=0, le=2**30, allow_inf_nan=False)]
 
+# Fields whose key in ticket.json is not their name. A job's environment may hold an older trainer.
+_KEYS = {"early_stopping_group": "contest", "peer_losses": "rivals"}
+
 
 class TrainerConfig(BaseModel):
     """One adapter job, with where its files are on this host."""
 
-    # A job's own environment may hold a trainer of another version, which knows these two by other keys.
     model_config = ConfigDict(
-        alias_generator=lambda name: {"early_stopping_group": "contest", "peer_losses": "rivals"}.get(
-            name, name
-        ),
-        validate_by_name=True,
-        serialize_by_alias=True,
+        alias_generator=lambda name: _KEYS.get(name, name), validate_by_name=True, serialize_by_alias=True
     )
 
     job: str
@@ -36,7 +34,7 @@ class TrainerConfig(BaseModel):
     early_stopping_group: str | None = Field(None, description="The sweep, if its losers are stopped early.")
     file_names: dict[str, str] = Field({}, description="By path, the name that an uploaded file had.")
     preview: Path | None = Field(None, description="Where the trainer writes a DataPreview, as JSON.")
-    peer_losses: Path | None = Field(None, description="JSON: by rung, the loss of each job of the contest.")
+    peer_losses: Path | None = Field(None, description="JSON: by rung, the loss of each job of the group.")
 
 
 class Question(BaseModel):

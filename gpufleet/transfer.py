@@ -23,7 +23,7 @@ KeepTrying = Callable[[], bool]
 
 
 def for_a_minute() -> KeepTrying:
-    """Gives up after a minute of nothing but breaks."""
+    """Make a retry rule that gives up after a minute of nothing but broken connections."""
     breaks: list[float] = []
 
     def keep_trying() -> bool:
@@ -81,7 +81,7 @@ def download(
     keep_trying: KeepTrying,
     on_progress: OnProgress | None = None,
 ) -> None:
-    """`target` appears only once it is whole. What an earlier call left of it is used."""
+    """Download to `target`, which appears only once whole. Resume what an earlier call left."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{sha256}.partial")
     while True:

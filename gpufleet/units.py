@@ -14,7 +14,7 @@ _DURATION_PART = rf"({_NUMBER})\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?
 
 
 def parse_size(value: object) -> int:
-    """MiB, rounded up. G, GB and GiB all mean 1024^3."""
+    """Parse a size into MiB, rounded up. G, GB and GiB all mean 1024^3."""
     text = str(value).strip()
     if re.fullmatch(_NUMBER, text):
         raise ValueError(f"{text} has no unit, so it is ambiguous; write {text}GiB or {text}MiB")
@@ -28,7 +28,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, from forms such as 90s, 1h30m, 2d and 01:30:00."""
+    """Parse forms such as 90s, 1h30m, 2d and 01:30:00 into seconds."""
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
         raise ValueError(f"{text} has no unit, so it is ambiguous; write {text}s, {text}m or {text}h")
@@ -44,12 +44,12 @@ def parse_duration(value: object) -> float:
 
 
 def exact_size(size_mb: int) -> str:
-    """A size that `parse_size` reads back unchanged."""
+    """Write a size so that `parse_size` reads it back unchanged."""
     return f"{size_mb // 1024}GiB" if size_mb % 1024 == 0 else f"{size_mb}MiB"
 
 
 def exact_duration(seconds: float) -> str:
-    """A duration that `parse_duration` reads back unchanged, to the millisecond."""
+    """Write a duration so that `parse_duration` reads it back unchanged, to the millisecond."""
     for unit, length in _SECONDS.items():
         if seconds and seconds % length == 0:
             return f"{seconds // length:.0f}{unit}"
@@ -81,7 +81,7 @@ def show_duration(seconds: float) -> str:
 
 
 def show_range(p50_s: float | None, p90_s: float | None) -> str:
-    """An estimate such as "4 to 7 min"."""
+    """Write an estimate as a range, such as "4 to 7 min"."""
     if p50_s is None:
         return "unknown"
     low, high = show_duration(p50_s), show_duration(max(p50_s, p90_s or 0))

@@ -131,6 +131,6 @@ class Uploader:
         return schemas.Upload.model_validate_json(answer.content).ref
 
     def _model(self, name: str) -> str:
-        """A model's folder is not uploaded: the hosts must have it at the same path."""
+        """Return a local model folder's full path, which the hosts must share, or else `name` as it is."""
         folder = self.base / Path(name).expanduser()
         return str(folder.resolve()) if len(name) < 255 and (folder / "config.json").is_file() else name

@@ -25,7 +25,7 @@ POLL_S = 25
 
 
 def _clean(limit: int) -> BeforeValidator:
-    """Odd text from a host, such as a process's name, must never cost it a heartbeat."""
+    """Make a validator that mends odd text, such as a process's name, so it never fails a heartbeat."""
     return BeforeValidator(
         lambda text: str(text).encode(errors="replace").decode().replace("\0", " ")[:limit]
     )

@@ -18,7 +18,7 @@ ANSWERS = "answers.json"
 
 
 def submit(adapter: Adapter, spec: JobSpec, by: User) -> Job:
-    """It runs with the code and variables of the adapter's job, so it is that owner's, whoever asks."""
+    """Submit a job as the adapter's owner, whoever asks: it runs with that owner's code and variables."""
     return submission.submit(adapter.job.owner, spec, by=by)
 
 
@@ -45,7 +45,7 @@ def merging(adapter: Adapter) -> JobSpec:
 
 
 def trying(adapter: Adapter, prompt: str, max_new_tokens: int) -> JobSpec:
-    """On a share of a card if it was trained on one. A quantised base is tried in full."""
+    """Return a job that prompts the adapter, on a card if it trained on one. The base is not quantised."""
     trained, resources = adapter.job, {}
     if trained.request["gpus"]:
         resources = {"gpus": 1, "gpu_types": trained.request["gpu_types"]}
@@ -61,7 +61,7 @@ def trying(adapter: Adapter, prompt: str, max_new_tokens: int) -> JobSpec:
 
 
 def _using(adapter: Adapter, action: str, options: list[str], resources: dict[str, Any]) -> JobSpec:
-    """The adapter reaches the job as its parent's output. A model's folder may be on one node alone."""
+    """Return a job that gets the adapter as its parent's output, and is placed as that parent was."""
     trained = adapter.job
     place = {"node": trained.request["node"], "labels": trained.request["labels"]}
     environment = trained.spec.get("environment")
@@ -86,7 +86,7 @@ def is_a_try(job: Job) -> bool:
 
 
 def answers_of(job: Job) -> dict[str, str] | None:
-    """The prompt of a try that has succeeded, with what the base and the adapter said."""
+    """Return the prompt of a try that has succeeded, with what the base and the adapter said."""
     file = Artifact.objects.filter(launch__attempts__job=job, path=ANSWERS, size_bytes__lt=MIB).last()
     try:
         return dict(json.loads(blob_path(file.sha256).read_bytes())) if file and is_a_try(job) else None

@@ -1,3 +1,5 @@
+"""Commands for logging in and out, and for opening the dashboard."""
+
 import sys
 from pathlib import Path
 from typing import Annotated

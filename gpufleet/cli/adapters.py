@@ -1,3 +1,5 @@
+"""Commands for listing, comparing and using trained adapters."""
+
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any

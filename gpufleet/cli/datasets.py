@@ -1,3 +1,5 @@
+"""Commands for naming the data sets that lie on the nodes."""
+
 from typing import Annotated
 
 import typer

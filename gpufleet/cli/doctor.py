@@ -1,3 +1,5 @@
+"""The command that checks this machine and its connection to the server."""
+
 import importlib.util
 import json
 import sys
@@ -61,7 +63,7 @@ def _of_host(home: Path) -> list[Check]:
 
 
 def _of_server(home: Path) -> list[Check]:
-    """As the worker in `home` if there is one, and else as the user."""
+    """Check the connection and the clock, as the worker in `home` if there is one, and else as the user."""
     from gpufleet import schemas
     from gpufleet.connection import Connection, find_connection
     from gpufleet.session import Session

@@ -19,7 +19,7 @@ OUTAGE_PATIENCE_S = 1800
 
 
 def poll(step: Callable[[], T | None]) -> T:
-    """Until `step` gives something. Waits out a restart of the server."""
+    """Call `step` until it returns something, waiting out a restart of the server."""
     down_since = None
     while True:
         try:

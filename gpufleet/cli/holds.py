@@ -50,7 +50,7 @@ def reserve(
 
 
 def announce(client: "Client", job: "schemas.Job", wait: bool, as_json: bool) -> int:
-    """Standard output can be given to a shell's `eval`."""
+    """Report a new hold. What goes to standard output can be given to a shell's `eval`."""
     from gpufleet import describe
     from gpufleet.cli import output
 

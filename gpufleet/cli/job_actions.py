@@ -1,4 +1,4 @@
-"""Changing the course of jobs that are already in."""
+"""Commands for cancelling, retrying, pausing and otherwise changing submitted jobs."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,7 +22,7 @@ def each(
     words: Callable[["schemas.Job"], str],
     as_json: bool,
 ) -> None:
-    """One that is refused does not hold up the others."""
+    """Apply `act` to each job and print the results. A refusal does not hold up the other jobs."""
     from gpufleet.cli import output
     from gpufleet.connection import ApiError
 

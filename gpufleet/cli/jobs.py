@@ -1,3 +1,5 @@
+"""Commands for listing jobs, and showing one's status or why it waits."""
+
 from datetime import UTC, datetime
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated

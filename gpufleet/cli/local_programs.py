@@ -17,6 +17,7 @@ _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_op
 
 
 def become(module: str, needs: str, extra: str, options: dict[str, Any] | None, *arguments: str) -> NoReturn:
+    """Replace this process with one of our programs, if the library that it `needs` is installed."""
     if importlib.util.find_spec(needs) is None:
         raise UserError(
             f'This needs the {extra} extra. In a clone of gpufleet, run: pip install ".[{extra}]"'
@@ -42,7 +43,7 @@ def worker(
     cpus: Annotated[Text, typer.Option(metavar="N", help="How many CPUs it offers.")] = None,
     ram: Annotated[Text, typer.Option(metavar="SIZE", help="How much RAM it offers.")] = None,
     simulate: Annotated[
-        Text, typer.Option(metavar="CARDS", help="Pretend cards: type:MiB[:unified],...")
+        Text, typer.Option(metavar="CARDS", help="Simulated cards: type:MiB[:unified],...")
     ] = None,
     run_as: Annotated[
         Text, typer.Option(metavar="ACCOUNT", help="Run jobs as this account. Needs root.")

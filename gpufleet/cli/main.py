@@ -1,3 +1,5 @@
+"""The `gpufleet` command: gathers the subcommands, and prints errors without a traceback."""
+
 import os
 import sys
 from typing import Annotated

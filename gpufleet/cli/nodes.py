@@ -1,3 +1,5 @@
+"""Commands for listing, adding, importing and operating nodes."""
+
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any

@@ -1,3 +1,5 @@
+"""Commands for choosing where notifications go."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""Options, shell completions and input helpers that several commands share."""
+
 import re
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _jobs_starting(incomplete: str) -> list[tuple[str, str]]:
-    """For the shell's completion, which must stay silent whatever goes wrong."""
+    """List jobs for the shell's completion, staying silent whatever goes wrong."""
     try:
         latest = connect().request("GET", "/jobs", params={"limit": 40}, timeout=2).json()["items"]
     except UserError:
@@ -46,14 +48,14 @@ def connect() -> "Client":
 
 
 def segment(name: str) -> str:
-    """A name as one part of a URL's path."""
+    """Quote a name as one part of a URL's path."""
     if name in ("", ".", ".."):
         raise UserError(f"{name!r} is no name.")
     return quote(name, safe="")
 
 
 def ask_for(what: str) -> str:
-    """Typed unseen, or piped in. As an argument it would stay in the shell's history."""
+    """Read a secret, typed unseen or piped in. As an argument it would stay in the shell's history."""
     if sys.stdin.isatty():
         return str(typer.prompt(what, hide_input=True))
     raw = sys.stdin.buffer.read(1024**2)

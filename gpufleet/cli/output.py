@@ -32,7 +32,7 @@ def plain(value: object) -> str:
 
 
 def remark(text: str) -> None:
-    """On standard error, so that standard output holds only what was asked for."""
+    """Print to standard error, so that standard output holds only what was asked for."""
     remarks.print(plain(text))
 
 

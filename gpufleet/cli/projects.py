@@ -1,3 +1,5 @@
+"""Commands for projects, their quotas and their members."""
+
 from typing import Annotated
 
 import typer

@@ -1,5 +1,7 @@
+"""Commands for the usage report and the audit log."""
+
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,13 +25,12 @@ def usage(
     as_json: Json = False,
 ) -> None:
     """Show GPU-hours allocated and used, and waits."""
-    from gpufleet import schemas
     from gpufleet.cli import output
 
-    params = {"by": by, "since": since, "until": until, "user": user, "project": project}
+    params: dict[str, Any] = {"by": by, "since": since, "until": until, "user": user, "project": project}
     if as_csv:
         return print(connect().request("GET", "/usage.csv", params=params).text, end="")
-    report = connect().call(schemas.Usage, "GET", "/usage", params=params)
+    report = connect().usage(**params)
     if as_json:
         return output.print_json(report)
     return output.print_list(

@@ -1,3 +1,5 @@
+"""Commands for a job's logs, metrics, examples and files."""
+
 import json
 import sys
 from pathlib import Path

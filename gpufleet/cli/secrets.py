@@ -1,3 +1,5 @@
+"""Commands for the secrets that jobs get as variables."""
+
 from typing import Annotated
 
 import typer

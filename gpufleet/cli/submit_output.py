@@ -1,4 +1,4 @@
-"""Sending a job, and reporting back."""
+"""Submitting or previewing a job, and printing the outcome."""
 
 import sys
 from pathlib import Path
@@ -12,7 +12,7 @@ from gpufleet.states import JobState
 
 
 def send(spec: JobSpec, base: Path, wait: bool, dry_run: bool, as_json: bool) -> int:
-    """Paths in `spec` are relative to `base`. Returns the status to exit with."""
+    """Submit or preview a job whose paths are relative to `base`. Return the status to exit with."""
     client = connect()
     if dry_run:
         preview = client.preview(spec, base=base)

@@ -1,3 +1,5 @@
+"""Commands for submitting a job file or a command line."""
+
 from pathlib import Path
 from typing import Annotated
 

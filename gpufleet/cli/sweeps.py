@@ -1,3 +1,5 @@
+"""Commands for listing, showing, cancelling and retrying sweeps."""
+
 from itertools import islice
 from typing import Annotated
 

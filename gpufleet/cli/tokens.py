@@ -1,3 +1,5 @@
+"""Commands for API tokens."""
+
 from typing import Annotated
 
 import typer

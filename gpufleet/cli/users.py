@@ -1,3 +1,5 @@
+"""Commands for inviting people and changing their accounts."""
+
 from typing import Annotated, Any
 
 import typer

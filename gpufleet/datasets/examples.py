@@ -84,7 +84,7 @@ class Example:
 
 class Shapes:
     def __init__(self, columns: Mapping[str, str]) -> None:
-        """`columns` gives the file's own name for each of our keys. With it, no other column is read."""
+        """Take the file's own name for each of our keys. If any is given, no other column is read."""
         self._columns = {ours: plain_key(theirs) for ours, theirs in columns.items()}
 
     def fit(self, keys: Collection[object]) -> bool:
@@ -135,7 +135,7 @@ class _RowReader:
         return replace(example, excluded=why) if (why := self._why_excluded(shape)) else example
 
     def _why_excluded(self, shape: tuple[str, ...]) -> str:
-        """A label of 0 means a bad answer only in the shapes that KTO data has. Elsewhere it is a class."""
+        """Say why a row's label or weight excludes it. A label of 0 does so only in KTO's shapes."""
         row, numbers_count = self._row, shape[0] in (*_CHATS, "prompt")
         for key in ("label", "kto_tag"):
             if as_truth(value := row.peek(key)) is not None or (numbers_count and as_number(value) in (0, 1)):
@@ -160,7 +160,7 @@ class _RowReader:
         return self._chat((_only_read(question) if has_turns else question) + self._answer(answered))
 
     def _pair(self, *sides: str) -> Example:
-        """Only what follows the prompt is compared. With no prompt, that is where the two sides part."""
+        """Read a preference pair. With no prompt, take what both sides open with as the prompt."""
         row = self._row
         asked = next(
             (key for key in ("prompt", *_CHATS, "instruction", "question", "input") if row.has(key)), ""

@@ -31,7 +31,7 @@ def _one_a_line(file: IO[str]) -> Rows:
 
 
 def _values(file: IO[str], opening_chars: int) -> Rows:
-    """The values of the array that the opening starts; with no opening, those up to the file's end."""
+    """Yield the values of the array that the opening starts, or with no opening, all up to the file's end."""
     line = 1 + file.read(opening_chars).count("\n")
     text, at, count, decoder = "", 0, 0, json.JSONDecoder()
     while True:

@@ -35,7 +35,7 @@ def lines(file: IO[str]) -> Iterator[tuple[int, str]]:
 
 
 def undecodable(text: str) -> ValueError | None:
-    """Files are decoded with `surrogateescape`, which leaves these characters in place of bad bytes."""
+    """Return an error if `text` holds the characters that `surrogateescape` puts for bad bytes."""
     if not text.isascii() and re.search("[\udc80-\udcff]", text):
         return ValueError("is not UTF-8 text; save the file as UTF-8")
     return None

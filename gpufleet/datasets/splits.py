@@ -14,7 +14,7 @@ class SplitRange:
 
     @property
     def needs_count(self) -> bool:
-        """Whether its bounds depend on how many rows the split has."""
+        """Tell whether the bounds depend on how many rows the split has."""
         return any(bound and not bound.isdigit() for bound in (self.start, self.stop))
 
     def bounds(self, rows: int) -> tuple[int, int | None]:

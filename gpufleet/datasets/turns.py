@@ -57,7 +57,7 @@ def read_turns(value: Any, key: str, unused: set[str]) -> list[Turn]:
 
 
 def _is_continued_by(turn: Turn, calls: Turn) -> bool:
-    """Where calls have a role of their own, they belong to the answer just before them."""
+    """Tell whether tool calls with a role of their own belong to the answer just before them."""
     same_weight = turn.get("weight") == calls.get("weight")
     return turn["role"] == "assistant" and same_weight and "reasoning_content" not in calls
 

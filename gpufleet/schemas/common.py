@@ -1,3 +1,5 @@
+"""Models that many routes share: pages, errors and uploads."""
+
 from typing import Generic, TypeVar
 
 from pydantic import BaseModel, Field

@@ -1,3 +1,5 @@
+"""Models of jobs, their attempts and results, sweeps and adapters."""
+
 from datetime import datetime
 from typing import Annotated, Any, Literal
 

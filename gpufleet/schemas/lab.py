@@ -1,3 +1,5 @@
+"""Models of people, tokens, projects, secrets, notifications and usage."""
+
 from datetime import date, datetime
 from typing import Literal
 

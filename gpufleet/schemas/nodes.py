@@ -1,3 +1,5 @@
+"""Models of nodes, their cards and their data sets."""
+
 from datetime import datetime
 from typing import Literal
 
