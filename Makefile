@@ -1,17 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test check
+.PHONY: install run test test-fast test-postgresql check
 
 install: .venv/installed
 
 run: install
 	$(BIN)/gpufleet up --demo $(ARGS)
 
-# Most tests wait on other processes, so two run at a time. Those processes start faster from bytecode.
+# Most tests wait on other processes, so several run at a time. Those processes start faster from bytecode.
+PYTEST := -n 3 --dist loadfile --no-loadscope-reorder --durations 15
+
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q fleet gpufleet scheduler trainer worker
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest $(PYTEST) $(ARGS)
+
+test-fast: .venv/installed-dev
+	$(BIN)/pytest $(PYTEST) -n 2 -m "not slow" --ignore tests/e2e --ignore tests/trainer/parallel $(ARGS)
+
+test-postgresql: .venv/installed-dev
+	$(BIN)/python -m tests.support.on_postgresql $(PYTEST) -n 2 tests/fleet $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

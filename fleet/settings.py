@@ -86,8 +86,6 @@ REDIS_URL = _read("REDIS_URL", _redis_url, "")
 NODE_REDIS_URL = REDIS_URL and _read(
     "NODE_REDIS_URL", lambda url: "" if url == "none" else _redis_url(url), REDIS_URL
 )
-# `gpufleet server` sets these, for the work that it has further processes for.
-HAS_PLANNER_PROCESS, READER_PORT = False, 0
 _DATABASE_URL = _read("DATABASE_URL", str, "")
 
 SECRET_KEY = _secret_key(HOME / "secret_key")
@@ -116,6 +114,7 @@ if PUBLIC_URL.startswith("https:"):
 SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = f"gpufleet_session_{HOME_ID}", f"gpufleet_csrf_{HOME_ID}"
 
 INSTALLED_APPS = [
+    "fleet.server",
     "fleet.dashboard",
     "fleet.accounts",
     "fleet.inventory",
@@ -134,6 +133,7 @@ INSTALLED_APPS = [
     "axes",
 ]
 MIDDLEWARE = [
+    "fleet.core.middleware.machines_skip_the_rest",
     "fleet.core.logs.log_requests",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
@@ -201,7 +201,8 @@ if _DATABASE_URL:
         "options": "-c idle_in_transaction_session_timeout=10s -c jit=off",
         **DATABASES["default"].get("OPTIONS", {}),
         "application_name": f"gpufleet {HOME_ID}",
-        "prepare_threshold": 0,
+        "server_side_binding": True,
+        "prepare_threshold": 2,
         "pool": {"min_size": 2, "max_size": 30, "timeout": 5, "max_idle": 60, "reconnect_timeout": 1},
     }
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"

@@ -126,9 +126,9 @@ class Run:
         print(f"{len(self._timings.failures)} request(s) failed.", *self._timings.failures[:10], sep="\n")
 
     def _usage(self) -> tuple[Counter[str], Counter[str]]:
-        """CPU seconds and MiB, by part. The server starts its planner, forecaster and reader first."""
+        """CPU seconds and MiB, by part. The server starts the processes with a role of their own first."""
         cpu_s, mb = Counter[str](), Counter[str]()
-        planner, forecaster, reader, *_ = sorted(
+        planner, forecaster, heartbeats, overviews, *_ = sorted(
             psutil.Process(self._lab.server.popen.pid).children(), key=lambda one: one.pid
         )
         for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
@@ -137,7 +137,8 @@ class Run:
                 part = {
                     planner: "planner",
                     forecaster: "forecaster",
-                    reader: "reader",
+                    heartbeats: "heartbeats",
+                    overviews: "overviews",
                     psutil.Process(): "load",
                 }.get(process, part)
                 cpu_s[part] += sum(process.cpu_times()[:4])

@@ -59,11 +59,9 @@ def spend_login_link(secret: str) -> User | None:
 
 
 def _valid(secret: str, kind: Token.Kind) -> Token | None:
-    token = sql.first(Token, digest=digest_of(secret), kind=kind)
-    if token is None or (token.expires_at and token.expires_at <= timezone.now()):
-        return None
-    token.user = sql.get(User, token.user_id)
-    return token if token.user.is_active else None
+    token = sql.first(Token, "user", digest=digest_of(secret), kind=kind)
+    has_expired = token and token.expires_at and token.expires_at <= timezone.now()
+    return token if token and token.user.is_active and not has_expired else None
 
 
 def login_url(request: HttpRequest, user: User) -> str:

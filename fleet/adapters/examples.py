@@ -5,20 +5,19 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fleet.api import lookup
 from fleet.core.blobs import blob_path
-from fleet.jobs.models import Artifact, Job
+from fleet.jobs.models import Artifact, Attempt, Job
 from gpufleet import schemas, wire
 from gpufleet.units import MIB
 
 MAX_BYTES = 16 * MIB
 
 
-def preview_of(job: Job, attempt: int | None = None) -> schemas.DataPreview | None:
+def preview_of(job: Job, attempt: Attempt | None = None) -> schemas.DataPreview | None:
     """Return the examples of that attempt, or by default of the latest one that sent any."""
     sent = Artifact.objects.filter(launch__attempts__job=job, area=wire.EXAMPLES, size_bytes__lte=MAX_BYTES)
     if attempt is not None:
-        sent = sent.filter(launch__attempts=lookup.attempt_of(job, attempt))
+        sent = sent.filter(launch__attempts=attempt)
     file = sent.order_by("pk").last()
     return _read(blob_path(file.sha256)) if file else None
 

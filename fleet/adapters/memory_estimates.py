@@ -5,7 +5,6 @@ import json
 from dataclasses import replace
 from datetime import timedelta
 
-from django.db.models import QuerySet
 from django.utils import timezone
 
 import scheduler
@@ -18,9 +17,11 @@ from fleet.core import sql
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.inventory.models import Node
+from fleet.jobs.kind import Sized
 from fleet.jobs.models import Job, MemoryEstimate
+from fleet.jobs.models.jobs import ACTIVE
 from fleet.messaging import publisher
-from fleet.planning.resource_requests import Hardware, Sized
+from fleet.planning.resource_requests import Hardware
 from fleet.vault import job_secrets
 from gpufleet import trainer_versions, wire
 from gpufleet.errors import InvalidInput
@@ -44,10 +45,14 @@ def size(job: Job, hardware: Hardware) -> Sized:
     return sized
 
 
-def catch_up(job: Job) -> None:
-    """The answer may have come between `size` and the job's saving."""
-    if estimate := MemoryEstimate.objects.filter(jobs=job).exclude(answer__isnull=True).first():
-        _resize(job, estimate, Hardware.of(load_fleet()))
+def save_for(job: Job) -> None:
+    """Save a new job's open question, unless another job of its sweep has asked the same meanwhile."""
+    if job.estimate and job.estimate.pk is None:
+        asked = (
+            MemoryEstimate.objects.filter(key=job.estimate.key, answer__isnull=True).first() or job.estimate
+        )
+        asked.save()
+        job.estimate = asked
 
 
 def _on_record(job: Job, question: Question) -> MemoryEstimate:
@@ -65,28 +70,24 @@ def _on_record(job: Job, question: Question) -> MemoryEstimate:
     return MemoryEstimate(key=key, question=question.model_dump(), env=env, owner=job.owner)
 
 
-def _open() -> QuerySet[MemoryEstimate]:
-    return MemoryEstimate.objects.filter(
-        answer__isnull=True, jobs__state__in=[JobState.QUEUED, JobState.RUNNING]
-    )
-
-
-def are_open() -> bool:
-    return sql.exists(MemoryEstimate, answer=None) and _open().exists()
-
-
-def hand_out(fleet: list[NodeView]) -> None:
-    """Give each open question to a node, and give up on one that a node has had for too long."""
-    for estimate in _open().distinct().select_related("owner", "node"):
-        if estimate.node and estimate.node.online and estimate.asked_at:
+def advance() -> bool:
+    """Hand each open question to a node, or give up on it, and size the jobs whose answer came late."""
+    unsized = Job.objects.filter(state__in=ACTIVE, estimate__isnull=False, memory={})
+    found = list(MemoryEstimate.objects.filter(jobs__in=unsized).distinct().select_related("owner", "node"))
+    for estimate in found:
+        if estimate.answer is not None:
+            for job in unsized.filter(estimate=estimate):
+                _resize(job, estimate, Hardware.of(load_fleet()))
+        elif estimate.node and estimate.node.online and estimate.asked_at:
             if timezone.now() > estimate.asked_at + PATIENCE:
                 take_answers(estimate.node, {estimate.pk: Answer(error=f"{estimate.node} gave no answer.")})
-        elif view := _best_node(estimate, fleet):
+        elif view := _best_node(estimate, fleet := load_fleet()):
             with exclusive():
                 _outline_again(estimate, Hardware.of(fleet))
                 MemoryEstimate.objects.filter(pk=estimate.pk).update(node=view.node, asked_at=timezone.now())
                 invalidation.touch(view.node.pk)
                 publisher.ask_for_sync(view.node.pk)
+    return bool(found)
 
 
 def _outline_again(estimate: MemoryEstimate, hardware: Hardware) -> None:
@@ -95,7 +96,7 @@ def _outline_again(estimate: MemoryEstimate, hardware: Hardware) -> None:
         request = to_scheduler.write_request(size(job, hardware).request)
         assert job.estimate
         job.estimate.save()
-        lifecycle.reoutline(job, request)
+        lifecycle.choose_resources_again(job, request)
 
 
 def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | None:
@@ -124,7 +125,7 @@ def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | No
 
 @invalidation.once_per_revision
 def _may_have_estimate_requests(node: Node) -> bool:
-    return sql.exists(MemoryEstimate, node=node.pk, answer=None)
+    return bool(sql.column(MemoryEstimate, "pk", node=node.pk, answer=None))
 
 
 def estimate_requests_of(node: Node) -> list[wire.EstimateRequest]:

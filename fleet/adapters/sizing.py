@@ -7,8 +7,9 @@ from dataclasses import replace
 import scheduler
 from fleet.cluster import to_scheduler
 from fleet.cluster.node_cache import load_fleet
+from fleet.jobs.kind import Sized
 from fleet.jobs.models import Job, MemoryEstimate
-from fleet.planning.resource_requests import Hardware, Sized, as_asked
+from fleet.planning.resource_requests import Hardware, as_asked
 from gpufleet import schemas
 from gpufleet.spec import JobSpec
 from gpufleet.trainer_config import RUNTIME_MB, Answer, Question

@@ -111,7 +111,8 @@ def get_metrics(request: HttpRequest, job_id: int, query: Query[MetricsRange]) -
 def get_examples(request: HttpRequest, job_id: int, query: Query[Examples]) -> schemas.DataPreview:
     """A fine-tune's first rows as its model sees them, with what was cut or skipped."""
     job = lookup.open_job(request, job_id)
-    if (preview := examples.preview_of(job, query.attempt)) is None:
+    attempt = None if query.attempt is None else lookup.attempt_of(job, query.attempt)
+    if (preview := examples.preview_of(job, attempt)) is None:
         raise Http404(examples.why_none(job))
     return preview
 

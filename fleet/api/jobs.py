@@ -10,6 +10,7 @@ from fleet.accounts.auth import person
 from fleet.accounts.models import User
 from fleet.api import lookup
 from fleet.core.pagination import Paging, responses
+from fleet.jobs.kind import KINDS
 from fleet.jobs.models import Job
 from fleet.serializers import job_serializer
 from gpufleet import schemas
@@ -29,7 +30,7 @@ class JobFilter(Paging):
     owner: Line | None = None
     project: Line | None = None
     sweep: int | None = Field(None, ge=1, le=MAX_ID)
-    kind: Literal["command", "adapter", "ddp", "hold"] | None = None
+    kind: Literal[KINDS] | None = None  # type: ignore[valid-type]
     q: Line | None = Field(None, description="Part of a name, or an id.")
 
     def rows(self, viewer: User) -> QuerySet[Job]:

@@ -69,7 +69,7 @@ def _of_card(card: CardView) -> Iterator[tuple[bool, str, str]]:
         yield True, f"{name} is {card.problem}.", "It takes no jobs until that clears."
     if card.idle_s:
         job, idle = card.reservations[0].launch.job, f"but has been idle for {show_duration(card.idle_s)}."
-        if job.is_hold:
+        if not job.handler.runs_code:
             yield False, f"{name} is held by {job.owner} (hold {job.pk}) {idle}", "Ask them to release it."
         else:
             yield (

@@ -9,7 +9,7 @@ from uuid import UUID
 from django.utils import timezone
 
 from fleet.core import sql
-from fleet.inventory.models import WHOLE_CARD_PPM, Gpu, Node
+from fleet.inventory.models import WHOLE_CARD_PPM
 from fleet.jobs.models import Attempt, Launch, Reservation
 from gpufleet import wire
 from gpufleet.states import JobState, LaunchState
@@ -19,8 +19,8 @@ def cards_in(held: Iterable[Reservation]) -> float:
     return sum(one.ppm for one in held) / WHOLE_CARD_PPM
 
 
-def share_out(base_launch: Launch) -> None:
-    """Call whenever an attached launch has come or gone. Those attached split the base launch's room evenly from now on."""
+def split_base_reservation(base_launch: Launch) -> None:
+    """Split a base launch's cards evenly among its attempts from now on. Call when one comes or goes."""
     if not (cards := cards_in(base_launch.reservations.all())):
         return
     now, present = (
@@ -35,9 +35,7 @@ def share_out(base_launch: Launch) -> None:
         )
 
 
-def busyness(
-    node: Node, reading: wire.HostReading, launches: list[Launch], span_s: float
-) -> dict[UUID, dict[str, Any]]:
+def busyness(reading: wire.HostReading, launches: list[Launch], span_s: float) -> dict[UUID, dict[str, Any]]:
     """For each running launch on cards, what to add to its attempts for a reading of `span_s`."""
     busy = {
         card.uuid: card.utilization_pct for card in reading.cards or () if card.utilization_pct is not None
@@ -45,11 +43,10 @@ def busyness(
     running = [launch.pk for launch in launches if launch.state == LaunchState.RUNNING]
     if not (busy and running and span_s):
         return {}
-    uuids = {pk: uuid for pk, uuid in sql.values(Gpu, "pk", "uuid", node=node.pk) if uuid in busy}
     shares: dict[UUID, list[float]] = defaultdict(list)
-    for launch_id, gpu_id in sql.values(Reservation, "launch", "gpu", launch=running):
-        if gpu_id in uuids:
-            shares[launch_id].append(min(1, max(0, busy[uuids[gpu_id]] / 100)))
+    for launch_id, uuid in sql.values(Reservation, "launch", "gpu__uuid", launch=running):
+        if uuid in busy:
+            shares[launch_id].append(min(1, max(0, busy[uuid] / 100)))
     return {
         pk: {"read_s": sql.Plus(span_s), "busy_s": sql.Plus(span_s * fmean(found))}
         for pk, found in shares.items()

@@ -38,26 +38,13 @@ def enrolled_nodes() -> int:
     return _nodes.get()
 
 
-def active_jobs() -> int:
-    return _jobs.get()
-
-
 def is_large() -> bool:
     return least_gap_s() > 1
 
 
 def least_gap_s() -> float:
     """Between two reports of a node that has only new output or new readings."""
-    return _gap_s(_nodes.get())
-
-
-def _gap_s(nodes: int) -> float:
-    return min(nodes / SYNCS_PER_S, float(settings.OFFLINE_AFTER_S) / 3)
-
-
-def last_patience_s() -> float:
-    """How long a report may wait for people's calls. Without asking the database, as an event loop must."""
-    return gap_s / 2 if (gap_s := _gap_s(_nodes.last)) > 1 else 0
+    return min(_nodes.get() / SYNCS_PER_S, float(settings.OFFLINE_AFTER_S) / 3)
 
 
 def interval_s() -> float:

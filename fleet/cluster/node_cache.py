@@ -16,7 +16,7 @@ from fleet.core import locking, sql
 from fleet.inventory import datasets, invalidation
 from fleet.inventory.models import CardSpeed, Gpu, Node
 from fleet.jobs.models import Launch, Reservation
-from fleet.jobs.models.launches import HOLDING, attach_attempts
+from fleet.jobs.models.launches import HOLDING, with_jobs
 from gpufleet import wire
 
 # A row that was changed by hand shows after this long, or up to twice that.
@@ -113,21 +113,21 @@ def _read(nodes: list[Node], touched: Collection[int]) -> dict[int, _Kept]:
 
 def _read_holdings(nodes: list[Node], now_s: float) -> dict[int, _Holdings]:
     """In a fixed number of queries. The revisions were read first, so a change meanwhile is not missed."""
-    speeds, data = _type_speeds(), datasets.names_by_node()
+    data, gpus = datasets.names_by_node(), sql.select(Gpu, node=[node.pk for node in nodes], removed=False)
+    speeds = _type_speeds() if gpus else {}
     found = {
         node.pk: _Holdings(
             node.revision, now_s + KEEP_S * (1 + node.pk % 100 / 100), data[node.pk] | data[None]
         )
         for node in nodes
     }
-    for gpu in sorted(sql.select(Gpu, node=list(found), removed=False), key=lambda gpu: (gpu.index, gpu.pk)):
+    for gpu in sorted(gpus, key=lambda gpu: (gpu.index, gpu.pk)):
         speed = gpu.speed or speeds.get(scheduler.canonical_type(gpu.type)) or scheduler.table_speed(gpu.type)
         found[gpu.node_id].gpus.append((gpu, speed))
-    launches = {launch.pk: launch for launch in sql.select(Launch, node=list(found), state=HOLDING)}
-    attach_attempts(launches.values())
+    launches = {launch.pk: launch for launch in with_jobs(node=list(found), state=HOLDING)}
     if base_launches := [launch for launch in launches.values() if launch.base_key]:
         prefetch_related_objects(base_launches, "attached_launches__attempts__job__owner")
-    for launch in sorted(launches.values(), key=lambda launch: launch.placed_at):
+    for launch in launches.values():
         found[launch.node_id].launches.append(launch)
     with_cards = [pk for pk, launch in launches.items() if found[launch.node_id].gpus]
     for reservation in sorted(sql.select(Reservation, launch=with_cards), key=lambda one: one.pk):

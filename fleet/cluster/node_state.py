@@ -69,7 +69,7 @@ class CardView:
 
     @property
     def holds(self) -> list[Reservation]:
-        return [one for one in self.reservations if one.launch.job.is_hold]
+        return [one for one in self.reservations if not one.launch.job.handler.runs_code]
 
     @property
     def idle_s(self) -> float:

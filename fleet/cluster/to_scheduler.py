@@ -11,38 +11,37 @@ from fleet.cluster import reservations
 from fleet.cluster.node_state import FULL_DISK_MB, CardView, NodeView, once_per_view
 from fleet.jobs.models import Job, Launch
 from gpufleet import schemas, trainer_versions
-from gpufleet.spec import JobSpec
 from gpufleet.states import LaunchState, NodeState
 
 TRAINER = "the trainer"
 CURRENT_TRAINER = "an up-to-date worker"
 CONTAINERS = "Docker or Podman"
-HOLD = ("hold:",)
 _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types", "labels", "node")
 
 
-def needs_of(spec: JobSpec) -> dict[str, str]:
-    """What a node must have, as labels."""
-    wanted = spec.environment
-    # An environment that is on the hosts already brings its own trainer.
-    trains = spec.kind in ("adapter", "ddp") and not (wanted and (wanted.venv or wanted.conda))
-    is_newer = bool(trainer_versions.newer_settings(spec.adapter))
-    return _as_labels(trains, is_newer, bool(wanted and wanted.image), spec.all_datasets)
+def needs_of(job: Job) -> dict[str, str]:
+    """Return what the job's node must have, as labels."""
+    spec = job.parsed
+    software = job.handler.required_labels(spec) + [CONTAINERS] * bool(
+        spec.environment and spec.environment.image
+    )
+    return _as_labels(software, spec.all_datasets)
 
 
-def _as_labels(trainer: bool, current: bool, containers: bool, datasets: Iterable[str]) -> dict[str, str]:
-    software = [*[TRAINER] * trainer, *[CURRENT_TRAINER] * current, *[CONTAINERS] * containers]
+def _as_labels(software: Iterable[str], datasets: Iterable[str]) -> dict[str, str]:
     return dict.fromkeys([*software, *(f"the data set {name}" for name in datasets)], scheduler.HAS)
 
 
 def _labels_of(view: NodeView) -> dict[str, str]:
-    """A node that has not reported yet is taken to have all the software."""
+    """Return a node's labels. One that has not reported yet is taken to have all the software."""
     facts = view.node.facts
     is_current = trainer_versions.reported_in(facts) == trainer_versions.CURRENT
-    has = _as_labels(
-        facts.get("can_train", True), is_current, bool(facts.get("containers", True)), view.datasets
-    )
-    return {**has, **view.node.labels}
+    has = {
+        TRAINER: facts.get("can_train", True),
+        CURRENT_TRAINER: is_current,
+        CONTAINERS: facts.get("containers", True),
+    }
+    return {**_as_labels(filter(has.get, has), view.datasets), **view.node.labels}
 
 
 def write_request(request: scheduler.Request) -> dict[str, Any]:
@@ -59,19 +58,7 @@ def read_request(stored: dict[str, Any]) -> scheduler.Request:
 
 def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
     spec = job.parsed
-    command: str | tuple[str, ...] = (
-        tuple(spec.command) if isinstance(spec.command, list) else spec.command or ""
-    )
-    size: float | None = None
-    if job.is_hold:
-        command = HOLD
-    if spec.ddp and spec.ddp.entry:
-        command, size = ("ddp:" + spec.ddp.entry.replace("/", ":"),), spec.ddp.steps
-    if adapter := spec.adapter:
-        command = ("adapter:" + adapter.base_model.strip("/").replace("/", ":"),)
-        # A pair takes several times as long as an example, so the two methods' times are learned apart.
-        command = (f"dpo-{command[0]}",) if adapter.method == "dpo" else command
-        size = adapter.steps and adapter.steps * adapter.samples_per_step
+    command, size = job.handler.history_key(spec)
     return scheduler.Work(
         user=job.owner.username,
         project=spec.project,
@@ -89,8 +76,8 @@ def job_of(job: Job, work: scheduler.Work) -> scheduler.Job:
         request=work.request,
         user=work.user,
         project=work.project,
-        # A hold runs nothing of its owner's, so it may go where only admins' jobs do.
-        admin=job.owner.is_superuser or job.is_hold,
+        # One that runs nothing of its owner's may go where only admins' jobs do.
+        admin=job.owner.is_superuser or not job.handler.runs_code,
         priority=job.priority,
         preemptible=job.parsed.preemptible,
         submitted_s=job.submitted_at.timestamp(),
@@ -171,7 +158,8 @@ def placement_of(
 
 
 def waits_for(parents: list[int]) -> str:
-    return f"It waits for job {', '.join(map(str, parents))} to succeed." if parents else ""
+    named = ", ".join(map(str, parents[:10])) + f" and {len(parents) - 10} more" * (len(parents) > 10)
+    return f"It waits for job {named} to succeed." if parents else ""
 
 
 def real_card_types(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, str]]:

@@ -75,7 +75,7 @@ def received(blocks: Iterable[bytes]) -> Iterator[tuple[Path, str, int]]:
 
 @contextmanager
 def nothing_deleted() -> Iterator[None]:
-    """For a backup, whose rows name files that the running server may be done with."""
+    """Keep every stored file for now: a backup is reading them, or a new row is about to name one."""
     with _deletion_lock() as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         yield

@@ -10,6 +10,7 @@ from gpufleet.units import MIB, show_bytes
 Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 DEFAULT_LIMIT = MIB
 _LIMITS = {
@@ -35,7 +36,7 @@ async def answer_json(send: Send, status: int, data: object) -> None:
     await send({"type": "http.response.body", "body": body})
 
 
-def limit_bodies(app: Any) -> Callable[[Scope, Receive, Send], Awaitable[None]]:
+def limit_bodies(app: App) -> App:
     async def limited(scope: Scope, receive: Receive, send: Send) -> None:
         # WSGI can't tell X_User from X-User, so the first could pass for a header that a proxy has set.
         scope = {**scope, "headers": [pair for pair in scope["headers"] if b"_" not in pair[0]]}

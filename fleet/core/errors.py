@@ -49,3 +49,11 @@ def find(rows: QuerySet[M], missing: str, **lookup: Any) -> M:
     if row is None:
         raise Http404(missing)
     return row
+
+
+def check_names(names: list[str], rows: QuerySet[Any], field: str, what: str, how_to_add: str) -> None:
+    """Raise `InvalidInput` for a name that none of the rows has."""
+    known = list(rows.values_list("name", flat=True)) if names else []
+    if unknown := next((name for name in names if name not in known), None):
+        there = f"there are: {', '.join(known[:20])}" if known else f"an admin adds one with `{how_to_add}`"
+        raise InvalidInput((field, f"there is no {what} {unknown}; {there}"))

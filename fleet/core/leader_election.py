@@ -19,14 +19,14 @@ TRY_EVERY_S, RENEW_EVERY_S = 0.5, 1.0
 VALID_S, UNSEATED_S = 5.0, 8
 
 
-class Duty(NamedTuple):
+class Role(NamedTuple):
     name: str
     lock_key: int
     wake: threading.Event
 
 
-PLANNING = Duty("planning", 0x67706C64, notify.replan)
-FORECASTING = Duty("forecasting", 0x67706663, notify.reforecast)
+PLANNING = Role("planning", 0x67706C64, notify.replan)
+FORECASTING = Role("forecasting", 0x67706663, notify.reforecast)
 
 
 def own_session() -> "psycopg.Connection[Any]":
@@ -47,8 +47,8 @@ def is_taken() -> bool:
 
 
 class Leadership:
-    def __init__(self, duty: Duty) -> None:
-        self._duty = duty
+    def __init__(self, role: Role) -> None:
+        self._role = role
         # With SQLite, the lock on the home allows only one server.
         self._until_s = 0.0 if connection.vendor == "postgresql" else float("inf")
 
@@ -64,25 +64,25 @@ class Leadership:
             try:
                 with own_session() as session:
                     session.execute(f"SET idle_session_timeout = '{UNSEATED_S}s'")
-                    ask = f"SELECT 1 WHERE pg_try_advisory_lock({self._duty.lock_key})"
+                    ask = f"SELECT 1 WHERE pg_try_advisory_lock({self._role.lock_key})"
                     while not session.execute(ask).fetchone():
                         time.sleep(TRY_EVERY_S)
                     self._lead(session)
             except psycopg.Error as error:
                 if self._until_s:
-                    stopped = {"event": f"stopped {self._duty.name}"}
-                    log.warning("This process has stopped %s: %s", self._duty.name, error, extra=stopped)
+                    stopped = {"event": f"stopped {self._role.name}"}
+                    log.warning("This process has stopped %s: %s", self._role.name, error, extra=stopped)
                 self._until_s = 0
                 time.sleep(TRY_EVERY_S)
 
     def _lead(self, session: "psycopg.Connection[Any]") -> None:
         session.execute(f"LISTEN {notify.PLANNER_CHANNEL}")
-        log.info("This process does the %s.", self._duty.name, extra={"event": self._duty.name})
+        log.info("This process does the %s.", self._role.name, extra={"event": self._role.name})
         while True:
             was_ours, asked_s = self.is_ours(), time.monotonic()
             session.execute("SELECT 1")
             self._until_s = asked_s + VALID_S
             if not was_ours:
-                self._duty.wake.set()
+                self._role.wake.set()
             for _ in session.notifies(timeout=RENEW_EVERY_S):
-                self._duty.wake.set()
+                self._role.wake.set()

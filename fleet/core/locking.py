@@ -1,6 +1,5 @@
-"""The one lock under which nodes, jobs and the ledger change."""
+"""The one lock under which nodes, jobs and reservations change."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -10,13 +9,9 @@ from typing import Any
 from django.db import OperationalError, connection, transaction
 from psycopg.errors import LockNotAvailable
 
-from fleet.core import sql
-
 _ADVISORY_KEY = 0x677075666C656574
 _EXCLUSIVE = f"SELECT pg_advisory_xact_lock({_ADVISORY_KEY})"
-_BESIDE = "SELECT set_config('lock_timeout', '50ms', true), set_config('synchronous_commit', 'off', true)"
-# After each statement, a thread waits for the interpreter if another is at work. The holder must not.
-USUAL_WAIT_S, _HOLDERS_WAIT_S = 0.0005, 0.00005
+_UNLOCKED = "SELECT set_config('lock_timeout', '50ms', true), set_config('synchronous_commit', 'off', true)"
 # SQLite makes a waiting writer sleep and try again. Waiting here, it goes on the moment that it may.
 _sqlite_turn = threading.Lock()
 
@@ -25,7 +20,7 @@ _unfinished: ContextVar[dict[Finisher, set[Any]] | None] = ContextVar("unfinishe
 
 
 def exclusive() -> AbstractContextManager[None]:
-    """A transaction that runs alone among its kind, so no order of row locks can deadlock.
+    """Open a transaction that runs alone among its kind, so no order of row locks can deadlock.
 
     These are all short, and do no network or bulk file work.
     """
@@ -37,13 +32,13 @@ class InUse(Exception):
 
 
 @contextmanager
-def beside() -> Iterator[None]:
-    """For readings, forecasts and other figures that change no state. A crash may lose the last of them.
+def unlocked_transaction() -> Iterator[None]:
+    """Open a transaction for figures that change no state, such as readings. A crash may lose the last.
 
     On PostgreSQL it does not wait for the lock. It gives up on a row that is in use, so it can't deadlock.
     """
     try:
-        with _locked(_BESIDE):
+        with _locked(_UNLOCKED):
             yield
     except OperationalError as error:
         if isinstance(error.__cause__, LockNotAvailable):
@@ -52,8 +47,8 @@ def beside() -> Iterator[None]:
 
 
 def for_one_row() -> AbstractContextManager[None]:
-    """As `beside`, for a single statement on a single row. On PostgreSQL that needs no transaction."""
-    return nullcontext() if connection.vendor == "postgresql" else beside()
+    """Guard one unlocked statement on one row. On PostgreSQL that needs no transaction."""
+    return nullcontext() if connection.vendor == "postgresql" else unlocked_transaction()
 
 
 def is_held() -> bool:
@@ -88,11 +83,8 @@ def _locked(statement: str) -> Iterator[None]:
             # What runs after the commit may take the lock itself, so this goes first.
             transaction.on_commit(held.close)
             if on_postgresql:
-                with sql.cursor_of(connection) as cursor:
+                with connection.cursor() as cursor:
                     cursor.execute(statement)
-            if statement == _EXCLUSIVE:
-                held.callback(sys.setswitchinterval, USUAL_WAIT_S)
-                sys.setswitchinterval(_HOLDERS_WAIT_S)
             yield
             if not transaction.get_rollback():
                 for finish, items in unfinished.items():

@@ -36,7 +36,8 @@ def log_requests(view: View) -> View:
         response = view(request)
         if log.isEnabledFor(logging.INFO) and request.resolver_match and "part" not in request.GET:
             # Only if the request has needed it: the database may be away.
-            user = vars(request).get("auth") or vars(request).get("_cached_user")
+            is_known = hasattr(request, "session") and request.session.accessed and response.status_code < 500
+            user = getattr(request, "auth", None) or (request.user if is_known else None)
             fields = {
                 "method": request.method,
                 "route": f"/{request.resolver_match.route}",

@@ -1,15 +1,31 @@
-"""Middleware that reads or sets one header."""
+"""Middleware: a short way for machines, and two headers."""
 
 import zoneinfo
 from collections.abc import Callable
 
 from django.http import HttpRequest, HttpResponse
+from django.urls import resolve
 from django.utils import timezone
 
 # No inline script runs, so markup that slipped into a page could do nothing. Bars set their width inline.
 _POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
 
 View = Callable[[HttpRequest], HttpResponse]
+
+
+def machines_skip_the_rest(get_response: View) -> View:
+    """Take workers and health checks straight to their view. They have no session, page or host name."""
+
+    def middleware(request: HttpRequest) -> HttpResponse:
+        if not (
+            request.path_info.startswith("/api/v1/worker/") or request.path_info in ("/healthz", "/readyz")
+        ):
+            return get_response(request)
+        match = resolve(request.path_info)
+        response: HttpResponse = match.func(request, *match.args, **match.kwargs)
+        return response
+
+    return middleware
 
 
 def content_security_policy(get_response: View) -> View:

@@ -1,21 +1,17 @@
-"""Statements on one table, for the paths that run for every job and every heartbeat.
+"""Simple statements for the paths that run for every job and every heartbeat. Everywhere else, use the ORM.
 
-The ORM takes several times as long to build a simple query as the database takes to run it.
-A condition is a field with a value, a list or set of values, or None. Everywhere else, use the ORM.
+The ORM takes several times as long to build a simple query as the database takes to run it, so here each
+text is built once. A condition is a field of the model with a value, None, or a collection of values.
 """
 
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.db.models import Field, JSONField, Model
-from django.db.models.base import ModelState
-from pydantic_core import from_json
+from django.db.models import Model, QuerySet
 
 M = TypeVar("M", bound=Model)
-_MANY = (list, set, frozenset)
 # SQLite takes 32,766 parameters.
 _MOST_AT_ONCE = 10_000
 
@@ -26,150 +22,105 @@ class Plus(NamedTuple):
     amount: float
 
 
-def cursor_of(database: Any) -> Any:
-    """For statements whose text repeats."""
-    return database.prepared_cursor() if database.vendor == "postgresql" else database.cursor()
+def select(model: type[M], *related: str, **where: Any) -> list[M]:
+    """Read rows, with the rows that the `related` foreign keys point to, as `select_related` does."""
+    return [row[0] for row in joined(model, *related, **where)]
 
 
-def select(model: type[M], **where: Any) -> list[M]:
-    """Sends no signal, and calls no `__init__`."""
-    names, found = _names(model), []
+def first(model: type[M], *related: str, **where: Any) -> M | None:
+    return next(iter(select(model, *related, **where)), None)
+
+
+def joined(model: type[Model], *paths: str, **where: Any) -> list[tuple[Any, ...]]:
+    """Read each row with the row, or None, at the end of each path. A path to many repeats its row."""
+    parts, names = _layout(model, paths)
+    known: dict[tuple[type[Model], Any], Any] = {}
+    found = []
     for row in values(model, *names, **where):
-        found.append(one := model.__new__(model))
-        one._state = state = ModelState()
-        state.adding, state.db = False, DEFAULT_DB_ALIAS
-        one.__dict__.update(zip(names, row, strict=True))
+        made: dict[str, Any] = {}
+        for path, part_model, columns, pk_at, parent, key in parts:
+            if (one := known.get((part_model, row[pk_at]))) is None and row[pk_at] is not None:
+                one = part_model.from_db(DEFAULT_DB_ALIAS, _names(part_model), row[columns])
+            made[path] = known[part_model, row[pk_at]] = one
+            if key and one:
+                setattr(made[parent], key, one)
+        found.append(tuple(made.values()))
     return found
-
-
-def first(model: type[M], **where: Any) -> M | None:
-    """For a condition that one row meets at most."""
-    return next(iter(select(model, **where)), None)
-
-
-def get(model: type[M], pk: object) -> M:
-    [row] = select(model, pk=pk)
-    return row
-
-
-def by_pk(model: type[M], pks: Iterable[object]) -> dict[Any, M]:
-    return {row.pk: row for row in select(model, pk=set(pks))}
 
 
 def column(model: type[Model], name: str, /, **where: Any) -> list[Any]:
     return [value for (value,) in values(model, name, **where)]
 
 
-def mapping(model: type[Model], key: str, name: str, /, **where: Any) -> dict[Any, Any]:
-    return {row[0]: row[1] for row in values(model, key, name, **where)}
-
-
 def values(model: type[Model], *names: str, **where: Any) -> list[Sequence[Any]]:
-    """In no particular order."""
+    """Read fields as `values_list` does, in no particular order."""
     for name, wanted in where.items():
-        if isinstance(wanted, _MANY) and not 0 < len(wanted) <= _MOST_AT_ONCE:
+        if _is_many(wanted) and not 0 < len(wanted) <= _MOST_AT_ONCE:
             every = list(wanted)
             parts = (every[at : at + _MOST_AT_ONCE] for at in range(0, len(every), _MOST_AT_ONCE))
             return [row for part in parts for row in values(model, *names, **{**where, name: part})]
-    condition, params = _condition(model, where)
+    (statement, converters), (condition, params) = _select(model, names), _condition(model, where)
     database = connections[DEFAULT_DB_ALIAS]
-    with cursor_of(database) as cursor:
-        cursor.execute(f"SELECT {_columns(model, names)} FROM {_table(model)} WHERE {condition}", params)
-        found: list[Any] = cursor.fetchall()
-    if readers := _readers(model, names):
-        found = [list(row) for row in found]
-        for at, read, expression in readers:
-            for row in found:
-                row[at] = read(row[at], expression, database)
+    with database.cursor() as cursor:
+        cursor.execute(f"{statement} WHERE {condition}", params)
+        found: list[Any] = [list(row) for row in cursor.fetchall()] if converters else cursor.fetchall()
+    for at, convert, expression in converters:
+        for row in found:
+            row[at] = convert(row[at], expression, database)
     return found
 
 
-def exists(model: type[Model], **where: Any) -> bool:
-    condition, params = _condition(model, where)
-    with cursor_of(connections[DEFAULT_DB_ALIAS]) as cursor:
-        cursor.execute(f"SELECT 1 FROM {_table(model)} WHERE {condition} LIMIT 1", params)
-        return cursor.fetchone() is not None
-
-
 def insert(row: M) -> M:
-    """Sends no signal, and calls no `save`."""
+    """Insert a row and set its key. No signal is sent, and `save` is not called."""
     model, database = type(row), connections[DEFAULT_DB_ALIAS]
-    names = tuple(name for name in _names(model) if row.pk is not None or name != "id")
-    params = [_field(model, name).get_db_prep_save(getattr(row, name), database) for name in names]
-    statement = f"INSERT INTO {_table(model)} ({_columns(model, names)}) VALUES ({_marks(len(names))})"
-    with cursor_of(database) as cursor:
-        cursor.execute(statement + ' RETURNING "id"' * (row.pk is None), params)
+    fields = [_field(model, name) for name in _names(model) if row.pk is not None or name != "id"]
+    columns, marks = ", ".join(f'"{field.column}"' for field in fields), ", ".join(["%s"] * len(fields))
+    with database.cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO {_table(model)} ({columns}) VALUES ({marks})"
+            + ' RETURNING "id"' * (row.pk is None),
+            [field.get_db_prep_save(getattr(row, field.attname), database) for field in fields],
+        )
         if row.pk is None:
             [(row.pk,)] = cursor.fetchall()
-    row._state.adding, row._state.db = False, DEFAULT_DB_ALIAS
     return row
 
 
-def update(model: type[Model], where: Mapping[str, Any], **changes: Any) -> int:
-    """How many rows met the condition."""
-    statement, params = _update(model, where, changes)
-    with cursor_of(connections[DEFAULT_DB_ALIAS]) as cursor:
-        cursor.execute(statement, params)
-        return int(cursor.rowcount)
-
-
-def jot(model: type[Model], where: Mapping[str, Any], **changes: Any) -> int:
-    """As `update`. Outside a transaction PostgreSQL skips the wait for its disk, and a crash may undo it."""
-    statement, params = _update(model, where, changes)
-    database = connections[DEFAULT_DB_ALIAS]
-    if database.vendor == "postgresql" and not database.in_atomic_block:
-        statement += " AND set_config('synchronous_commit', 'off', true) IS NOT NULL"
-    with cursor_of(database) as cursor:
-        cursor.execute(statement, params)
-        return int(cursor.rowcount)
-
-
-def update_each(model: type[Model], changes: Mapping[Any, Mapping[str, Any]], **where: Any) -> None:
-    """By primary key, and in its order, so that two callers can't deadlock."""
-    batches: list[tuple[str, list[list[Any]]]] = []
-    for pk in sorted(changes):
-        statement, params = _update(model, {"pk": pk, **where}, changes[pk])
-        if not batches or batches[-1][0] != statement:
-            batches.append((statement, []))
-        batches[-1][1].append(params)
-    for statement, batch in batches:
-        with cursor_of(connections[DEFAULT_DB_ALIAS]) as cursor:
-            cursor.executemany(statement, batch)
-
-
-def _update(
-    model: type[Model], where: Mapping[str, Any], changes: Mapping[str, Any]
-) -> tuple[str, list[Any]]:
+def update(model: type[Model], where: Mapping[str, Any], durable: bool = True, /, **changes: Any) -> int:
+    """Change the rows that meet the condition, and count them. If not `durable`, a crash may undo it."""
     database, settings, params = connections[DEFAULT_DB_ALIAS], [], []
     for name, value in changes.items():
-        target, adds = _columns(model, (name,)), isinstance(value, Plus)
-        settings.append(f"{target} = {target} + %s" if adds else f"{target} = %s")
-        params.append(value.amount if adds else _field(model, name).get_db_prep_save(value, database))
+        field, adds = _field(model, name), isinstance(value, Plus)
+        settings.append(f'"{field.column}" = ' + f'"{field.column}" + ' * adds + "%s")
+        params.append(value.amount if adds else field.get_db_prep_save(value, database))
     condition, more = _condition(model, where)
-    return f"UPDATE {_table(model)} SET {', '.join(settings)} WHERE {condition}", params + more
+    if not (durable or database.in_atomic_block) and database.vendor == "postgresql":
+        condition += " AND set_config('synchronous_commit', 'off', true) IS NOT NULL"
+    with database.cursor() as cursor:
+        cursor.execute(f"UPDATE {_table(model)} SET {', '.join(settings)} WHERE {condition}", params + more)
+        return int(cursor.rowcount)
+
+
+def _is_many(wanted: object) -> bool:
+    return isinstance(wanted, Collection) and not isinstance(wanted, str | bytes | dict)
 
 
 def _condition(model: type[Model], where: Mapping[str, Any]) -> tuple[str, list[Any]]:
     database, terms, params = connections[DEFAULT_DB_ALIAS], [], []
     for name, wanted in where.items():
-        target, prepare = _columns(model, (name,)), _field(model, name).get_db_prep_value
+        field = _field(model, name)
+        given = [field.get_db_prep_value(one, database) for one in (wanted if _is_many(wanted) else [wanted])]
         if wanted is None:
-            terms.append(f"{target} IS NULL")
-        elif isinstance(wanted, _MANY) and wanted and database.vendor == "postgresql":
-            # One text for any number of values.
-            terms.append(f"{target} = ANY(%s)")
-            params.append([prepare(value, database) for value in wanted])
-        elif isinstance(wanted, _MANY):
-            terms.append(f"{target} IN ({_marks(len(wanted)) or 'NULL'})")
-            params += [prepare(value, database) for value in wanted]
+            test, given = "IS NULL", []
+        elif (
+            len(given) > 1 and database.vendor == "postgresql"
+        ):  # One prepared text for any number of values.
+            test, given = "= ANY(%s)", [given]
         else:
-            terms.append(f"{target} = %s")
-            params.append(prepare(wanted, database))
+            test = f"IN ({', '.join(['%s'] * len(given)) or 'NULL'})"
+        terms.append(f'{_table(model)}."{field.column}" {test}')
+        params += given
     return " AND ".join(terms) or "TRUE", params
-
-
-def _marks(count: int) -> str:
-    return ", ".join(["%s"] * count)
 
 
 def _table(model: type[Model]) -> str:
@@ -177,10 +128,10 @@ def _table(model: type[Model]) -> str:
 
 
 @cache
-def _field(model: type[Model], name: str) -> "Field[Any, Any]":
-    field = model._meta.pk if name == "pk" else model._meta.get_field(name)
-    assert isinstance(field, Field)
-    return field
+def _field(model: type[Model], path: str) -> Any:
+    name, _, rest = path.partition("__")
+    field: Any = model._meta.pk if name == "pk" else model._meta.get_field(name)
+    return _field(field.related_model, rest) if rest else field
 
 
 @cache
@@ -189,31 +140,30 @@ def _names(model: type[Model]) -> tuple[str, ...]:
 
 
 @cache
-def _columns(model: type[Model], names: tuple[str, ...]) -> str:
-    return ", ".join(f'"{_field(model, name).column}"' for name in names)
+def _layout(model: type[Model], paths: tuple[str, ...]) -> tuple[list[tuple[Any, ...]], list[str]]:
+    """Return where in a result each path's row lies and which foreign key it fills; and all the fields."""
+    parts: list[tuple[Any, ...]] = []
+    names: list[str] = []
+    for path in ("", *paths):
+        field = _field(model, path) if path else None
+        part_model, (parent, _, key) = field.related_model if field else model, path.rpartition("__")
+        start, own = len(names), _names(part_model)
+        names += [f"{path}__{name}" if path else name for name in own]
+        pk_at, is_key = start + own.index(_field(part_model, "pk").attname), field and field.many_to_one
+        parts.append((path, part_model, slice(start, len(names)), pk_at, parent, key if is_key else ""))
+    return parts, names
 
 
 @cache
-def _readers(model: type[Model], names: tuple[str, ...]) -> list[tuple[int, Callable[..., Any], object]]:
-    """What turns the database's values into the fields', as the ORM would."""
-    database = connections[DEFAULT_DB_ALIAS]
-    columns = [_field(model, name).get_col(model._meta.db_table) for name in names]
-    return [
-        (at, read, one)
+def _select(
+    model: type[Model], names: tuple[str, ...]
+) -> tuple[str, list[tuple[int, Callable[..., Any], Any]]]:
+    """Return the ORM's own text for these fields, and what turns the database's values into theirs."""
+    database, fields = connections[DEFAULT_DB_ALIAS], [_field(model, name) for name in names]
+    columns = [field.get_col(field.model._meta.db_table) for field in fields]
+    converters = [
+        (at, convert, one)
         for at, one in enumerate(columns)
-        for read in (
-            [_read_json]
-            if isinstance(one.target, JSONField)
-            else database.ops.get_db_converters(one) + one.get_db_converters(database)
-        )
+        for convert in database.ops.get_db_converters(one) + one.get_db_converters(database)
     ]
-
-
-def _read_json(text: str | None, *_: object) -> Any:
-    """Quicker than `json`, and rows share their keys. It refuses deep nesting and lone surrogates."""
-    if text is None:
-        return None
-    try:
-        return from_json(text, cache_strings="keys")
-    except ValueError:
-        return json.loads(text)
+    return str(QuerySet(model).order_by().values_list(*names).query), converters

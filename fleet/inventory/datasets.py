@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from fleet.core import sql
+from fleet.core.errors import check_names
 from fleet.inventory.models import Dataset, DatasetPath, Node
 from gpufleet.errors import InvalidInput
 
@@ -10,23 +11,13 @@ from gpufleet.errors import InvalidInput
 def names_by_node() -> dict[int | None, set[str]]:
     """Under None, those that every node has."""
     found: dict[int | None, set[str]] = defaultdict(set)
-    paths = sql.values(DatasetPath, "node", "dataset")
-    named = sql.by_pk(Dataset, (dataset for _, dataset in paths))
-    for node_id, dataset in paths:
-        if dataset in named:
-            found[node_id].add(named[dataset].name)
+    for node_id, name in sql.values(DatasetPath, "node", "dataset__name"):
+        found[node_id].add(name)
     return found
 
 
 def check_known(names: list[str]) -> None:
-    known = list(Dataset.objects.values_list("name", flat=True)) if names else []
-    if unknown := next((name for name in names if name not in known), None):
-        there = (
-            f"there are: {', '.join(known[:20])}"
-            if known
-            else "an admin adds one with `gpufleet datasets set`"
-        )
-        raise InvalidInput(("datasets", f"there is no data set {unknown}; {there}"))
+    check_names(names, Dataset.objects.all(), "datasets", "data set", "gpufleet datasets set")
 
 
 def paths_on(node: Node, names: list[str]) -> dict[str, str]:

@@ -42,8 +42,8 @@ def record(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire
     """Call under the lock, with a fresh `node`."""
     if not is_routine(node, machine, facts, reading):
         invalidation.touch(node.pk, plan=True)
-    if reading.cards is not None and _match_cards(node, reading.cards):
-        invalidation.touch(node.pk, plan=True)
+        if reading.cards is not None:
+            _match_cards(node, reading.cards)
     if not node.online:
         node.note("Came online.")
     if reading.problem and reading.problem != node.reading.get("problem"):
@@ -55,7 +55,7 @@ def record(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire
 
 def _store(node: Node, where: dict[str, Any], reading: wire.HostReading, **fields: Any) -> bool:
     new = _as_stored(reading)
-    if not sql.jot(Node, where, reading=new, last_seen_at=timezone.now(), **fields):
+    if not sql.update(Node, where, False, reading=new, last_seen_at=timezone.now(), **fields):
         return False
     history.add(node.pk, reading)
     notify.changed("nodes", f"node.{node.pk}")
@@ -107,18 +107,16 @@ def _is_idle(card: wire.CardReading) -> bool:
     return card.utilization_pct is not None and card.utilization_pct < IDLE_BELOW_PCT
 
 
-def _match_cards(node: Node, cards: list[wire.CardReading]) -> bool:
-    """Bring the found cards in line with the reading. True if any changed."""
-    gpus = sorted(sql.select(Gpu, node=node.pk), key=lambda gpu: (gpu.index, gpu.pk))
+def _match_cards(node: Node, cards: list[wire.CardReading]) -> None:
+    """Bring the found cards in line with the reading."""
+    gpus = list(node.gpus.all())
     known = {gpu.uuid: gpu for gpu in gpus if gpu.found}
     _name_silent_cards(cards, known)
     listed = {card.uuid: card for card in cards}
     new = [Gpu(node=node, found=True, uuid=uuid) for uuid in listed if uuid not in known]
-    changed = False
     for gpu in [*known.values(), *new]:
         fields = _listed(gpu, listed[gpu.uuid]) if gpu.uuid in listed else _unlisted(gpu, cards, known)
         if any(getattr(gpu, name) != value for name, value in fields.items()):
-            changed = True
             for name, value in fields.items():
                 setattr(gpu, name, value)
             if gpu.pk:
@@ -130,7 +128,6 @@ def _match_cards(node: Node, cards: list[wire.CardReading]) -> bool:
             declared.cordon_reason,
         )
     Gpu.objects.bulk_create(new)
-    return changed
 
 
 def _name_silent_cards(cards: list[wire.CardReading], known: dict[str, Gpu]) -> None:

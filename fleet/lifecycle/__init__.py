@@ -4,31 +4,41 @@ Every function takes the lock, moves state by conditional UPDATE and records an 
 late call changes nothing.
 """
 
-from fleet.lifecycle.attempts import Placed, board, reinforce, start, start_base_launch
-from fleet.lifecycle.jobs import enqueue, record, refuse, reoutline, resize, revive
+from fleet.lifecycle.attempts import Placed, add_node, attach, start, start_base_launch
+from fleet.lifecycle.jobs import (
+    choose_resources_again,
+    enqueue,
+    record,
+    refuse,
+    requeue_after_node_fault,
+    resize,
+)
 from fleet.lifecycle.launches import (
     abandon,
     cancel,
     claim,
     drain,
+    end_on_retired_node,
     ended,
     exited,
     fail_results,
     preempt,
     started,
     stop,
-    take_back,
-    write_off,
+    unassign,
 )
 from fleet.lifecycle.user_actions import extend, pause_queue, release, retry, set_paused, set_priority
 
 __all__ = [
     "Placed",
     "abandon",
-    "board",
+    "add_node",
+    "attach",
     "cancel",
+    "choose_resources_again",
     "claim",
     "drain",
+    "end_on_retired_node",
     "ended",
     "enqueue",
     "exited",
@@ -38,18 +48,15 @@ __all__ = [
     "preempt",
     "record",
     "refuse",
-    "reinforce",
     "release",
-    "reoutline",
+    "requeue_after_node_fault",
     "resize",
     "retry",
-    "revive",
     "set_paused",
     "set_priority",
     "start",
     "start_base_launch",
     "started",
     "stop",
-    "take_back",
-    "write_off",
+    "unassign",
 ]

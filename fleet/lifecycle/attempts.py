@@ -48,7 +48,7 @@ def start(placed: Placed, parts: Sequence[tuple[NodeView, scheduler.Allocation]]
 def start_base_launch(
     first: Placed, view: NodeView, allocation: scheduler.Allocation, base_key: str, caps_ram: bool
 ) -> Launch | None:
-    """A launch that holds a base model, with its first attached launch. It needs no lease: its attached launches have theirs."""
+    """Start a base launch, and attach its first job. Only the attached launches have leases."""
     with exclusive():
         if not (
             reservations.still_fits(view, allocation)
@@ -56,11 +56,11 @@ def start_base_launch(
         ):
             return None
         base_launch = _launch(view, allocation, None, base_key=base_key, caps_ram=caps_ram)
-        board(first, view, base_launch)
+        attach(first, view, base_launch)
     return base_launch
 
 
-def board(placed: Placed, view: NodeView, base_launch: Launch) -> bool:
+def attach(placed: Placed, view: NodeView, base_launch: Launch) -> bool:
     """Give a queued adapter job an attempt that runs on `base_launch`."""
     with exclusive():
         if not (
@@ -72,14 +72,14 @@ def board(placed: Placed, view: NodeView, base_launch: Launch) -> bool:
             return False
         nothing = scheduler.Allocation(view.node.name)
         _launch(view, nothing, attempt, base_launch=base_launch)
-        gpu_accounting.share_out(base_launch)
+        gpu_accounting.split_base_reservation(base_launch)
         attached_launches = base_launch.attached_launches.holding()
         count = attached_launches.count()
         Attempt.objects.filter(launches__in=attached_launches, sharers__lt=count).update(sharers=count)
     return True
 
 
-def reinforce(attempt: Attempt, view: NodeView, allocation: scheduler.Allocation) -> bool:
+def add_node(attempt: Attempt, view: NodeView, allocation: scheduler.Allocation) -> bool:
     """Give a running elastic attempt one more node."""
     with exclusive():
         leads = attempt.launches.holding().filter(rank=0, stop_reason="").exists()
@@ -95,14 +95,14 @@ def _new_attempt(placed: Placed, first: NodeView, cards: Sequence[CardView]) -> 
     job_id, placement, quote = placed
     if not sql.update(Job, {"pk": job_id, "state": QUEUED, "paused": False}, state=RUNNING, wait={}):
         return None
-    job = sql.get(Job, job_id)
+    [job] = sql.select(Job, pk=job_id)
     slowest = min(cards, key=lambda card: card.speed, default=None)
     attempt = Attempt(
         job=job,
         number=max(sql.column(Attempt, "number", job=job_id), default=0) + 1,
         request=job.request,
         waited_s=max(0, (timezone.now() - job.queued_at).total_seconds()),
-        master_port=_free_port(job_id, first),
+        master_port=_free_port(job, first),
         card_type=slowest.gpu.type if slowest else "",
         speed=slowest.speed if slowest else None,
         simulated=any(card.gpu.simulated for card in cards),
@@ -131,11 +131,13 @@ def _launch(
     return launch
 
 
-def _free_port(job_id: int, first: NodeView) -> int:
-    """Free on the first node, and if possible on all, as several nodes may be on one machine."""
-    ports: range = settings.GANG_PORTS
+def _free_port(job: Job, first: NodeView) -> int:
+    """Choose a port that is free on the first node; for a gang on all, as nodes may share a machine."""
+    job_id, ports = job.pk, settings.GANG_PORTS
     here = {launch.attempt.master_port for launch in first.launches if not launch.base_key}
     in_turn = (ports[(job_id + step) % len(ports)] for step in range(len(ports)))
     free = list(islice((port for port in in_turn if port not in here), PORTS_TRIED))
-    elsewhere = sql.column(Attempt, "master_port", state=RUNNING, master_port=free)
-    return min(free, key=elsewhere.count, default=ports[job_id % len(ports)])
+    elsewhere = sql.column(
+        Attempt, "master_port", state=RUNNING, master_port=free * (job.request["nodes"] > 1)
+    )
+    return int(min(free, key=elsewhere.count, default=ports[job_id % len(ports)]))

@@ -1,24 +1,29 @@
 """A job: joining the queue, going back to it, and ending."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from django.db import transaction
 from django.utils import timezone
 
-from fleet.adapters import registry
 from fleet.cluster import fair_share
 from fleet.core import notify, sql
 from fleet.core.locking import exclusive
-from fleet.jobs.models import Attempt, Event, Job
+from fleet.jobs.models import Attempt, Event, Job, Sweep
+from fleet.jobs.models.jobs import ACTIVE
+from fleet.jobs.signals import attempt_ended
 from fleet.jobs.storage import artifacts
-from fleet.lifecycle import retry_policy
-from fleet.reports import daily_usage
+from fleet.lifecycle import permissions, retry_policy
+from gpufleet.errors import UserError
 from gpufleet.states import JobState, Reason
 
 log = logging.getLogger("fleet.jobs")
 QUEUED, RUNNING = JobState.QUEUED, JobState.RUNNING
+ENDED_BADLY = (JobState.FAILED, JobState.CANCELLED)
+AFRESH: dict[str, Any] = {"retries_used": 0, "cancel_requested": False, "avoid": {}}
 NOT_ENDED: dict[str, Any] = {"reason": "", "detail": "", "exit_code": None, "ended_at": None, "wait": {}}
 
 
@@ -29,23 +34,29 @@ def record(job_id: int, kind: str, text: str) -> None:
     transaction.on_commit(lambda: log.info("Job %s: %s", job_id, kind, extra={"job": job_id, "event": kind}))
 
 
-def enqueue(job: Job, parent_ids: Sequence[int], notes: Sequence[str]) -> None:
+def enqueue(drafts: Sequence[tuple[Job, list[str]]], sweep: Sweep | None = None) -> None:
+    """Save new jobs, each with notes for its owner. Parents that a whole sweep has are linked to it once."""
     with exclusive():
-        sql.insert(job)
-        record(job.pk, "submitted", f"Submitted by {job.owner}.")
-        for note in notes:
-            record(job.pk, "notice", note)
-        if parent_ids:
-            job.parents.set(parent_ids)
+        afters = {tuple(job.parsed.after) for job, _ in drafts}
+        for job, notes in drafts:
+            job.sweep = sweep
+            sql.insert(job)
+            record(job.pk, "submitted", f"Submitted by {job.owner}.")
+            for note in notes:
+                record(job.pk, "notice", note)
+            if job.parsed.after and not (sweep and len(afters) == 1):
+                job.parents.add(*job.parsed.after)
+        if parents := {pk for after in afters for pk in after}:
+            if sweep and len(afters) == 1:
+                sweep.parents.add(*parents)
             # Under the lock, a parent that fails now is seen either here or by its own ending.
-            for parent in job.parents.filter(state__in=[JobState.FAILED, JobState.CANCELLED]):
+            for parent in Job.objects.filter(pk__in=parents, state__in=ENDED_BADLY):
                 cancel_descendants(parent)
-            job.refresh_from_db()
         notify.changed(plan=True)
 
 
 def resize(job_id: int, request: dict[str, Any], memory: dict[str, Any], note: str) -> None:
-    """Its memory estimate has come. A job that has started keeps what it has."""
+    """Apply a job's memory estimate. One that has started keeps what it has."""
     with exclusive():
         if Job.objects.filter(pk=job_id, memory={}).update(memory=memory):
             Job.objects.filter(pk=job_id, state=QUEUED).update(request=request, queued_at=timezone.now())
@@ -53,7 +64,7 @@ def resize(job_id: int, request: dict[str, Any], memory: dict[str, Any], note: s
             notify.changed(plan=True)
 
 
-def reoutline(job: Job, request: dict[str, Any]) -> None:
+def choose_resources_again(job: Job, request: dict[str, Any]) -> None:
     with exclusive():
         fields = {"request": request, "estimate": job.estimate, "memory": job.memory}
         if (
@@ -67,20 +78,34 @@ def reoutline(job: Job, request: dict[str, Any]) -> None:
 
 
 def refuse(job_id: int, detail: str) -> None:
-    """A queued job turns out to fit no node."""
+    """Fail a queued job that turns out to be unable to run."""
     with exclusive():
         if end_job(job_id, QUEUED, JobState.FAILED, Reason.SETUP_FAILED, detail):
             cancel_descendants(Job.objects.get(pk=job_id))
 
 
-def revive(job_id: int, note: str) -> None:
+def requeue_after_node_fault(job_id: int, note: str) -> None:
     """Queue a failed job again because its node was at fault. This happens to a job once at most."""
     with exclusive():
-        if Job.objects.filter(
+        if job := Job.objects.filter(
             pk=job_id, state=JobState.FAILED, cancel_requested=False, revived=False
-        ).exists():
-            requeue(job_id, JobState.FAILED, note, revived=True, **NOT_ENDED)
-            notify.changed(plan=True)
+        ).first():
+            requeue_with_descendants(job, note, revived=True)
+
+
+def requeue_with_descendants(job: Job, note: str, **changes: Any) -> None:
+    """Queue an ended job again, and with it the jobs that were cancelled for its sake."""
+    requeue(job.pk, JobState(job.state), note, **NOT_ENDED, **changes)
+    again = [job]
+    for parent in again:
+        is_blocked = cache(lambda after: Job.objects.filter(pk__in=after, state__in=ENDED_BADLY).exists())
+        for child in parent.dependants().filter(reason=Reason.PARENT_FAILED):
+            with contextlib.suppress(UserError):
+                if not is_blocked(tuple(child.parsed.after)):
+                    permissions.check_again(child)
+                    requeue(child.pk, JobState.CANCELLED, note, **NOT_ENDED, **AFRESH)
+                    again.append(child)
+    notify.changed(plan=True)
 
 
 def conclude(attempt: Attempt) -> None:
@@ -96,19 +121,13 @@ def conclude(attempt: Attempt) -> None:
     if not sql.update(Attempt, {"pk": attempt.pk, "state": RUNNING}, **ending):
         return
     fair_share.charge(attempt)
-    daily_usage.enter(attempt)
+    attempt_ended.send(Attempt, attempt=attempt)
     outcome = retry_policy.outcome_of(job, attempt)
     if outcome.state == QUEUED:
         requeue(job.pk, RUNNING, f"{attempt.detail} {outcome.note}".strip(), **outcome.changes)
     elif outcome.state == JobState.SUCCEEDED:
-        detail = attempt.detail
-        if job.parsed.kind == "adapter":
-            stopped_early, detail = registry.register(attempt)
-            reason = Reason.STOPPED_EARLY if stopped_early else reason
-        end_job(job.pk, RUNNING, outcome.state, reason, detail, 0)
-        for child_id in sql.column(Job.parents.through, "from_job", to_job=job.pk):
-            if sql.update(Job, {"pk": child_id, "state": QUEUED}, queued_at=timezone.now()):
-                record(child_id, "notice", f"Job {job.pk}, which it runs after, has succeeded.")
+        end_job(job.pk, RUNNING, outcome.state, *job.handler.on_success(attempt), 0)
+        _wake_dependants(job)
         artifacts.drop_checkpoints(job.pk)
     else:
         reason = Reason.CANCELLED if outcome.state == JobState.CANCELLED else reason
@@ -116,6 +135,18 @@ def conclude(attempt: Attempt) -> None:
         job.state = outcome.state
         cancel_descendants(job)
     notify.changed(plan=True)
+
+
+def _wake_dependants(job: Job) -> None:
+    """Tell the jobs that wait for one that has succeeded. A sweep is told only after its last parent."""
+    links = sql.values(Job, "children__id", "child_sweeps__id", pk=job.pk)
+    children = {child for child, _ in links if child}
+    if sweeps := {sweep for _, sweep in links if sweep}:
+        waiting = Sweep.objects.filter(pk__in=sweeps, parents__state__in=[*ACTIVE, *ENDED_BADLY])
+        children |= set(sql.column(Job, "pk", sweep=sweeps - set(waiting.values_list("pk", flat=True))))
+    for child_id in sorted(children):
+        if sql.update(Job, {"pk": child_id, "state": QUEUED}, queued_at=timezone.now()):
+            record(child_id, "notice", f"Job {job.pk}, which it runs after, has succeeded.")
 
 
 def requeue(job_id: int, was: JobState, note: str, **changes: Any) -> None:
@@ -151,6 +182,6 @@ def cancel_descendants(job: Job) -> None:
     for parent_id, state in ended_badly:
         fate = "failed" if state == JobState.FAILED else "was cancelled"
         detail = f"It was to run after job {parent_id}, which {fate}."
-        for child_id in Job.objects.filter(parents=parent_id, state=QUEUED).values_list("pk", flat=True):
+        for child_id in Job(pk=parent_id).dependants().filter(state=QUEUED).values_list("pk", flat=True):
             if end_job(child_id, QUEUED, JobState.CANCELLED, Reason.PARENT_FAILED, detail):
                 ended_badly.append((child_id, JobState.CANCELLED))

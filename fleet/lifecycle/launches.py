@@ -13,10 +13,9 @@ from fleet.core.errors import Gone, Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.jobs.models import Attempt, Job, Launch
-from fleet.jobs.models.launches import LIVE, launch_ids_of
 from fleet.lifecycle.jobs import QUEUED, RUNNING, cancel_descendants, conclude, end_job, record
 from fleet.messaging import publisher
-from gpufleet import trainer_versions, wire
+from gpufleet import wire
 from gpufleet.states import JobState, LaunchState, Reason
 
 
@@ -25,20 +24,12 @@ def claim(launch: Launch, nonce: str) -> None:
     with exclusive():
         if not _advance(launch, LaunchState.PREPARING, nonce=nonce):
             launch.refresh_from_db()
-        elif trainer_versions.reported_in(launch.node.facts) == trainer_versions.FIRST:
-            _warn_of_an_older_trainer(launch)
+        elif not launch.base_key and (notice := launch.job.handler.on_claim(launch)):
+            record(launch.job.pk, "notice", notice)
     if launch.state == LaunchState.ENDED:
         raise Gone("This launch has ended.")
     if launch.nonce != nonce:
         raise Refusal("The worker has lost its record of this launch, so how it ended is unknown.")
-
-
-def _warn_of_an_older_trainer(launch: Launch) -> None:
-    if not launch.base_key and launch.job.kind == "adapter":
-        flaw = "which ignores tools, reasoning, history, weights and labels in rows, and sends no examples"
-        record(
-            launch.job.pk, "notice", f"{launch.node} has an older trainer, {flaw}. An admin can upgrade it."
-        )
 
 
 def cancel(job: Job, by: User) -> None:
@@ -95,11 +86,11 @@ def _stop_launch(launch: Launch, reason: Reason, detail: str) -> None:
     ):
         return
     invalidation.touch(launch.node_id)
-    if not take_back(launch, reason, detail):
+    if not unassign(launch, reason, detail):
         publisher.send(wire.STOP_TASK, launch)
 
 
-def take_back(launch: Launch, reason: Reason, detail: str) -> bool:
+def unassign(launch: Launch, reason: Reason, detail: str) -> bool:
     """End a launch that no worker has claimed. It has not run, and now it never can."""
     with exclusive():
         launch.refresh_from_db()
@@ -139,9 +130,9 @@ def exited(launch: Launch, ending: wire.Ending) -> None:
             return
         reservations.release(launch)
         if launch.base_launch:
-            gpu_accounting.share_out(launch.base_launch)
+            gpu_accounting.split_base_reservation(launch.base_launch)
         invalidation.touch(launch.node_id, plan=True)
-        _part_company(launch, ending)
+        _stop_linked_launches(launch, ending)
         if launch.abandoned:
             return
         if ending.duration_s is not None and launch.rank == 0:
@@ -149,14 +140,14 @@ def exited(launch: Launch, ending: wire.Ending) -> None:
         if ending.reason != Reason.COMPLETED:
             # A job that fails while it is being stopped has been stopped.
             reason = Reason(launch.stop_reason or ending.reason)
-            _blame(launch, reason, launch.stop_detail or ending.detail, ending.exit_code)
+            _record_failure(launch, reason, launch.stop_detail or ending.detail, ending.exit_code)
         elif launch.rank == 0 and not launch.base_key and launch.job.parsed.min_nodes:
             for spare in launch.attempt.launches.holding().filter(rank__gte=launch.attempt.request["nodes"]):
                 _stop_launch(spare, Reason.COMPLETED, "")
 
 
-def _part_company(launch: Launch, ending: wire.Ending) -> None:
-    """A base launch stops after its last attached launch, and attached launches stop with their base launch, for its reason."""
+def _stop_linked_launches(launch: Launch, ending: wire.Ending) -> None:
+    """Stop a base launch after its last attached launch; and stop those with it, for its reason."""
     if launch.base_launch and not launch.base_launch.attached_launches.holding().exists():
         _stop_launch(launch.base_launch, Reason.COMPLETED, "")
     for attached in launch.attached_launches.holding() if launch.base_key else ():
@@ -168,30 +159,30 @@ def ended(launch: Launch) -> None:
     """The server has all that the launch produced."""
     with exclusive():
         if _advance(launch, LaunchState.ENDED):
-            _settle(launch)
+            _conclude_attempts(launch)
 
 
 def fail_results(launch: Launch, reason: Reason, detail: str) -> None:
     """The launch exited 0, but what it produced is no good."""
     with exclusive():
-        _blame(launch, reason, detail, launch.exit_code)
+        _record_failure(launch, reason, detail, launch.exit_code)
 
 
 def abandon(launch: Launch, detail: str) -> None:
     """Stop waiting for a silent node. The launch keeps its cards until the node says that it is gone."""
     with exclusive():
-        if take_back(launch, Reason.HANDED_BACK, detail):
+        if unassign(launch, Reason.HANDED_BACK, detail):
             return
         if Launch.objects.live().filter(pk=launch.pk, abandoned=False).update(abandoned=True):
             Launch.objects.filter(pk=launch.pk, stop_reason="").update(
                 stop_reason=Reason.NODE_LOST, stop_detail=detail
             )
             invalidation.touch(launch.node_id)
-            _blame(launch, Reason.NODE_LOST, detail, None)
-            _settle(launch)
+            _record_failure(launch, Reason.NODE_LOST, detail, None)
+            _conclude_attempts(launch)
 
 
-def write_off(launch: Launch) -> None:
+def end_on_retired_node(launch: Launch) -> None:
     """End a launch whose node will never report again."""
     with exclusive():
         abandon(launch, f"{launch.node} was retired.")
@@ -210,7 +201,7 @@ def _advance(launch: Launch, state: LaunchState, **fields: Any) -> bool:
     return True
 
 
-def _blame(launch: Launch, reason: Reason, detail: str, exit_code: int | None) -> None:
+def _record_failure(launch: Launch, reason: Reason, detail: str, exit_code: int | None) -> None:
     """Keep the first cause, and stop the rest of the gang."""
     if launch.is_dispensable:
         if launch.stop_reason in ("", Reason.NODE_LOST, Reason.DRAINED):
@@ -224,11 +215,10 @@ def _blame(launch: Launch, reason: Reason, detail: str, exit_code: int | None) -
             _stop_launch(peer, Reason.PEER_FAILED, f"Its part on {launch.node} ended.")
 
 
-def _settle(launch: Launch) -> None:
+def _conclude_attempts(launch: Launch) -> None:
     """Conclude each of the launch's attempts that waits for no other launch."""
-    for attempt in sql.select(Attempt, pk=launch.attempt_ids, state=RUNNING):
-        if not sql.exists(Launch, pk=launch_ids_of(attempt.pk), state=LIVE, abandoned=False):
-            attempt.job = sql.get(Job, attempt.job_id)
+    for attempt in sql.select(Attempt, "job", "job__owner", pk=launch.attempt_ids, state=RUNNING):
+        if attempt.request["nodes"] == 1 or not attempt.launches.live().filter(abandoned=False).exists():
             conclude(attempt)
             _touch_nodes_of(attempt)
 

@@ -86,7 +86,7 @@ def retire(node: Node, by: User) -> None:
             remedy = "Drain it" if node.online else "Declare it dead"
             raise Refusal(f"{node} still has jobs. {remedy} first.")
         for launch in node.launches.live():
-            lifecycle.write_off(launch)
+            lifecycle.end_on_retired_node(launch)
         node.retired_at, node.credential_digest, node.online = timezone.now(), "", False
         node.note("Retired", by)
 

@@ -104,7 +104,7 @@ def _quarantine(node: Node, streak: list[Attempt], evidence: str) -> None:
         node.note(reason)
         for attempt in streak:
             if attempt.job.latest == attempt:
-                lifecycle.revive(
+                lifecycle.requeue_after_node_fault(
                     attempt.job_id, f"Queued again, at no cost in retries: {node} was at fault. {reason}"
                 )
         invalidation.touch(node.pk, plan=True)

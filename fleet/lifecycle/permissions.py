@@ -16,7 +16,8 @@ from gpufleet.states import Reason
 from gpufleet.units import show_duration
 
 
-def check_project(user: User, name: str) -> None:
+def check_project(user: User, name: str) -> Project | None:
+    """Return the project, if it exists yet, or raise `NotAllowed`."""
     if user.read_only:
         raise NotAllowed(("", VIEWERS_LOOK))
     project = sql.first(Project, name=name)
@@ -24,6 +25,7 @@ def check_project(user: User, name: str) -> None:
         raise NotAllowed(
             ("project", f"{name} takes only its members' jobs; ask an admin of it to make you one")
         )
+    return project
 
 
 def check_priority(user: User, priority: int) -> None:
@@ -31,7 +33,7 @@ def check_priority(user: User, priority: int) -> None:
         raise NotAllowed(("priority", f"yours go up to {user.highest_priority}; an admin can raise that"))
 
 
-def check_hold(user: User, field: str, left_s: float) -> None:
+def check_time_held(user: User, field: str, left_s: float) -> None:
     if left_s > settings.MAX_HOLD_S and not user.is_superuser:
         most = show_duration(settings.MAX_HOLD_S)
         raise NotAllowed((field, f"a hold may reach {most} ahead at most; extend it as its end comes near"))
@@ -51,8 +53,9 @@ def check_again(job: Job) -> None:
         raise Refusal(f"Job {job.pk} is of {job.owner}, who is switched off. Rerun it as your own.")
     check_project(job.owner, job.project.name)
     uploads.renew(job.parsed)
-    if job.is_hold:
-        check_hold(job.owner, "time_limit", job.parsed.time_limit or 0)
+    if job.spec_problem:
+        raise Refusal(job.spec_problem)
+    job.handler.check(job)
     # Only one that never started can have ended for want of a node.
     if job.reason == Reason.SETUP_FAILED and not (job.started_at or job.parsed.wait_for_hardware):
         misfit = scheduler.check_fit(

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 
 from django.conf import settings
 from django.db import InterfaceError, OperationalError
@@ -15,7 +15,8 @@ from fleet.core import sql
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.inventory.models import Node
-from fleet.jobs.models import Attempt, Job, Launch
+from fleet.jobs.kind import KINDS, kind_named
+from fleet.jobs.models import Attempt, Launch
 from fleet.jobs.models.launches import LIVE
 from fleet.lifecycle import node_quarantine
 from gpufleet.states import JobState, LaunchState, Reason
@@ -29,7 +30,7 @@ MARGIN_S = 5.0
 CLAIM_S = 30.0
 
 
-class Watch:
+class TimeoutWatch:
     """A node's silence is timed on this process's own clock, and only while it is able to hear the node.
 
     So neither the server's downtime nor a wrong clock on any host counts against a node.
@@ -66,17 +67,18 @@ class Watch:
         drained = [pk for pk, _, _, drain_at in nodes if drain_at and drain_at <= now]
         for launch in sql.select(Launch, node=drained, base_key="", stop_reason="", **waited_for):
             steps.append(partial(_drain, launch))
-        holds = sql.column(Job, "pk", state=JobState.RUNNING, kind="hold")
-        for hold in sql.select(Attempt, job=holds, state=JobState.RUNNING):
-            if hold.started_at and hold.deadline <= now:
-                steps.append(partial(_expire_hold, hold, now))
+        for attempt in Attempt.objects.filter(
+            state=JobState.RUNNING, job__kind__in=_kinds_that_run_nothing()
+        ):
+            if attempt.started_at and attempt.deadline <= now:
+                steps.append(partial(_expire, attempt, now))
         # A worker that reports but can't even make a launch's folder never claims it.
         patience_s = settings.OFFLINE_AFTER_S + CLAIM_S
         for launch in sql.select(Launch, state=LaunchState.PENDING):
             if min(now_s - self._listening_since_s, (now - launch.placed_at).total_seconds()) > patience_s:
                 steps.append(
                     partial(
-                        lifecycle.take_back, launch, Reason.NODE_FAULT, f"{launch.node} did not take it up."
+                        lifecycle.unassign, launch, Reason.NODE_FAULT, f"{launch.node} did not take it up."
                     )
                 )
         for step in steps:
@@ -101,11 +103,11 @@ def _of_silent_node(launch: Launch, seen_at: datetime | None, silent_s: float) -
     if not (lapsed or launch.state == LaunchState.PENDING):
         return
     with exclusive():
-        node = sql.get(Node, launch.node_id)
+        node = Node.objects.get(pk=launch.node_id)
         if node.online or node.last_seen_at != seen_at:
             return
         if (
-            not lifecycle.take_back(launch, Reason.HANDED_BACK, f"{node} went offline before starting it.")
+            not lifecycle.unassign(launch, Reason.HANDED_BACK, f"{node} went offline before starting it.")
             and lapsed
         ):
             lease = show_duration(launch.lease_s or 0)
@@ -115,7 +117,7 @@ def _of_silent_node(launch: Launch, seen_at: datetime | None, silent_s: float) -
 def _mark_offline(node_id: int, seen_at: datetime | None) -> None:
     with exclusive():
         if sql.update(Node, {"pk": node_id, "online": True, "last_seen_at": seen_at}, online=False):
-            node = sql.get(Node, node_id)
+            node = Node.objects.get(pk=node_id)
             node.note("Went offline.")
             invalidation.touch(node_id, plan=True)
             for launch in (
@@ -134,7 +136,13 @@ def _drain(launch: Launch) -> None:
         lifecycle.drain(launch, f"{launch.node} was drained: {launch.node.cordon_reason}.")
 
 
-def _expire_hold(hold: Attempt, now: datetime) -> None:
+@cache
+def _kinds_that_run_nothing() -> list[str]:
+    """List the kinds whose time limit is the server's to apply, as it may be extended."""
+    return [name for name in KINDS if not kind_named(name).runs_code]
+
+
+def _expire(attempt: Attempt, now: datetime) -> None:
     with exclusive():
-        if Attempt.objects.get(pk=hold.pk).deadline <= now:  # It may just have been extended.
-            lifecycle.stop(hold.job_id, Reason.EXPIRED, "The hold has expired.")
+        if Attempt.objects.get(pk=attempt.pk).deadline <= now:  # It may just have been extended.
+            lifecycle.stop(attempt.job_id, Reason.EXPIRED, "The hold has expired.")

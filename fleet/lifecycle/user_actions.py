@@ -1,24 +1,18 @@
 """What a person does to a job that is already in."""
 
-import contextlib
-
 from django.utils import timezone
 
 from fleet.accounts import audit
 from fleet.accounts.models import User
-from fleet.core import notify
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.jobs.models import Job, Launch
 from fleet.lifecycle import permissions
-from fleet.lifecycle.jobs import NOT_ENDED, QUEUED, RUNNING, record, requeue
+from fleet.lifecycle.jobs import AFRESH, ENDED_BADLY, QUEUED, RUNNING, record, requeue_with_descendants
 from fleet.lifecycle.launches import cancel, stop
-from gpufleet.errors import UserError
-from gpufleet.states import JobState, Reason
+from gpufleet.states import Reason
 from gpufleet.units import MAX_DURATION_S, exact_duration, show_duration
-
-_ENDED_BADLY = (JobState.FAILED, JobState.CANCELLED)
 
 
 def _note(job: Job, by: User, did: str) -> None:
@@ -69,22 +63,12 @@ def retry(job: Job, by: User) -> None:
     with exclusive():
         job.refresh_from_db()
         permissions.check_again(job)
-        if job.state not in _ENDED_BADLY:
+        if job.state not in ENDED_BADLY:
             raise Refusal(f"Job {job.pk} has not failed. Try `gpufleet rerun`.")
-        if parent := job.parents.filter(state__in=_ENDED_BADLY).first():
+        if parent := Job.objects.filter(pk__in=job.parsed.after, state__in=ENDED_BADLY).first():
             raise Refusal(f"Job {job.pk} runs after job {parent.pk}, which did not succeed. Retry that one.")
         audit.record(by, f"Retried job {job.pk}")
-        again = [job]
-        for one in again:
-            afresh = {"retries_used": 0, "cancel_requested": False, "avoid": {}, **NOT_ENDED}
-            requeue(one.pk, JobState(one.state), f"Queued again by {by}.", **afresh)
-            for child in one.children.filter(reason=Reason.PARENT_FAILED).exclude(
-                parents__state__in=_ENDED_BADLY
-            ):
-                with contextlib.suppress(UserError):
-                    permissions.check_again(child)
-                    again.append(child)
-        notify.changed(plan=True)
+        requeue_with_descendants(job, f"Queued again by {by}.", **AFRESH)
 
 
 def release(job: Job, by: User) -> None:
@@ -104,7 +88,9 @@ def extend(job: Job, by: User, more_s: float) -> None:
         if not job.active or (attempt and attempt.launches.holding().exclude(stop_reason="").exists()):
             raise Refusal(f"Hold {job.pk} is over. `gpufleet reserve` queues for another.")
         since = attempt.started_at if attempt and job.state == RUNNING else None
-        permissions.check_hold(by, "by", limit_s - ((timezone.now() - since).total_seconds() if since else 0))
+        permissions.check_time_held(
+            by, "by", limit_s - ((timezone.now() - since).total_seconds() if since else 0)
+        )
         spec = {**job.spec, "time_limit": exact_duration(limit_s)}
         Job.objects.filter(pk=job.pk).update(spec=spec, queued_at=timezone.now())
         _note(job, by, f"Extended to {show_duration(limit_s)} in all")
@@ -113,5 +99,5 @@ def extend(job: Job, by: User, more_s: float) -> None:
 def _hold(job: Job) -> None:
     job.refresh_from_db()
     job.__dict__.pop("parsed", None)
-    if not job.is_hold:
+    if job.handler.runs_code:
         raise Refusal(f"Job {job.pk} is no hold. `gpufleet cancel {job.pk}` stops it.")

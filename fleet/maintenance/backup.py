@@ -12,6 +12,7 @@ from typing import Any
 
 from django.conf import settings
 from django.db import DatabaseError, connection
+from django.db.models import QuerySet
 from django.utils import timezone
 
 import gpufleet
@@ -106,7 +107,7 @@ def _one_moment() -> Iterator[None]:
 def _write_table(zipped: zipfile.ZipFile, table: str, model: Any) -> int:
     names, count = [field.attname for field in model._meta.concrete_fields], 0
     with zipped.open(f"tables/{table}.jsonl", "w", force_zip64=True) as file:
-        for row in model._base_manager.order_by("pk").values(*names).iterator():
+        for row in QuerySet(model).order_by("pk").values(*names).iterator():
             file.write(json.dumps(row, default=str).encode() + b"\n")
             count += 1
     return count

@@ -14,6 +14,7 @@ from django.core.management import call_command
 from django.core.management.color import no_style
 from django.db import DatabaseError, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
+from django.db.models import QuerySet
 from pydantic import ValidationError
 
 from fleet import lifecycle
@@ -89,7 +90,7 @@ def _check_room(zipped: zipfile.ZipFile, manifest: backup_format.Manifest) -> No
     models = (
         schema.models_after(applied).values() if applied and set(applied) <= set(manifest.migrations) else ()
     )
-    if not set(applied) <= set(manifest.migrations) or any(model._base_manager.exists() for model in models):
+    if not set(applied) <= set(manifest.migrations) or any(QuerySet(model).exists() for model in models):
         remedy = (
             "Give a new --home"
             if connection.vendor == "sqlite"

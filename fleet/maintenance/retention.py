@@ -73,7 +73,11 @@ def _expire_checkpoints(before: datetime, when: str) -> None:
 
 def _expire_artifacts(before: datetime, when: str) -> None:
     """Not an adapter's, nor those that a waiting job is to read."""
-    spared = Job.objects.filter(Q(adapter__isnull=False) | Q(children__state__in=ACTIVE))
+    spared = Job.objects.filter(
+        Q(adapter__isnull=False)
+        | Q(children__state__in=ACTIVE)
+        | Q(child_sweeps__in=Job.objects.filter(state__in=ACTIVE).values("sweep"))
+    )
     old = Job.objects.filter(ended_at__lt=before).exclude(pk__in=spared.values("pk"))
     results = Artifact.objects.filter(launch__attempts__job__in=old, area__in=artifacts.RESULTS)
     _drop(results, f"Its files were deleted {when}.")

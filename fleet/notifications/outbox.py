@@ -7,6 +7,7 @@ from django.db.models import Max, Q
 from django.utils import timezone
 
 from fleet import lifecycle
+from fleet.core.errors import check_names
 from fleet.core.locking import exclusive
 from fleet.jobs.models import Event, Job
 from fleet.jobs.models.jobs import ACTIVE
@@ -14,7 +15,6 @@ from fleet.notifications import sending
 from fleet.notifications.models import Destination, Message, Subscription
 from fleet.serializers.sweep_serializer import show_sweep
 from gpufleet import describe, sweeps
-from gpufleet.errors import InvalidInput
 from gpufleet.spec import JobSpec
 from gpufleet.states import JobState
 
@@ -28,12 +28,7 @@ def latest_event_id() -> int:
 
 
 def check_known(names: list[str] | None) -> None:
-    known = list(Destination.objects.values_list("name", flat=True)) if names else []
-    if unknown := next((name for name in names or () if name not in known), None):
-        there = (
-            f"there are: {', '.join(known)}" if known else "an admin adds one with `gpufleet notify allow`"
-        )
-        raise InvalidInput(("notify", f"there is no destination {unknown}; {there}"))
+    check_names(names or [], Destination.objects.all(), "notify", "destination", "gpufleet notify allow")
 
 
 def run_once() -> None:
@@ -63,9 +58,7 @@ def _wanted(job: Job, destination: str) -> list[str]:
     usual: Subscription = getattr(job.owner, "subscription", None) or Subscription()
     if destination not in (usual.notify if spec.notify is None else spec.notify):
         return []
-    if spec.notify_on is None and spec.kind == "hold":
-        return ["started"]
-    return list(spec.notify_on or usual.notify_on or ("succeeded", "failed"))
+    return list(spec.notify_on or job.handler.notify_on or usual.notify_on or ("succeeded", "failed"))
 
 
 def _about(event: Event) -> Message | None:

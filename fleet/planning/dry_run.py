@@ -1,27 +1,15 @@
-"""Where and when a job would run, were it submitted.
+"""A dry run: where and when a job would start, were it submitted."""
 
-With a long queue that takes the whole queue in memory. A production server then
-leaves it to its planner's process, which has the queue already and holds up no request.
-"""
-
-import contextlib
-import json
-import secrets
 import time
 from dataclasses import replace
 
-from django.conf import settings
 from django.db.models import Q
-from redis import RedisError
 
 import scheduler
-from fleet.accounts.models import User
-from fleet.cluster import intervals, to_scheduler
+from fleet.cluster import to_scheduler
 from fleet.cluster.node_cache import load_fleet
 from fleet.core import sql
-from fleet.core.errors import Refusal
 from fleet.jobs.models import Job
-from fleet.messaging import redis_acl
 from fleet.planning import forecasts, resource_requests, snapshots
 from gpufleet import schemas
 from gpufleet.fields import MAX_ID
@@ -29,42 +17,9 @@ from gpufleet.states import JobState
 from gpufleet.units import show_size
 
 LONG_QUEUE = 2000
-PATIENCE_S, POLL_S = 30, 2
-_SENT = ("owner_id", "kind", "spec", "request", "priority")
-
-
-def _queue() -> str:
-    return f"previews.{settings.HOME_ID}"
 
 
 def of(job: Job) -> schemas.Preview:
-    if settings.HAS_PLANNER_PROCESS and intervals.active_jobs() >= LONG_QUEUE:
-        with contextlib.suppress(RedisError):
-            return _ask(job)
-    return _work_out(job)
-
-
-def _ask(job: Job) -> schemas.Preview:
-    reply_to = f"{_queue()}.{secrets.token_hex(8)}"
-    question = json.dumps({"reply_to": reply_to, **{name: getattr(job, name) for name in _SENT}})
-    redis_acl.client().rpush(_queue(), question)
-    for _ in range(PATIENCE_S // POLL_S):
-        if answer := redis_acl.client().blpop([reply_to], POLL_S):
-            return schemas.Preview.model_validate_json(answer[1])
-    redis_acl.client().lrem(_queue(), 1, question)
-    raise Refusal("The server is too busy for a preview. Try again, or submit the job and ask why it waits.")
-
-
-def answer_one() -> None:
-    if question := redis_acl.client().blpop([_queue()], POLL_S):
-        fields = json.loads(question[1])
-        reply_to, job = fields.pop("reply_to"), Job(**fields)
-        job.owner = sql.get(User, job.owner_id)
-        answer = _work_out(job).model_dump_json()
-        redis_acl.client().pipeline().rpush(reply_to, answer).expire(reply_to, PATIENCE_S).execute()
-
-
-def _work_out(job: Job) -> schemas.Preview:
     now_s, work, after = time.time(), to_scheduler.work_of(job), list(job.parsed.after)
     snapshot, _ = snapshots.shared().take(load_fleet(), now_s)
     simulated = to_scheduler.runs_simulated(work.request, to_scheduler.real_card_types(snapshot.nodes))
@@ -72,7 +27,9 @@ def _work_out(job: Job) -> schemas.Preview:
     newcomer = replace(
         to_scheduler.job_of(job, work),
         id=MAX_ID,
-        estimate=snapshots.shared().history.remaining(work, now_s, simulated),
+        estimate=snapshots.shared().history.remaining(
+            work, now_s, simulated, runs_code=job.handler.runs_code
+        ),
         held=to_scheduler.waits_for(parents),
         after=tuple(parents),
     )
@@ -82,8 +39,10 @@ def _work_out(job: Job) -> schemas.Preview:
     else:
         explanation, eta = _roughly(job, newcomer, snapshot, now_s)
     notes = []
-    if job.kind in ("command", "ddp") and (
-        learned := resource_requests.learned_memory(job, work.request, snapshot.nodes)
+    if (
+        job.handler.runs_code
+        and not job.handler.sizes_itself
+        and (learned := resource_requests.learned_memory(job, work.request, snapshot.nodes))
     ):
         sizes = {"vram": learned.vram_mb, "ram": learned.ram_mb}
         enough = " and ".join(f"{name}: {show_size(mb)}" for name, mb in sizes.items() if mb)

@@ -10,9 +10,8 @@ import scheduler
 from fleet import lifecycle
 from fleet.cluster.node_cache import load_fleet
 from fleet.cluster.node_state import NodeView, once_per_view
-from fleet.core import sql
 from fleet.core.locking import exclusive
-from fleet.jobs.models import Attempt, Job
+from fleet.jobs.models import Attempt
 from gpufleet.states import JobState, LaunchState
 
 # A node that a job lost is offered to it again after this long, and twice as long each further time.
@@ -28,10 +27,6 @@ def give_up_lost_nodes(attempt: Attempt) -> None:
     lost = lost_nodes(attempt.metrics) if attempt.job.parsed.min_nodes else []
     for launch in attempt.launches.holding().filter(rank__in=lost, rank__gt=0, stop_reason=""):
         lifecycle.abandon(launch, "Its peers stopped hearing from it, and shut it out.")
-
-
-def may_be_short() -> bool:
-    return sql.exists(Job, state=JobState.RUNNING, kind=["ddp", "adapter"])
 
 
 def short_of_nodes(fleet: list[NodeView]) -> list[Attempt]:
@@ -71,7 +66,7 @@ def offer_replacement(
     for start in scheduler.plan(alone, now_s, []).starts:
         with exclusive():
             for view in load_fleet(name=start.allocations[0].node):
-                return lifecycle.reinforce(attempt, view, start.allocations[0])
+                return lifecycle.add_node(attempt, view, start.allocations[0])
     return False
 
 

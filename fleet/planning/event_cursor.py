@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from django.db import connection
 from django.db.models import Max
 
-from fleet.core import sql
 from fleet.jobs.models import Event
 
 # Further behind than this, it is quicker to start afresh.
@@ -14,18 +13,18 @@ MOST_EVENTS = 20_000
 _SINCE = f"SELECT id, job_id, kind FROM {Event._meta.db_table} WHERE id > %s ORDER BY id LIMIT {MOST_EVENTS}"
 
 
-class Feed:
+class EventCursor:
     """Events are written under the lock, so their ids rise in the order of their commits."""
 
     def __init__(self) -> None:
         self._seen: int | None = None
 
     @contextmanager
-    def news(self) -> Iterator[list[tuple[int, str]] | None]:
+    def new_events(self) -> Iterator[list[tuple[int, str]] | None]:
         """Each new event's job and kind, or None to read everything. After a failure they are given again."""
         events = None
         if self._seen is not None:
-            with sql.cursor_of(connection) as cursor:
+            with connection.cursor() as cursor:
                 cursor.execute(_SINCE, [self._seen])
                 events = cursor.fetchall()
         if events is None or len(events) == MOST_EVENTS:

@@ -44,11 +44,9 @@ def refresh() -> None:
     changes.sort(key=lambda change: change[2].get("made", 0))
     for at in range(0, min(len(changes), MOST_WRITES), WRITES_AT_ONCE):
         batch = changes[at : at + WRITES_AT_ONCE]
-        with contextlib.suppress(locking.InUse), locking.beside():
-            for state in ACTIVE:
-                sql.update_each(
-                    Job, {pk: fields for pk, fields, _ in batch if states[pk] == state}, state=state
-                )
+        with contextlib.suppress(locking.InUse), locking.unlocked_transaction():
+            for pk, fields, _ in sorted(batch, key=lambda change: change[0]):
+                sql.update(Job, {"pk": pk, "state": states[pk]}, **fields)
             notify.changed("jobs", *(f"job.{pk}" for pk, *_ in batch))
 
 

@@ -23,7 +23,7 @@ class _Told(NamedTuple):
     explanation: scheduler.Explanation
 
 
-class Waits:
+class PendingReasons:
     def __init__(self) -> None:
         self._told: dict[scheduler.JobId, _Told] = {}
         """Longest ago first."""
@@ -62,7 +62,7 @@ class Waits:
             for same in alike.values()
         ]
         try:
-            with locking.beside():
+            with locking.unlocked_transaction():
                 for ids, placement in writes:
                     sql.update(Job, {"pk": ids, "state": JobState.QUEUED}, wait=placement)
                 notify.changed("jobs", *[f"job.{pk}" for ids, _ in writes for pk in ids][:SHORT_QUEUE])

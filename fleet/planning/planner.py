@@ -6,17 +6,17 @@ from typing import Any
 
 import scheduler
 from fleet import lifecycle
-from fleet.adapters import memory_estimates
 from fleet.cluster import intervals, reservations, to_scheduler
 from fleet.cluster.node_cache import load_fleet
-from fleet.cluster.node_state import NodeView
+from fleet.cluster.node_state import NodeView, once_per_view
 from fleet.core import notify, sql
 from fleet.core.locking import exclusive
 from fleet.inventory.models import Node
+from fleet.jobs.kind import JobKind
 from fleet.jobs.models import Job, Launch
 from fleet.jobs.models.launches import HOLDING
 from fleet.planning import elastic, snapshots
-from fleet.planning.pending_reasons import Waits
+from fleet.planning.pending_reasons import PendingReasons
 from fleet.planning.shared_base.attaching import Attacher
 from fleet.planning.shared_base.grouping import Group
 from gpufleet.states import JobState
@@ -30,20 +30,23 @@ _Parts = list[tuple[NodeView, scheduler.Allocation]]
 
 class Planner:
     def __init__(self) -> None:
-        self._waits = Waits()
+        self._waits, self._scheduler = PendingReasons(), scheduler.Planner()
         self.rest = 0.0
         """How many times its length to pause after the last pass. Little, while jobs wait only for us."""
 
     def run_once(self) -> None:
-        asking = memory_estimates.are_open()
-        if not (asking or sql.exists(Job, state=JobState.QUEUED) or elastic.may_be_short()):
+        now_s, fleet = time.time(), load_fleet()
+        kinds, invalid = snapshots.shared().catch_up()
+        for job_id, problem in invalid.items():
+            lifecycle.refuse(job_id, problem)
+        present = kinds.union(*map(_kinds_on, fleet))
+        if any([kind.before_planning() for kind in present]):  # noqa: C419 (each must run)
+            snapshots.shared().catch_up()
+        short = elastic.short_of_nodes(fleet)
+        if not (kinds or short):
             return
-        now_s = time.time()
-        fleet = load_fleet()
-        if asking:
-            memory_estimates.hand_out(fleet)
-        snapshot, groups = snapshots.shared().take(fleet, now_s)
-        plan = scheduler.plan(snapshot, now_s, self._waits.to_explain(snapshot, now_s))
+        snapshot, groups = snapshots.shared().take(fleet, now_s, caught_up=True)
+        plan = self._scheduler.plan(snapshot, now_s, self._waits.to_explain(snapshot, now_s))
         self.rest = 1 if plan.more else 7 if intervals.is_large() else 3
         out_of_date = _commit(plan, snapshot, groups, now_s)
         self._waits.store(snapshot, groups, plan)
@@ -52,11 +55,14 @@ class Planner:
         if out_of_date:
             time.sleep(0.1)
         # One at a time, and only while the snapshot is still true.
-        grew = not plan.starts and any(
-            elastic.offer_replacement(one, snapshot, plan, now_s) for one in elastic.short_of_nodes(fleet)
-        )
+        grew = not plan.starts and any(elastic.offer_replacement(one, snapshot, plan, now_s) for one in short)
         if plan.more or out_of_date or grew:
             notify.replan.set()
+
+
+@once_per_view
+def _kinds_on(view: NodeView) -> set[JobKind]:
+    return {launch.job.handler for launch in view.launches}
 
 
 def _commit(plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups, now_s: float) -> bool:
@@ -72,11 +78,11 @@ def _commit(plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups,
         held &= _start(alone[at : at + STARTS_AT_ONCE], placements, now_s)
     # Groups go last, as they may take room that the plan left free.
     if groups:
-        held &= _board(plan, snapshot, groups, placements, now_s)
+        held &= _attach(plan, snapshot, groups, placements, now_s)
     if plan.preemptions:
         with exclusive():
             for preemption in plan.preemptions:
-                if sql.exists(Job, pk=preemption.for_id, state=JobState.QUEUED):
+                if Job.objects.filter(pk=preemption.for_id, state=JobState.QUEUED).exists():
                     lifecycle.preempt(int(preemption.victim_id), preemption.reason)
     return not held
 
@@ -103,7 +109,7 @@ def _start(starts: list[scheduler.Start], placements: _Placements, now_s: float)
     return held
 
 
-def _board(
+def _attach(
     plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups, placements: _Placements, now_s: float
 ) -> bool:
     """Start the groups that the plan starts, and let the others join a base that is loaded."""
@@ -136,14 +142,10 @@ def _board(
 
 def _quote(job_id: int, parts: _Parts, now_s: float) -> scheduler.Estimate | None:
     """How long the job is expected to run on these cards."""
-    work = snapshots.shared().work_of(job_id)
-    if work is None:
-        return None
     chosen = (reservations.cards_of(view).get(use.index) for view, part in parts for use in part.cards)
     cards = [card for card in chosen if card]
-    return snapshots.shared().history.remaining(
-        work,
-        now_s,
-        simulated=any(card.gpu.simulated for card in cards),
-        speed=min((card.speed for card in cards), default=None),
+    simulated, speed = (
+        any(card.gpu.simulated for card in cards),
+        min((card.speed for card in cards), default=None),
     )
+    return snapshots.shared().run_time(job_id, now_s, simulated, speed)

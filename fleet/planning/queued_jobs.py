@@ -1,22 +1,25 @@
 """The queued jobs in the scheduler's terms. Each is read once, and again only after an event of its own."""
 
+import contextlib
 from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary
 
 import scheduler
 from fleet.accounts.models import User
 from fleet.cluster import to_scheduler
 from fleet.core import sql
+from fleet.jobs.kind import JobKind
 from fleet.jobs.models import Job
-from fleet.jobs.models.jobs import attach_owners
+from fleet.jobs.sharing import Sharing
 from fleet.lifecycle import retry_policy
 from fleet.planning import sweep_limits
-from fleet.planning.event_cursor import Feed
+from fleet.planning.event_cursor import EventCursor
 from fleet.planning.run_history import RunHistory
-from fleet.planning.shared_base.grouping import Member
 from gpufleet.states import JobState
 
 JOB_MIX = 300
 _READ_AT_ONCE = 500
+_NOT_QUEUED = ("placed", "started", "stopping", JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
 _Nodes = tuple[scheduler.Node, ...]
 
 
@@ -24,65 +27,88 @@ _Nodes = tuple[scheduler.Node, ...]
 class Known:
     work: scheduler.Work
     job: scheduler.Job
+    handler: JobKind
     avoid: dict[str, float]
-    member: Member | None
+    member: Sharing | None
     paused: bool
     sweep_id: int | None
-    waits_for: list[int]
+    waits_for: set[int]
+    """Its parents that have yet to succeed. Jobs with the same parents share this set."""
     estimated_after: int = -1
 
 
 class Queued:
     def __init__(self, history: RunHistory) -> None:
         self.known: dict[int, Known] = {}
+        self.invalid: dict[int, str] = {}
+        """By job, why its stored settings can't be used. The planner fails these."""
         self.recent: dict[int, scheduler.Request] = {}
         """The requests of the latest submissions."""
-        self._history = history
-        self._feed = Feed()
+        self._history, self._cursor = history, EventCursor()
+        self._unmet: WeakValueDictionary[tuple[int, ...], set[int]] = WeakValueDictionary()
 
     def jobs(self, nodes: _Nodes, now_s: float, re_estimate: int) -> list[scheduler.Job]:
-        self._catch_up()
         self._estimate(nodes, now_s, re_estimate)
         admins = set(sql.column(User, "username", is_superuser=True))
         jobs = {pk: _as_of(known, admins, now_s) for pk, known in self.known.items()}
         sweep_of = {pk: known.sweep_id for pk, known in self.known.items() if known.sweep_id}
         return list(sweep_limits.applied(jobs, sweep_of, nodes).values())
 
-    def _catch_up(self) -> None:
-        with self._feed.news() as events:
+    def catch_up(self) -> None:
+        with self._cursor.new_events() as events:
             if events is None:
-                changed = list({*self.known, *sql.column(Job, "pk", state=JobState.QUEUED)})
-                latest = list(Job.objects.order_by("-pk").values_list("pk", flat=True)[:JOB_MIX])
+                self._unmet.clear()
+                changed = list({*self.known, *self.invalid, *sql.column(Job, "pk", state=JobState.QUEUED)})
+                for pk, request in Job.objects.order_by("-pk").values_list("pk", "request")[:JOB_MIX]:
+                    with contextlib.suppress(KeyError, TypeError):
+                        self.recent[pk] = to_scheduler.read_request(request)
             else:
-                changed = list({job_id for job_id, _ in events})
-                latest = [job_id for job_id, kind in events if kind == "submitted"][-JOB_MIX:]
+                # A job that has left the queue comes back only with a later event, so it need not be read.
+                last_kinds = dict(events)
+                changed = [pk for pk, kind in last_kinds.items() if kind not in _NOT_QUEUED]
+                for pk in last_kinds.keys() - changed:
+                    self._forget(pk)
+                if succeeded := {pk for pk, kind in events if kind == JobState.SUCCEEDED}:
+                    for unmet in list(self._unmet.values()):
+                        unmet -= succeeded
             for at in range(0, len(changed), _READ_AT_ONCE):
                 self._read(changed[at : at + _READ_AT_ONCE])
-            if latest:
-                self.recent |= {
-                    pk: to_scheduler.read_request(one)
-                    for pk, one in sql.values(Job, "pk", "request", pk=latest)
-                }
+            if changed:
+                self.recent |= {pk: self.known[pk].work.request for pk in changed if pk in self.known}
                 self.recent = dict(sorted(self.recent.items())[-JOB_MIX:])
 
+    def _forget(self, job_id: int) -> None:
+        self.known.pop(job_id, None)
+        self.invalid.pop(job_id, None)
+
     def _read(self, ids: list[int]) -> None:
-        jobs = sql.select(Job, pk=ids, state=JobState.QUEUED)
-        attach_owners(jobs)
-        parents = list({parent for job in jobs for parent in job.parsed.after})
-        succeeded = set(sql.column(Job, "pk", pk=parents, state=JobState.SUCCEEDED))
+        jobs = sql.select(Job, "owner", pk=ids, state=JobState.QUEUED)
         for pk in ids:
-            self.known.pop(pk, None)
+            self._forget(pk)
         for job in jobs:
-            work, waits_for = to_scheduler.work_of(job), sorted(set(job.parsed.after) - succeeded)
-            self.known[job.pk] = Known(
-                work,
-                to_scheduler.job_of(job, work),
-                job.avoid,
-                Member.of(job),
-                job.paused,
-                job.sweep_id,
-                waits_for,
-            )
+            after = tuple(job.parsed.after)
+            if (unmet := self._unmet.get(after)) is None:
+                unmet = self._unmet[after] = set(after) - set(
+                    sql.column(Job, "pk", pk=after, state=JobState.SUCCEEDED)
+                )
+            try:
+                work, handler = to_scheduler.work_of(job), job.handler
+                known = Known(
+                    work,
+                    to_scheduler.job_of(job, work),
+                    handler,
+                    job.avoid,
+                    handler.sharing(job),
+                    job.paused,
+                    job.sweep_id,
+                    unmet,
+                )
+            except (KeyError, TypeError, ValueError) as error:
+                job.spec_problem = f"Its stored request can't be read ({error!r:.200}). Submit it again."
+            if job.spec_problem:
+                self.invalid[job.pk] = job.spec_problem
+            else:
+                self.known[job.pk] = known
 
     def _estimate(self, nodes: _Nodes, now_s: float, re_estimate: int) -> None:
         ended = self._history.ended
@@ -99,8 +125,9 @@ class Queued:
             if work not in alike:
                 if known.estimated_after >= 0 and (re_estimate := re_estimate - 1) < 0:
                     break
+                simulated = to_scheduler.runs_simulated(work.request, types)
                 alike[work] = self._history.remaining(
-                    work, now_s, to_scheduler.runs_simulated(work.request, types)
+                    work, now_s, simulated, runs_code=known.handler.runs_code
                 )
             known.job, known.estimated_after = replace(known.job, estimate=alike[work]), ended
 
@@ -109,13 +136,8 @@ def _as_of(known: Known, admins: set[str], now_s: float) -> scheduler.Job:
     job = known.job
     if known.paused:
         return replace(job, held="It is paused, and waits to be resumed.")
-    admin = job.user in admins or known.work.command == to_scheduler.HOLD
+    admin = job.user in admins or not known.handler.runs_code
     if not (known.waits_for or known.avoid or job.admin != admin):
         return job
-    return replace(
-        job,
-        admin=admin,
-        avoid=retry_policy.avoided(known.avoid, now_s),
-        held=to_scheduler.waits_for(known.waits_for),
-        after=tuple(known.waits_for),
-    )
+    parents, avoid = sorted(known.waits_for), retry_policy.avoided(known.avoid, now_s)
+    return replace(job, admin=admin, avoid=avoid, held=to_scheduler.waits_for(parents), after=tuple(parents))

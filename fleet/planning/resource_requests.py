@@ -11,6 +11,7 @@ from fleet.cluster.node_cache import load_fleet
 from fleet.cluster.node_state import NodeView
 from fleet.core import sql
 from fleet.inventory.models import Node
+from fleet.jobs.kind import Sized
 from fleet.jobs.models import Job, Upload
 from fleet.planning import snapshots
 from gpufleet.spec import Resources
@@ -18,13 +19,6 @@ from gpufleet.units import MIB, show_size
 
 SAMPLED = 24
 _Nodes = tuple[scheduler.Node, ...]
-
-
-@dataclass
-class Sized:
-    request: scheduler.Request
-    notes: list[str] = field(default_factory=list)
-    """On whatever was chosen for the user."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +58,13 @@ def as_asked(job: Job, nodes: _Nodes) -> Sized:
         cpus=asked.cpus,
         ram_mb=asked.ram or 0,
         gpu_types=tuple(asked.gpu_types),
-        labels={**asked.labels, **to_scheduler.needs_of(spec)},
+        labels={**asked.labels, **to_scheduler.needs_of(job)},
         node=next(
             (node.name for node in nodes if node.name.lower() == (asked.node or "").lower()), asked.node
         ),
         files=scheduler.Files(disk_mb=_uploads_mb(job)),
     )
-    if asked.vram != "auto" or spec.adapter:
+    if asked.vram != "auto" or job.handler.sizes_itself:
         return Sized(request)
     learned = learned_memory(job, request, nodes)
     if learned is None or learned.vram_mb is None:

@@ -6,8 +6,7 @@ import scheduler
 from fleet.cluster import to_scheduler
 from fleet.core import sql
 from fleet.jobs.models import Attempt
-from fleet.jobs.models.jobs import attach_jobs
-from fleet.planning.event_cursor import Feed
+from fleet.planning.event_cursor import EventCursor
 from gpufleet.states import Reason
 
 REMEMBERED = 5000
@@ -48,12 +47,12 @@ def run_of(attempt: Attempt) -> scheduler.Run:
 def _attempts_in(events: list[tuple[int, str]] | None) -> list[Attempt]:
     """Those that have started, of the jobs that the events say have started or ended."""
     if events is None:
-        found = list(Attempt.objects.exclude(started_at=None).order_by("-pk")[:REMEMBERED])
+        ids = Attempt.objects.exclude(started_at=None).order_by("-pk").values_list("pk", flat=True)
+        which = {"pk": list(ids[:REMEMBERED])}
     else:
-        jobs = {job_id for job_id, kind in events if kind not in ("submitted", "placed", "notice")}
-        found = [attempt for attempt in sql.select(Attempt, job=jobs) if attempt.started_at]
-    attach_jobs(found)
-    return [attempt for attempt in found if not attempt.job.is_hold]
+        which = {"job": [job_id for job_id, kind in events if kind not in ("submitted", "placed", "notice")]}
+    found = sql.select(Attempt, "job", "job__owner", **which)
+    return [attempt for attempt in found if attempt.started_at and attempt.job.handler.runs_code]
 
 
 class RunHistory:
@@ -63,12 +62,12 @@ class RunHistory:
         self._lock = threading.RLock()
         self._runs: dict[int, scheduler.Run] = {}
         self._history = scheduler.History()
-        self._feed = Feed()
+        self._cursor = EventCursor()
         self.ended = 0
         """Rises whenever a run ends, which is when estimates are worth making again."""
 
     def catch_up(self) -> None:
-        with self._lock, self._feed.news() as events:
+        with self._lock, self._cursor.new_events() as events:
             for attempt in sorted(_attempts_in(events), key=lambda attempt: attempt.started_at or 0):
                 known = self._runs.get(attempt.pk)
                 if known is None or (known.is_running and attempt.ended_at):
@@ -88,8 +87,9 @@ class RunHistory:
         elapsed_s: float = 0,
         speed: float | None = None,
         progress: scheduler.Progress | None = None,
+        runs_code: bool = True,
     ) -> scheduler.Estimate | None:
-        if work.command == to_scheduler.HOLD and work.time_limit_s:
+        if not runs_code and work.time_limit_s:
             left_s = max(1, work.time_limit_s - elapsed_s)
             return scheduler.Estimate(left_s, left_s, "its expiry, unless it is released or extended")
         speed = None if simulated else speed

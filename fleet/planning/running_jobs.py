@@ -1,14 +1,13 @@
 """The running jobs in the scheduler's terms, with how long each has left."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from uuid import UUID
 
 import scheduler
 from fleet.cluster import to_scheduler
 from fleet.cluster.node_state import NodeView, once_per_view
-from fleet.core import sql
 from fleet.jobs.metrics import progress
 from fleet.jobs.models import Attempt, Launch
 from fleet.planning.run_history import RunHistory
@@ -30,6 +29,9 @@ class _Run:
     job: scheduler.Job
     left: scheduler.Estimate | None = None
     estimated_s: float = 0
+    parts: list[_Part] = field(default_factory=list)
+    shown: scheduler.Running | None = None
+    """Kept while its parts and estimate stay, as the scheduler looks only at what is new."""
 
 
 class Running:
@@ -50,9 +52,7 @@ class Running:
         present: dict[UUID, list[scheduler.Running]] = defaultdict(list)
         for pk, found in parts.items():
             base_launch_id = found[0].launch.base_launch_id
-            (present[base_launch_id] if base_launch_id else running).append(
-                _as_of(self._runs[pk], found, now_s)
-            )
+            (present[base_launch_id] if base_launch_id else running).append(_as_of(self._runs[pk], found))
         base_launches = {
             launch.pk: (view, launch) for view in (fleet if present else ()) for launch in view.launches
         }
@@ -78,7 +78,9 @@ class Running:
 
     def _estimate_again(self, runs: list[_Run], now_s: float) -> None:
         """Progress changes too often for a node to be read again for it."""
-        latest = sql.mapping(Attempt, "pk", "progress", pk=[run.attempt.pk for run in runs])
+        latest = dict(
+            Attempt.objects.filter(pk__in=[run.attempt.pk for run in runs]).values_list("pk", "progress")
+        )
         for run in runs:
             self._estimate(run, progress.of(latest[run.attempt.pk], now_s), now_s)
 
@@ -88,9 +90,15 @@ class Running:
         # History is in the time of a job that is alone. Live progress is in its own.
         sharers = 1 if reported and reported.per_s else attempt.sharers
         left = self._history.remaining(
-            run.work, now_s, attempt.simulated, elapsed_s / sharers, attempt.speed, reported
+            run.work,
+            now_s,
+            attempt.simulated,
+            elapsed_s / sharers,
+            attempt.speed,
+            reported,
+            attempt.job.handler.runs_code,
         )
-        run.left, run.estimated_s = grouping.stretched(left, sharers), now_s
+        run.left, run.estimated_s, run.shown = grouping.stretched(left, sharers), now_s, None
 
 
 @once_per_view
@@ -108,27 +116,35 @@ def _parts_on(view: NodeView) -> list[_Part]:
     ]
 
 
-def _as_of(run: _Run, parts: list[_Part], now_s: float) -> scheduler.Running:
-    attempt, job, left, age_s = run.attempt, run.job, run.left, now_s - run.estimated_s
-    if attempt.state != JobState.RUNNING or parts[0].launch.base_key:
-        # Its job has moved on, but a silent node may still be running it, or a base launch ending.
-        job = replace(job, id=-attempt.pk, preemptible=False)
-    if left:
-        p50_s, p90_s = max(1, left.p50_s - age_s), max(1, left.p90_s - age_s)
-        left = scheduler.Estimate(p50_s, p90_s, left.basis, left.clipped, left.speed)
-    return scheduler.Running(
-        job=job,
-        allocations=tuple([part.allocation for part in parts]),
-        started_s=(attempt.started_at or attempt.placed_at).timestamp(),
-        stopping=all(part.stopping for part in parts),
-        remaining=left,
-    )
+def _as_of(run: _Run, parts: list[_Part]) -> scheduler.Running:
+    if run.shown is None or run.parts != parts or run.parts[0].launch is not parts[0].launch:
+        attempt, job = run.attempt, run.job
+        if attempt.state != JobState.RUNNING or parts[0].launch.base_key:
+            # Its job has moved on, but a silent node may still be running it, or a base launch ending.
+            job = replace(job, id=-attempt.pk, preemptible=False)
+        run.parts, run.shown = (
+            parts,
+            scheduler.Running(
+                job=job,
+                allocations=tuple([part.allocation for part in parts]),
+                started_s=(attempt.started_at or attempt.placed_at).timestamp(),
+                stopping=all(part.stopping for part in parts),
+                remaining=run.left,
+                estimated_s=run.estimated_s,
+            ),
+        )
+    return run.shown
 
 
 def _charged_once(members: list[scheduler.Running], held: scheduler.Allocation) -> list[scheduler.Running]:
-    """The base launch's room goes with the attached launch that should end last. The others hold a job slot each."""
+    """Charge a base launch's room to the job that should end last. The others hold a job slot each."""
     last = max(
-        members, key=lambda run: (not run.stopping, run.remaining.p50_s if run.remaining else 0, run.job.id)
+        members,
+        key=lambda run: (
+            not run.stopping,
+            run.remaining.p50_s + (run.estimated_s or 0) if run.remaining else 0,
+            run.job.id,
+        ),
     )
     nothing = scheduler.Request(cpus=0)
     return [

@@ -9,6 +9,7 @@ import scheduler
 from fleet.cluster import fair_share, to_scheduler
 from fleet.cluster.node_state import NodeView
 from fleet.core import sql
+from fleet.jobs.kind import JobKind
 from fleet.jobs.models import Project
 from fleet.planning.queued_jobs import Queued
 from fleet.planning.run_history import RunHistory
@@ -26,8 +27,14 @@ class Snapshots:
         self._queued = Queued(self.history)
         self._running = Running(self.history)
 
+    def catch_up(self) -> tuple[set[JobKind], dict[int, str]]:
+        """Read the queue's changes. Return the kinds of job in it, and the jobs that are invalid."""
+        with self._lock:
+            self._queued.catch_up()
+            return {known.handler for known in self._queued.known.values()}, dict(self._queued.invalid)
+
     def take(
-        self, fleet: list[NodeView], now_s: float, re_estimate: int = 0
+        self, fleet: list[NodeView], now_s: float, re_estimate: int = 0, caught_up: bool = False
     ) -> tuple[scheduler.Snapshot, dict[scheduler.JobId, Group]]:
         """New jobs always get an estimate; up to `re_estimate` queued and as many running get a newer one.
 
@@ -36,6 +43,8 @@ class Snapshots:
         nodes = to_scheduler.nodes_of(fleet)
         self.history.catch_up()
         with self._lock:
+            if not caught_up:
+                self._queued.catch_up()
             running = self._running.jobs(fleet, now_s, re_estimate)
             held = {run.job.id for run in running}
             waiting = [job for job in self._queued.jobs(nodes, now_s, re_estimate) if job.id not in held]
@@ -53,9 +62,18 @@ class Snapshots:
         )
         return snapshot, groups
 
-    def work_of(self, job_id: int) -> scheduler.Work | None:
+    def run_time(
+        self, job_id: int, now_s: float, simulated: bool, speed: float | None
+    ) -> scheduler.Estimate | None:
+        """Estimate how long a queued job would run on cards of this speed."""
         known = self._queued.known.get(job_id)
-        return known.work if known else None
+        return (
+            self.history.remaining(
+                known.work, now_s, simulated, speed=speed, runs_code=known.handler.runs_code
+            )
+            if known
+            else None
+        )
 
 
 @cache

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 
+from django.dispatch import receiver
+
 from fleet.core import sql
 from fleet.jobs.models import Attempt
+from fleet.jobs.signals import attempt_ended
 from fleet.reports.models import DailyUsage
 
 
@@ -47,8 +50,9 @@ def by_day(attempt: Attempt, until: datetime) -> Iterator[tuple[date, Sums]]:
         start, sums = midnight, Sums()
 
 
-def enter(attempt: Attempt) -> None:
-    """Call under the lock, once, as the attempt ends."""
+@receiver(attempt_ended)
+def add(attempt: Attempt, **_: object) -> None:
+    """Add an attempt that has just ended to the sums of its days."""
     assert attempt.ended_at
     whose = {
         "user_id": attempt.job.owner_id,

@@ -9,14 +9,16 @@ from typing import Any
 from uuid import UUID
 
 from fleet.accounts.models import User
-from fleet.adapters.models import Adapter
 from fleet.core import sql
-from fleet.inventory.models import Gpu, Node
-from fleet.jobs.models import Attempt, Decision, Job, Launch, Project, Reservation
-from fleet.jobs.models.jobs import attach_owners
+from fleet.inventory.models import Gpu
+from fleet.jobs.kind import kind_named
+from fleet.jobs.models import Attempt, Decision, Job, Launch, Reservation
 from fleet.planning import forecasts
 from gpufleet import schemas
 from gpufleet.states import JobState, LaunchState, Reason
+
+# What the API always has, and only some kinds fill in.
+_OF_NO_KIND = {"adapter_id": None}
 
 
 @dataclass
@@ -25,17 +27,13 @@ class _Whereabouts:
 
     nodes: list[str] = field(default_factory=list)
     cards: list[tuple[Gpu, schemas.AttemptCard]] = field(default_factory=list)
-    attached_launches: set[int] = field(default_factory=set)
+    sharers: set[int] = field(default_factory=set)
     preparing: bool = False
 
 
 def load(ids: Sequence[int]) -> list[Job]:
     """Those that exist, in order, with their owners and projects."""
-    found = sql.by_pk(Job, ids)
-    attach_owners(found.values())
-    projects = sql.by_pk(Project, (job.project_id for job in found.values()))
-    for job in found.values():
-        job.project = projects[job.project_id]
+    found = {job.pk: job for job in sql.select(Job, "owner", "project", pk=ids)}
     return [found[pk] for pk in ids if pk in found]
 
 
@@ -56,65 +54,44 @@ def show_all(found: list[Job], viewer: User, with_candidates: bool = True) -> li
     for attempt in every:
         attempts[attempt.job_id].append((attempt, places[attempt.pk]))
     latest = {attempt.job_id: attempt.pk for attempt in every if with_candidates}
-    decided = sql.mapping(Decision, "pk", "placement", pk=list(latest.values()))
-    adapters = sql.mapping(Adapter, "job", "pk", job=[job.pk for job in found if job.kind == "adapter"])
-    holds = {job.pk: attempts[job.pk][-1] for job in found if job.is_hold and job.state == JobState.RUNNING}
-    holding = {
-        node.name: node for node in sql.select(Node, name={place.nodes[0] for _, place in holds.values()})
-    }
+    decided = {row[0]: row[1] for row in sql.values(Decision, "pk", "placement", pk=list(latest.values()))}
+    gpus, own = (
+        {attempt.job_id: [gpu for gpu, _ in places[attempt.pk].cards] for attempt in every},
+        dict[int, Any](),
+    )
+    for kind in {job.kind for job in found}:
+        own |= kind_named(kind).api_fields([job for job in found if job.kind == kind], gpus)
+    placements = (_placement(job, decided.get(latest.get(job.pk)), with_candidates) for job in found)
     return [
-        _show(
-            job,
-            attempts[job.pk],
-            viewer,
-            placement=_placement(job, decided.get(latest.get(job.pk)), with_candidates),
-            adapter_id=adapters.get(job.pk),
-            hold=_hold(job, *holds[job.pk], holding) if job.pk in holds else None,
-        )
-        for job in found
+        _show(job, attempts[job.pk], viewer, placement=placement, **_OF_NO_KIND | own.get(job.pk, {}))
+        for job, placement in zip(found, placements, strict=True)
     ]
 
 
 def _whereabouts(attempt_ids: list[int]) -> dict[int, _Whereabouts]:
-    attempt_of = sql.mapping(Launch.attempts.through, "launch", "attempt", attempt=attempt_ids)
-    parts = sorted(
-        sql.values(Launch, "rank", "pk", "node", "base_launch", "state", pk=list(attempt_of)),
-        key=itemgetter(0),
+    columns = ("rank", "id", "node__name", "base_launch", "state", "base_launch__state")
+    rows = sql.values(
+        Launch.attempts.through, *(f"launch__{name}" for name in columns), "attempt", attempt=attempt_ids
     )
-    base_launches = {base_launch for *_, base_launch, _ in parts if base_launch}
-    base_launch_states = sql.mapping(Launch, "pk", "state", pk=base_launches)
-    attached_launches: dict[UUID | None, set[int]] = defaultdict(set)
-    present = (
-        Launch.objects.filter(base_launch__in=base_launches).values_list("base_launch", "attempts__job")
-        if base_launches
-        else ()
-    )
-    for base_launch, job_id in present:
-        attached_launches[base_launch].add(job_id)
+    bases = {row[3] for row in rows if row[3]}
+    sharers: dict[UUID | None, set[int]] = defaultdict(set)
+    for base, job_id in sql.values(Launch, "base_launch", "attempts__job", base_launch=bases):
+        sharers[base].add(job_id)
     held = defaultdict(list)
-    for holder, *row in sql.values(
-        Reservation, "launch", "gpu", "vram_mb", "whole", launch={*attempt_of, *base_launches}
-    ):
-        held[holder].append(row)
-    names = sql.mapping(Node, "pk", "name", pk={part[2] for part in parts})
-    gpus = sql.by_pk(Gpu, (row[0] for some in held.values() for row in some))
+    for one in sql.select(Reservation, "gpu", launch={*(row[1] for row in rows), *bases}):
+        held[one.launch_id].append(one)
     found: dict[int, _Whereabouts] = defaultdict(_Whereabouts)
-    for _, pk, node_id, base_launch, state in parts:
-        place = found[attempt_of[pk]]
-        place.nodes.append(names[node_id])
-        place.attached_launches |= attached_launches[base_launch]
-        place.preparing |= base_launch_states.get(base_launch, state) == LaunchState.PREPARING
-        for gpu_id, vram_mb, whole in sorted(held[base_launch or pk], key=lambda row: gpus[row[0]].index):
-            gpu = gpus[gpu_id]
-            card = schemas.AttemptCard(
-                node=names[node_id],
-                index=gpu.index,
-                type=gpu.type,
-                vram_mb=vram_mb or None,
-                whole=whole,
-                simulated=gpu.simulated,
+    for _, pk, node, base, state, base_state, attempt_id in sorted(rows, key=itemgetter(0)):
+        place = found[attempt_id]
+        place.nodes.append(node)
+        place.sharers |= sharers[base]
+        place.preparing |= (base_state or state) == LaunchState.PREPARING
+        for one in sorted(held[base or pk], key=lambda one: one.gpu.index):
+            about = {"index": one.gpu.index, "type": one.gpu.type, "simulated": one.gpu.simulated}
+            card = schemas.AttemptCard.model_validate(
+                about | {"node": node, "vram_mb": one.vram_mb or None, "whole": one.whole}
             )
-            place.cards.append((gpu, card))
+            place.cards.append((one.gpu, card))
     return found
 
 
@@ -127,7 +104,6 @@ def _show(job: Job, attempts: list[tuple[Attempt, _Whereabouts]], viewer: User, 
         owner=job.owner.username,
         kind=job.kind,
         paused=job.paused,
-        on_cpu=job.trains_on_cpu,
         state=JobState(job.state),
         reason=Reason(job.reason) if job.reason else None,
         detail=job.detail if is_open else "",
@@ -146,21 +122,6 @@ def _show(job: Job, attempts: list[tuple[Attempt, _Whereabouts]], viewer: User, 
         metrics=latest.metrics.get("latest", {}) if latest and is_open else {},
         memory=schemas.Memory(**job.memory) if job.memory and is_open else None,
         **more,
-    )
-
-
-def _hold(job: Job, attempt: Attempt, place: _Whereabouts, holding: dict[str, Node]) -> schemas.Hold | None:
-    if not attempt.started_at:
-        return None
-    attempt.job, node, gpus = job, holding[place.nodes[0]], [gpu for gpu, _ in place.cards]
-    idle = [since for gpu in gpus if (since := gpu.long_idle_since)]
-    devices = ",".join(gpu.uuid if gpu.mig_parent else str(gpu.index) for gpu in gpus)
-    return schemas.Hold(
-        node=node.name,
-        address=node.host or node.facts.get("hostname", ""),
-        variables={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": devices},
-        expires_at=attempt.deadline,
-        idle_since=max(idle) if idle and len(idle) == len(gpus) else None,
     )
 
 
@@ -194,5 +155,5 @@ def _show_attempt(job: Job, attempt: Attempt, place: _Whereabouts, in_full: bool
         peak_ram_mb=attempt.peak_ram_mb,
         setting_up=place.preparing and "environment" in job.spec and not attempt.ended_at,
         parallel=attempt.metrics.get("parallel"),
-        shared_with=sorted(place.attached_launches - {job.pk}),
+        shared_with=sorted(place.sharers - {job.pk}),
     )

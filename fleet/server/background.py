@@ -1,34 +1,29 @@
 """What the server does besides answering requests."""
 
-import ctypes
-import gc
-import sys
 from typing import Any
 
 from django.conf import settings
 
-from fleet.core import leader_election, locking, notify
+from fleet.cluster import intervals
+from fleet.core import leader_election, notify
 from fleet.core.periodic import Loop
 from fleet.inventory import history
 from fleet.lifecycle import timeouts
 from fleet.maintenance import retention
 from fleet.messaging import redis_acl
 from fleet.notifications import outbox
-from fleet.planning import dry_run, forecasts, gpu_speeds
+from fleet.planning import forecasts, gpu_speeds
 from fleet.planning.planner import Planner
-from fleet.server import backlog
-
-_M_ARENA_MAX = -8
 
 
-def start_for_requests() -> None:
-    """In each process that answers them."""
+async def run_in_every_process() -> None:
+    """Write the readings that this process has taken, and tell open pages of its changes, for ever."""
     Loop("history writer", history.flush, every_s=history.FINEST_S / 2).start()
-    Loop("voucher for late reports", backlog.vouch, every_s=backlog.LATE_S).start()
+    await notify.broadcast(intervals.last_page_pause_s)
 
 
 def start_planning() -> None:
-    """These run in one process at a time, and stand by in the others."""
+    """Start the loops that decide. They run in one process at a time, and stand by in the others."""
     planner = Planner()
     loops = [
         Loop(
@@ -39,7 +34,7 @@ def start_planning() -> None:
             rest=lambda: planner.rest,
             longest_rest_s=2.5,
         ),
-        Loop("deadline check", timeouts.Watch().check, every_s=1),
+        Loop("deadline check", timeouts.TimeoutWatch().check, every_s=1),
         Loop("notifier", outbox.run_once, every_s=1),
     ]
     if settings.REDIS_URL:
@@ -47,13 +42,11 @@ def start_planning() -> None:
             Loop("keeper of Redis logins", redis_acl.keep, every_s=2),
             Loop("trimmer of Redis queues", redis_acl.trim_queues, every_s=60),
         ]
-    if settings.HAS_PLANNER_PROCESS:
-        loops.append(Loop("previewer", dry_run.answer_one, every_s=0))
     _start(loops, leader_election.PLANNING)
 
 
 def start_forecasting() -> None:
-    """And all else that takes long and can wait. Beside the planner, it slows each of its commits."""
+    """Start the loops that take long and can wait. In the planner's process they would slow its commits."""
     timing: dict[str, Any] = {"every_s": 3, "rest": lambda: 9, "least_gap_s": 1, "delay_s": 0.1}
     loops = [
         Loop("forecaster", forecasts.refresh, wake=notify.reforecast, **timing),
@@ -69,19 +62,8 @@ def start_for_the_fleet() -> None:
     start_forecasting()
 
 
-def _start(loops: list[Loop], duty: leader_election.Duty) -> None:
-    lead = leader_election.Leadership(duty)
+def _start(loops: list[Loop], role: leader_election.Role) -> None:
+    lead = leader_election.Leadership(role)
     lead.seek()
     for loop in loops:
         loop.start(lead.is_ours)
-
-
-def tune_interpreter() -> None:
-    # A full collection would otherwise walk all of Django now and then, and stall every request meanwhile.
-    gc.freeze()
-    # Each request leaves a cycle that holds its answer. Sweeping often is cheap where no whole fleet is kept.
-    gc.set_threshold(5000 if settings.READER_PORT else 150_000, 2, 2)
-    # glibc gives each thread a heap of its own, and each keeps the room of the largest answer that it made.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)
-    sys.setswitchinterval(locking.USUAL_WAIT_S)

@@ -8,23 +8,23 @@ from django.db import Error as DatabaseError
 from django.http import HttpRequest, JsonResponse
 from redis import RedisError
 
-from fleet.core import leader_election, sql
+from fleet.core import leader_election
 from fleet.inventory.models import Node
 from fleet.messaging import redis_acl
 
 
 @login_not_required
 def healthz(request: HttpRequest) -> JsonResponse:
-    """The process answers. Restarting it would not bring a database back, so none is asked."""
+    """Report that the process answers. A restart would not bring a database back, so none is asked."""
     return JsonResponse({"status": "ok"})
 
 
 @login_not_required
 def readyz(request: HttpRequest) -> JsonResponse:
-    """It can take requests. It can without a broker or a planner, so their absence only shows."""
+    """Report whether the server can take requests. A missing broker or planner only shows as degraded."""
     parts = {"database": True, "home": os.access(settings.HOME, os.W_OK), "planner": False}
     try:
-        sql.exists(Node)
+        Node.objects.exists()
         parts["planner"] = leader_election.is_taken()
     except DatabaseError:
         parts["database"] = False

@@ -1,11 +1,13 @@
-"""`gpufleet server`: processes that answer requests, plan and forecast, and a parent that restarts them."""
+"""`gpufleet server`: a process for each kind of work, and a parent that restarts them."""
 
 import asyncio
 import gc
 import importlib
 import logging
 import os
-from collections.abc import Callable
+import socket
+import tempfile
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,9 +16,7 @@ import redis
 from django.conf import settings
 from django.db import connection
 
-from fleet.cluster import intervals
-from fleet.core import notify
-from fleet.server import background, http_server
+from fleet.server import background, forwarding, http_server
 from fleet.server.processes import Children
 from fleet.server.startup import Options, open_up
 from gpufleet.errors import UserError
@@ -27,40 +27,40 @@ log = logging.getLogger(__name__)
 def serve(options: Options, processes: int) -> None:
     _check_redis()
     opened = open_up(options)
-    settings.HAS_PLANNER_PROCESS = True
-    for_reader = http_server.listen("127.0.0.1", 0)
     # Logs are often kept and shipped, so a link goes there only until the admin has found a way in.
     greeting = opened.greeting(with_link=opened.admin.last_login is None)
     # What is loaded now is shared by the children. Connections must not be.
-    for module in ("fleet.asgi", settings.ROOT_URLCONF):
-        importlib.import_module(module)
+    from fleet import asgi
+
+    importlib.import_module(settings.ROOT_URLCONF)
     database: Any = connection
     database.close()
     database.close_pool()
     gc.freeze()
 
-    def read_the_fleet() -> None:
-        opened.listener.close()
-        os.nice(5)
-        http_server.serve(for_reader, lambda: None)
-
     def answer_requests() -> None:
-        settings.READER_PORT = for_reader.getsockname()[1]
         http_server.serve(opened.listener, lambda: None, options.tls_cert, options.tls_key)
 
-    def do_duty(start: Callable[[], None], niceness: int) -> None:
+    def work(
+        niceness: int, start: Callable[[], None] | None, *serving: Callable[[], Awaitable[None]]
+    ) -> None:
+        async def run() -> None:
+            await asyncio.gather(background.run_in_every_process(), *(serve() for serve in serving))
+
         opened.listener.close()
         os.nice(niceness)
-        background.tune_interpreter()
-        start()
-        asyncio.run(notify.broadcast(intervals.last_page_pause_s))
+        if start:
+            start()
+        asyncio.run(run())
 
-    print(greeting, flush=True)
-    duties = (
-        partial(do_duty, background.start_planning, 0),
-        partial(do_duty, background.start_forecasting, 19),
-    )
-    Children([*duties, read_the_fleet, *[answer_requests] * processes]).keep_running()
+    roles = [partial(work, 0, background.start_planning), partial(work, 19, background.start_forecasting)]
+    with tempfile.TemporaryDirectory(prefix="gpufleet-") as folder:
+        for name, app in asgi.FORWARDED.items():
+            forwarding.addresses[name] = os.path.join(folder, name)
+            listener = socket.create_server(forwarding.addresses[name], family=socket.AF_UNIX, backlog=2048)
+            roles.append(partial(work, 0, None, partial(forwarding.serve, listener, app)))
+        print(greeting, flush=True)
+        Children([*roles, *[answer_requests] * processes]).keep_running()
     log.info("Stopped. Running jobs go on, and are picked up at the next start.")
 
 

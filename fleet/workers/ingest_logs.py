@@ -2,26 +2,23 @@
 
 from dataclasses import dataclass
 
-from fleet.adapters import registry
-from fleet.core import sql
-from fleet.jobs.models import Job, Launch
-from fleet.jobs.models.launches import attach_attempts
+from fleet.jobs.models import Launch
 from fleet.jobs.storage import log_files
 from gpufleet import wire
 from gpufleet.states import LaunchState, Reason
 
 
 @dataclass(frozen=True)
-class Arrival:
+class Ingested:
     report: wire.LaunchReport
     sizes: dict[log_files.Stream, int]
     log_grew: bool
     metrics_grew: bool
     complete: bool
-    flaw: str
+    flaw: tuple[Reason, str] | None
 
 
-def store(launch: Launch, report: wire.LaunchReport) -> Arrival:
+def store(launch: Launch, report: wire.LaunchReport) -> Ingested:
     final = report.state == LaunchState.ENDED
     chunks: dict[log_files.Stream, wire.Chunk] = {name: getattr(report, name) for name in log_files.STREAMS}
     sizes, grew = {}, {}
@@ -29,12 +26,9 @@ def store(launch: Launch, report: wire.LaunchReport) -> Arrival:
         sizes[name], grew[name] = log_files.append(launch.pk, name, chunk, final)
     complete = final and all(sizes[name] >= chunk.size for name, chunk in chunks.items())
     succeeded = complete and report.ending and report.ending.reason == Reason.COMPLETED
-    flaw = registry.flaw_in(launch) if succeeded and _makes_an_adapter(launch) else ""
-    return Arrival(report, sizes, grew["log"] or grew["setup"], grew["metrics"], complete, flaw)
-
-
-def _makes_an_adapter(launch: Launch) -> bool:
-    if launch.base_key or launch.rank:
-        return False
-    attach_attempts([launch], with_jobs=False)
-    return sql.exists(Job, pk=launch.attempt.job_id, kind="adapter")
+    flaw = (
+        launch.job.handler.flaw_in_results(launch)
+        if succeeded and not (launch.base_key or launch.rank)
+        else None
+    )
+    return Ingested(report, sizes, grew["log"] or grew["setup"], grew["metrics"], complete, flaw)

@@ -12,7 +12,7 @@ from fleet.inventory.models import Node
 from fleet.jobs.metrics import progress, summaries
 from fleet.jobs.models import Attempt, Launch
 from fleet.planning import elastic
-from fleet.workers.ingest_logs import Arrival
+from fleet.workers.ingest_logs import Ingested
 from gpufleet import wire
 from gpufleet.states import JobState, LaunchState
 
@@ -23,7 +23,7 @@ _Row = dict[str, Any]
 
 
 @dataclass
-class Measures:
+class MetricUpdates:
     node_id: int
     attempts: dict[int, _Row] = field(default_factory=lambda: defaultdict(dict))
     launches: dict[UUID, _Row] = field(default_factory=dict)
@@ -33,9 +33,10 @@ class Measures:
     """Attempts whose peers have newly shut a node out. That changes state, and so needs the lock."""
 
     def store(self) -> None:
-        changes = {pk: fields for pk, fields in self.attempts.items() if fields}
-        sql.update_each(Attempt, changes, state=JobState.RUNNING)
-        sql.update_each(Launch, self.launches)
+        for attempt_id in sorted(pk for pk, fields in self.attempts.items() if fields):
+            sql.update(Attempt, {"pk": attempt_id, "state": JobState.RUNNING}, **self.attempts[attempt_id])
+        for launch_id, fields in sorted(self.launches.items()):
+            sql.update(Launch, {"pk": launch_id}, **fields)
         if self.launches:
             invalidation.touch(self.node_id)
         # An ETA needn't wait for the forecaster's next round.
@@ -45,15 +46,15 @@ class Measures:
 
 
 def take(
-    node: Node, reading: wire.HostReading, launches: list[Launch], arrived: dict[UUID, Arrival]
-) -> Measures:
-    found, span_s = Measures(node.pk), intervals.measured_span_s(node)
+    node: Node, reading: wire.HostReading, launches: list[Launch], arrived: dict[UUID, Ingested]
+) -> MetricUpdates:
+    found, span_s = MetricUpdates(node.pk), intervals.measured_span_s(node)
     if intervals.is_large():
         if not (span_s or any(one.report.ending for one in arrived.values())):
             return found
         # A log may have grown with one of the reports that were passed over.
         arrived = {pk: replace(one, log_grew=one.sizes["log"] > 0) for pk, one in arrived.items()}
-    busy = gpu_accounting.busyness(node, reading, launches, span_s)
+    busy = gpu_accounting.busyness(reading, launches, span_s)
     claimed = [launch for launch in launches if launch.state != LaunchState.PENDING]
     told = [launch for launch in claimed if launch.pk in arrived and _says_much(arrived[launch.pk])]
     served = _running_attempts(claimed) if busy or told else {}
@@ -61,19 +62,19 @@ def take(
         for attempt in served[launch_id]:
             found.attempts[attempt["pk"]] |= fields
     for launch in told:
-        arrival, was_mb = arrived[launch.pk], launch.ram_used_mb or 0
+        ingested, was_mb = arrived[launch.pk], launch.ram_used_mb or 0
         for attempt in () if launch.abandoned else served[launch.pk]:
-            _measure(found, attempt, launch, arrival)
-        if abs((arrival.report.ram_mb or 0) - was_mb) > RAM_STEP * was_mb and not arrival.report.ending:
-            found.launches[launch.pk] = {"ram_used_mb": arrival.report.ram_mb}
+            _measure(found, attempt, launch, ingested)
+        if abs((ingested.report.ram_mb or 0) - was_mb) > RAM_STEP * was_mb and not ingested.report.ending:
+            found.launches[launch.pk] = {"ram_used_mb": ingested.report.ram_mb}
     return found
 
 
-def _says_much(arrival: Arrival) -> bool:
-    report = arrival.report
+def _says_much(ingested: Ingested) -> bool:
+    report = ingested.report
     return bool(
-        arrival.log_grew
-        or arrival.sizes["metrics"]
+        ingested.log_grew
+        or ingested.sizes["metrics"]
         or report.peak_ram_mb
         or report.peak_vram_mb
         or report.ram_mb
@@ -81,41 +82,39 @@ def _says_much(arrival: Arrival) -> bool:
 
 
 def _running_attempts(launches: list[Launch]) -> dict[UUID, list[_Row]]:
-    """By launch. A base launch's are those of its attached launches."""
-    base_launches = {launch.pk: launch.base_launch_id for launch in launches}
-    links = sql.values(Launch.attempts.through, "launch", "attempt", launch=list(base_launches))
-    found = sql.values(Attempt, *_COLUMNS, pk=[attempt for _, attempt in links], state=JobState.RUNNING)
-    attempts = {row[0]: dict(zip(_COLUMNS, row, strict=True)) for row in found}
+    """Read the attempts as they are now, by launch. A base launch has those of its attached launches."""
+    ids = {pk for launch in launches for pk in launch.attempt_ids}
+    rows = sql.values(Attempt, *_COLUMNS, pk=ids, state=JobState.RUNNING)
+    attempts = {row[0]: dict(zip(_COLUMNS, row, strict=True)) for row in rows}
     served: dict[UUID, list[_Row]] = defaultdict(list)
-    for launch_id, attempt_id in links:
-        for holder in (launch_id, base_launches[launch_id]):
-            if holder and attempt_id in attempts:
-                served[holder].append(attempts[attempt_id])
+    for launch in launches:
+        for holder in filter(None, (launch.pk, launch.base_launch_id)):
+            served[holder] += [attempts[pk] for pk in launch.attempt_ids if pk in attempts]
     return served
 
 
-def _measure(found: Measures, attempt: _Row, launch: Launch, arrival: Arrival) -> None:
+def _measure(found: MetricUpdates, attempt: _Row, launch: Launch, ingested: Ingested) -> None:
     fields: _Row = {
         name: peak
         for name in ("peak_ram_mb", "peak_vram_mb")
         # An attached launch's memory is its base launch's.
         if not launch.base_launch_id
-        and (peak := getattr(arrival.report, name))
+        and (peak := getattr(ingested.report, name))
         and peak > (attempt[name] or 0)
     }
     if launch.rank == 0 and not launch.base_key:
         known = attempt["metrics"]
         # By offset, as the bytes may have come with a sync that broke off before its commit.
-        unread = arrival.sizes["metrics"] > known.get("offset", 0)
+        unread = ingested.sizes["metrics"] > known.get("offset", 0)
         if unread:
-            fields["metrics"] = summaries.update(known, launch.pk, arrival.complete)
+            fields["metrics"] = summaries.update(known, launch.pk, ingested.complete)
             if elastic.lost_nodes(fields["metrics"]) != elastic.lost_nodes(known):
                 found.lose_nodes.append(attempt["pk"])
-        latest = progress.update(attempt["progress"], launch.pk, arrival.log_grew, unread)
+        latest = progress.update(attempt["progress"], launch.pk, ingested.log_grew, unread)
         if latest != attempt["progress"]:
             fields["progress"] = latest
             found.topics.add("jobs")
             found.has_first_rate |= bool(latest.get("per_s") and not attempt["progress"].get("per_s"))
     found.attempts[attempt["pk"]] |= fields
-    if fields or arrival.log_grew or arrival.metrics_grew:
+    if fields or ingested.log_grew or ingested.metrics_grew:
         found.topics.add(f"job.{attempt['job']}")

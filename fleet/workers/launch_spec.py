@@ -1,25 +1,15 @@
 """What a worker is told once it has claimed a launch."""
 
-import contextlib
-from typing import Any
-
-from django.db.models import QuerySet
 from django.utils.crypto import salted_hmac
 
 from fleet.core import sql
-from fleet.core.blobs import blob_path
 from fleet.inventory import datasets
 from fleet.inventory.models import Gpu, Node
 from fleet.jobs.models import Artifact, Job, Launch, Reservation
-from fleet.jobs.storage.artifacts import CHECKPOINT, own_path
+from fleet.jobs.storage.artifacts import CHECKPOINT, outputs_of, own_path
 from fleet.vault import job_secrets
-from gpufleet import trainer_versions, wire
-from gpufleet.adapter_spec import AdapterSpec
+from gpufleet import wire
 from gpufleet.connection import is_loopback
-from gpufleet.datasets import formats, read_examples
-from gpufleet.errors import UserError
-from gpufleet.spec import upload_digest
-from gpufleet.states import JobState
 
 # A whole card counts as free while a desktop holds up to this much of it.
 DESKTOP_MB = 1024
@@ -31,18 +21,17 @@ def order_for(launch: Launch) -> wire.Order:
     attempt = launch.attempt
     job, nodes = attempt.job, attempt.request["nodes"]
     parts = list(attempt.launches.select_related("node")) if nodes > 1 or launch.base_key else [launch]
-    held = sorted(sql.select(Reservation, launch=launch.pk), key=lambda reservation: reservation.pk)
-    gpus = sql.by_pk(Gpu, (reservation.gpu_id for reservation in held))
+    held = sql.select(Reservation, "gpu", launch=launch.pk) if attempt.request["gpus"] else []
     stops_early = job.sweep and job.sweep.spec.get("early_stopping")
     return wire.Order(
         job_id=job.pk,
         attempt=attempt.number,
         owner=job.owner.username,
-        spec=_spec_for(launch.node, job),
+        spec=job.handler.spec_for(job, launch.node),
         cpus=launch.cpus or ATTACHED_CPUS,
         ram_mb=launch.ram_mb or None,
         caps_ram=launch.caps_ram,
-        cards=[_share(reservation, gpus[reservation.gpu_id]) for reservation in held],
+        cards=[_share(one, one.gpu) for one in sorted(held, key=lambda one: one.pk)],
         lease_s=launch.lease_s,
         rank=launch.rank,
         nodes=nodes,
@@ -60,71 +49,26 @@ def order_for(launch: Launch) -> wire.Order:
     )
 
 
-def _spec_for(node: Node, job: Job) -> dict[str, Any]:
-    """Return the job's spec with no key that its node's worker would refuse."""
-    spec, settings = (
-        {key: value for key, value in job.spec.items() if key != "file_names"},
-        job.parsed.adapter,
-    )
-    if settings:
-        spec["adapter"] = trainer_versions.without_unused(spec["adapter"], settings)
-        if trainer_versions.reported_in(node.facts) == trainer_versions.FIRST and settings.format == "auto":
-            spec["adapter"] |= _format_by_name(settings, job.parsed.file_names)
-    return spec
-
-
-def _format_by_name(settings: AdapterSpec, file_names: dict[str, str]) -> dict[str, str]:
-    """Say in `format` what an upload's name says, for a trainer that is not told names.
-
-    Rows that were saved as .txt are not prose, so that holds only if the first row reads the same both ways.
-    """
-    [source, *_] = settings.datasets
-    name, digest = file_names.get(source, ""), upload_digest(source)
-    if not digest or (suggested := formats.format_by_name(name)) == "auto":
-        return {}
-    with contextlib.suppress(UserError, OSError):
-        as_checked, as_suggested = (
-            next(read_examples(blob_path(digest), one, settings.columns, name=name))
-            for one in ("auto", suggested)
-        )
-        if as_checked == as_suggested:
-            return {"format": suggested}
-    return {}
-
-
 def may_fetch(launch: Launch, sha256: str) -> bool:
     if sha256 in launch.job.parsed.uploads:
         return True
-    return any(found.filter(sha256=sha256).exists() for found in _sources(launch).values())
+    return any(file.sha256 == sha256 for file in _files(launch, sha256=sha256))
 
 
-def _files(launch: Launch) -> list[wire.File]:
-    return [
-        wire.File(
-            path=f"{folder}/{own_path(file) if file.area == CHECKPOINT else file.path}", sha256=file.sha256
-        )
-        for folder, found in _sources(launch).items()
-        for file in found.select_related("launch")
-    ]
-
-
-def _sources(launch: Launch) -> dict[str, QuerySet[Artifact]]:
-    """By the folder that they go to: its checkpoint, its parents' outputs and the adapter it goes on from."""
-    attempt, job = launch.attempt, launch.job
-    sources = {}
+def _files(launch: Launch, **which: str) -> list[wire.File]:
+    """List its checkpoint, its parents' outputs, and the inputs of its kind."""
+    attempt, job, found = launch.attempt, launch.job, dict[str, Artifact]()
     if attempt.number > 1:
         earlier = {"launch__attempts__job": job, "launch__attempts__number__lt": attempt.number}
-        sources["checkpoint"] = Artifact.objects.filter(**earlier, launch__rank=launch.rank, area=CHECKPOINT)
-    for parent in job.parents.all() if job.parsed.after else ():
-        if parent.is_open_to(job.owner):
-            sources[f"inputs/{parent.pk}"] = _outputs(launch__attempts__job=parent)
-    if job.parsed.adapter and job.parsed.adapter.init_from:
-        sources["inputs/adapter"] = _outputs(launch__attempts__job__adapter=job.parsed.adapter.init_from)
-    return sources
-
-
-def _outputs(**of: object) -> QuerySet[Artifact]:
-    return Artifact.objects.filter(**of, launch__attempts__state=JobState.SUCCEEDED, area=wire.OUTPUT)
+        saved = Artifact.objects.filter(**earlier, **which, launch__rank=launch.rank, area=CHECKPOINT)
+        found |= {f"checkpoint/{own_path(file)}": file for file in saved.select_related("launch")}
+    if job.parsed.after:
+        parents = Job.objects.filter(pk__in=job.parsed.after).only("owner", "project")
+        readable = Job.objects.filter(pk__in=[one.pk for one in parents if one.is_open_to(job.owner)])
+        found |= {f"inputs/{file.job_id}/{file.path}": file for file in outputs_of(readable).filter(**which)}  # type: ignore[attr-defined]
+    for folder, files in job.handler.inputs(job).items():
+        found |= {f"inputs/{folder}/{file.path}": file for file in files}
+    return [wire.File(path=path, sha256=file.sha256) for path, file in found.items()]
 
 
 def _share(reservation: Reservation, gpu: Gpu) -> wire.CardShare:

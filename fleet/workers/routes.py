@@ -10,12 +10,12 @@ from ninja import Path, Query, Router
 from pydantic import BaseModel, ValidationError
 
 from fleet import lifecycle
-from fleet.core import blobs, resumable, sql
+from fleet.core import blobs, resumable
 from fleet.core.errors import Unauthorized
 from fleet.inventory import enrolment
 from fleet.inventory.models import Node
 from fleet.jobs.models import Launch
-from fleet.jobs.models.launches import LIVE, attach_attempts
+from fleet.jobs.models.launches import LIVE, with_jobs
 from fleet.jobs.storage import artifacts
 from fleet.messaging import redis_acl
 from fleet.workers import launch_spec, sync
@@ -49,11 +49,10 @@ def _launch(request: HttpRequest, launch_id: UUID) -> Launch:
     """A node's credential reaches its own live launches, and nothing else."""
     node = _node(request)
     enrolment.check_machine(node, request.headers.get(wire.MACHINE_HEADER, ""))
-    launch = sql.first(Launch, pk=launch_id, node=node.pk, state=LIVE)
+    launch = next(iter(with_jobs(pk=launch_id, node=node.pk, state=LIVE)), None)
     if launch is None:
         raise Http404("This node has no such launch.")
     launch.node = node
-    attach_attempts([launch])
     return launch
 
 

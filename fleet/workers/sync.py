@@ -12,12 +12,12 @@ from fleet.core import locking, sql
 from fleet.inventory import discovery, enrolment, invalidation
 from fleet.inventory.models import Node
 from fleet.jobs.models import Attempt, Launch
-from fleet.jobs.models.launches import LIVE, attach_attempts
+from fleet.jobs.models.launches import LIVE, with_jobs
 from fleet.jobs.storage import log_files
 from fleet.messaging import redis_acl
 from fleet.serializers import sweep_serializer
 from fleet.workers import ingest_logs, ingest_metrics
-from fleet.workers.ingest_logs import Arrival
+from fleet.workers.ingest_logs import Ingested
 from gpufleet import wire
 from gpufleet.states import JobState, LaunchState, Reason
 
@@ -51,15 +51,19 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
 
 @invalidation.once_per_revision
 def _live_on(node: Node) -> list[Launch]:
-    launches = sql.select(Launch, node=node.pk, state=LIVE)
+    launches = with_jobs(node=node.pk, state=LIVE)
     for launch in launches:
         launch.node = node
-    return sorted(launches, key=lambda launch: launch.placed_at)
+    return launches
 
 
-def _wanted(launch: Launch, arrival: Arrival | None, peer_losses: dict[str, dict[str, float]]) -> wire.Wanted:
+def _wanted(
+    launch: Launch, ingested: Ingested | None, peer_losses: dict[str, dict[str, float]]
+) -> wire.Wanted:
     sizes = (
-        arrival.sizes if arrival else {name: log_files.size_of(launch.pk, name) for name in log_files.STREAMS}
+        ingested.sizes
+        if ingested
+        else {name: log_files.size_of(launch.pk, name) for name in log_files.STREAMS}
     )
     return wire.Wanted(
         id=launch.pk,
@@ -72,11 +76,11 @@ def _wanted(launch: Launch, arrival: Arrival | None, peer_losses: dict[str, dict
 
 
 def _take_as_routine(
-    node: Node, machine: str, message: wire.Sync, launches: list[Launch], arrived: dict[UUID, Arrival]
+    node: Node, machine: str, message: wire.Sync, launches: list[Launch], arrived: dict[UUID, Ingested]
 ) -> bool:
     if (
         message.answers
-        or any(_is_news(launch, arrived[launch.pk]) for launch in launches if launch.pk in arrived)
+        or any(_changes_state(launch, arrived[launch.pk]) for launch in launches if launch.pk in arrived)
         or not discovery.is_routine(node, machine, message.facts, message.reading)
     ):
         return False
@@ -84,7 +88,7 @@ def _take_as_routine(
     if found.lose_nodes:
         return False
     try:
-        with locking.beside() if found.attempts or found.launches else locking.for_one_row():
+        with locking.unlocked_transaction() if found.attempts or found.launches else locking.for_one_row():
             if is_same := discovery.record_routine(node, message.reading):
                 found.store()
     except locking.InUse:
@@ -92,8 +96,8 @@ def _take_as_routine(
     return is_same
 
 
-def _is_news(launch: Launch, arrival: Arrival) -> bool:
-    report = arrival.report
+def _changes_state(launch: Launch, ingested: Ingested) -> bool:
+    report = ingested.report
     return bool(
         report.ending
         or (report.age_s is not None and launch.state == LaunchState.PREPARING)
@@ -103,37 +107,35 @@ def _is_news(launch: Launch, arrival: Arrival) -> bool:
 
 
 def _take_under_lock(
-    node: Node, machine: str, message: wire.Sync, arrived: dict[UUID, Arrival]
+    node: Node, machine: str, message: wire.Sync, arrived: dict[UUID, Ingested]
 ) -> list[Launch]:
     with locking.exclusive():
-        fresh = sql.get(Node, node.pk)
+        [fresh] = sql.select(Node, pk=node.pk)
         launches = _live_on(fresh)
         found = ingest_metrics.take(fresh, message.reading, launches, arrived)
         if fresh.credential_digest == node.credential_digest:
             discovery.record(fresh, machine, message.facts, message.reading)
         found.store()
-        news = [one for one in launches if one.pk in arrived and _is_news(one, arrived[one.pk])]
-        attach_attempts(news)
-        for launch in news:
+        for launch in [one for one in launches if one.pk in arrived and _changes_state(one, arrived[one.pk])]:
             _apply(launch, arrived[launch.pk])
         memory_estimates.take_answers(fresh, message.answers)
     return launches
 
 
-def _apply(launch: Launch, arrival: Arrival) -> None:
-    report = arrival.report
+def _apply(launch: Launch, ingested: Ingested) -> None:
+    report = ingested.report
     if launch.state == LaunchState.PENDING:
         if report.ending:
-            lifecycle.take_back(launch, Reason.NODE_FAULT, report.ending.detail)
+            lifecycle.unassign(launch, Reason.NODE_FAULT, report.ending.detail)
         return
     if report.age_s is not None and launch.state == LaunchState.PREPARING:
         lifecycle.started(launch, report.age_s)
     _take_notices(launch, report)
     if report.ending:
         lifecycle.exited(launch, report.ending)
-    if report.ending and arrival.complete:
-        if arrival.flaw:
-            lifecycle.fail_results(launch, Reason.BAD_ADAPTER, arrival.flaw)
+    if report.ending and ingested.complete:
+        if ingested.flaw:
+            lifecycle.fail_results(launch, *ingested.flaw)
         lifecycle.ended(launch)
 
 

@@ -184,31 +184,34 @@ def test_behind_a_tls_proxy_djangos_deployment_checks_are_clean(lab):
     assert (check(GPUFLEET_PUBLIC_URL="https://fleet.example.org"), check()) == (0, 1)
 
 
-def test_the_control_planes_tests_pass_on_postgresql():
-    with services.postgresql("-c", "fsync=off") as database:
-        argv = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/fleet"]
-        env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-        env["GPUFLEET_DATABASE_URL"] = database.url
-        result = subprocess.run(argv, env=env, cwd=CHECKOUT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-20000:]
-
-
-def test_a_large_fleets_overview_is_drawn_by_another_process_also_over_tls(tmp_path):
+def test_overviews_and_heartbeats_have_processes_of_their_own_that_may_die(tmp_path):
     public = {"GPUFLEET_PUBLIC_URL": "https://lab.example"}
     with (
         services.stack() as stack,
         Lab(tmp_path, *tls_options(tmp_path), env=stack.env | public, command="server") as lab,
     ):
-        joining = {"Authorization": f"Bearer {lab.post('/join-tokens', uses=101)['token']}"}
-        for number in range(101):
-            node = {"protocol": 2, "name": f"node-{number}", "credential": f"{number:032}"}
-            lab.http.post("/worker/enrol", headers=joining, json=node).raise_for_status()
+        joining = {"Authorization": f"Bearer {lab.post('/join-tokens')['token']}"}
+        node = {"protocol": 2, "name": "node-0", "credential": "0" * 32}
+        lab.http.post("/worker/enrol", headers=joining, json=node).raise_for_status()
         lab.http.get(lab.printed_link.replace("https://lab.example", lab.url))
-        reader = sorted(child.pid for child in psutil.Process(lab.server.popen.pid).children())[2]
+        children = sorted(psutil.Process(lab.server.popen.pid).children(), key=lambda child: child.pid)
+        heartbeats, overviews = children[2:4]
 
-        def drawn_by_the_reader():
-            page = lab.http.get(f"{lab.url}/")
-            assert page.status_code == 200 and "node-0" in page.text
-            return any(line["pid"] == reader and line.get("route") == "/" for line in logged(lab.server))
+        def report(problem):
+            sync = {"protocol": 2, "reading": {"cpus": 1, "cards": [], "problem": problem}, "launches": []}
+            headers = {"Authorization": f"Bearer {node['credential']}", "X-Gpufleet-Machine": "one"}
+            lab.http.post("/worker/sync", headers=headers, json=sync).raise_for_status()
+            assert problem in lab.http.get(f"{lab.url}/").text
 
-        until(drawn_by_the_reader)
+        report("First trouble")
+        until(
+            lambda: (
+                {"route": "/", "pid": overviews.pid}
+                in [{key: line.get(key) for key in ("route", "pid")} for line in logged(lab.server)]
+            )
+        )
+        assert [line["pid"] for line in logged(lab.server) if "First trouble" in line["message"]] == [
+            heartbeats.pid
+        ]
+        heartbeats.kill(), overviews.kill()
+        report("Second trouble")

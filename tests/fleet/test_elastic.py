@@ -115,3 +115,14 @@ def test_the_page_shows_each_rank_and_says_when_one_card_would_be_quicker(api, n
     nodes[0].report(job, metrics=account() + b'{"ranks": "nonsense"}\n' + account(20, together=80))
     assert "The fastest card alone would be quicker" in api.page(f"/jobs/{job}")
     assert api.job(job)["metrics"] == {}
+
+
+def test_an_elastic_command_gets_a_replacement_while_the_queue_is_empty(api, host, nodes):
+    job = api.submit("python loop.py", resources={"nodes": 3}, ddp={"min_nodes": 2})
+    for node in nodes:
+        node.start()
+    nodes[0].report(job, metrics=account())
+    nodes[2].end(job, "exit_code", 137)
+    spare = host("spare")
+    plan()
+    assert spare.start() == [job]

@@ -7,13 +7,17 @@ from django.db.models import F
 from django.utils import timezone
 
 from fleet.inventory.models import Gpu
-from fleet.lifecycle.timeouts import Watch
+from fleet.lifecycle.timeouts import TimeoutWatch
 from tests.fleet.standins import card, plan
 
 
 def later(seconds, listening=True):
     """Apply the deadlines as they will stand in `seconds`, if nobody reports meanwhile."""
-    watch, then, then_s = Watch(), timezone.now() + timedelta(seconds=seconds), time.monotonic() + seconds
+    watch, then, then_s = (
+        TimeoutWatch(),
+        timezone.now() + timedelta(seconds=seconds),
+        time.monotonic() + seconds,
+    )
     if listening:
         watch.check()
     for _ in range(2):

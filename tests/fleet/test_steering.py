@@ -137,7 +137,7 @@ def test_a_hold_expires_unless_it_is_extended_and_only_so_far(host, person):
     assert "24 h ahead at most" in act(ann, job, "extend", by="2d")["detail"]
     act(ann, job, "extend", by="1h")
     for hours, stop in ((1.5, None), (2.1, "expired")):
-        timeouts.Watch().expire(timezone.now() + timedelta(hours=hours), time.monotonic())
+        timeouts.TimeoutWatch().expire(timezone.now() + timedelta(hours=hours), time.monotonic())
         assert node.told_to_stop(job) == stop
     assert "is over" in act(ann, job, "extend", by="1h")["detail"]
 

@@ -41,7 +41,7 @@ class Server:
         enrolment._first_refused.clear()
         node_cache._reading, notify.replan, notify.reforecast = world.Lock(), world.Event(), world.Event()
         self.process.spawn(self._keep, Planner().run_once, 10, notify.replan)
-        self.process.spawn(self._keep, timeouts.Watch().check, 4, world.Event())
+        self.process.spawn(self._keep, timeouts.TimeoutWatch().check, 4, world.Event())
         if world.now.happens(0.2):
             # As a leader that has been deposed and does not know it yet.
             self.process.spawn(self._keep, Planner().run_once, 10, notify.replan)

@@ -52,7 +52,10 @@ def measure(value: float | Literal[""] | None, unit: str) -> str:
 
 @register.filter
 def asked(stored: dict[str, Any]) -> str:
-    request = to_scheduler.read_request(stored)
+    try:
+        request = to_scheduler.read_request(stored)
+    except (KeyError, TypeError):
+        return "unknown"
     cards = f"{request.gpus} GPU{'s' if request.gpus > 1 else ''}"
     if request.vram_mb:
         cards += f" {'of at least' if request.exclusive else 'with'} {units.show_size(request.vram_mb)}"

@@ -5,7 +5,6 @@ from django.http import HttpRequest, HttpResponse
 
 from fleet.accounts.auth import person
 from fleet.accounts.models import User
-from fleet.adapters import examples
 from fleet.api import lookup
 from fleet.api.jobs import JobFilter
 from fleet.dashboard.views.files import entries_in
@@ -85,19 +84,12 @@ def job(request: HttpRequest, job_id: int) -> HttpResponse:
             "more_files": len(files[FILES_SHOWN:]),
             "has_checkpoint": lookup.files_of(row, None, checkpoint=True).exists(),
             "last_lines": _last_lines(row) if row.state == JobState.FAILED else [],
-            "parents": row.parents.order_by("pk").values_list("pk", flat=True)[:20],
-            "children": row.children.order_by("pk").values_list("pk", flat=True)[:20],
+            "parents": sorted(row.parsed.after)[:20],
+            "children": row.dependants().order_by("pk").values_list("pk", flat=True)[:20],
         }
-        if row.kind == "adapter" and request.GET.get("part") not in ("head", "side"):
-            context |= _examples(row)
-    return render_live(request, "job", context, parts=("head", "side", "examples"))
-
-
-def _examples(job: Job) -> dict[str, Any]:
-    """Pick what the job's own page shows: its first example, or both sides of its first pair."""
-    data = examples.preview_of(job)
-    first = data.examples[: 2 if data.examples[0].side else 1] if data and data.examples else []
-    return {"data": data, "first_examples": first, "why_no_examples": examples.why_none(job)}
+        if request.GET.get("part") not in ("head", "side"):
+            context |= row.handler.panel_context(row)
+    return render_live(request, "job", context, parts=("head", "side", "panel"))
 
 
 def _last_lines(job: Job) -> list[str]:

@@ -1,7 +1,7 @@
-from collections.abc import Collection
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import cached_property
+from typing import Any
 
 from django.db import models
 from django.db.models import Q
@@ -9,9 +9,10 @@ from django.urls import reverse
 from django.utils import timezone
 
 from fleet.accounts.models import User
-from fleet.core import sql
+from fleet.jobs.kind import JobKind, kind_named
 from fleet.jobs.models.estimates import MemoryEstimate
 from fleet.jobs.models.projects import Owned, Project
+from gpufleet.errors import InvalidInput
 from gpufleet.spec import JobSpec
 from gpufleet.states import JobState, Reason
 
@@ -44,7 +45,7 @@ class Sweep(Owned, models.Model):
     name = models.CharField(max_length=200)
     owner = models.ForeignKey(User, models.PROTECT, related_name="sweeps")
     project = models.ForeignKey(Project, models.PROTECT, related_name="sweeps")
-    parents = models.ManyToManyField(
+    parents: "models.ManyToManyField[Job, Any]" = models.ManyToManyField(
         "Job", related_name="child_sweeps", blank=True, help_text="What all of its jobs run after."
     )
     max_parallel = models.PositiveIntegerField(null=True, blank=True)
@@ -123,9 +124,24 @@ class Job(Owned, models.Model):
     def get_absolute_url(self) -> str:
         return reverse("job", args=[self.pk])
 
+    spec_problem = ""
+    """Set by `parsed`, if the stored spec is no longer valid."""
+
     @cached_property
     def parsed(self) -> JobSpec:
-        return JobSpec.parse(self.spec)
+        """Its spec. An invalid one gives a stand-in that is never run, so that it harms no other job."""
+        try:
+            return JobSpec.parse(self.spec)
+        except InvalidInput as error:
+            said = "; ".join(str(error).splitlines())
+            self.spec_problem = (
+                f"Its stored settings are no longer valid ({said}). Correct them, and submit it again."
+            )
+            return JobSpec.parse({"command": "false"})
+
+    @property
+    def handler(self) -> JobKind:
+        return kind_named(self.parsed.kind)
 
     @property
     def active(self) -> bool:
@@ -139,16 +155,13 @@ class Job(Owned, models.Model):
     def has_retries_left(self) -> bool:
         return self.retries_used < self.parsed.retries
 
-    @property
-    def trains_on_cpu(self) -> bool:
-        return self.kind == "adapter" and not self.request["gpus"]
-
-    @property
-    def is_hold(self) -> bool:
-        return self.kind == "hold"
-
     def name_for(self, user: User) -> str:
         return self.name if self.is_named or self.is_open_to(user) else f"job of {self.owner}"
+
+    def dependants(self) -> "models.QuerySet[Job]":
+        """Find the jobs that run after this one, by their own link or by their sweep's."""
+        ids = [self.children.values("pk"), Job.objects.filter(sweep__parents=self).values("pk")]
+        return Job.objects.filter(pk__in=ids[0].union(ids[1]))
 
 
 class Attempt(models.Model):
@@ -208,20 +221,6 @@ class Attempt(models.Model):
         """Of one that has started, and has a time limit."""
         assert self.started_at and self.job.parsed.time_limit
         return self.started_at + timedelta(seconds=self.job.parsed.time_limit)
-
-
-def attach_owners(jobs: Collection[Job]) -> None:
-    owners = sql.by_pk(User, (job.owner_id for job in jobs))
-    for job in jobs:
-        job.owner = owners[job.owner_id]
-
-
-def attach_jobs(attempts: Collection[Attempt]) -> None:
-    """Read their jobs, with those jobs' owners, all at once."""
-    jobs = sql.by_pk(Job, (attempt.job_id for attempt in attempts))
-    attach_owners(jobs.values())
-    for attempt in attempts:
-        attempt.job = jobs[attempt.job_id]
 
 
 class Decision(models.Model):

@@ -1,6 +1,6 @@
 import uuid
-from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 from django.db import models
 from django.db.models import Q
@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from fleet.core import sql
 from fleet.inventory.models import WHOLE_CARD_PPM, Gpu, Node
-from fleet.jobs.models.jobs import Attempt, Job, attach_jobs, choices, reason_choices
+from fleet.jobs.models.jobs import Attempt, Job, choices, reason_choices
 from gpufleet.states import LaunchState
 
 LIVE = [state.value for state in LaunchState if state != LaunchState.ENDED]
@@ -30,9 +30,9 @@ class Launches(models.QuerySet["Launch"]):
 class Launch(models.Model):
     """One supervised process tree on one node. It owns its reservations.
 
-    A gang's attempt has a launch on each node. An adapter's attempt has an attached launch: a launch with its own log,
-    files and ending, which reserves nothing. The base launch that it runs on holds the base model and the
-    reservation for all its attached launches, and has no attempt of its own.
+    A gang's attempt has a launch on each node. Jobs that share a base model each have an attached launch,
+    with its own log, files and ending, which reserves nothing. Their base launch holds the model and the
+    reservation for them all, and has no attempt of its own.
     """
 
     id = models.UUIDField(primary_key=True, default=uuid.uuid4, editable=False)
@@ -85,7 +85,7 @@ class Launch(models.Model):
 
     @property
     def attempt(self) -> Attempt:
-        """For a base launch, that of its oldest attached launch, if possible one that is still there."""
+        """Its attempt. For a base launch, that of its oldest attached launch, if possible a running one."""
         if self.base_key:
             return min(
                 self.attached_launches.all(), key=lambda attached: (attached.has_exited, attached.attempt.pk)
@@ -108,7 +108,7 @@ class Launch(models.Model):
         return bool(
             self.rank
             and self.job.parsed.min_nodes
-            and "parallel" in sql.get(Attempt, self.attempt.pk).metrics
+            and "parallel" in Attempt.objects.get(pk=self.attempt.pk).metrics
         )
 
     @property
@@ -131,23 +131,17 @@ class Launch(models.Model):
         return self.state in (LaunchState.EXITED, LaunchState.ENDED)
 
 
-def attach_attempts(launches: Iterable[Launch], with_jobs: bool = True) -> None:
-    """Read their attempts, with their jobs and owners, all at once."""
-    by_id = {launch.pk: launch for launch in launches}
-    links = sql.values(Launch.attempts.through, "launch", "attempt", launch=list(by_id))
-    attempts = sql.by_pk(Attempt, (attempt for _, attempt in links))
-    for launch, attempt in links:
-        by_id[launch].own_attempt = attempts[attempt]
-    if with_jobs:
-        attach_jobs(list(attempts.values()))
-
-
-def launch_ids_of(*attempt_ids: int) -> list[uuid.UUID]:
-    return sql.column(Launch.attempts.through, "launch", attempt=list(attempt_ids))
+def with_jobs(*related: str, **where: Any) -> list[Launch]:
+    """Read launches with their attempts, jobs and owners, oldest first. `where` is as in `fleet.core.sql`."""
+    found = sql.joined(Launch, "attempts", "attempts__job", "attempts__job__owner", *related, **where)
+    for launch, attempt, *_ in found:
+        if attempt:
+            launch.own_attempt = attempt
+    return sorted((row[0] for row in found), key=lambda launch: launch.placed_at)
 
 
 class Reservation(models.Model):
-    """A line of the ledger. It counts until its launch's processes are gone."""
+    """A card, or a share of one, that a launch holds. It counts until its launch's processes are gone."""
 
     launch = models.ForeignKey(Launch, models.CASCADE, related_name="reservations")
     gpu = models.ForeignKey(Gpu, models.PROTECT, related_name="reservations")

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import F, QuerySet
 
 from fleet.core import blobs, notify, sql
-from fleet.core.locking import exclusive
+from fleet.core.locking import exclusive, for_one_row
 from fleet.core.resumable import Whole
-from fleet.jobs.models import Artifact, Attempt, Launch, Upload
-from fleet.jobs.models.launches import launch_ids_of
+from fleet.jobs.models import Artifact, Attempt, Job, Launch, Upload
+from gpufleet.states import JobState
 from gpufleet.wire import EXAMPLES, OUTPUT
 
 CHECKPOINT = "checkpoint"
@@ -26,22 +26,36 @@ def own_path(file: Artifact) -> str:
     return file.path.removeprefix(stored_path(file.launch, ""))
 
 
+def outputs_of(jobs: QuerySet[Job]) -> QuerySet[Artifact]:
+    """Find the files that these jobs' successful attempts wrote."""
+    of_them = {"launch__attempts__job__in": jobs, "launch__attempts__state": JobState.SUCCEEDED}
+    return Artifact.objects.filter(**of_them, area=OUTPUT).annotate(job_id=F("launch__attempts__job"))
+
+
 def add(launch: Launch, area: str, path: str, whole: Whole, arrived: Path | None) -> None:
-    """With nothing `arrived`, the launch has sent these bytes before."""
-    with exclusive():
+    """Register a file, without the fleet's lock. If nothing `arrived`, the launch sent these bytes before."""
+    row = Artifact(
+        launch=launch, area=area, path=stored_path(launch, path), sha256=whole.sha256, size_bytes=whole.size
+    )
+    if area == EXAMPLES:
+        with exclusive():
+            drop(launch.artifacts.filter(area=area).exclude(path=path, sha256=whole.sha256))
+    with blobs.nothing_deleted():
         if arrived:
             blobs.keep(arrived, whole.sha256)
-        fields = {"sha256": whole.sha256, "size_bytes": whole.size}
-        if area == EXAMPLES:
-            drop(launch.artifacts.filter(area=area).exclude(path=path, sha256=whole.sha256))
-            notify.changed(f"job.{launch.job.pk}")
-        Artifact.objects.update_or_create(
-            launch=launch, area=area, path=stored_path(launch, path), defaults=fields
-        )
+        with for_one_row():
+            Artifact.objects.bulk_create(
+                [row],
+                update_conflicts=True,
+                unique_fields=["launch", "area", "path"],
+                update_fields=["sha256", "size_bytes"],
+            )
+    if area == EXAMPLES:
+        notify.changed(f"job.{launch.job.pk}")
 
 
 def seal(launch: Launch, draft: str) -> None:
-    """An attempt that was given up can't replace what its successor goes on from."""
+    """Make a draft the job's checkpoint, unless its attempt was given up and has a successor."""
     with exclusive():
         launch.refresh_from_db()
         new = launch.artifacts.filter(area=draft)
@@ -55,9 +69,8 @@ def seal(launch: Launch, draft: str) -> None:
 
 
 def drop_checkpoints(job_id: int) -> None:
-    launches = launch_ids_of(*sql.column(Attempt, "pk", job=job_id))
-    if sql.exists(Artifact, launch=launches):
-        drop(Artifact.objects.filter(launch__in=launches).exclude(area__in=RESULTS))
+    if set(sql.column(Attempt, "launches__artifacts__area", job=job_id)) - {None, *RESULTS}:
+        drop(Artifact.objects.filter(launch__attempts__job=job_id).exclude(area__in=RESULTS))
 
 
 def drop(found: QuerySet[Artifact]) -> None:
@@ -68,7 +81,7 @@ def drop(found: QuerySet[Artifact]) -> None:
 
 
 def delete_unused(digests: set[str]) -> None:
-    """While a backup runs, they are only noted, for `delete_put_off`."""
+    """Delete the blobs that no row names. During a backup or an upload they are left for `delete_put_off`."""
     with exclusive(), blobs.deleting() as may_delete:
         used = {*sql.column(Artifact, "sha256", sha256=digests), *sql.column(Upload, "pk", pk=digests)}
         for digest in digests:

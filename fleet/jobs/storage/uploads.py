@@ -13,29 +13,14 @@ from fleet.accounts.models import User
 from fleet.core import sql
 from fleet.core.blobs import blob_path
 from fleet.jobs.models import Job, Upload
-from gpufleet import adapter_files
-from gpufleet.adapter_spec import HUB_PREFIX, AdapterSpec, is_hub_name
+from gpufleet.adapter_spec import HUB_PREFIX, is_hub_name
 from gpufleet.errors import InvalidInput
-from gpufleet.spec import DATASET_PREFIX, JobSpec, upload_digest
-from gpufleet.units import MIB
-
-# A request must not take minutes. The trainer checks the rest as it reads, and so does the CLI.
-CHECKED_CHARS = 256 * MIB
-READINGS_KEPT = 100
+from gpufleet.spec import JobSpec, upload_digest
 
 
-def check(owner: User, spec: JobSpec) -> None:
+def check_code(owner: User, spec: JobSpec) -> None:
     if spec.code is not None:
-        _check_code(_upload(owner, "code", spec.code), spec.environment.recipe if spec.environment else None)
-    for setting, source in spec.adapter_files:
-        if setting == "chat_template" and source.startswith(HUB_PREFIX):
-            raise InvalidInput(
-                ("adapter.chat_template", "can't come from the Hub; download it, and give that")
-            )
-        on_the_hosts = source.startswith(("/", HUB_PREFIX, DATASET_PREFIX)) or spec.code or spec.workdir
-        if spec.adapter and (upload_digest(source) is not None or not on_the_hosts):
-            upload = _upload(owner, f"adapter.{setting}", source)
-            _check_file(upload, spec.file_names.get(source, ""), setting, spec.adapter)
+        _check_code(find(owner, "code", spec.code), spec.environment.recipe if spec.environment else None)
 
 
 def renew(spec: JobSpec) -> None:
@@ -63,7 +48,7 @@ def _check_code(upload: Upload, recipe: str | None) -> None:
     upload.save(update_fields=["readable_as"])
 
 
-def _upload(owner: User, field: str, reference: str) -> Upload:
+def find(owner: User, field: str, reference: str) -> Upload:
     usable = Upload.objects if owner.is_superuser else owner.uploads
     upload = Upload.objects.filter(pk=upload_digest(reference)).first()
     if upload and not (usable.filter(pk=upload.pk).exists() or _is_used_in_their_projects(owner, upload.pk)):
@@ -81,16 +66,3 @@ def _is_used_in_their_projects(person: User, digest: str) -> bool:
     """Search the specs' text first, as a list of data sets has no lookup that every database knows."""
     jobs = Job.objects.filter(project__in=list(person.project_roles)).annotate(text=Cast("spec", TextField()))
     return any(digest in job.parsed.uploads for job in jobs.filter(text__contains=digest).iterator())
-
-
-def _check_file(upload: Upload, name: str, setting: str, settings: AdapterSpec) -> None:
-    if (reading := adapter_files.check_key(name, setting, settings)) in upload.readable_as:
-        return
-    try:
-        adapter_files.check_file(blob_path(upload.pk), name, setting, settings, CHECKED_CHARS)
-    except InvalidInput as error:
-        places = ((", ".join(filter(None, [name, where])), what) for where, what in error.problems)
-        said = (f"{place}: {what}" if place else what for place, what in places)
-        raise InvalidInput(*((f"adapter.{setting}", text) for text in said)) from None
-    upload.readable_as = [*upload.readable_as[-READINGS_KEPT:], reading]
-    upload.save(update_fields=["readable_as"])

@@ -12,7 +12,7 @@ from fleet.cluster.node_state import NodeView
 from fleet.jobs.models import Job, Launch
 from fleet.lifecycle import retry_policy
 from fleet.planning.shared_base import grouping
-from fleet.planning.shared_base.grouping import Group, Member
+from fleet.planning.shared_base.grouping import Group
 from gpufleet import schemas, trainer_versions
 from gpufleet.states import JobState, NodeState
 from gpufleet.units import show_size
@@ -52,7 +52,7 @@ class Attacher:
         )
         for placed in others if base_launch else ():
             if base_launch and _within_quota(placed.job_id):
-                lifecycle.board(placed, view, base_launch)
+                lifecycle.attach(placed, view, base_launch)
         return base_launch is not None
 
     def join(self, group: Group, where: Callable[[NodeView, set[int]], bool] = lambda *_: True) -> bool:
@@ -68,7 +68,7 @@ class Attacher:
             members = list(base_launch.attached_launches.holding())
             if not (members and where(view, set(held))):
                 continue
-            present = [member for launch in members if (member := Member.of(launch.job))]
+            present = [member for launch in members if (member := launch.job.handler.sharing(launch.job))]
             room_mb = next((reservation.vram_mb for reservation in held.values()), base_launch.ram_mb)
             summary = f"Joined job {base_launch.job.pk} on {view.node}, which has the same base model loaded."
             placement = schemas.Placement(summary=summary, nodes=[view.node.name]).model_dump()
@@ -79,7 +79,7 @@ class Attacher:
                     job_id, placement, grouping.stretched(self.quote(job_id), len(present) + 1)
                 )
                 if not (
-                    fits and _may_join(job_id, base_launch) and lifecycle.board(placed, view, base_launch)
+                    fits and _may_join(job_id, base_launch) and lifecycle.attach(placed, view, base_launch)
                 ):
                     break
                 present.append(waiting.pop(job_id))

@@ -3,100 +3,27 @@
 The scheduler sees a group as its first job, asking for the whole group's memory.
 """
 
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import scheduler
 from fleet.cluster import to_scheduler
-from fleet.jobs.models import Job
-from gpufleet import schemas, trainer_versions
+from fleet.jobs.sharing import Sharing
 
 MAX_MEMBERS = 32
-# Without an estimate, each further adapter is taken to add this share of what the first asks for.
-GUESSED_SHARE = 0.1
 ESTIMATING = "A node is estimating its memory."
 
 
 @dataclass(frozen=True)
-class Member:
-    key: str
-    """Jobs with the same key can share a process."""
-    memory: schemas.Memory | None
-    """None until the estimate has come."""
-    automatic: bool
-    schedule: str
-    trainer_version: int
-    """The oldest that can train it."""
-
-    @classmethod
-    def of(cls, job: Job) -> "Member | None":
-        spec, resources = job.parsed, job.parsed.resources
-        if spec.adapter is None or spec.trains_in_parallel:
-            return None
-        alike = spec.model_dump(
-            mode="json",
-            include={
-                "project",
-                "code",
-                "workdir",
-                "env",
-                "secrets",
-                "environment",
-                "resources",
-                "preemptible",
-                "grace",
-            },
-        )
-        parts = [
-            job.owner_id,
-            job.priority,
-            spec.all_datasets,
-            alike,
-            spec.adapter.base,
-            job.request["gpus"],
-            spec.adapter.share_base or job.pk,
-        ]
-        return cls(
-            key=hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),
-            memory=schemas.Memory(**job.memory) if job.memory else None,
-            automatic=resources is None or resources.vram == "auto",
-            schedule=spec.adapter.schedule,
-            trainer_version=trainer_versions.needed_by(spec.adapter),
-        )
-
-    def base_key(self, trainer_version: int) -> str:
-        """Return the key of a base launch that starts on this version. It may outlive its worker's upgrade."""
-        is_first = trainer_version == trainer_versions.FIRST
-        return self.key if is_first else f"{self.key[:60]}-{trainer_version}"
-
-    @property
-    def base_keys(self) -> list[str]:
-        """List the keys of the base launches that could train it."""
-        return list(map(self.base_key, range(self.trainer_version, trainer_versions.CURRENT + 1)))
-
-    def state_mb(self, asked_mb: int) -> int:
-        """What it adds to a process: weights, gradients and two moments, of which the estimate has three."""
-        if self.memory and self.memory.total_mb:
-            return self.memory.adapter_mb * 4 // 3
-        return int(asked_mb * GUESSED_SHARE)
-
-    @property
-    def activations_mb(self) -> int:
-        return self.memory.activations_mb if self.memory else 0
-
-
-@dataclass(frozen=True)
 class Group:
-    members: Mapping[int, Member]
+    members: Mapping[int, Sharing]
     """By job, the first one first."""
     fusing_mb: int
     """What more it could use, to put all its batches through at once."""
 
     @property
-    def first(self) -> Member:
+    def first(self) -> Sharing:
         return next(iter(self.members.values()))
 
 
@@ -109,7 +36,7 @@ def with_memory(request: scheduler.Request, mb: int) -> scheduler.Request:
     return replace(request, vram_mb=mb) if request.gpus else replace(request, ram_mb=mb)
 
 
-def fits_beside(newcomer: Member, present: Sequence[Member], room_mb: int) -> bool:
+def fits_beside(newcomer: Sharing, present: Sequence[Sharing], room_mb: int) -> bool:
     """By the bare estimates: the margin that the base launch was given is what a latecomer may use."""
     known = [member.memory for member in (newcomer, *present) if member.memory and member.memory.total_mb]
     if len(known) <= len(present):
@@ -119,7 +46,7 @@ def fits_beside(newcomer: Member, present: Sequence[Member], room_mb: int) -> bo
 
 
 def gather(
-    queued: Sequence[scheduler.Job], members: Mapping[int, Member], nodes: tuple[scheduler.Node, ...]
+    queued: Sequence[scheduler.Job], members: Mapping[int, Sharing], nodes: tuple[scheduler.Node, ...]
 ) -> tuple[list[scheduler.Job], dict[scheduler.JobId, Group]]:
     """The queue with each group folded into its first job; and the groups, by that job."""
     if not members:
@@ -164,7 +91,7 @@ def _able(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> tuple[schedu
     return tuple(node for node in open_nodes if not node.unavailable and needs <= node.labels.keys())
 
 
-def _awaits_estimate(job: scheduler.Job, member: Member, alike: int, able_nodes: int) -> bool:
+def _awaits_estimate(job: scheduler.Job, member: Sharing, alike: int, able_nodes: int) -> bool:
     """Only where the answer could change where it goes, or what it reserves."""
     if member.memory:
         return False
@@ -178,7 +105,7 @@ def _most_mb(request: scheduler.Request, nodes: tuple[scheduler.Node, ...]) -> i
 
 
 def _next_group(
-    jobs: Sequence[scheduler.Job], members: Mapping[int, Member], most_mb: int
+    jobs: Sequence[scheduler.Job], members: Mapping[int, Sharing], most_mb: int
 ) -> tuple[scheduler.Job, Group]:
     """As many of `jobs` as the largest card could hold."""
     count = 1
@@ -201,7 +128,7 @@ def _next_group(
     return first, Group(chosen, fusing_mb)
 
 
-def _needs_mb(jobs: Sequence[scheduler.Job], members: Mapping[int, Member]) -> tuple[int, int]:
+def _needs_mb(jobs: Sequence[scheduler.Job], members: Mapping[int, Sharing]) -> tuple[int, int]:
     """The base counts once: the largest job in full, and of the others only what is their own."""
     largest, *others = sorted(jobs, key=lambda job: -memory_mb(job.request))
     asked_mb, rest = memory_mb(largest.request), [members[int(job.id)] for job in others]

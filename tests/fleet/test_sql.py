@@ -4,10 +4,9 @@ import json
 import tracemalloc
 
 import pytest
-from django.db import connection
 
 from fleet.core import sql
-from fleet.inventory.models import Node
+from fleet.inventory.models import Gpu, Node
 
 pytestmark = pytest.mark.django_db
 
@@ -22,11 +21,27 @@ def test_a_row_is_read_as_the_orm_reads_it(value, microsecond):
     seen = dt.datetime(2026, 3, 29, 2, 30, 0, microsecond, dt.timezone(dt.timedelta(hours=5, minutes=30)))
     pk = Node.objects.create(name="one", facts={"value": value}, last_seen_at=seen).pk
 
-    ours = sql.get(Node, pk)
+    [ours] = sql.select(Node, pk=pk)
 
     assert stored(ours) == stored(Node.objects.get(pk=pk))
     assert (ours.facts, ours.last_seen_at, ours.last_seen_at.tzinfo) == ({"value": value}, seen, dt.UTC)
-    assert (ours._state.adding, ours._state.db) == (False, connection.alias)
+
+
+@pytest.mark.parametrize("many", [list, tuple, set, frozenset, lambda names: dict.fromkeys(names).keys()])
+def test_any_collection_of_values_finds_its_rows(many):
+    for name in ("ash", "birch", "cedar"):
+        Node.objects.create(name=name)
+    assert sorted(node.name for node in sql.select(Node, name=many(["ash", "cedar"]))) == ["ash", "cedar"]
+    assert sql.update(Node, {"name": many(["ash", "birch"])}, notes="x") == 2
+    assert sql.select(Node, name=many([])) == []
+
+
+def test_related_rows_come_in_the_same_statement(django_assert_num_queries):
+    node, bare = Node.objects.create(name="ash"), Node.objects.create(name="birch")
+    gpus = [node.gpus.create(index=index, type="a100") for index in range(2)]
+    with django_assert_num_queries(2):
+        assert {gpu.node.name for gpu in sql.select(Gpu, "node")} == {"ash"}
+        assert set(sql.joined(Node, "gpus")) == {(node, gpus[0]), (node, gpus[1]), (bare, None)}
 
 
 def test_a_connection_does_not_keep_the_values_of_past_statements():

@@ -9,10 +9,8 @@ import pytest
 from django.utils import timezone
 
 from fleet.cluster import intervals, node_cache
-from fleet.inventory.models import Node
 from fleet.jobs.models import Attempt
 from fleet.planning import dry_run
-from fleet.server import backlog
 from gpufleet import wire
 from tests.fleet.standins import card
 
@@ -56,20 +54,6 @@ def test_a_job_for_hardware_that_has_just_joined_is_not_refused(large, api, host
     api.submit()
     host("birch", cards=[card()])
     assert api.job(api.submit(resources={"gpus": 1}))["state"] == "running"
-
-
-def test_a_report_that_waits_for_the_server_keeps_its_own_node_from_looking_silent(host, monkeypatch):
-    waiting, copied, silent = host("ash"), host("birch"), host("cedar")
-    before = dict(Node.objects.values_list("name", "last_seen_at"))
-    monkeypatch.setattr(backlog, "LATE_S", -1)
-    with backlog.noted(silent.credential, silent.machine):
-        pass
-    with (
-        backlog.noted(waiting.credential, waiting.machine),
-        backlog.noted(copied.credential, "another machine"),
-    ):
-        backlog.vouch()
-    assert [node.name for node in Node.objects.all() if node.last_seen_at != before[node.name]] == ["ash"]
 
 
 def test_a_worker_one_protocol_behind_is_served_and_gets_no_redis_login(host, settings):

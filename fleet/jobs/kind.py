@@ -1,0 +1,112 @@
+"""What differs between kinds of job. Each kind is the class `Kind` in the module `fleet.kinds.NAME`.
+
+The defaults here are those of a command, and a kind overrides what it needs.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
+
+from django.utils.module_loading import import_string
+
+import scheduler
+from fleet.jobs.sharing import Sharing
+from gpufleet.spec import JobSpec
+from gpufleet.states import Reason
+
+if TYPE_CHECKING:
+    from fleet.inventory.models import Gpu, Node
+    from fleet.jobs.models import Artifact, Attempt, Job, Launch
+
+KINDS: tuple[str, ...] = get_args(JobSpec.model_fields["kind"].annotation)
+
+
+@dataclass
+class Sized:
+    """A request to the scheduler, with notes on whatever was chosen for the user."""
+
+    request: scheduler.Request
+    notes: list[str] = field(default_factory=list)
+
+
+class JobKind:
+    runs_code: ClassVar[bool] = True
+    """If not, it only holds its cards: any node takes it, and the server ends it at its time limit."""
+    name_is_public: ClassVar[bool] = False
+    """Whether everyone may see its default name."""
+    sizes_itself: ClassVar[bool] = False
+    """Whether `size` chooses its memory, by the whole fleet. If not, `vram: auto` goes by earlier runs."""
+    notify_on: ClassVar[tuple[str, ...]] = ()
+    """In place of its owner's usual events."""
+    panel: ClassVar[str] = ""
+    """A template to show under the log on its page, with `panel_context`."""
+
+    def default_name(self, spec: JobSpec) -> str:
+        words = spec.command if isinstance(spec.command, list) else [spec.command or ""]
+        return "".join(char for char in " ".join(" ".join(words).split()) if char.isprintable())[:60] or "job"
+
+    def check(self, job: "Job") -> None:
+        """Raise `UserError` if the job may not join the queue, for the first time or again."""
+
+    def check_uploads(self, job: "Job") -> None:
+        """Raise `InvalidInput` if an upload that it names, besides its code, is missing or no good."""
+
+    def required_labels(self, spec: JobSpec) -> list[str]:
+        """List the software that its node must have."""
+        return []
+
+    def history_key(self, spec: JobSpec) -> tuple[str | tuple[str, ...], float | None]:
+        """Return the command by which earlier runs count as alike, and its amount of work if known."""
+        return tuple(spec.command) if isinstance(spec.command, list) else spec.command or "", None
+
+    def size(self, job: "Job", asked: Sized) -> Sized:
+        """Adjust the request of a job that is not saved yet."""
+        return asked
+
+    def preview_fields(self, job: "Job") -> dict[str, Any]:
+        """Return its own fields of `schemas.Preview`. `notes` are added to the others."""
+        return {}
+
+    def before_saving(self, job: "Job") -> None:
+        """Save the rows that the job refers to. Called under the lock."""
+
+    def before_planning(self) -> bool:
+        """Do what its queued or running jobs wait for. Return whether that changed any."""
+        return False
+
+    def sharing(self, job: "Job") -> Sharing | None:
+        return None
+
+    def on_claim(self, launch: "Launch") -> str:
+        """Return a notice for the job, if there is one, as a worker takes its launch."""
+        return ""
+
+    def spec_for(self, job: "Job", node: "Node") -> dict[str, Any]:
+        """Return the spec as that node's worker must get it."""
+        return {key: value for key, value in job.spec.items() if key != "file_names"}
+
+    def inputs(self, job: "Job") -> Mapping[str, Sequence["Artifact"]]:
+        """Return further files for the job, by their folder under `inputs`."""
+        return {}
+
+    def flaw_in_results(self, launch: "Launch") -> tuple[Reason, str] | None:
+        """Say why a first launch that exited 0 has failed all the same. Called outside the lock."""
+        return None
+
+    def on_success(self, attempt: "Attempt") -> tuple[Reason, str]:
+        """Record the results, under the lock. Return the job's reason and detail."""
+        return Reason(attempt.reason), attempt.detail
+
+    def api_fields(self, jobs: Sequence["Job"], gpus: Mapping[int, list["Gpu"]]) -> dict[int, dict[str, Any]]:
+        """Return its own fields of `schemas.Job`, by job, in a fixed number of queries."""
+        return {}
+
+    def panel_context(self, job: "Job") -> dict[str, Any]:
+        return {}
+
+
+@cache
+def kind_named(name: str) -> JobKind:
+    kind: JobKind = import_string(f"fleet.kinds.{name}.Kind")()
+    return kind

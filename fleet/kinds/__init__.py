@@ -1,0 +1,1 @@
+"""The kinds of job, one to a module. `fleet.jobs.kind` has the interface."""

@@ -1,0 +1,124 @@
+"""A LoRA fine-tune. `fleet.adapters` sizes it, checks its data, and registers its result."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fleet.adapters import data_files, examples, memory_estimates, registry, sizing
+from fleet.adapters.models import Adapter
+from fleet.cluster.node_cache import load_fleet
+from fleet.cluster.to_scheduler import CURRENT_TRAINER, TRAINER
+from fleet.inventory.models import Gpu, Node
+from fleet.jobs.kind import JobKind, Sized
+from fleet.jobs.models import Artifact, Attempt, Job, Launch
+from fleet.jobs.sharing import Sharing
+from fleet.jobs.storage import artifacts
+from fleet.kinds.ddp import trainer_labels
+from fleet.planning.resource_requests import Hardware
+from gpufleet import describe, schemas, trainer_versions
+from gpufleet.spec import JobSpec
+from gpufleet.states import Reason
+
+_SHARED = {"project", "code", "workdir", "env", "secrets", "environment", "resources", "preemptible", "grace"}
+
+
+class Kind(JobKind):
+    name_is_public, sizes_itself, panel = True, True, "dashboard/_examples_panel.html"
+
+    def default_name(self, spec: JobSpec) -> str:
+        assert spec.adapter
+        model = spec.adapter.base_model.rstrip("/").rpartition("/")[2][:150]
+        return model if spec.sweep else f"{model}-r{spec.adapter.rank}"
+
+    def check(self, job: Job) -> None:
+        if job.parsed.adapter and job.parsed.adapter.init_from:
+            registry.check_start(job.owner, job.parsed.adapter)
+
+    def check_uploads(self, job: Job) -> None:
+        data_files.check(job.owner, job.parsed)
+
+    def required_labels(self, spec: JobSpec) -> list[str]:
+        return trainer_labels(spec) + [CURRENT_TRAINER] * bool(trainer_versions.newer_settings(spec.adapter))
+
+    def history_key(self, spec: JobSpec) -> tuple[tuple[str, ...], float | None]:
+        settings = spec.adapter
+        assert settings
+        # A pair takes several times as long as an example, so the two methods' times are learned apart.
+        command = (
+            "dpo-" * (settings.method == "dpo")
+            + "adapter:"
+            + settings.base_model.strip("/").replace("/", ":")
+        )
+        return (command,), settings.steps and settings.steps * settings.samples_per_step
+
+    def size(self, job: Job, asked: Sized) -> Sized:
+        sized = memory_estimates.size(job, hardware := Hardware.of(load_fleet()))
+        sized.notes[:0] = [] if sized.request.gpus else [describe.on_cpu(job.spec)]
+        older = [
+            one.name for one in hardware.nodes if TRAINER in one.labels and CURRENT_TRAINER not in one.labels
+        ]
+        if older and (newer := ", ".join(trainer_versions.newer_settings(job.parsed.adapter))):
+            names = ", ".join(older[:5]) + f" and {len(older) - 5} more" * (len(older) > 5)
+            sized.notes.append(
+                f"The worker on {names} is too old for {newer}; an admin can upgrade gpufleet there."
+            )
+        return sized
+
+    def preview_fields(self, job: Job) -> dict[str, Any]:
+        notes = [] if job.memory else ["Once it is submitted, a node estimates its memory."]
+        return {"on_cpu": not job.request["gpus"], "notes": notes}
+
+    def before_saving(self, job: Job) -> None:
+        memory_estimates.save_for(job)
+
+    def before_planning(self) -> bool:
+        return memory_estimates.advance()
+
+    def sharing(self, job: Job) -> Sharing | None:
+        spec = job.parsed
+        if spec.adapter is None or spec.trains_in_parallel:
+            return None
+        parts = [job.owner_id, job.priority, spec.all_datasets, spec.model_dump(mode="json", include=_SHARED)]
+        parts += [spec.adapter.base, job.request["gpus"], spec.adapter.share_base or job.pk]
+        return Sharing(
+            key=hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),
+            memory=schemas.Memory(**job.memory) if job.memory else None,
+            automatic=sizing.is_automatic(job),
+            schedule=spec.adapter.schedule,
+            trainer_version=trainer_versions.needed_by(spec.adapter),
+        )
+
+    def on_claim(self, launch: Launch) -> str:
+        flaw = "which ignores tools, reasoning, history, weights and labels in rows, and sends no examples"
+        is_old = trainer_versions.reported_in(launch.node.facts) == trainer_versions.FIRST
+        return f"{launch.node} has an older trainer, {flaw}. An admin can upgrade it." * is_old
+
+    def spec_for(self, job: Job, node: Node) -> dict[str, Any]:
+        settings = job.parsed.adapter
+        assert settings
+        given = trainer_versions.without_unused(job.spec["adapter"], settings)
+        if trainer_versions.reported_in(node.facts) == trainer_versions.FIRST and settings.format == "auto":
+            given |= data_files.format_by_name(settings, job.parsed.file_names)
+        return super().spec_for(job, node) | {"adapter": given}
+
+    def inputs(self, job: Job) -> Mapping[str, Sequence[Artifact]]:
+        start = job.parsed.adapter and job.parsed.adapter.init_from
+        return {"adapter": list(artifacts.outputs_of(Job.objects.filter(adapter=start)))} if start else {}
+
+    def flaw_in_results(self, launch: Launch) -> tuple[Reason, str] | None:
+        return (Reason.BAD_ADAPTER, flaw) if (flaw := registry.flaw_in(launch)) else None
+
+    def on_success(self, attempt: Attempt) -> tuple[Reason, str]:
+        stopped_early, detail = registry.register(attempt)
+        return Reason.STOPPED_EARLY if stopped_early else Reason(attempt.reason), detail
+
+    def api_fields(self, jobs: Sequence[Job], gpus: Mapping[int, list[Gpu]]) -> dict[int, dict[str, Any]]:
+        ids = dict(Adapter.objects.filter(job__in=jobs).values_list("job", "pk"))
+        return {job.pk: {"adapter_id": ids.get(job.pk), "on_cpu": not job.request["gpus"]} for job in jobs}
+
+    def panel_context(self, job: Job) -> dict[str, Any]:
+        """Pick its first example, or both sides of its first pair."""
+        data = examples.preview_of(job)
+        first = data.examples[: 2 if data.examples[0].side else 1] if data and data.examples else []
+        return {"data": data, "first_examples": first, "why_no_examples": examples.why_none(job)}
