@@ -1,6 +1,7 @@
 """Training adapters in this process, and the stock PEFT loop that they must equal."""
 
 import contextlib
+import functools
 import json
 import queue
 import random
@@ -13,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.trainer_config import TrainerConfig
-from trainer.adapters.base import load_base
+from trainer.adapters.base import load_base, load_outline
 from trainer.adapters.data import Data
 from trainer.adapters.engine import Engine
 from trainer.adapters.job_handles import JobHandle
@@ -126,10 +127,15 @@ def allocated_peak_mb(job, base=None):
     return peak / 2**20
 
 
+@functools.cache
+def _outline(base_model):
+    return load_outline(AdapterSpec(base_model=base_model, dataset="none"))
+
+
 def stock_peft(job, device=CPU):
     """The weights and losses of a plain PEFT loop over the job's batches."""
     settings = job.config.settings
-    data = Data(settings, job.config.folder, load_base(settings, CPU))
+    data = Data(settings, job.config.folder, _outline(settings.base_model))
     base = transformers.AutoModelForCausalLM.from_pretrained(settings.base_model)
     config = peft.LoraConfig(
         r=settings.rank,

@@ -289,6 +289,7 @@ def test_a_template_file_reads_alike_however_it_was_saved(data, tmp_path):
     assert "<|im_start|>" in clean[0] and others == [clean, clean]
 
 
+@pytest.mark.slow
 def test_the_template_is_saved_with_the_adapter_and_used_by_try_merge_and_continue(
     job, tmp_path, monkeypatch
 ):
@@ -318,6 +319,7 @@ def test_a_job_that_is_refused_before_the_weights_load_still_has_its_preview(job
     assert [bool(one.problem) for one in shown.examples] == [False, True, True]
 
 
+@pytest.mark.slow
 def test_the_preview_command_prints_json_alone_and_needs_no_weights(tiny, tmp_path):
     (tmp_path / "model").mkdir()
     for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):

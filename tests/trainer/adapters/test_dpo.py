@@ -3,12 +3,10 @@
 import json
 import math
 
-import datasets
 import peft
 import pytest
 import torch
 import transformers
-import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,6 +42,10 @@ def dpo(job, tmp_path):
 
 def run_trl(job):
     """The figures and the gradients of each step of TRL's trainer, on the job's file."""
+    # Imported here, so that a run that leaves these tests out doesn't pay for it.
+    import datasets
+    import trl
+
     settings, start = job.config.settings, job.config.start_from
     with open(settings.dataset) as file:
         rows = datasets.Dataset.from_list([json.loads(line) for line in file])
@@ -93,6 +95,7 @@ def assert_equals_trl(job, gradients, trl_figures, trl_gradients):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "as_chats"), [("llama", True), ("gemma2", False)])
 def test_losses_and_gradients_equal_trls_alone_and_in_a_shared_run(
     dpo, job, tiny, tmp_path, architecture, as_chats
@@ -112,6 +115,7 @@ def test_losses_and_gradients_equal_trls_alone_and_in_a_shared_run(
         assert_equals_trl(alone, apart, *expected)
 
 
+@pytest.mark.slow
 def test_going_on_from_an_adapter_takes_that_adapter_as_the_reference_as_trl_does(dpo, job, tmp_path):
     start = {"start_from": train(job(steps=10)).config.out}
     usual = {"dataset": str(write_preferences(tmp_path / "six.jsonl", 6)), **WHOLE_BATCHES}

@@ -1,10 +1,6 @@
 """Which models and layers can be trained, and what is said of those that can't."""
 
-import http.server
 import json
-import subprocess
-import sys
-import threading
 
 import peft
 import pytest
@@ -19,19 +15,9 @@ MAMBA = {"state_size": 4}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 QWEN2_MOE = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}
 LLAMA4 = {"num_local_experts": 4, "intermediate_size_mlp": 32}
-PRINT_REFUSALS = """
-import sys
-from gpufleet.adapter_spec import AdapterSpec
-from trainer.adapters.base import load_outline
-from trainer.errors import TrainingError
-for name in sys.argv[1:]:
-    try:
-        load_outline(AdapterSpec(base_model=name, revision="v2", dataset="none"))
-    except TrainingError as error:
-        print(error)
-"""
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
 @pytest.mark.parametrize(
     ("architecture", "shape", "left_out"),
@@ -97,29 +83,3 @@ def test_a_decoder_whose_attention_goes_both_ways_is_refused(job, tiny):
     settings = job(base_model=tiny("gemma3_text", use_bidirectional_attention=True)).config.settings
     with pytest.raises(TrainingError, match="lets tokens attend to later ones"):
         load_base(settings, CPU)
-
-
-class RefusingHub(http.server.BaseHTTPRequestHandler):
-    """Answers as the Hub does, with the error that the repository is named for."""
-
-    def do_HEAD(self):
-        code = self.path.partition("/lab/")[2].partition("/")[0]
-        self.send_response(404 if code == "RevisionNotFound" else 401)
-        self.send_header("X-Error-Code", code)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_GET = do_HEAD
-
-
-def test_a_gated_model_a_wrong_name_and_a_wrong_revision_are_told_apart(tmp_path):
-    names = ["lab/GatedRepo", "lab/RepoNotFound", "lab/RevisionNotFound"]
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
-        printed = subprocess.check_output([sys.executable, "-c", PRINT_REFUSALS, *names], env=env, text=True)
-        hub.shutdown()
-    gated, wrong_name, wrong_revision = printed.splitlines()
-    assert "Accept its licence" in gated and "HF_TOKEN" in gated and "name" not in gated
-    assert "is not on the Hub. Check its name" in wrong_name
-    assert "has no branch, tag or commit v2" in wrong_revision

@@ -14,6 +14,7 @@ from trainer.parallel.hooks import Hooks
 from trainer.parallel.node import run_node
 
 
+@pytest.mark.slow
 def test_dpo_with_a_whole_head_equals_one_process_and_keeps_its_best_step_across_a_resume(job, tmp_path):
     pairs = write_preferences(tmp_path / "pairs.jsonl", 6)
     # These prefer the other answer, so that validation only gets worse.
@@ -38,6 +39,7 @@ def test_dpo_with_a_whole_head_equals_one_process_and_keeps_its_best_step_across
         assert "Resuming from the checkpoint at step 4" in cluster.log()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_other_examples_is_set_aside_if_the_program_asks(tmp_path):
     options = {
         "run": partial(run_node, hooks=Hooks(starts_afresh=True)),

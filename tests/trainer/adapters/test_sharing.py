@@ -20,6 +20,7 @@ UNLIKE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_neox", "gemma2", "qwen3"])
 def test_each_adapter_of_a_fused_run_equals_a_stock_peft_loop_and_itself_alone(job, tiny, architecture):
     shared = [job(base_model=tiny(architecture), **own) for own in UNLIKE]

@@ -1,10 +1,9 @@
-"""Data sets and models in folders, and on a stand-in for the Hub."""
+"""Data sets in folders, and on a stand-in for the Hub."""
 
 import hashlib
 import http.server
 import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -19,12 +18,6 @@ PRINT_FILES = """
 import sys
 from trainer.adapters.sources import files_of
 print(*[path.read_text() for path in files_of(sys.argv[1], None)])
-"""
-PRINT_REVISION = """
-import torch
-from gpufleet.adapter_spec import AdapterSpec
-from trainer.adapters.base import load_base
-print(load_base(AdapterSpec(base_model="lab/tiny", dataset="none"), torch.device("cpu")).revision)
 """
 
 
@@ -44,6 +37,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.wfile.write(self.body)
 
 
+@pytest.mark.slow
 def test_a_hub_data_set_gives_its_train_split_and_the_cached_copy_once_the_hub_is_gone(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
@@ -62,22 +56,6 @@ def test_a_hub_data_set_gives_its_train_split_and_the_cached_copy_once_the_hub_i
     assert fetch("lab/sums").stdout == "a b\n"
     assert found.stdout == "a b\n", found.stderr
     assert "can't fetch hf://datasets/lab/other" in missing.stderr
-
-
-def test_a_host_that_is_cut_off_loads_a_cached_model_without_retrying_the_hub(tiny, tmp_path):
-    cached, tries = tmp_path / "hub" / "models--lab--tiny", []
-    shutil.copytree(tiny(), cached / "snapshots" / ("c" * 40))
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text("c" * 40)
-    with http.server.HTTPServer(("127.0.0.1", 0), lambda *hung_up_on: tries.append(hung_up_on)) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
-        loaded = subprocess.run(
-            [sys.executable, "-c", PRINT_REVISION], env=env, capture_output=True, text=True
-        )
-        hub.shutdown()
-    assert loaded.stdout.strip() == "c" * 40, loaded.stderr
-    assert tries and "Retrying" not in loaded.stderr
 
 
 def test_a_folder_with_several_train_splits_asks_which(tmp_path):

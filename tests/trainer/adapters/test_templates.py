@@ -74,26 +74,36 @@ def prompt_at_inference(tokenizer, row, at):
     )
 
 
-@pytest.mark.parametrize("chat", EVERYDAY)
-def test_everyday_chats_are_learned_exactly_under_every_template(chat):
-    assert len(NAMES) > 100
-    for name in NAMES:
-        print(name)
-        check(name, EVERYDAY[chat])
-
-
-@pytest.mark.parametrize("chat", WITH_TOOLS)
-def test_chats_with_tools_are_learned_exactly_or_name_their_problem(chat):
-    right = []
-    for name in NAMES:
-        print(name)
+def check_with_tools(name):
+    """Return the chats with tools that the template takes. Each other one must name its problem."""
+    taken = set()
+    for chat, row in WITH_TOOLS.items():
+        print(name, chat)
         try:
-            check(name, WITH_TOOLS[chat])
-            right.append(name)
+            check(name, row)
+            taken.add(chat)
         except Unfit as problem:
             assert "adapter.chat_template" in str(problem)
-    assert len(right) > 60
-    assert chat not in ("call", "call and answer", "two rounds") or set(TAKE_TOOLS) <= set(right)
+    return taken
+
+
+@pytest.mark.slow
+def test_everyday_chats_are_learned_exactly_under_every_template():
+    assert len(NAMES) > 100
+    # Templates are the outer loop, as transformers keeps only 128 of them compiled.
+    for name in NAMES:
+        for chat, row in EVERYDAY.items():
+            print(name, chat)
+            check(name, row)
+
+
+@pytest.mark.slow
+def test_chats_with_tools_are_learned_exactly_or_name_their_problem():
+    taken = {name: check_with_tools(name) for name in NAMES}
+    for chat in WITH_TOOLS:
+        assert sum(chat in chats for chats in taken.values()) > 60, chat
+    for name in TAKE_TOOLS:
+        assert {"call", "call and answer", "two rounds"} <= taken[name], name
 
 
 def test_arguments_and_tools_given_as_json_text_train_alike():
@@ -109,6 +119,7 @@ def test_a_template_that_wants_arguments_as_text_gets_them_encoded_once():
     assert '{"city": "Oslo"}' in sample[-1][0]
 
 
+@pytest.mark.slow
 def test_spans_agree_with_the_training_twins_wherever_both_render_the_same_text():
     """White space aside: the twins also score that after a stop token, which a model never writes."""
     compared = set()

@@ -64,6 +64,7 @@ def test_training_goes_on_from_another_adapter_of_the_same_shape(job):
     assert "that adapter has rank 16" in train(job(config=start, rank=2)).log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [{"quantize": "4bit"}, {"precision": "bf16"}])
 def test_a_base_in_fewer_bits_learns_about_as_well(job, tiny, way):
     model = tiny(hidden_size=64, head_dim=16, intermediate_size=128)
@@ -76,6 +77,7 @@ def test_the_learning_rate_warms_up_and_decays():
     assert [learning_rate(settings, step, 6) for step in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "own"),
     [
@@ -94,6 +96,7 @@ def test_the_estimate_is_close_to_what_training_allocates(job, tiny, tmp_path, a
     assert answer.adapter_mb + answer.activations_mb == pytest.approx(allocated_peak_mb(one), rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_trainer_runs_a_sweep_alone_from_a_job_file(job, tiny, tmp_path):
     job()
     adapter = {"base_model": tiny(), "dataset": "sums.jsonl", "steps": 3}

@@ -54,21 +54,23 @@ def test_sync_still_equals_one_process_after_losing_a_rank(tmp_path):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [SYNC, ASYNC], ids=named)
 def test_a_frozen_node_is_shut_out_and_is_told_so_when_it_wakes(tmp_path, options):
     with Cluster(
-        tmp_path, jobs.tally, 3, params=fault("freeze"), liveness="3s", **ELASTIC, **options
+        tmp_path, jobs.tally, 3, params=fault("freeze"), liveness="2s", **ELASTIC, **options
     ) as cluster:
         assert_went_on_without_node_2(cluster.start())
         cluster.signal_all(2, signal.SIGCONT)
         assert cluster.exit_codes(2) == [1]
-        assert cluster.last_line(2).startswith("TrainingError: This node was shut out: it was silent for 3 s")
+        assert cluster.last_line(2).startswith("TrainingError: This node was shut out: it was silent for 2 s")
 
 
+@pytest.mark.slow
 def test_a_node_that_is_cut_off_is_shut_out_and_stops_itself(tmp_path):
     needs_root("make network namespaces")
     program("ip", "iproute2")
-    options = {"params": fault("pause"), "liveness": "3s", **ELASTIC, **CADENCE}
+    options = {"params": fault("pause"), "liveness": "2s", **ELASTIC, **CADENCE}
     with Network(3) as network, Cluster(tmp_path, jobs.tally, 3, network=network, **options) as cluster:
         cluster.start()
         until((tmp_path / "struck").exists, cluster.logs)
@@ -76,9 +78,10 @@ def test_a_node_that_is_cut_off_is_shut_out_and_stops_itself(tmp_path):
         (tmp_path / "go on").touch()
         assert_went_on_without_node_2(cluster)
         assert cluster.exit_codes(2) == [1]
-        assert "host0, was silent for 3 s" in cluster.last_line(2)
+        assert "host0, was silent for 2 s" in cluster.last_line(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [SYNC, CADENCE | {"outer_optimizer": "diloco"}, ASYNC | PUSH], ids=named)
 def test_a_replacement_joins_while_the_job_runs(tmp_path, options):
     params = fault("terminate", at=3, samples=4000, dawdle_until="node 3 trains")
@@ -162,6 +165,7 @@ def test_a_checkpoint_holds_the_optimizer_outer_error_and_random_state(tmp_path)
         assert "does not fit: an epoch here has 599 samples, not 600" in other.last_line()
 
 
+@pytest.mark.slow
 def test_a_join_timeout_names_the_missing_node(tmp_path):
     with Cluster(tmp_path, jobs.classifier, 2, join_timeout="1s") as cluster:
         assert cluster.start(0).exit_codes() == [1]

@@ -91,7 +91,7 @@ def test_a_learning_rate_drop_over_thirty_percent_halves_the_anchor(lr, expected
 def test_rising_divergence_stops_growth_until_five_calm_rounds(divergences, limit, grows):
     tuning = AnchorTuning(10)
     for divergence in divergences:
-        tuning = balancer.guarded(tuning, divergence, limit)
+        tuning = balancer.with_divergence(tuning, divergence, limit)
     assert balancer.retuned(tuning, 1, 90, lr=1, max_anchor=1000).anchor == (20 if grows else 10)
 
 

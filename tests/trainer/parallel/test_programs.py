@@ -46,6 +46,7 @@ def python(folder, *arguments, **env):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", ["trainer.py", "trainer/fit.py"])
 def test_a_code_folder_with_its_own_trainer_wins_its_imports(tmp_path, own):
     (tmp_path / own).parent.mkdir(exist_ok=True)
@@ -65,6 +66,7 @@ def test_a_bad_job_file_ends_in_one_line(tmp_path):
     assert ran.returncode == 1 and ran.stderr.startswith("TrainingError: ddp.backend: policy async needs")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "leads"), [("", [True]), ("2", [False, True])])
 def test_an_own_loop_runs_alone_and_on_each_card_of_a_node(tmp_path, ranks, leads):
     (tmp_path / "trainer.py").write_text(OWN_TRAINER)
@@ -79,6 +81,7 @@ def language_example(params):
     return load_entry(f"{ROOT}/examples/ddp/code/language.py:build")(params)
 
 
+@pytest.mark.slow
 def test_the_language_example_learns(tmp_path):
     options = {"params": {"width": 16, "depth": 1, "lr": 0.02}, "policy": "cadence", "batch_size": 8}
     cluster, _ = train(tmp_path, language_example, steps=60, **options)
