@@ -39,7 +39,7 @@ class Bench:
         return path
 
     def ours(self, settings=(), **job):
-        """The seconds taken, and the job or the sweep."""
+        """Return the seconds taken, and the job or the sweep."""
         began_s = time.monotonic()
         done = self.lab.cli_json("submit", self.job_file(settings, **job), "--wait")
         return time.monotonic() - began_s, done
@@ -50,14 +50,14 @@ class Bench:
         return subprocess.Popen([*argv, out], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
 
     def peft(self, lr):
-        """The seconds taken, and the validation loss."""
+        """Return the seconds taken, and the validation loss."""
         began_s = time.monotonic()
         printed = self.start_peft(lr=lr).communicate()[0]
         return time.monotonic() - began_s, float(printed.split()[-1])
 
 
 def sweep(bench):
-    """It goes first, so that it pays for the memory estimate and for tokenising."""
+    """Time the sweep. It runs first, and so pays for the memory estimate and for tokenising."""
     bench.sweep_s, bench.full = bench.ours(sweep={"lr": RATES})
     print(f"A sweep of eight: {bench.sweep_s:.0f} s", flush=True)
 
@@ -77,7 +77,7 @@ def stock(bench):
 
 
 def peak_mb(processes, is_over):
-    """The card's used memory if there is one; else the processes' PSS, in which shared pages count once."""
+    """Return the card's used memory, or with no card the processes' PSS, which counts shared pages once."""
     peak = 0
     while not is_over():
         total = 0

@@ -42,7 +42,7 @@ def example(name: str, params: dict[str, Any]) -> dict[str, Any]:
 
 
 def _keep_freed_memory() -> None:
-    """As a card's caching allocator does. Otherwise page faults take up to a third of a step, erratically."""
+    """Keep freed memory, as a card's allocator does. Otherwise page faults take up to a third of a step."""
     trim_threshold, mmap_threshold = -1, -3
     ctypes.CDLL(None).mallopt(trim_threshold, 1024**3)
     ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 1024**2)
@@ -72,7 +72,7 @@ def ours(build: Callable[..., Any], spec: DdpSpec) -> int:
 
 
 def stock(build: Callable[..., Any], spec: DdpSpec) -> int:
-    """The loop of PyTorch's own tutorial, with every default."""
+    """Run the loop of PyTorch's own tutorial, with every default."""
     rank, size = int(os.environ["NODE_RANK"]), int(os.environ["NNODES"])
     dist.init_process_group("gloo", rank=rank, world_size=size)
     torch.manual_seed(spec.seed)
@@ -99,7 +99,7 @@ def stock(build: Callable[..., Any], spec: DdpSpec) -> int:
 
 
 def _on_own_core(run: Callable[..., int], build: Callable[..., Any], spec: DdpSpec) -> int:
-    """As on separate hosts, one rank's threads never take the other's time."""
+    """Run a rank on a core of its own, so that as on separate hosts it never takes the other's time."""
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["NODE_RANK"])]])
     return run(build, spec)
 
@@ -108,7 +108,7 @@ def _on_own_core(run: Callable[..., int], build: Callable[..., Any], spec: DdpSp
 def two_nodes(
     name: str, run: Callable[..., int], slowed_by: Path | None = None, **options: Any
 ) -> Iterator[Cluster]:
-    """`slowed_by` is a control group for the second node."""
+    """Start two nodes, the second in the control group `slowed_by`."""
     env = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", "")}
     run = partial(_on_own_core, run)
     with (

@@ -46,7 +46,7 @@ def cpu_quota() -> Iterator[Path]:
 
 
 def apart(build: Callable[..., Any], spec: DdpSpec) -> int:
-    """Both ranks train at the same time, exchanging nothing, and each prints its steps a second."""
+    """Train both ranks at once, exchanging nothing, and print each one's steps a second."""
     job = Job.from_built(build(spec.params))
     optimizer = job.make_optimizer(list(job.model.parameters()))
     dist.init_process_group("gloo", rank=int(os.environ["NODE_RANK"]), world_size=2)
@@ -69,7 +69,7 @@ def slowdown(quota: Path) -> float:
 
 
 def calibrate(quota: Path) -> None:
-    """Being throttled has a cost of its own, so a third of a core is more than three times slower."""
+    """Adjust the CPU quota to slow a rank three times. Throttling has a cost, so a third is too little."""
     file = quota / "cpu.cfs_quota_us"
     file.write_text(str(round(int(file.read_text()) * slowdown(quota) / SLOWDOWN)))
 
