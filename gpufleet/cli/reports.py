@@ -55,7 +55,7 @@ def audit(
     limit: Limit = 50,
     as_json: Json = False,
 ) -> None:
-    """For admins: show who did what."""
+    """Show who did what. For admins."""
     from gpufleet import schemas
     from gpufleet.cli import output
 

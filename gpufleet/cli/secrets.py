@@ -38,6 +38,6 @@ def set_secret(name: str, project: Project = None) -> None:
 
 @app.command()
 def delete(name: str, project: Project = None) -> None:
-    """Jobs that name it and have not started yet will fail."""
+    """Delete a secret. Jobs that name it and have not started yet will fail."""
     connect().request("DELETE", f"/secrets/{segment(name)}", params={"project": project})
     print(f"{name} is deleted.")

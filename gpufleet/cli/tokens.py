@@ -45,6 +45,6 @@ def add(
 
 @app.command()
 def revoke(token_id: Annotated[int, typer.Argument(metavar="ID")]) -> None:
-    """It stops working at once."""
+    """Revoke a token, with immediate effect."""
     connect().request("DELETE", f"/tokens/{token_id}")
     print(f"Token {token_id} is revoked.")
