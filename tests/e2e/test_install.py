@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from tests.support.programs import program
 from tests.support.tiny import save_tiny_model
 
 CHECKOUT = Path(__file__).parents[2]
+LIBRARIES = str(Path(httpx2.__file__).parents[1])
 OUR_PACKAGES = ("fleet", "scheduler", "trainer", "worker")
 
 
@@ -61,7 +61,7 @@ def test_the_base_install_is_a_client_without_django_or_torch(sources, venv):
 @pytest.mark.parametrize("source", ["wheel", "editable"])
 def test_a_jobs_own_folders_win_its_imports_and_hide_none_of_our_programs(sources, source, venv, tmp_path):
     pip(venv, "install", "--no-deps", "--no-compile", *["-e"] * (source == "editable"), sources[source])
-    (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
+    (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(LIBRARIES)
     python, code = venv / "bin" / "python", tmp_path / "code"
     for name in OUR_PACKAGES:
         (code / name).mkdir(parents=True)
@@ -82,7 +82,7 @@ def test_the_full_install_trains_an_adapter_and_serves_its_pages(sources, source
     # The libraries are borrowed from this environment, which spares a download of torch.
     packages = next(venv.glob("lib/*/site-packages"))
     pip(venv, "install", "--no-deps", sources[source])
-    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    (packages / "borrowed.pth").write_text(LIBRARIES)
     pip(venv, "install", "--no-index", "--dry-run", "gpufleet[all]")
     where = run(venv / "bin" / "python", "-c", "import fleet; print(fleet.__file__)", cwd=tmp_path)
     assert where.startswith(str(packages))
