@@ -110,8 +110,9 @@ class Stream:
         self._exit([self._rng.choice(self.snapshot.running)])
         yield "one exit", []
         yield "a submission that preempts", self._submit(request=Request(gpus=4), priority=90)
+        yield "a submission while victims stop", self._submit()
         self._exit([run for run in self.snapshot.running if run.stopping])
-        yield "its victims' exit", []
+        yield "the victims' exit", []
 
     def commit(self, planned: Plan) -> None:
         """Apply the plan, and move the clock and every user's usage on."""

@@ -1,11 +1,12 @@
 """A snapshot in the form that a pass works on, and how it is brought up to date with the next snapshot."""
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain, islice
-from typing import TypeVar
+from operator import attrgetter
 
 from .capacity import Capacity
+from .changes import ChangeTracker
 from .matching import Constraints, Matcher
 from .model import NO_FILES, Job, Node, Request, Snapshot
 from .node_arrays import NodeArrays, same_configuration
@@ -15,19 +16,16 @@ from .placement import Placer
 MIX_WINDOW = 2000
 _MOST_MATCHERS = 2048
 
-_Key = TypeVar("_Key", bound=Hashable)
-_Value = TypeVar("_Value")
-
 
 class Cluster:
     """Nodes, running jobs and the queue as arrays. A pass moves jobs from `queue` into `capacity`."""
 
     def __init__(self, snapshot: Snapshot, now: float) -> None:
-        self._running = {run.job.id: run for run in snapshot.running}
-        self._queued = {job.id: job for job in snapshot.queued}
+        self._running = ChangeTracker(snapshot.running, attrgetter("job.id"))
+        self._queued = ChangeTracker(snapshot.queued, attrgetter("id"))
         self.fleet = NodeArrays(snapshot.nodes, snapshot.settings)
-        self.capacity = Capacity(self.fleet, [self._running[key] for key in sorted(self._running)], now)
-        self.queue = Queue(self.fleet, self._queued.values())
+        self.capacity = Capacity(self.fleet, self._running.sorted(), now)
+        self.queue = Queue(self.fleet, self._queued.items.values())
         self.usage, self.quotas, self.recent = snapshot.usage, snapshot.quotas, list(snapshot.recent)
         self.placer = Placer(self.fleet, self._job_mix_requests)
         self._matchers: dict[Constraints, Matcher] = {}
@@ -48,12 +46,9 @@ class Cluster:
         nodes = self._changed_nodes(snapshot)
         if nodes is None:
             return False
-        running = {run.job.id: run for run in snapshot.running}
-        queued = {job.id: job for job in snapshot.queued}
         columns = [self.fleet.set_readings(node) for node in nodes]
-        self.capacity.update(*_differences(self._running, running), columns, now)
-        self.queue.update(*_differences(self._queued, queued))
-        self._running, self._queued = running, queued
+        self.capacity.update(*self._running.update(snapshot.running), columns, now)
+        self.queue.update(*self._queued.update(snapshot.queued))
         recent = list(snapshot.recent)
         if not recent or recent != self.recent:
             self.placer.reset_job_mix()
@@ -97,15 +92,5 @@ class Cluster:
         """Yield the recent requests; without any, those of the snapshot's jobs."""
         if self.recent:
             return iter(self.recent[-MIX_WINDOW:])
-        queued = (self._queued[job_id] for job_id in sorted(self._queued))
-        running = (self._running[job_id].job for job_id in sorted(self._running))
-        return (job.request for job in islice(chain(queued, running), MIX_WINDOW))
-
-
-def _differences(old: Mapping[_Key, _Value], new: Mapping[_Key, _Value]) -> tuple[list[_Key], list[_Value]]:
-    """Return the keys to remove and the values to add. A value that has changed is in both."""
-    differing = [key for key, value in new.items() if (was := old.get(key)) is not value and was != value]
-    removed = [key for key in differing if key in old]
-    if len(old) - len(removed) > len(new) - len(differing):
-        removed += [key for key in old if key not in new]
-    return removed, [new[key] for key in differing]
+        jobs = chain(self._queued.sorted(), (run.job for run in self._running.sorted()))
+        return (job.request for job in islice(jobs, MIX_WINDOW))

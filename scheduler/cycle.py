@@ -1,4 +1,4 @@
-"""One pass over the queue. The live planner, the forecast and the simulator all run this."""
+"""One pass over the queue, as run by the live planner, the forecast and the simulator."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,6 +20,8 @@ _MOST_RESERVED = 16
 
 
 class Started(NamedTuple):
+    """A job that a pass is about to start, with the choice that placed it."""
+
     run: Running
     choice: Choice
     room: Floats
@@ -27,13 +29,12 @@ class Started(NamedTuple):
 
 
 class Cycle:
-    """Takes jobs in queue order: start it if it fits; else preempt for it; else reserve for it."""
+    """Takes jobs in queue order, and starts each if it fits; else preempts for it; else reserves for it."""
 
     def __init__(self, cluster: Cluster, now: float) -> None:
         self.cluster, self.now = cluster, now
         self.settings = cluster.fleet.settings
-        self._ordered = cluster.queue.ordered(cluster.usage, now)
-        self.order = self._ordered.jobs
+        self.order = cluster.queue.ordered(cluster.usage, now)
         self.reservations = BackfillReservations(cluster.capacity, now)
         self.quota_usage = QuotaUsage(cluster.fleet, cluster.quotas, cluster.capacity.runs)
         self.over_quota: dict[JobId, str] = {}
@@ -42,15 +43,15 @@ class Cycle:
         self.reached = 0
         """How many jobs of `order` the pass has dealt with."""
         self.fit_checks = 0
-        """How many asks it has tried on the whole fleet, which is most of its cost."""
+        """How many sets of constraints it has tried on the whole fleet, which is most of its cost."""
         self._preemptors = 0
         self._full, self._too_large = FailedFits(), FailedFits()
         self._longest_s: dict[Constraints, float] = {}
 
     def starts(self) -> Iterator[Started]:
-        """Run the pass, yielding each job just before it is entered in the ledger."""
+        """Run the pass, yielding each job that starts just before its room is taken."""
         quotas = self.quota_usage.quotas
-        for at, job, run_s in self._ordered.walk(quotas):
+        for at, job, run_s in self.order.walk(quotas):
             self.reached = at
             constraints = self._within_quota(job) if job.project in quotas else self.cluster.constraints(job)
             if constraints is None:
@@ -64,29 +65,37 @@ class Cycle:
                 and not self._reserve(job, constraints)
                 and job.project not in quotas
             ):
-                self._ordered.skip_like(
-                    at, self._smallest_failing(job, constraints), longest_s if longest_s > 0 else -1
+                self.order.skip_like(
+                    at, self._smallest_failing(at, constraints), longest_s if longest_s > 0 else -1
                 )
         self.reached = len(self.order)
 
-    def _smallest_failing(self, job: Job, constraints: Constraints) -> Request:
-        """A job that lacks cards, and may not preempt or reserve, would fail with no CPUs or RAM at all."""
-        if self.reservations.exhausted and job.priority <= self._preemptor.lowest:
-            cards = self.cluster.matcher(constraints).fitting_cards(self.cluster.capacity.room).sum(axis=0)
-            if (cards >= job.request.gpus).sum() < job.request.nodes:
-                return replace(job.request, cpus=0, ram_mb=0)
-        return job.request
+    def _smallest_failing(self, at: int, constraints: Constraints) -> Request:
+        """Return a request, no larger than the one that failed at `at`, that would fail for any later job.
+
+        Where cards or CPUs alone rule out starting, preempting and reserving, the result asks for no RAM.
+        """
+        matcher, reservations = self.cluster.matcher(constraints), self.reservations
+        room = self._preemptor.most_room(int(self.order.top_priority[at]))
+        most_cpu = matcher.most_cpu(room, matcher.eligible)
+        if not reservations.exhausted and len(self.reserved) < _MOST_RESERVED:
+            among = matcher.eligible & reservations.reservable
+            most_cpu = max(most_cpu, matcher.most_cpu(self.cluster.capacity.empty, among))
+        if most_cpu >= matcher.cpu:
+            return constraints.request
+        return replace(constraints.request, cpus=max(most_cpu + 1, 0) / 1000, ram_mb=0)
 
     def _within_quota(self, job: Job) -> Constraints | None:
+        """Return the job's constraints under its quota, or record the refusal and return None."""
         if refusal := self.quota_usage.refusal(job, ageing_periods(job, self.now, self.settings) > 0):
             self.over_quota[job.id] = refusal
             return None
         return self.cluster.constraints(job, self.quota_usage.most_part(job))
 
     def _backfill_s(self, constraints: Constraints) -> float:
-        """How long a job may run and still find room: no more than 0 if there is none.
+        """Return how long a job may run and still find room: 0 or less if there is none.
 
-        Room only shrinks during a pass, so what an ask found earlier bounds what it can find now.
+        Room only shrinks during a pass, so an earlier answer for the same constraints is an upper bound.
         """
         if self._full.covers(constraints):
             return 0.0
@@ -122,6 +131,7 @@ class Cycle:
         return Preemptor(self.cluster.capacity, self.reservations, self.now)
 
     def _preempt(self, job: Job, constraints: Constraints) -> bool:
+        """Plan a preemption for the job, and return whether there is one."""
         preemptor = self._preemptor
         if job.priority <= preemptor.lowest or self._preemptors >= _MOST_PREEMPTORS:
             return False
@@ -136,6 +146,7 @@ class Cycle:
         return True
 
     def _reserve(self, job: Job, constraints: Constraints) -> bool:
+        """Reserve nodes for the job, and return whether it got any."""
         if (
             self.reservations.exhausted
             or len(self.reserved) >= _MOST_RESERVED

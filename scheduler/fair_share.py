@@ -1,4 +1,4 @@
-"""What each user has had of the fleet lately, for fair share."""
+"""Each user's recent use of the fleet, for fair share."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,13 +12,13 @@ _HALF_LIFE_S = Settings().half_life_s
 def accrue_usage(
     usage: float, elapsed_s: float, cards: float = 0, half_life_s: float = _HALF_LIFE_S
 ) -> float:
-    """A user's usage `elapsed_s` later, having held `cards` all the while (see `cards_held`)."""
+    """Return a user's usage `elapsed_s` later, if they held `cards` all the while (see `cards_held`)."""
     kept = math.pow(0.5, max(elapsed_s, 0) / half_life_s)
     return usage * kept + cards * half_life_s / math.log(2) * (1 - kept)
 
 
 def cards_held(request: Request, card_mb: float = 24 * 1024) -> float:
-    """What a request weighs in fair share. A share counts as its part of `card_mb`; 16 CPUs as one card."""
+    """Return a request's weight in cards. A share counts as its part of `card_mb`; 16 CPUs as one card."""
     if not request.gpus:
         return request.nodes * request.cpus / _CPUS_PER_CARD
     if request.vram_mb and not request.exclusive and request.vram_mb < card_mb:
@@ -27,7 +27,7 @@ def cards_held(request: Request, card_mb: float = 24 * 1024) -> float:
 
 
 class UsageMeter:
-    """Fair-share usage as jobs start and stop, for playing time forward."""
+    """Tracks fair-share usage as jobs start and stop in simulated time."""
 
     def __init__(self, usage: Mapping[str, float], now: float, half_life_s: float) -> None:
         self._half_life_s = half_life_s

@@ -26,31 +26,31 @@ _BEST = "the largest request that fits is"
 
 
 def check_fit(request: Request, nodes: Iterable[Node]) -> Misfit | None:
-    """None if these nodes could run the request once empty and in service; else what is at fault."""
+    """Return why these nodes could never run the request, even empty and in service; None if they could."""
     return misfit_on(NodeArrays(nodes, Settings()), request)
 
 
 def largest_vram_mb(request: Request, nodes: Iterable[Node]) -> int | None:
-    """The most `vram_mb` with which the request could ever run; None if no size would do."""
+    """Return the most `vram_mb` with which the request could ever run; None if no size would do."""
     fleet = NodeArrays(nodes, Settings())
     return largest(_vram_sizes(fleet), lambda mb: _can_ever_fit(fleet, replace(request, vram_mb=mb)))
 
 
 def largest_ram_mb(request: Request, nodes: Iterable[Node]) -> int | None:
-    """The most `ram_mb` with which the request could ever run; None if no size would do."""
+    """Return the most `ram_mb` with which the request could ever run; None if no size would do."""
     fleet = NodeArrays(nodes, Settings())
     return largest(range(1, int(UNLIMITED)), lambda mb: _can_ever_fit(fleet, replace(request, ram_mb=mb)))
 
 
 def largest(values: Sequence[int], works: Callable[[int], bool]) -> int | None:
-    """The last of rising `values` that works, given that none works after one that fails."""
+    """Find the last of rising `values` that works, given that none works after one that fails."""
     if not values or not works(values[0]):
         return None
     return values[bisect_left(values, True, lo=1, key=lambda value: not works(value)) - 1]
 
 
 def misfit_on(fleet: NodeArrays, request: Request) -> Misfit | None:
-    """Adds the request's fields one at a time, and blames the first that leaves no node."""
+    """Return the first field of the request that rules out every node; None if the request can fit."""
     if _can_ever_fit(fleet, request):
         return None
     if not fleet.nodes:

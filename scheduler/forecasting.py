@@ -1,4 +1,4 @@
-"""When and where jobs will run: the real planner, played forward on estimated run times."""
+"""Forecasts of when and where jobs will run, from rollouts of the planner on estimated run times."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -26,15 +26,15 @@ def forecast(
     work: int = 400_000,
     only: Collection[JobId] | None = None,
 ) -> dict[JobId, Eta]:
-    """An `Eta` for every running and queued job (or just for `only`, which can end the play early).
+    """Return an `Eta` for every running and queued job, or just for `only`, which can be quicker.
 
-    One play with every job at its p50 gives the p50s and the places, so they form a timeline without
-    overlaps. `plays` more, with run times drawn from the estimates, give the p90s. `work` bounds the first
-    play (about four seconds per million), and the others together; jobs that a play does not reach are
-    extrapolated. Later submissions are not foreseen. The draws are seeded, so the result is repeatable.
+    One rollout with every job at its p50 gives the p50s and the places, so they form a timeline without
+    overlaps. `plays` more rollouts, with sampled run times, give the p90s. `work` bounds the first rollout
+    (about four seconds per million), and the others together; jobs that a rollout does not reach are
+    extrapolated. Later submissions are not foreseen. The samples are seeded, so the result is repeatable.
     """
     cluster = Cluster(snapshot, now)
-    ready = cluster.queue.ordered(cluster.usage, now).jobs
+    ready = list(cluster.queue.ordered(cluster.usage, now))
     held = sorted((job for job in snapshot.queued if job.held), key=lambda job: job.id)
     jobs = [run.job for run in cluster.capacity.runs.values()] + ready + held
     wanted = {job.id for job in jobs} if only is None else set(only)
@@ -52,7 +52,7 @@ def forecast(
 
 
 def preview(snapshot: Snapshot, job: Job, now: float, *, plays: int = 3, work: int = 40_000) -> Preview:
-    """What would happen if `job` joined the queue. Give it an unused id, and `submitted_s=now`."""
+    """Say what would happen if `job` joined the queue. Give it an unused id, and `submitted_s=now`."""
     settings = replace(snapshot.settings, max_starts=len(snapshot.queued) + 1)
     snapshot = replace(snapshot, queued=(*snapshot.queued, job), settings=settings)
     planned = plan(snapshot, now, explain=[job.id])
@@ -67,7 +67,7 @@ def preview(snapshot: Snapshot, job: Job, now: float, *, plays: int = 3, work: i
 
 
 def _samples(jobs: int, plays: int) -> Iterator[list[float]]:
-    """Each job's luck in each play: 0 (its p50) in the first, then shuffled steps from -1 to 1 (its p90)."""
+    """Yield each rollout's samples: all 0 (the p50) first, then shuffled steps from -1 to 1 (the p90)."""
     yield [0.0] * jobs
     if plays > 0:
         levels = np.array([NormalDist().inv_cdf(level) for level in np.linspace(0.9, 0.1, plays).tolist()])
@@ -77,6 +77,7 @@ def _samples(jobs: int, plays: int) -> Iterator[list[float]]:
 
 
 def _eta(job: Job, run: Running | None, results: list[dict[JobId, SimulatedRun]], now: float) -> Eta:
+    """Combine a job's runs in the rollouts, of which the first is at the p50s, into its forecast."""
     median = results[0].get(job.id)
     if median is None:
         return Eta(

@@ -45,7 +45,7 @@ class JobMix:
         self._weight /= self._weight.sum()
 
     def useful_cards(self, room: Floats, at: Ints) -> Floats:
-        """For each column of `room`, the free cards that a job drawn from the mix could use there."""
+        """Return, for each column of `room`, the free cards that a job drawn from the mix could use."""
         fleet = self.fleet
         kind, free_mb, idle = fleet.kind[:, at], room[fleet.free], room[fleet.vacancy] >= 0
         fitting = (free_mb >= self._share_mb[:, kind]) | (idle & self._may_go_whole[:, kind])
@@ -58,4 +58,5 @@ class JobMix:
 
 
 def _card_shape(request: Request) -> Request:
+    """Reduce a request to the fields that decide which cards suit it."""
     return replace(request, nodes=1, gpus=min(request.gpus, 2), cpus=0, ram_mb=0, labels={}, files=NO_FILES)

@@ -1,4 +1,4 @@
-"""Card names, speeds and sizes."""
+"""GPU types: their names, speeds and memory sizes."""
 
 import math
 import re
@@ -38,7 +38,7 @@ _HIDDEN_SHARE = 0.08
 
 @lru_cache(maxsize=4096)
 def canonical_type(name: str) -> str:
-    """The short form of a card's name: "NVIDIA GeForce RTX 4090" gives "rtx-4090"."""
+    """Shorten a card's name: "NVIDIA GeForce RTX 4090" gives "rtx-4090"."""
     text = re.sub(r"\b(rtx|gtx)(?=a?\d)", r"\1 ", name.lower().replace("_", " "))
     text = re.sub(r"(?<=\d)(ti|super)\b", r" \1", text)
     text = re.sub(r"\b([a-z]\d+)m(\d\d)\b", r"\1 \2gb", text)
@@ -48,6 +48,7 @@ def canonical_type(name: str) -> str:
 
 @lru_cache(maxsize=16384)
 def _names(wanted: str, card_type: str) -> bool:
+    """Return whether every word of `wanted` is in the card's type."""
     words = set(canonical_type(card_type).split("-"))
     if words & {"orin", "xavier", "thor", "tegra"}:
         words.add("jetson")
@@ -55,7 +56,7 @@ def _names(wanted: str, card_type: str) -> bool:
 
 
 def type_matches(card_type: str, gpu_types: tuple[str, ...] | list[str]) -> bool:
-    """Whether the card has every word of one of `gpu_types`, so that a10 is not an a100. None named: True."""
+    """Return whether `gpu_types` is empty or the card has every word of one: a10 is not an a100."""
     return not gpu_types or any(_names(wanted, card_type) for wanted in gpu_types)
 
 
@@ -66,7 +67,7 @@ def is_mig(card_type: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def table_speed(card_type: str) -> float:
-    """Speed against an RTX 4090, 0.5 for an unknown card. A MIG slice gets its share of the parent."""
+    """Look up the speed relative to an RTX 4090: 0.5 if unknown, and its share for a MIG slice."""
     known = [model for model in _SPEEDS if _names(model, card_type)]
     model = max(known, key=lambda name: name.count("-"), default=None)
     speed = _SPEEDS[model] if model else UNKNOWN_SPEED
@@ -78,14 +79,14 @@ def table_speed(card_type: str) -> float:
 
 
 def default_usable_mb(total_mb: int | None, unified: bool = False) -> int | None:
-    """What shares may add up to: 85% of a discrete card, 60% of unified memory."""
+    """Return what shares may add up to: 85% of a discrete card, 60% of unified memory."""
     if total_mb is None:
         return None
     return int(total_mb * (UNIFIED_SHARE if unified else DISCRETE_SHARE))
 
 
 def nominal_mb(total_mb: int) -> int:
-    """The size a card is sold as: 24 GiB for one that reports 24,564 or 23,028 MiB."""
+    """Return the size that a card is sold as: 24 GiB for one that reports 24,564 or 23,028 MiB."""
     for size in _SOLD_SIZES_GIB:
         if size * 1024 * (1 - _HIDDEN_SHARE) <= total_mb <= size * 1024:
             return size * 1024

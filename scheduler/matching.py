@@ -1,4 +1,4 @@
-"""A request translated for one fleet, and the one test of whether it fits."""
+"""Matching a job's constraints against the nodes and cards: the one test of whether a job fits."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from .node_arrays import (
 
 
 class Constraints(NamedTuple):
-    """Everything about a job that decides where it may run. Jobs with equal asks share all work."""
+    """Everything about a job that decides where it may run. Jobs with equal constraints share work."""
 
     request: Request
     user: str | None = None
@@ -34,12 +34,14 @@ class Constraints(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """The nodes where one node's part of a request fits, and the cards that could hold it."""
+
     nodes: Flags
     cards: Flags
 
 
 def card_fit(request: Request, kind: CardKind) -> tuple[float, bool]:
-    """The MiB that a share of such a card takes (infinite if it can't have one); whether it may go whole."""
+    """Return the MiB of a share of such a card (infinite if it can't have one), and if it may go whole."""
     # A process sees one MIG slice at most, so slices are of no use to a job that wants several cards.
     if (
         not kind.type
@@ -65,7 +67,7 @@ def part_of_card(share_mb: float, kind: CardKind) -> float:
 
 
 class Matcher:
-    """An ask against a fleet's cards and nodes."""
+    """Tests one set of constraints against all of a fleet's nodes and cards at once."""
 
     def __init__(self, fleet: NodeArrays, constraints: Constraints) -> None:
         self.fleet, self.constraints, self.request = fleet, constraints, constraints.request
@@ -90,23 +92,23 @@ class Matcher:
 
     @cached_property
     def suitable(self) -> Flags:
-        """The cards that would do if they were empty."""
+        """Return the cards that would do if they were empty."""
         return np.asarray(self.may_go_whole | (self.share_mb < np.inf))
 
     @cached_property
     def slowest(self) -> Floats:
-        """The speed of each node's slowest suitable card."""
+        """Return the speed of each node's slowest suitable card."""
         return np.asarray(np.where(self.suitable, self.fleet.speed, self.fleet.top_speed).min(axis=0))
 
     @cached_property
     def wanted(self) -> Flags:
-        """The nodes that the request's own pin and labels allow."""
+        """Return the nodes that the request's own pin and labels allow."""
         wanted = self.fleet.labelled(self.request.labels)
         return wanted if self.request.node is None else wanted & self.fleet.named([self.request.node])
 
     @cached_property
     def eligible(self) -> Flags:
-        """The nodes that may take it now, room aside."""
+        """Return the nodes that may take the job now, room aside."""
         eligible: Flags = self.wanted & self.fleet.up & self.fleet.open_to(self.constraints.user)
         if self.request.files.disk_mb or self.request.files.model_mb:
             eligible = eligible & self.has_disk
@@ -127,8 +129,13 @@ class Matcher:
             cards |= room[fleet.free] >= self.share_mb[:, at]
         return cards
 
+    def most_cpu(self, room: Floats, among: Flags) -> float:
+        """Return the most CPU thousandths that enough of these nodes have beside the cards; -1 if too few."""
+        free = room[CPU, among & (self.fitting_cards(room).sum(axis=0) >= self.gpus)]
+        return float(np.sort(free)[-self.request.nodes]) if len(free) >= self.request.nodes else -1.0
+
     def fit(self, room: Floats, at: Columns = EVERY_NODE, among: Flags | None = None) -> Fit:
-        """Which columns of `room`, standing for the nodes `at`, hold one node's part of the request."""
+        """Find the columns of `room`, standing for the nodes `at`, that hold one node's part of the job."""
         fleet, ram_mb = self.fleet, self.request.ram_mb
         nodes = (self.eligible if among is None else among)[at] & (room[CPU] >= self.cpu) & (room[SLOTS] >= 1)
         nodes &= room[RAM] >= ram_mb
@@ -141,11 +148,11 @@ class Matcher:
         return Fit(nodes & (cards.sum(axis=0) >= self.gpus), cards)
 
     def fits(self, room: Floats, among: Flags | None = None) -> bool:
-        """Whether all of the request, on all its nodes, fits."""
+        """Return whether all of the request, on all its nodes, fits."""
         return bool(np.count_nonzero(self.fit(room, among=among).nodes) >= self.request.nodes)
 
     def charge(self, room: Floats, at: Ints, picked: Flags) -> Floats:
-        """What it takes from each column of `room` if it gets the `picked` cards there."""
+        """Return what the job takes from each column of `room` if it gets the `picked` cards there."""
         fleet = self.fleet
         share_mb, usable_mb = self.share_mb[:, at], fleet.usable[:, at]
         charge = np.empty_like(room)
@@ -158,6 +165,7 @@ class Matcher:
         return charge
 
     def allocation(self, column: int, charge: Floats) -> Allocation:
+        """Convert a charge on one node to an `Allocation`."""
         fleet = self.fleet
         taken = zip(
             fleet.cards[column], charge[fleet.free].tolist(), fleet.usable[:, column].tolist(), strict=False
@@ -169,12 +177,13 @@ class Matcher:
 
 
 class FailedFits:
-    """Asks that did not fit a room that only shrinks. Any ask that is no smaller fails without a try."""
+    """Constraints that did not fit a room that only shrinks, so that no larger ones need be tried."""
 
     def __init__(self) -> None:
         self._smallest: dict[object, list[tuple[float, float, int, int]]] = {}
 
     def covers(self, constraints: Constraints) -> bool:
+        """Return whether these constraints are at least as large as some that failed."""
         vram, cpus, ram_mb, nodes = sizes_of(constraints.request)
         known = self._smallest.get(family_of(*constraints), ())
         return any(a <= vram and b <= cpus and c <= ram_mb and d <= nodes for a, b, c, d in known)
@@ -191,7 +200,7 @@ def sizes_of(request: Request) -> tuple[float, float, int, int]:
 
 
 def family_of(request: Request, user: str | None, avoid: frozenset[str], most_part: float = 1.0) -> object:
-    """All of an ask but its sizes. Within a family, a larger ask fits only where a smaller one does."""
+    """Return constraints without their sizes. In one family, a larger job fits only if a smaller does."""
     return (
         request.vram_mb is None, request.gpu_fraction is None, request.exclusive, request.gpus,
         request.gpu_types, frozenset(request.labels.items()) if request.labels else None, request.node,

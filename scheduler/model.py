@@ -1,4 +1,4 @@
-"""What the planner is told. Sizes are in MiB; times are seconds on the caller's one clock."""
+"""The planner's inputs. Sizes are in MiB; times are seconds on the caller's one clock."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -184,7 +184,7 @@ class Quota:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """The planner's knobs; docs/scheduling.md explains each."""
+    """The planner's settings; docs/scheduling.md explains each."""
 
     policy: str = "balanced"
     """One of `POLICIES`."""

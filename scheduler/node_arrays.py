@@ -34,7 +34,7 @@ _card_configuration = attrgetter(*(field.name for field in fields(Card) if field
 
 
 class CardKind(NamedTuple):
-    """Cards of one kind are interchangeable."""
+    """The traits that make cards interchangeable."""
 
     type: str
     total_mb: int | None
@@ -76,7 +76,7 @@ class NodeArrays:
         self._open: dict[str | None, Flags] = {}
 
     def position(self, column: int, index: int) -> int | None:
-        """Where the card with this index sits on its node; None if it has gone from the inventory."""
+        """Return the position on its node of the card with this index; None if the card has gone."""
         cards = self.cards[column]
         if 0 <= index < len(cards) and cards[index].index == index:
             return index
@@ -89,7 +89,7 @@ class NodeArrays:
         return self._labelled[wanted]
 
     def open_to(self, user: str | None) -> Flags:
-        """The nodes that take this user's jobs; None stands for an admin."""
+        """Return the nodes that take this user's jobs; None stands for an admin."""
         if user not in self._open:
             takes = [user is None or node.open_to is None or user in node.open_to for node in self.nodes]
             self._open[user] = np.array(takes, dtype=bool)
@@ -115,7 +115,7 @@ class NodeArrays:
         return flags
 
     def free_parts(self, room: Floats, at: Columns = EVERY_NODE) -> Floats:
-        """How much of each card is free, from 0 to 1."""
+        """Return how much of each card is free, from 0 to 1."""
         idle = np.where(room[self.vacancy] >= 0, 1.0, 0.0)
         return np.asarray(np.maximum(room[self.free] / self._at_least_one_mb[:, at], idle))
 
@@ -137,6 +137,7 @@ class NodeArrays:
         return room
 
     def _beside_foreign(self, card: Card, usable_mb: float) -> tuple[float, int]:
+        """Return the free MiB and the vacancy of a card that other processes use."""
         if card.unified and card.total_mb:
             # The share that is held back exists for the system's own use, so that use comes out of it first.
             free_mb = min(usable_mb, card.total_mb - card.foreign_mb)
@@ -191,5 +192,5 @@ def _kind_of(card: Card) -> CardKind:
 
 
 def _ram_pool_mb(node: Node) -> float:
-    """A declared node may give no RAM, but a unified card's memory is the node's RAM."""
+    """Return the RAM of a node that declares none: its unified card's memory, or else no limit."""
     return max((card.total_mb for card in node.cards if card.unified and card.total_mb), default=UNLIMITED)

@@ -25,11 +25,12 @@ _id_of = attrgetter("id")
 
 
 def ready_s(job: Job) -> float:
+    """Return when the job last became ready to start."""
     return job.submitted_s if job.queued_s is None else job.queued_s
 
 
 def ageing_periods(job: Job, now: float, settings: Settings) -> int:
-    """How many whole ageing periods the job has waited. From the first on, it is *overdue*."""
+    """Count the whole ageing periods that the job has waited. From the first on, it is *overdue*."""
     return int(max(now - ready_s(job), 0) // settings.ageing_s)
 
 
@@ -38,36 +39,59 @@ def aged_priority(job: Job, now: float, settings: Settings) -> int:
 
 
 def card_seconds(job: Job) -> float:
-    """The work that the job is expected to be."""
+    """Return the job's expected work: its weight in cards times its run time."""
     run_s = job.estimate.p50_s if job.estimate else job.time_limit_s or UNKNOWN_RUN_S
     return cards_held(job.request) * run_s
 
 
 class OrderedQueue:
-    """The ready jobs in order. Most of a long queue is no easier to start than a job that has just failed
-    to, and a pass skips those unseen.
+    """The jobs that are not held, in the order of one pass.
+
+    Most of a long queue is no easier to start than a job that has just failed to, and the pass skips those.
     """
 
-    def __init__(self, jobs: list[Job], table: Floats) -> None:
-        self.jobs, self._table = jobs, table
-        self._may_skip = np.ones(len(jobs), dtype=bool)
-        self._skipped = np.zeros(len(jobs) + 1, dtype=bool)
+    def __init__(self, ready: list[Job], table: Floats, order: Ints) -> None:
+        self._ready, self._order, self._table = ready, order, table.take(order, axis=1)
+        self._may_skip = np.ones(len(order), dtype=bool)
+        self._skipped = np.zeros(len(order) + 1, dtype=bool)
+        self._families: dict[float, tuple[Ints, Floats]] = {}
+        self.top_priority = np.maximum.accumulate(self._table[_PRIORITY, ::-1])[::-1].astype(np.intp)
+        """For each place, the highest priority from there on, ageing aside."""
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[Job]:
+        return (self._ready[at] for at in self._order.tolist())
+
+    def find(self, job_ids: Iterable[JobId]) -> list[tuple[int, Job]]:
+        """Return these jobs with their places, in order. `Queue.add` must not have been used."""
+        wanted = np.zeros(len(self), dtype=bool)
+        wanted[[bisect_left(self._ready, job_id, key=_id_of) for job_id in job_ids]] = True
+        return [(at, self._ready[self._order[at]]) for at in np.flatnonzero(wanted[self._order]).tolist()]
 
     def walk(self, projects: Collection[str]) -> Iterator[tuple[int, Job, float]]:
-        """Each job's place, and its `longest_run_s` on the fastest card. No job of `projects` is skipped."""
+        """Yield each job that is not skipped, with its place and its `longest_run_s` on the fastest card.
+
+        No job of `projects` is skipped.
+        """
         if projects:
-            self._may_skip[:] = [job.project not in projects for job in self.jobs]
+            self._may_skip = np.array([job.project not in projects for job in self._ready], bool)[self._order]
         at = 0
-        while (at := at + int(self._skipped[at:].argmin())) < len(self.jobs):
-            yield at, self.jobs[at], float(self._table[_LONGEST, at])
+        while (at := at + int(self._skipped[at:].argmin())) < len(self):
+            yield at, self._ready[self._order[at]], float(self._table[_LONGEST, at])
             at += 1
 
     def skip_like(self, at: int, least: Request, longest_s: float) -> None:
         """Skip this job's family from size `least` up, if of no higher priority and over `longest_s` long."""
-        table = self._table
-        like = (table[_FAMILY] == table[_FAMILY, at]) & (table[_PRIORITY] <= table[_PRIORITY, at])
-        like &= (table[_FIRST_SIZE:] >= np.array(sizes_of(least))[:, None]).all(axis=0) & self._may_skip
-        self._skipped[:-1] |= like & (table[_LONGEST] > longest_s)
+        family = self._table[_FAMILY, at]
+        if family not in self._families:
+            places = np.flatnonzero((self._table[_FAMILY] == family) & self._may_skip)
+            self._families[family] = (places, self._table.take(places, axis=1))
+        places, table = self._families[family]
+        like = (table[_PRIORITY] <= self._table[_PRIORITY, at]) & (table[_LONGEST] > longest_s)
+        like &= (table[_FIRST_SIZE:] >= np.array(sizes_of(least))[:, None]).all(axis=0)
+        self._skipped[places[like]] = True
 
 
 class Queue:
@@ -115,7 +139,7 @@ class Queue:
         return {job.user for job in self.jobs.values()}
 
     def ordered(self, usage: Mapping[str, float], now: float) -> OrderedQueue:
-        """Highest aged priority first; among equals, the longest wait less the user's handicap.
+        """Sort by aged priority, highest first, and then by the wait less the user's handicap.
 
         The handicap grows with the user's past usage and with the work that they have queued up to and
         including this job. So users take turns, each user's jobs keep their order, and short work goes
@@ -126,7 +150,9 @@ class Queue:
         cards = max(self._fleet.card_count, 1)
         # Users are numbered by name here, since the rounding of the running totals depends on their order.
         names = sorted(self._user_numbers)
-        by_name = np.argsort([self._user_numbers[name] for name in names])
+        by_name = np.argsort([self._user_numbers[name] for name in names]).astype(
+            np.min_scalar_type(len(names))
+        )
         users = by_name[table[_USER].astype(np.intp)]
         past = np.array([usage.get(name, 0.0) for name in names])[users]
         served = np.minimum(past / (cards * settings.half_life_s / np.log(2)), 1)
@@ -136,8 +162,7 @@ class Queue:
         load = past + _running_totals(table[_WORK], users, np.lexsort((table[_SUBMITTED], rank, users)))
         handicap_s = settings.fair_share_s * np.log2(1 + load / (cards * _SMALL_LOAD_S))
         order = np.lexsort((handicap_s.round(3) - (now - table[_SUBMITTED]) * wait_weight, rank))
-        jobs = [self._ready[at] for at in order.tolist()]
-        return OrderedQueue(jobs, table.take(order, axis=1))
+        return OrderedQueue(self._ready, table, order)
 
     def _reset(self, jobs: Iterable[Job]) -> None:
         """Build the table from these jobs, forgetting the families and users of jobs that have left."""
@@ -182,7 +207,7 @@ class Queue:
 
 
 def _running_totals(work: Floats, users: Ints, order: Ints) -> Floats:
-    """Each job's work plus that of its user's jobs before it. `order` keeps each user's jobs together."""
+    """Add up each job's work and that of its user's earlier jobs. `order` groups the jobs by user."""
     sums = np.concatenate([[0], work[order].cumsum()])
     totals = np.empty(len(work))
     totals[order] = sums[1:] - sums[users[order].searchsorted(users[order])]

@@ -40,7 +40,7 @@ class Choice(NamedTuple):
 
 
 class Placer:
-    """Applies the policy. `requests` gives the job mix, and is called only if the policy needs it."""
+    """Places requests by the policy. `requests` gives the job mix, and is called only if needed."""
 
     def __init__(self, fleet: NodeArrays, requests: Callable[[], Iterable[Request]]) -> None:
         if fleet.settings.policy not in POLICIES:
@@ -60,6 +60,7 @@ class Placer:
         self._mix = None
 
     def choose(self, matcher: Matcher, room: Floats, among: Flags | None = None) -> Choice | None:
+        """Choose the best nodes and cards in `room`; None if the request does not fit."""
         fit = matcher.fit(room, among=among)
         at = np.flatnonzero(fit.nodes)
         wanted = matcher.request.nodes
@@ -80,11 +81,12 @@ class Placer:
         return self._mix
 
     def _fill(self, room: Floats) -> float:
+        """Return the share of the cards in service that is taken."""
         free = self.fleet.free_parts(room)[self._in_service]
         return 1 - float(free.sum()) / max(len(free), 1)
 
     def _without_duplicates(self, room: Floats, at: Ints, matcher: Matcher) -> Ints:
-        """The first `keep` of each set of nodes with the same cards and room: the rest score alike."""
+        """Keep only as many nodes with the same cards and room as the job needs: the rest score alike."""
         state = ((room * self._row_weights[:, None]).sum(axis=0) + self._hardware_key)[at]
         keep = matcher.request.nodes
         if matcher.request.files.model:
@@ -96,6 +98,7 @@ class Placer:
         return np.sort(at[order[kept]])
 
     def _options(self, matcher: Matcher, room: Floats, fit: Fit, at: Ints) -> Options:
+        """List the ways to place one node's part: each card for a one-card job, else each node."""
         fleet, cards = self.fleet, fit.cards[:, at]
         if matcher.gpus == 1 and matcher.request.nodes == 1:
             if len(at) > _FEW_NODES:
@@ -110,9 +113,9 @@ class Placer:
 
 
 def pick_cards(matcher: Matcher, room: Floats, at: Ints, cards: Flags) -> Flags:
-    """For each column, the fullest of the fitting cards that are fastest together.
+    """Pick, for each column, the fullest of the fitting cards that are fastest together.
 
-    A job runs at the pace of its slowest card, so faster cards than that one are taken last.
+    A job runs at the speed of its slowest card, so faster cards than that one are taken last.
     """
     if not matcher.gpus:
         return cards
@@ -124,7 +127,7 @@ def pick_cards(matcher: Matcher, room: Floats, at: Ints, cards: Flags) -> Flags:
 
 
 def _best_gang(options: Options, score: Floats, wanted: int) -> Ints:
-    """The best nodes among those with like cards; if no such set is large enough, the fastest ones."""
+    """Pick the best nodes among those with like cards; if no such set is large enough, the fastest."""
     order = np.argsort(-score, kind="stable")
     speed = options.speed[order]
     alike = [order[speed == slowest][:wanted] for slowest in sorted(set(speed.tolist()), reverse=True)]

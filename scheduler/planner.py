@@ -1,4 +1,4 @@
-"""A snapshot goes in, and a plan comes out."""
+"""The entry points that turn a snapshot into a plan."""
 
 from collections.abc import Collection
 from operator import attrgetter
@@ -74,10 +74,7 @@ def _waits(cycle: Cycle, explain: Collection[JobId] | None) -> tuple[Wait, ...]:
     if not wanted:
         return ()
     explainer = WaitExplainer(cycle, cycle.settings.max_explained if explain is None else len(wanted))
-    waits = [
-        explainer.explain(job, reached=at < cycle.reached)
-        for at, job in enumerate(cycle.order)
-        if job.id in wanted
-    ]
+    ready = cycle.order.find(job_id for job_id in wanted if not queue[job_id].held)
+    waits = [explainer.explain(job, reached=at < cycle.reached) for at, job in ready]
     held = sorted((queue[job_id] for job_id in wanted if queue[job_id].held), key=attrgetter("id"))
     return (*waits, *map(explainer.explain, held))

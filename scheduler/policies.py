@@ -1,4 +1,4 @@
-"""How the places where a job fits are scored. Each policy returns its factors, "score" among them."""
+"""Placement policies, which score the places where a job fits. Each returns its factors and "score"."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _SLOW_WHEN_EMPTY = 4.0
 _CROWDED = 0.75
 _FAR_SLOWER = 0.02
 _TIGHTNESS = 0.003
-# Sparing a download outweighs a card that is a tenth faster, and most differences in fragments.
+# Sparing a download outweighs a card that is a tenth faster, and most differences in fragmentation.
 _HAS_MODEL = 0.6
 
 
@@ -36,7 +36,7 @@ Policy = Callable[[Matcher, Options, Callable[[], JobMix], float], Factors]
 
 
 def balanced(matcher: Matcher, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
-    """The fastest card while the fleet has room; as it fills, the spot that strands the least."""
+    """Prefer the fastest card while the fleet has room, and the least fragmentation as it fills."""
     at, after = options.at, options.room - options.charge
     useful = mix().useful_cards(np.concatenate([options.room, after], axis=1), np.concatenate([at, at]))
     lost = useful[: len(at)] - useful[len(at) :]
@@ -59,7 +59,7 @@ def balanced(matcher: Matcher, options: Options, mix: Callable[[], JobMix], fill
 
 
 def speed(matcher: Matcher, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
-    """(free / request) x speed / (1 + jobs there), on the picked cards, or on the node's CPUs without any."""
+    """Score (free / request) x speed / (1 + jobs there), on the picked cards or else the node's CPUs."""
     fleet, room, picked = matcher.fleet, options.room, options.picked
     if matcher.gpus:
         taken_mb = np.maximum(options.charge[fleet.free], 1)
@@ -74,7 +74,7 @@ def speed(matcher: Matcher, options: Options, mix: Callable[[], JobMix], fill: f
 
 
 def best_fit(matcher: Matcher, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
-    """The node left with the least, cards and CPUs counting alike; on it, the fullest card."""
+    """Prefer the node left with the least, cards and CPUs counting alike; on it, the fullest card."""
     fleet, after = matcher.fleet, options.room - options.charge
     cards = fleet.free_parts(after, options.at)
     left, cpus_left = cards.sum(axis=0), np.minimum(after[CPU], 1024_000) / 1000
@@ -84,7 +84,7 @@ def best_fit(matcher: Matcher, options: Options, mix: Callable[[], JobMix], fill
 
 
 def first_fit(matcher: Matcher, options: Options, mix: Callable[[], JobMix], fill: float) -> Factors:
-    """The first node by name; on it, the fullest card."""
+    """Prefer the first node by name; on it, the fullest card."""
     cards = matcher.fleet.free_parts(options.room - options.charge, options.at)
     place = options.at.astype(float)
     return {"score": -place - 0.001 * (cards * options.picked).sum(axis=0), "place_by_name": place + 1}

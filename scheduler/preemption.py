@@ -24,7 +24,7 @@ class PreemptionPlan(NamedTuple):
 
 
 class Preemptor:
-    """One pass's view of the room that is about to come free, or could be made to."""
+    """Plans one pass's preemptions, counting on the room of jobs that are stopping already."""
 
     def __init__(self, capacity: Capacity, reservations: BackfillReservations, now: float) -> None:
         self._capacity, self._reservations, self._now = capacity, reservations, now
@@ -42,7 +42,14 @@ class Preemptor:
     def known_to_fail(self, priority: int, constraints: Constraints) -> bool:
         return priority in self._failed and self._failed[priority].covers(constraints)
 
+    def most_room(self, priority: int) -> Floats:
+        """Return the room if every stopping job, and every job that this priority may preempt, were gone."""
+        if priority <= self.lowest:
+            return self._capacity.room
+        return self._capacity.room + self._being_freed + self._preemptible_below(priority)[1]
+
     def plan_for(self, job: Job, matcher: Matcher) -> PreemptionPlan | None:
+        """Choose nodes and victims for the job, and keep the room for it; None if it still won't fit."""
         capacity = self._capacity
         among = matcher.eligible & (self._taken | (self._reservations.until == np.inf))
         room = capacity.room + self._being_freed
@@ -70,6 +77,7 @@ class Preemptor:
         return PreemptionPlan(at, victims)
 
     def _stop(self, victims: list[JobId]) -> None:
+        """Count these victims' room as being freed."""
         freed = self._held_by(victims)
         self._being_freed += freed
         gone = self._capacity.parts_of(victims)
@@ -79,6 +87,7 @@ class Preemptor:
         self._preemptible = self._preemptible[~np.isin(self._preemptible, gone)]
 
     def _preemptible_below(self, priority: int) -> tuple[Ints, Floats]:
+        """Return the parts that a job of this priority may preempt, and the room that they take."""
         if priority not in self._below:
             capacity, parts = self._capacity, self._preemptible
             parts = capacity.in_order(parts[capacity.details[PRIORITY, parts] < priority])
@@ -118,7 +127,7 @@ class Preemptor:
         return np.asarray(1 / np.minimum(nodes, wanted) + tie_break)
 
     def _shortlist(self, matcher: Matcher, room: Floats, parts: Ints, costs: Floats) -> Ints:
-        """Nodes by the cost of stopping their largest jobs first."""
+        """Rank nodes by the cost of stopping their largest jobs first."""
         capacity = self._capacity
         largest = costs[parts] - capacity.charges[FIRST_CARD:, parts].sum(axis=0)
         parts, rooms = release_in_order(capacity, room, parts, largest)
@@ -129,7 +138,7 @@ class Preemptor:
         return at[first[spent[first].round(9).argsort(kind="stable")]]
 
     def _cheapest_set(self, matcher: Matcher, room: Floats, parts: Ints, costs: Floats) -> Ints:
-        """The parts to stop on one node."""
+        """Choose the parts to stop on one node."""
         if len(parts) > _EXACT_UP_TO:
             return self._minimal_set(matcher, room, parts, costs)
         sets = (np.arange(1, 2 ** len(parts)) >> np.arange(len(parts))[:, None]) & 1
@@ -137,7 +146,7 @@ class Preemptor:
         return parts[np.flatnonzero(sets[:, spent.round(9).argmin()])]
 
     def _minimal_set(self, matcher: Matcher, room: Floats, parts: Ints, costs: Floats) -> Ints:
-        """Start from all of them, and spare the smallest that is not needed until none can be spared."""
+        """Start from all the parts, and drop the smallest that is not needed until all are needed."""
         parts = parts[
             np.lexsort(
                 (
@@ -154,6 +163,7 @@ class Preemptor:
             parts = np.delete(parts, needless.argmax())
 
     def _enough(self, matcher: Matcher, room: Floats, parts: Ints, sets: Ints) -> Flags:
+        """Return, for each set of one node's parts, whether stopping it makes the job fit."""
         at = np.full(sets.shape[1], self._capacity.node[parts[0]])
         return matcher.fit(room[:, at] + self._capacity.charges[:, parts] @ sets, at).nodes
 

@@ -1,4 +1,4 @@
-"""What each project holds, against its quota."""
+"""Project quotas: what each project holds, and whether a job may add to it."""
 
 from collections.abc import Mapping
 
@@ -45,7 +45,7 @@ class QuotaUsage:
             held[:] = [have + need for have, need in zip(held, self._need(job.request), strict=True)]
 
     def refusal(self, job: Job, overdue: bool) -> str:
-        """Why the quota stops this job now, or "". The first overdue job it stops gets the next turn."""
+        """Say why the quota stops this job now, or "". The first overdue job it stops goes next."""
         if job.project in self._kept_for:
             first = self._kept_for[job.project]
             return f"Job {first} has waited long for the quota of project {job.project}, and goes first."
@@ -58,14 +58,14 @@ class QuotaUsage:
         return refusal
 
     def most_part(self, job: Job) -> float:
-        """The largest part of each of its cards that the job may take."""
+        """Return the largest part of each of its cards that the job may take."""
         limit, cards = self.quotas[job.project].gpus, job.request.gpus * job.request.nodes
         if limit is None or not cards:
             return 1.0
         return min(1.0, (limit - self._held[job.project][_CARDS]) / cards + _TOLERANCE)
 
     def _check(self, project: str, request: Request) -> tuple[str, bool]:
-        """The refusal, and whether it will pass once the project's jobs end."""
+        """Return the refusal, and whether it will lift once the project's jobs end."""
         quota = self.quotas[project]
         limits = (quota.gpus, quota.cpus, quota.ram_mb, quota.jobs)
         over = [

@@ -1,4 +1,4 @@
-"""What the planner answers. `dataclasses.asdict` turns any of these into plain JSON data."""
+"""The planner's results. `dataclasses.asdict` turns any of these into plain JSON data."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""One play of the future: jobs end as drawn, and the planner fills the room."""
+"""A rollout: one simulated future, in which jobs end at sampled times and the planner fills the room."""
 
 import heapq
 import math
@@ -25,7 +25,7 @@ _MOST_CHECKED = 500
 
 
 class SimulatedRun(NamedTuple):
-    """A job's run in one play. It has no `allocations` if it was only extrapolated."""
+    """A job's run in one rollout, without `allocations` if it was only extrapolated."""
 
     start_s: float
     end_s: float
@@ -54,7 +54,7 @@ def _sampled_s(estimate: Estimate, sample: float) -> float:
 
 
 class Rollout:
-    """Works on its own copy of the cluster. `sample` is each job's, as in `left_s`."""
+    """One simulated future, on a copy of the cluster. `sample` has each job's, as in `left_s`."""
 
     def __init__(self, cluster: Cluster, now: float, sample: dict[JobId, float]) -> None:
         self._cluster = cluster.copy()
@@ -70,7 +70,7 @@ class Rollout:
             self._begin(run)
 
     def run(self, wanted: set[JobId], ready: list[Job], work: int) -> dict[JobId, SimulatedRun]:
-        """Play until the `wanted` jobs have started. `ready` is the whole queue, played or not, in order."""
+        """Simulate until the `wanted` jobs start or `work` is spent. `ready` is the whole queue, in order."""
         cluster = self._cluster
         left_out = [job for job in ready if job.id not in cluster.queue.jobs]
         going = bool(cluster.queue.jobs)
@@ -104,7 +104,7 @@ class Rollout:
             heapq.heappush(self._ends, (end_s, job.id))
 
     def _preempt(self, victim: JobId) -> None:
-        """The victim stops after its grace, and comes back with the rest of its work."""
+        """Stop the victim after its grace, to be queued again with the rest of its work."""
         runs, simulated = self._cluster.capacity.runs, self._runs.pop(victim)
         self._cluster.capacity.mark_stopping(victim)
         rest_s = simulated.end_s - self._now
@@ -114,7 +114,7 @@ class Rollout:
         self._ends = sorted([end for end in self._ends if end[1] != victim] + [(self._now + _STOP_S, victim)])
 
     def _advance(self) -> bool:
-        """Move on to the next end of a job; False if none is known."""
+        """Move on to the next end of a job; return False if none is known."""
         if not self._ends:
             return False
         cluster, then = self._cluster, self._ends[0][0]
@@ -133,7 +133,7 @@ class Rollout:
         return True
 
     def _extrapolate(self, jobs: list[Job]) -> None:
-        """Deal the jobs out to whichever cards (or CPUs) come free first, wherever those are."""
+        """Give the jobs whichever cards (or CPUs) come free first, on any nodes."""
         pools = {True: self._free_times(cards=True), False: self._free_times(cards=False)}
         possible: dict[Constraints, bool] = {}
         for job in _in_fair_share_order(jobs):
@@ -152,7 +152,7 @@ class Rollout:
                 self._runs[job.id] = SimulatedRun(start_s, start_s + run_s)
 
     def _free_times(self, *, cards: bool) -> list[float]:
-        """When each card, or each CPU, comes free; in rising order, and so a heap."""
+        """Return when each card, or each CPU, comes free; in rising order, and so a heap."""
         fleet, capacity = self._cluster.fleet, self._cluster.capacity
         cpus = np.minimum(
             np.minimum(fleet.installed[CPU] // 1000, fleet.installed[SLOTS]), _MOST_CPUS_PER_NODE
@@ -168,13 +168,13 @@ class Rollout:
 
 
 def _in_fair_share_order(jobs: list[Job]) -> list[Job]:
-    """Users get equal work within a priority. Today's order would not last: it shifts as they are served."""
+    """Sort jobs so that users get equal work within a priority, as fair share does over time."""
     assigned: dict[str, float] = defaultdict(float)
-    simulated: dict[JobId, tuple[int, float]] = {}
+    rank: dict[JobId, tuple[int, float]] = {}
     for job in jobs:
         assigned[job.user] += card_seconds(job)
-        simulated[job.id] = (-job.priority, assigned[job.user])
-    return sorted(jobs, key=lambda job: simulated[job.id])
+        rank[job.id] = (-job.priority, assigned[job.user])
+    return sorted(jobs, key=lambda job: rank[job.id])
 
 
 def _units_needed(job: Job) -> int:

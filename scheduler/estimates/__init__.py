@@ -1,1 +1,1 @@
-"""What earlier runs say about the next one: its run time, its memory, and the speed of cards."""
+"""Estimates from earlier runs: run time, memory, and the speed of cards."""

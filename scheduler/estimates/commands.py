@@ -31,7 +31,10 @@ _MAX_DEPTH = 8
 
 
 def command_head(command: str | Sequence[str]) -> str:
-    """`/usr/bin/python3 -u /abs/run.py --seed 0` and `torchrun --nnodes 2 run.py` both give "run.py"."""
+    """Return the script or module that a command runs.
+
+    `/usr/bin/python3 -u /abs/run.py --seed 0` and `torchrun --nnodes 2 run.py` both give "run.py".
+    """
     return _cached_head(command if isinstance(command, str) else tuple(command))
 
 
@@ -41,7 +44,7 @@ def _cached_head(command: str | tuple[str, ...]) -> str:
 
 
 def _script_head(script: str, depth: int) -> str:
-    """The head of the last command that does real work: set-up tends to come first."""
+    """Return the head of a shell script's last command that is not set-up."""
     commands = [words for words in _split(script) if words]
     heads = [_head(words, depth + 1) for words in commands if words[1:2] != ["activate"]]
     working = [head for head in heads if head.strip() and head.split()[0] not in _SET_UP_COMMANDS]
@@ -50,7 +53,7 @@ def _script_head(script: str, depth: int) -> str:
 
 
 def _split(script: str) -> list[list[str]]:
-    """A shell script's commands, each without its pipes and redirections."""
+    """Split a shell script into commands, each without its pipes and redirections."""
     lexer = shlex.shlex(script.replace("\\\n", " "), posix=True, punctuation_chars="();<>|&\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     try:
@@ -116,7 +119,7 @@ def _python_head(args: list[str]) -> str:
 
 
 def _launched(args: list[str]) -> str:
-    """The script or module among a launcher's arguments, whose options are too many to list."""
+    """Find the script or module among a launcher's arguments, whose options are too many to list."""
     for at, word in enumerate(args):
         if word in ("-m", "--module", "--no-python", "--no_python"):
             return _basename(next(iter(_after_options(args[at + 1 :])), ""))

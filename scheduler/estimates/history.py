@@ -58,10 +58,7 @@ class _Sample(NamedTuple):
 
 
 class History:
-    """Add runs in the order they started. Adding an id again replaces that run, such as when it ends.
-
-    Runs on simulated cards are kept apart, and never inform an estimate for real ones.
-    """
+    """Earlier runs, from which run times are estimated. Runs on simulated cards are kept apart."""
 
     def __init__(self, runs: Iterable[Run] = ()) -> None:
         self._table = np.zeros((_ARGUMENTS + 1, 256))
@@ -73,6 +70,7 @@ class History:
             self.add(run)
 
     def add(self, run: Run) -> None:
+        """Add a run, or replace the one with its id. Add runs in the order that they started."""
         row = self._row.setdefault(run.id, len(self._row))
         if row == self._table.shape[1]:
             self._table = np.concatenate([self._table, np.zeros_like(self._table)], axis=1)
@@ -93,10 +91,10 @@ class History:
     def estimate(
         self, work: Work, now: float, *, speed: float | None = None, simulated: bool = False
     ) -> Estimate | None:
-        """The whole run time, or None if nothing has finished yet.
+        """Estimate the whole run time, or return None if nothing has finished yet.
 
-        It holds for cards of `speed`; by default, those of the most alike run. Set `simulated` for a job
-        that will run on simulated cards.
+        The estimate is for cards of `speed`; by default, those of the most alike run. Set `simulated` for a
+        job that will run on simulated cards.
         """
         sample = self._sample(work, now, speed, simulated)
         if sample is None:
@@ -117,7 +115,7 @@ class History:
         simulated: bool = False,
         progress: Progress | None = None,
     ) -> Estimate | None:
-        """What is left of a job that has run for `elapsed_s` on cards of this `speed`.
+        """Estimate the time left to a job that has run for `elapsed_s` on cards of this `speed`.
 
         Live progress comes first. Without it, only the runs that lasted at least this long count.
         """
@@ -148,6 +146,7 @@ class History:
         return Estimate(p50_s, curve.high() * _margin(longer) - elapsed_s, basis, _is_clipped(longer))
 
     def _sample(self, work: Work, now: float, speed: float | None, simulated: bool) -> _Sample | None:
+        """Select and weigh the runs that bear on this work; None if no run has finished."""
         traits = _traits(work)
         kind = simulated and bool(self._pools.get((True, False, None)))
         rows = self._pools.get((kind, False, None), [])[-_MOST_OF_FLEET:]
@@ -173,7 +172,7 @@ class History:
 
 
 def _traits(work: Work) -> tuple[object, object, object, object]:
-    """In the order of the table's last four rows."""
+    """Return what runs are compared by, in the order of the table's last four rows."""
     request, command = work.request, work.command
     return (
         ("command", work.project, command_head(command)),
@@ -184,7 +183,7 @@ def _traits(work: Work) -> tuple[object, object, object, object]:
 
 
 def _weights(table: Floats, same: Flags, idle_s: Floats) -> Floats:
-    """For runs listed newest first."""
+    """Weigh runs, listed newest first, by likeness and recency."""
     command, user, shape, arguments = same
     identical = command & shape & arguments
     near = command | user
@@ -197,6 +196,7 @@ def _weights(table: Floats, same: Flags, idle_s: Floats) -> Floats:
 
 
 def _margin(sample: _Sample) -> float:
+    """Return the factor by which p90 is widened."""
     shares = sample.weights / sample.weights.sum()
     cut_short = _FAILED_MARGIN * sample.table[_FAILED] + _RUNNING_MARGIN * sample.table[_OPEN]
     return math.exp(max(_BASE_MARGIN + _FEW_RUNS_MARGIN * math.sqrt(shares @ shares) + shares @ cut_short, 0))

@@ -1,4 +1,4 @@
-"""Memory to ask for, learned from earlier peaks and from running out."""
+"""How much memory to ask for, learned from earlier peaks and out-of-memory failures."""
 
 import math
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ class MemorySuggestion:
 
 
 def suggest_memory(runs: Iterable[Run], work: Work, *, simulated: bool = False) -> MemorySuggestion | None:
-    """Sizes that cover the last ten runs of this command in this project, or None without any.
+    """Suggest sizes that cover the last ten runs of this command in this project; None without any.
 
     Runs of the very same command line are preferred. A run that failed for another cause than memory is
     left out, as it may never have reached its peak.
@@ -54,7 +54,7 @@ def suggest_memory(runs: Iterable[Run], work: Work, *, simulated: bool = False) 
 def grow_after_oom(
     asked_mb: int | None, peak_mb: int | None = None, most_mb: int | None = None
 ) -> int | None:
-    """The size for a retry after running out of memory: half as much again, up to `most_mb`.
+    """Return the size for a retry after running out of memory: half as much again, up to `most_mb`.
 
     Pass `largest_vram_mb` or `largest_ram_mb` as `most_mb`. None means that there is no more to ask for.
     """
@@ -66,6 +66,7 @@ def grow_after_oom(
 
 
 def _cover(runs: list[tuple[int | None, int | None, bool]]) -> int | None:
+    """Return a size that is enough for each (peak, request, ran out of memory); None if unknown."""
     sizes = [
         grow_after_oom(asked_mb, peak_mb) or 0 if ran_out else _round_up((peak_mb or 0) * _MARGIN)
         for peak_mb, asked_mb, ran_out in runs

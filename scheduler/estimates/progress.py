@@ -24,7 +24,7 @@ _EPOCH = re.compile(r"[Ee]poch\W{0,2}(\d{1,6}) ?(?:/|of) ?(\d{1,6})")
 
 
 def remaining_from_progress(progress: Progress, elapsed_s: float) -> Estimate | None:
-    """None while the progress says too little, and again once the job is well past the end it implied."""
+    """Estimate the time left; None if there is too little progress, or the implied end is long past."""
     done, total, age_s = progress.done, progress.total, max(progress.age_s, 0)
     if not (0 < done <= total < math.inf):
         return None
@@ -45,7 +45,7 @@ def remaining_from_progress(progress: Progress, elapsed_s: float) -> Estimate | 
 
 
 def parse_tqdm(log: bytes) -> Progress | None:
-    """The progress shown in the tail of a log, or None. The caller sets `age_s`.
+    """Return the progress shown in the tail of a log, or None. The caller sets `age_s`.
 
     Of nested bars the one with the longest total time is taken, as it is the outermost. A bar labelled
     "Epoch 2/10" is stretched over the epochs to come.

@@ -13,7 +13,7 @@ _NEAR_LIMIT = 0.95
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """What a job does, as far as likeness to other jobs goes."""
+    """The traits by which a job is compared with earlier runs."""
 
     user: str = ""
     project: str = "default"

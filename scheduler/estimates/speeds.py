@@ -19,12 +19,14 @@ _MOST_RUNS = 8
 
 @dataclass(frozen=True, slots=True)
 class MeasuredSpeed:
+    """A card type's speed relative to an RTX 4090, and the number of runs behind it."""
+
     speed: float
     runs: int
 
 
 def refine_speeds(runs: Iterable[Run], priors: Mapping[str, float] | None = None) -> dict[str, MeasuredSpeed]:
-    """Speeds by canonical type, for types on which the same work completed as on another type.
+    """Return speeds by canonical type, for types that completed the same work as another type.
 
     Least squares on log run time, with a term for each kind of work and a pull towards `priors`
     (by canonical type; the table by default). Simulated runs are ignored.
@@ -51,6 +53,7 @@ def refine_speeds(runs: Iterable[Run], priors: Mapping[str, float] | None = None
 
 
 def _log_times(runs: Iterable[Run]) -> dict[object, dict[str, list[float]]]:
+    """Group the log run times of completed runs by work, and then by card type."""
     groups: dict[object, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         work, duration_s = run.work, run.duration_s or 0

@@ -29,7 +29,7 @@ class Survival:
         return float(self.quantiles(_MIDDLE_LEVELS)[1])
 
     def typical(self) -> float:
-        """The median, moved within the 30th to 70th percentile if that puts more runs within 2x of it.
+        """Return the median, moved within the 30th to 70th percentile if more runs are then within 2x.
 
         Run times come in clumps (crashes, trials, full runs), and a median between two suits neither.
         """
@@ -40,5 +40,5 @@ class Survival:
         return float(guesses[(near - _MOVE_COST * np.abs(np.log(guesses / median))).argmax()])
 
     def high(self) -> float:
-        """The geometric mean of several quantiles around p90: any single one jumps from clump to clump."""
+        """Return a smoothed p90: the geometric mean of nearby quantiles, since any one of them jumps."""
         return float(np.exp(np.log(self.quantiles(_P90_LEVELS)).sum() / len(_P90_LEVELS)))

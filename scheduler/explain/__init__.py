@@ -1,1 +1,1 @@
-"""Decisions put into words, from the same arrays that they were made on."""
+"""Explanations of decisions, made from the same arrays as the decisions."""

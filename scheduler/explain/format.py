@@ -1,4 +1,4 @@
-"""Sizes, counts and requests as they are written in explanations."""
+"""Formatting of sizes, counts and requests for explanations."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,13 @@ from ..model import HAS, Labels, Request
 
 
 def size(mb: float) -> str:
-    """Never rounded up, so that asking for a size we quote always works."""
+    """Format a size, never rounding up, so that asking for a quoted size always works."""
     whole_mb = max(int(mb), 0)
     return f"{whole_mb / 1024:g} GiB" if whole_mb and whole_mb % 512 == 0 else f"{whole_mb:,} MiB"
 
 
 def reading(mb: float) -> str:
-    """A live figure, coarse enough that its jitter seldom changes the sentence."""
+    """Format a live reading coarsely, so that its jitter seldom changes a sentence."""
     step = 1024 if mb >= 4096 else 256
     return f"about {size(round(mb / step) * step)}" if mb >= 128 else "under 128 MiB"
 
@@ -22,17 +22,19 @@ def count(number: float, noun: str) -> str:
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:
+    """Join names as "a, b and c", counting those beyond `most`."""
     if len(names) > most:
         return f"{', '.join(names[: most - 1])} and {len(names) - most + 1} more"
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def label_list(given: Labels) -> list[str]:
+    """Return the labels as sorted "key=value" texts, without those whose value is `HAS`."""
     return sorted(f"{key}={value}" for key, value in given.items() if value != HAS)
 
 
 def missing_features(request: Request, had: Labels | None = None) -> str:
-    """What it needs on a node, less what is `had`."""
+    """List what the request needs on a node (its `HAS` labels), less what is `had`."""
     return listed(sorted(k for k, value in request.labels.items() if value == HAS and k not in (had or ())))
 
 
@@ -53,7 +55,7 @@ def describe_cards(request: Request) -> str:
 
 
 def describe_request(request: Request) -> str:
-    """Such as "3 nodes, each with 2 whole cards, 8 CPUs and 16 GiB of RAM"."""
+    """Describe a request, such as "3 nodes, each with 2 whole cards, 8 CPUs and 16 GiB of RAM"."""
     parts = [describe_cards(request)] if request.gpus else []
     parts.append(count(request.cpus, "CPU"))
     if request.ram_mb:

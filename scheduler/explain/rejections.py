@@ -14,7 +14,7 @@ from .format import count, label_list, listed, missing_features, reading, size
 
 
 class Cause(IntEnum):
-    """From the nearest miss to the farthest. A node gets the farthest that applies."""
+    """Why a node rejects a request, from nearest miss to farthest. The farthest that applies counts."""
 
     FITS = 0
     RESERVED = 1
@@ -47,7 +47,7 @@ _CAUSE_PHRASES = {
 
 
 class Rejections:
-    """One request against every node. `allowed` is the room less what is reserved for others."""
+    """Each node's `Cause` for one request. `allowed` is the room less what is reserved for others."""
 
     def __init__(self, matcher: Matcher, reservations: BackfillReservations, allowed: Floats) -> None:
         self._matcher, self._reservations = matcher, reservations
@@ -72,14 +72,14 @@ class Rejections:
             self.causes[applies] = cause.value
 
     def nearest(self, most: int, *, fitting: bool) -> list[int]:
-        """Nodes from the nearest miss on, with or without those where one node's part fits."""
+        """Return nodes from the nearest miss on, with or without those where one node's part fits."""
         free_gib = (np.maximum(self._room[self._fleet.free], 0) * self._matcher.suitable).max(axis=0) // 1024
         order = np.lexsort((-free_gib, -self._card_count, self.causes))
         skipped = 0 if fitting else int(np.count_nonzero(self.causes == 0))
         return [int(column) for column in order[skipped : skipped + most]]
 
     def counts_by_cause(self, without: list[int]) -> str:
-        """Such as "990 short of free cards, 4 out of service"."""
+        """Count the other nodes, such as "990 short of free cards, 4 out of service"."""
         counts = np.bincount(np.delete(self.causes, without)).tolist()
         return ", ".join(
             f"{nodes:,} {_CAUSE_PHRASES[Cause(cause)]}" for cause, nodes in enumerate(counts) if nodes
@@ -94,14 +94,14 @@ class Rejections:
         )
 
     def sentence(self, column: int) -> str:
-        """A reason is about the node ("is offline"), unless it names one of its cards."""
+        """Return the node's reason as a sentence that names the node."""
         found = self.candidate(column)
         if found.reason.startswith("card "):
             return f"On {found.node}, {found.reason}."
         return f"{found.node} {found.reason}."
 
     def other_cards(self, column: int, besides: int | None) -> list[Candidate]:
-        """The node's cards that the request does not fit on."""
+        """Return a candidate for each of the node's cards that the request does not fit on."""
         if self.causes[column] not in (Cause.FITS, Cause.CARDS):
             return []
         name = self._fleet.nodes[column].name
@@ -171,7 +171,7 @@ class Rejections:
         return f"has room on none of its {len(cards)} cards; {reason}" if len(cards) > 1 else reason
 
     def _closest_card(self, column: int) -> int | None:
-        """The failing card with the most room. Coarse, so that live readings seldom swap it."""
+        """Return the failing card with the most whole GiB free, which live readings seldom change."""
         failing = [
             at for at, fits in enumerate(self._cards[: len(self._fleet.cards[column]), column]) if not fits
         ]

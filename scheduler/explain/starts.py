@@ -1,4 +1,4 @@
-"""Why a job was put where it was."""
+"""Explanations of why a job was placed where it was."""
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _WINS_BY = {
 
 
 def explain_start(started: Started, reservations: BackfillReservations) -> Explanation:
+    """Explain a placement: a sentence, the scored runners-up, and the nearest rejected nodes."""
     choice = started.choice
     fleet = choice.matcher.fleet
     most = fleet.settings.max_candidates
@@ -43,7 +44,7 @@ def explain_start(started: Started, reservations: BackfillReservations) -> Expla
 
 
 def _ranked(choice: Choice) -> tuple[list[int], list[int]]:
-    """The best option of each node, winners first; and the options on other cards of those nodes."""
+    """Return the best option of each node, winners first, and the options on those nodes' other cards."""
     most = len(choice.won) + 8 * choice.matcher.fleet.settings.max_candidates
     order = np.argsort(-choice.factors["score"], kind="stable")[:most].tolist()
     at = choice.options.at.tolist()
@@ -91,6 +92,7 @@ def _summary(started: Started, reservations: BackfillReservations) -> str:
 
 
 def _advantage(choice: Choice) -> str:
+    """Say in a clause why the chosen place won."""
     policy, speed, score = choice.matcher.fleet.settings.policy, choice.options.speed, choice.factors["score"]
     if choice.matcher.request.node:
         return "the job is pinned to this node"

@@ -19,7 +19,7 @@ Change = tuple[float, str, Request]
 
 
 def suggest(matcher: Matcher, room: Floats) -> str:
-    """Such as "At 18 GiB it would start now on birch.", or "" if no single change is enough."""
+    """Return a hint such as "At 18 GiB it would start now on birch.", or "" if no one change is enough."""
 
     def hosts(request: Request) -> list[str]:
         fitting = np.flatnonzero(
@@ -37,6 +37,8 @@ def suggest(matcher: Matcher, room: Floats) -> str:
 
 
 def _smaller(request: Request, top_mb: int, hosts: Callable[[Request], list[str]]) -> Iterator[Change]:
+    """Yield, for each size in the request, the least reduction that fits."""
+
     def most(field: str, values: range | list[int]) -> int | None:
         return largest(values, lambda value: bool(hosts(replace(request, **{field: value}))))  # type: ignore[arg-type]
 
@@ -56,6 +58,7 @@ def _smaller(request: Request, top_mb: int, hosts: Callable[[Request], list[str]
 
 
 def _looser(request: Request, hosts: Callable[[Request], list[str]]) -> Iterator[Change]:
+    """Yield each constraint whose removal makes the request fit."""
     needs = {key: value for key, value in request.labels.items() if value == HAS}
     for present, cost, change, looser in (
         (request.node, _DROP_PIN, f"Without the pin to {request.node}", replace(request, node=None)),
@@ -67,5 +70,5 @@ def _looser(request: Request, hosts: Callable[[Request], list[str]]) -> Iterator
 
 
 def _round_sizes(below_mb: int) -> range | list[int]:
-    """Whole GiB where that is fine enough: easy to type, and steady while live readings move."""
+    """List sizes to suggest: whole GiB if that is fine enough, as live readings seldom change those."""
     return range(1024, below_mb, 1024) if below_mb > 4096 else range(256, below_mb, 256)

@@ -1,4 +1,4 @@
-"""Why a job waits, as of the end of a pass: the next pass sees the same room, so it says the same."""
+"""Explanations of why jobs wait. They describe the end of a pass, so the next pass says the same."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ _DEFERRED = Explanation("Many jobs are starting at once; this one is looked at i
 
 
 class WaitExplainer:
-    """Equal asks share one explanation. After `detailed` different ones, the rest get a single sentence."""
+    """Explains waits, once for equal constraints. After `detailed` of those, the rest get one sentence."""
 
     def __init__(self, cycle: Cycle, detailed: int) -> None:
         self._cycle, self._detailed = cycle, detailed
@@ -59,7 +59,7 @@ class WaitExplainer:
 
     def _explain_reserved(self, job: Job) -> Explanation:
         cycle = self._cycle
-        # Its own reservation is no obstacle to it.
+        # The job may use the room that is reserved for it.
         room = self._room.copy()
         mine = [column for column, holder in cycle.reservations.reserved_for.items() if holder == job.id]
         room[:, mine] = cycle.cluster.capacity.room[:, mine]

@@ -79,7 +79,7 @@ def _policy_name(text: str) -> str:
 
 
 def _check_out(out: Path, inputs: list[Path]) -> None:
-    """Before the run, which can take minutes."""
+    """Refuse an unusable `--out` before the run, which can take minutes."""
     if out.resolve() in [path.resolve() for path in inputs]:
         raise FileProblem(f"--out would overwrite the input {out}; name another file")
     if out.is_dir() or not out.parent.is_dir():
@@ -158,7 +158,7 @@ def _replay(args: argparse.Namespace) -> Summary:
 
 
 def _seconds(seconds: float | None) -> str:
-    """In full, since a rounded start could fall before the end of the job that it follows."""
+    """Format a time in full: a rounded start could fall before the end of the job that it follows."""
     return "" if seconds is None else repr(float(seconds)).removesuffix(".0")
 
 

@@ -1,4 +1,4 @@
-"""Packing: jobs arrive in order and never leave."""
+"""The `pack` simulation: jobs arrive in order and never leave."""
 
 from collections.abc import Sequence
 
@@ -11,14 +11,14 @@ _STALE = 0.05
 
 
 def add_to_job_mix(cluster: Cluster, job: Job) -> None:
-    """Add a job to the mix. The live planner reads the mix at every pass, which a long trace can't afford."""
+    """Add a job to the recent requests. The mix is rebuilt only now and then, to keep long traces quick."""
     cluster.recent.append(job.request)
     if len(cluster.recent) % min(int(len(cluster.recent) * _STALE) + 1, 100) == 0:
         cluster.placer.reset_job_mix()
 
 
 def pack(nodes: Sequence[Node], jobs: Sequence[TraceJob], policy: str) -> list[tuple[Allocation, ...]]:
-    """Where each job went; nowhere if it was turned away."""
+    """Place the jobs in order and return each one's allocations, empty if it was turned away."""
     cluster = Cluster(Snapshot(tuple(nodes), settings=Settings(policy=policy)), 0)
     places = []
     for number, traced in enumerate(jobs):
@@ -32,6 +32,6 @@ def pack(nodes: Sequence[Node], jobs: Sequence[TraceJob], policy: str) -> list[t
 
 
 def allocated_share(nodes: Sequence[Node], places: Sequence[tuple[Allocation, ...]]) -> float:
-    """The part of all the fleet's cards that is given out."""
+    """Return the share of all the fleet's cards that is allocated."""
     parts = sum(use.reserved_mb for place in places for held in place for use in held.cards)
     return parts / CARD_PARTS / max(sum(len(node.cards) for node in nodes), 1)

@@ -1,4 +1,4 @@
-"""Prediction: each job starts when it is submitted, and is estimated from what was known then."""
+"""The `predict` simulation: each job starts at submission, and is estimated from what was known then."""
 
 import heapq
 from collections import defaultdict
@@ -40,6 +40,7 @@ class Accuracy(NamedTuple):
 
 
 def by_submission(jobs: Sequence[TraceJob]) -> list[int]:
+    """Return the jobs' indices in order of submission."""
     return sorted(range(len(jobs)), key=lambda number: jobs[number].submit_s)
 
 

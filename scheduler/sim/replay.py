@@ -1,4 +1,4 @@
-"""Replay: a trace through the whole queue, knowing at each moment only what the live planner would."""
+"""The `replay` simulation: a trace goes through the whole queue, with only what the planner would know."""
 
 import heapq
 import math
@@ -37,7 +37,7 @@ class Outcome:
 def replay(
     nodes: Sequence[Node], jobs: Sequence[TraceJob], policy: str = Settings().policy, quotes: int = 500
 ) -> list[Outcome]:
-    """`policy` is a placement policy, or "fifo" for strict order. About `quotes` waits are forecast."""
+    """Replay the jobs under a placement policy, or "fifo" for strict order. Forecast about `quotes` waits."""
     return _Replay(tuple(nodes), jobs, policy, quotes).run()
 
 
@@ -105,7 +105,7 @@ class _Replay:
             self._start(run)
 
     def _plan_fifo(self) -> None:
-        """The planner sees only the head of the line."""
+        """Plan in strict order, by showing the planner only the first waiting job."""
         queue = self._cluster.queue
         self._plan()
         while self._fifo_queue and not queue.jobs:
@@ -141,7 +141,7 @@ class _Replay:
         return self._history.remaining(self._jobs[int(run.job.id)].work, self._now - run.started_s, self._now)
 
     def _quote(self, arrived: list[int]) -> None:
-        """A job that starts at once is quoted that; of the others, an evenly spaced sample is forecast."""
+        """Record predicted starts: now for jobs that started at once, a forecast for a sample of the rest."""
         cluster, sample = self._cluster, []
         for number in arrived:
             if self._outcomes[number].start_s is not None:
@@ -165,7 +165,7 @@ class _Replay:
                 self._outcomes[int(job_id)].predicted_start_s = self._now + eta.start_p50_s
 
     def _fitted(self, request: Request) -> tuple[Request, str]:
-        """The request, spread over whole nodes if no node is large enough; and why it can't run, if so."""
+        """Return the request, spread over whole nodes if it is too large for one, and why it can't run."""
         fleet = self._cluster.fleet
         misfit = misfit_on(fleet, request)
         if misfit is None:
@@ -177,7 +177,7 @@ class _Replay:
 
 
 def _on_whole_nodes(request: Request, nodes: Sequence[Node]) -> list[Request]:
-    """Ways to cover the request with whole nodes of one number of cards, the fewest nodes first."""
+    """List ways to cover the request with whole nodes of one number of cards, the fewest nodes first."""
     by_cards: dict[int, list[Node]] = {}
     for node in nodes:
         if not request.gpus or (node.cards and type_matches(node.cards[0].type, request.gpu_types)):

@@ -39,16 +39,16 @@ class Row:
         return FileProblem(f"{self.path}, line {self.line}: {message}")
 
     def text(self, *columns: str) -> str:
-        """The first of these columns that is filled in."""
+        """Return the first of these columns that is filled in."""
         return next((self.cells[column] for column in columns if self.cells.get(column)), "")
 
     def optional(self, column: str) -> str:
-        """The text, with the usual ways of writing "nothing" read as empty."""
+        """Return the column's text, with the usual ways of writing "nothing" read as empty."""
         text = self.cells.get(column, "")
         return "" if text.lower() in _EMPTY else text
 
     def number(self, column: str, *, whole: bool = False) -> float | None:
-        """A number of at least 0, or None for an empty cell."""
+        """Parse a number of at least 0; None for an empty cell."""
         text = self.optional(column)
         if not text:
             return None
@@ -65,6 +65,7 @@ class Row:
         return value
 
     def _plain(self, column: str, text: str, whole: bool) -> str:
+        """Rewrite a number without thousands marks, and with a decimal point."""
         grouped = _GROUPED.fullmatch(text)
         if not grouped:
             return text.replace(",", ".")
@@ -79,12 +80,12 @@ class Row:
 
 
 def column_name(heading: str) -> str:
-    """The headings "RAM (MB)" and "ram_mb" are one column."""
+    """Normalise a heading, so that "RAM (MB)" and "ram_mb" are one column."""
     return "_".join(re.findall(r"[a-z0-9]+", unicodedata.normalize("NFKC", heading).lower()))
 
 
 def read_rows(path: Path, known: Sequence[str], headers: Sequence[set[str]]) -> list[Row]:
-    """The rows under the first line that has all the columns of one of `headers`.
+    """Read the rows under the first line that has all the columns of one of `headers`.
 
     Headings are matched to the `known` columns whatever their case and word breaks.
     """

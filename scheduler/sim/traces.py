@@ -1,4 +1,4 @@
-"""The simulator's node and job files."""
+"""Reading the simulator's node and job files."""
 
 import re
 from collections.abc import Iterable
@@ -50,7 +50,7 @@ def read_nodes(path: Path) -> list[Node]:
 
 
 def read_jobs(path: Path, *, timed: bool) -> list[TraceJob]:
-    """A job file or the output of `sacct --parsable2`. With `timed`, jobs need their times."""
+    """Read a job file or the output of `sacct --parsable2`. With `timed`, jobs need their times."""
     needed = {"id", "gpus", "submit_s", "duration_s"} if timed else {"id", "gpus"}
     rows = read_rows(
         path, _JOB_COLUMNS + _JOB_COLUMNS_LATER + _SACCT_COLUMNS, [needed, {"jobid"}, {"jobidraw"}]
@@ -106,7 +106,7 @@ def _job(row: Row, timed: bool) -> TraceJob:
 
 
 def _work(row: Row, request: Request, limit_s: float | None) -> Work:
-    """Traces have no projects or commands, so the user and the job's name stand in for them."""
+    """Build a row's `Work`. The user and the job's name stand in for the project and the command."""
     user, name = row.optional("user"), row.optional("name") or row.text("jobname")
     return Work(user, user, name, (name,) if name else (), request, limit_s or None)
 
@@ -164,7 +164,7 @@ def _sacct_job(job_id: str, row: Row, origin_s: float) -> TraceJob:
 
 
 def _scaled(text: str, plain_unit: int) -> float:
-    """Slurm's 64G; a bare number counts in `plain_unit`."""
+    """Parse a Slurm amount such as 64G; a bare number counts in `plain_unit`."""
     power = "KMGTP".find(text[-1:].upper()) + 1
     return float(text[:-1]) * float(1024**power) if power else float(text) * plain_unit
 

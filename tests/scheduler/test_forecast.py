@@ -1,4 +1,4 @@
-"""Start and finish times, from the planner played forward."""
+"""Start and finish times, from rollouts of the planner."""
 
 from dataclasses import replace
 

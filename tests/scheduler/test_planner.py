@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from scheduler import POLICIES, Estimate, Files, Planner, Quota, forecast, plan, preview
+from scheduler import POLICIES, Allocation, Estimate, Files, Planner, Quota, Running, forecast, plan, preview
 from tests.scheduler.builders import DAY, GIB, HOUR, after, busy, job, node, places, snapshot
 from tests.scheduler.strategies import NOW, some_job, some_node, some_snapshot
 
@@ -157,6 +157,25 @@ def test_equal_victims_go_by_id_whichever_the_planner_saw_first():
     assert [preemption.victim_id for preemption in planner.plan(state, 0).preemptions] == [1]
 
 
+def test_a_job_that_waited_for_disk_starts_once_a_reading_shows_enough():
+    planner, queued = Planner(), [job(1, files=Files(GIB))]
+    assert not planner.plan(snapshot([node("a", disk_free_mb=GIB - 1)], queued), 0).starts
+    assert planner.plan(snapshot([node("a", disk_free_mb=GIB)], queued), 0).starts
+
+
+def test_the_ram_that_an_ended_job_used_is_not_free_until_a_reading_shows_it():
+    running = [Running(job(1, gpus=0), (Allocation("a", ram_used_mb=8 * GIB),))]
+    planner, state = Planner(), snapshot([node("a", ram_available_mb=GIB)], [job(2, ram_mb=2 * GIB)], running)
+    planner.plan(state, 0)
+    assert not planner.plan(replace(state, running=()), 0).starts
+
+
+def test_of_two_jobs_with_one_id_the_later_counts():
+    planner, low, high, other = Planner(), job(1, priority=10), job(1, priority=90), job(2)
+    for queued, first in (([low], 2), ([low, high], 1), ([high, low], 2), ([high, high], 1), ([low], 2)):
+        assert list(places(planner.plan(snapshot([node("a")], [other, *queued]), 0))) == [first]
+
+
 def test_a_planner_outlives_a_snapshot_that_it_refuses():
     planner, state = Planner(), snapshot([node("a"), node("b")], [job(1), job(2)])
     planner.plan(state, 0)
@@ -189,6 +208,8 @@ def test_the_time_left_counts_down_from_when_it_was_estimated(estimated_s, p50_s
     eta = forecast(state, now)[1]
     assert (eta.finish_p50_s, eta.finish_p90_s) == pytest.approx((p50_s, p90_s))
     assert preview(state, job(3, gpus=2, priority=90), now).eta.start_p50_s == p50_s
+    planner = Planner()
+    planner.plan(state, 0)
     for limit_s, backfills in ((p50_s, True), (p50_s + 1, False)):
         short = job(3, priority=10, time_limit_s=limit_s)
-        assert bool(plan(replace(state, queued=(*state.queued, short)), now).starts) == backfills
+        assert bool(planner.plan(replace(state, queued=(*state.queued, short)), now).starts) == backfills

@@ -1,12 +1,14 @@
 """What holds for every plan. The checks count in plain Python, apart from the planner's arrays."""
 
-import copy
 import json
+import random
 from collections import defaultdict
 from dataclasses import asdict, replace
+from functools import cache
 from itertools import combinations
 
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from scheduler import (
     Snapshot,
@@ -21,6 +23,27 @@ from tests.scheduler.builders import HOUR, after, places, run_queue
 from tests.scheduler.strategies import NOW, rngs, some_fleet, some_job, some_snapshot
 
 thorough = settings(max_examples=150)
+# The properties share their cases, since building and planning one takes longer than checking it.
+seeds = st.integers(0, 149)
+
+
+@cache
+def snapshot_of(seed):
+    return some_snapshot(random.Random(seed))
+
+
+@cache
+def plan_of(seed):
+    return plan(snapshot_of(seed), NOW)
+
+
+@cache
+def urgent_case(seed):
+    """A snapshot with one urgent job queued, and its plan."""
+    state = snapshot_of(seed)
+    running = tuple(replace(run, stopping=False) for run in state.running)
+    state = replace(state, running=running, queued=(replace(state.queued[0], priority=100),), quotas={})
+    return state, plan(state, NOW, explain=())
 
 
 def assert_card_holds(card, uses):
@@ -60,11 +83,11 @@ def assert_part_serves(job, node, part):
 
 
 @thorough
-@given(rngs)
-def test_no_plan_overcommits_a_card_or_a_node(rng):
-    state = some_snapshot(rng)
+@given(seeds)
+def test_no_plan_overcommits_a_card_or_a_node(seed):
+    state = snapshot_of(seed)
     parts = defaultdict(list)
-    for run in after(state, plan(state, NOW, explain=()), NOW).running:
+    for run in after(state, plan_of(seed), NOW).running:
         for part in run.allocations:
             parts[part.node].append(part)
     for node in state.nodes:
@@ -73,10 +96,10 @@ def test_no_plan_overcommits_a_card_or_a_node(rng):
 
 
 @thorough
-@given(rngs)
-def test_a_job_gets_all_it_asked_for_on_distinct_nodes_or_waits_with_a_reason(rng):
-    state = some_snapshot(rng)
-    planned = plan(state, NOW)
+@given(seeds)
+def test_a_job_gets_all_it_asked_for_on_distinct_nodes_or_waits_with_a_reason(seed):
+    state = snapshot_of(seed)
+    planned = plan_of(seed)
     jobs, nodes = {job.id: job for job in state.queued}, {node.name: node for node in state.nodes}
     assert sorted(answer.job_id for answer in planned.starts + planned.waits) == sorted(jobs)
     for start in planned.starts:
@@ -89,11 +112,11 @@ def test_a_job_gets_all_it_asked_for_on_distinct_nodes_or_waits_with_a_reason(rn
 
 
 @thorough
-@given(rngs)
-def test_no_project_goes_over_its_quota(rng):
-    state = some_snapshot(rng)
+@given(seeds)
+def test_no_project_goes_over_its_quota(seed):
+    state = snapshot_of(seed)
     cards = {(node.name, card.index): card for node in state.nodes for card in node.cards}
-    running = after(state, plan(state, NOW, explain=()), NOW).running
+    running = after(state, plan_of(seed), NOW).running
     for project, quota in state.quotas.items():
         runs = [run for run in running if run.job.project == project]
         parts = [part for run in runs for part in run.allocations]
@@ -105,25 +128,25 @@ def test_no_project_goes_over_its_quota(rng):
 
 
 @settings(max_examples=50)
-@given(rngs)
-def test_a_plan_depends_on_neither_input_order_nor_earlier_calls(rng):
-    state = some_snapshot(rng)
-    untouched, first = copy.deepcopy(state), plan(state, NOW)
+@given(seeds)
+def test_a_plan_depends_on_neither_input_order_nor_earlier_calls(seed):
+    rng = random.Random(seed)
+    state, first = some_snapshot(rng), plan_of(seed)
 
     def shuffled(items):
         return tuple(rng.sample(items, len(items)))
 
-    plan(some_snapshot(rng), NOW)
+    plan(snapshot_of((seed + 1) % 150), NOW, explain=())
     nodes = shuffled([replace(node, cards=shuffled(node.cards)) for node in state.nodes])
     mixed = replace(state, nodes=nodes, running=shuffled(state.running), queued=shuffled(state.queued))
     assert plan(state, NOW) == plan(mixed, NOW) == first
-    assert state == untouched
+    assert state == some_snapshot(random.Random(seed))
 
 
-@given(rngs)
-def test_leaving_out_explanations_changes_no_decision(rng):
-    state = some_snapshot(rng)
-    assert plan(state, NOW, explain=()) == replace(plan(state, NOW), waits=())
+@given(seeds)
+def test_leaving_out_explanations_changes_no_decision(seed):
+    state = snapshot_of(seed)
+    assert plan(state, NOW, explain=()) == replace(plan_of(seed), waits=())
 
 
 @given(rngs)
@@ -135,22 +158,15 @@ def test_every_feasible_job_starts_in_the_end_and_no_other(rng):
     assert starts.keys() == {job.id for job in jobs if check_fit(job.request, nodes) is None}
 
 
-def with_one_urgent_job(rng):
-    state = some_snapshot(rng)
-    running = tuple(replace(run, stopping=False) for run in state.running)
-    return replace(state, running=running, queued=(replace(state.queued[0], priority=100),), quotas={})
-
-
 def starts_without(state, gone):
     running = tuple(run for run in state.running if run.job.id not in gone)
     return bool(plan(replace(state, running=running), NOW, explain=()).starts)
 
 
 @thorough
-@given(rngs)
-def test_preemption_happens_exactly_when_it_lets_the_job_start_and_has_the_fewest_victims(rng):
-    state = with_one_urgent_job(rng)
-    planned = plan(state, NOW, explain=())
+@given(seeds)
+def test_preemption_happens_exactly_when_it_lets_the_job_start_and_has_the_fewest_victims(seed):
+    state, planned = urgent_case(seed)
     victims = [preemption.victim_id for preemption in planned.preemptions]
     # A job that waited two days before it started stands 20 points higher.
     allowed = [
@@ -167,19 +183,19 @@ def test_preemption_happens_exactly_when_it_lets_the_job_start_and_has_the_fewes
 
 
 @thorough
-@given(rngs)
-def test_planning_again_while_victims_stop_preempts_nothing_more_for_the_same_job(rng):
-    state = with_one_urgent_job(rng)
-    assert not plan(after(state, plan(state, NOW, explain=()), NOW), NOW + 1, explain=()).preemptions
+@given(seeds)
+def test_planning_again_while_victims_stop_preempts_nothing_more_for_the_same_job(seed):
+    state, planned = urgent_case(seed)
+    assert not plan(after(state, planned, NOW), NOW + 1, explain=()).preemptions
 
 
 @settings(max_examples=40)
-@given(rngs)
-def test_a_forecast_agrees_with_the_plan_and_its_ranges_are_in_order(rng):
-    state = some_snapshot(rng)
+@given(seeds)
+def test_a_forecast_agrees_with_the_plan_and_its_ranges_are_in_order(seed):
+    state = snapshot_of(seed)
     etas = forecast(state, NOW, plays=2)
     assert etas.keys() == {job.id for job in state.queued} | {run.job.id for run in state.running}
-    for job_id in places(plan(state, NOW, explain=())):
+    for job_id in places(plan_of(seed)):
         assert etas[job_id].start_p50_s == 0 or "preempted" in etas[job_id].basis
     for eta in etas.values():
         assert eta.basis

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from scheduler import Estimate, Quota, accrue_usage, plan
+from scheduler import Allocation, CardUse, Estimate, Quota, Running, accrue_usage, plan
 from tests.scheduler.builders import (
     DAY,
     GIB,
@@ -122,6 +122,24 @@ def test_a_job_behind_a_reservation_is_told_whose_it_is_and_how_to_get_ahead():
 
 def test_a_long_job_may_use_what_a_reservation_leaves_spare():
     assert started(blocked_by_a_two_hour_job(job(3, gpus=0))) == [3]
+
+
+@pytest.mark.parametrize(("gpus", "soonest"), [(1, "n79"), (8, "n00")])
+def test_a_large_fleet_reserves_the_node_that_fits_soonest_however_many_jobs_end_before(gpus, soonest):
+    def run(at, card):
+        left_s = DAY + at if card == 0 else 1000 - at
+        held = Allocation(f"n{at:02}", (CardUse(card, 0, whole=True),))
+        return Running(job(8 * at + card), (held,), remaining=Estimate(left_s, left_s))
+
+    running = [run(at, card) for at in range(80) for card in range(8)]
+    state = snapshot([node(f"n{at:02}", 8) for at in range(80)], [job(999, gpus=gpus)], running)
+    assert f"reserved for it on {soonest}." in wait_of(plan(state, 0), 999).explanation.summary
+
+
+@pytest.mark.parametrize(("too_large", "fitting"), [({"cpus": 4}, {"cpus": 3}), ({"ram_mb": 2 * GIB}, {})])
+def test_a_job_that_just_fits_is_not_skipped_with_the_larger_ones_before_it(too_large, fitting):
+    state = snapshot([node("a", cpus=3, ram_mb=GIB)], [job(1, **too_large), job(2, **fitting)])
+    assert places(plan(state, 0)) == {2: "a"}
 
 
 def test_a_job_that_cannot_fit_even_when_ours_end_reserves_nothing():

@@ -1,4 +1,4 @@
-"""`gpufleet sim`, run as a user runs it."""
+"""The simulator's command line."""
 
 import csv
 import subprocess
@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from scheduler.sim.cli import main
 
 GPUFLEET = Path(sys.executable).with_name("gpufleet")
 NODES = "name,cpus,ram_mb,gpus,gpu_type,vram_mb\na,16,65536,2,T4,16384\nb,16,65536,2,G2,\n"
@@ -19,14 +21,20 @@ def timed(*jobs):
 
 
 @pytest.fixture
-def run(tmp_path):
-    def run(command, jobs, *options, out="out.csv"):
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, or by starting `program`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, jobs, *options, out="out.csv", program=None):
         (tmp_path / "nodes.csv").write_text(NODES)
         (tmp_path / "jobs.csv").write_text(jobs)
         files = ["--jobs", "jobs.csv", "--out", out] + ["--nodes", "nodes.csv"] * (command != "predict")
-        return subprocess.run(
-            [GPUFLEET, "sim", command, *files, *options], cwd=tmp_path, capture_output=True, text=True
-        )
+        arguments = [command, *files, *options]
+        if program:
+            return subprocess.run([*program, *arguments], capture_output=True, text=True)
+        with pytest.raises(SystemExit) as exited:
+            sys.exit(main(arguments))
+        return subprocess.CompletedProcess(arguments, exited.value.code, *capsys.readouterr())
 
     return run
 
@@ -42,6 +50,13 @@ def sim(run, tmp_path):
             return {row.pop("id"): row for row in csv.DictReader(file)}, done.stdout
 
     return sim
+
+
+def test_gpufleet_sim_passes_on_the_summary_and_the_exit_status(run):
+    done = run("replay", timed(("1", 0, 1, 5)), program=[GPUFLEET, "sim"])
+    assert done.returncode == 0 and "1 of 1" in done.stdout
+    done = run("replay", timed(("1", 0, "two", 5)), program=[GPUFLEET, "sim"])
+    assert done.returncode == 2 and "gpus is 'two'" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_pack_places_in_file_order_and_turns_the_rest_away(sim):
@@ -96,5 +111,5 @@ def test_replay_reads_sacct_output(sim):
 )
 def test_bad_input_gets_a_message_and_no_traceback(run, tmp_path, options, out, message):
     done = run("replay", timed(("1", 0, "two", 5)), *options, out=out)
-    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 2 and message in done.stderr
     assert not (tmp_path / "out.csv").exists()
