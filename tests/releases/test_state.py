@@ -12,6 +12,7 @@ from tests.support import services
 from tests.support.contents import everything
 from tests.support.lab import GPUFLEET, Lab, Process
 
+pytestmark = pytest.mark.slow
 KEEP = {f"GPUFLEET_KEEP_{what}": "forever" for what in ("LOGS", "UPLOADS", "CHECKPOINTS")}
 # The worker's home has been copied, so it is let in once its old self has fallen silent.
 QUICK = {"GPUFLEET_OFFLINE_AFTER": "3s"}

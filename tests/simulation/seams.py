@@ -11,6 +11,7 @@ import time
 
 from django.utils import timezone
 
+import scheduler
 from fleet.cluster import intervals
 from fleet.core import locking
 from fleet.messaging import publisher
@@ -62,11 +63,21 @@ def replace():
 
 
 def _replace_for_server():
+    scheduler.Planner = _CheckedPlanner
     # No thread gives way inside a transaction, so each is alone already.
     locking._sqlite_turn = contextlib.nullcontext()
     publisher._outbox = lambda: world.now.server
     intervals.least_gap_s = lambda: 5
     intervals.list_lag_s = lambda: 0 if world.now.server.weather.is_calm else 20
+
+
+class _CheckedPlanner(scheduler.Planner):
+    def plan(self, snapshot, now, explain=None):
+        kept = super().plan(snapshot, now, explain)
+        assert kept == scheduler.plan(snapshot, now, explain), (
+            "The kept cluster plans otherwise than a new one."
+        )
+        return kept
 
 
 def _replace_for_hosts():

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
 # For each of sabotage.py's bugs, a seed at or shortly before one that finds it.
 BUGS = {
     "no-lease": 77,
