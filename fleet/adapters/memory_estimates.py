@@ -76,8 +76,7 @@ def advance() -> bool:
     found = list(MemoryEstimate.objects.filter(jobs__in=unsized).distinct().select_related("owner", "node"))
     for estimate in found:
         if estimate.answer is not None:
-            for job in unsized.filter(estimate=estimate):
-                _resize(job, estimate, Hardware.of(load_fleet()))
+            _apply(estimate)
         elif estimate.node and estimate.node.online and estimate.asked_at:
             if timezone.now() > estimate.asked_at + PATIENCE:
                 take_answers(estimate.node, {estimate.pk: Answer(error=f"{estimate.node} gave no answer.")})
@@ -158,9 +157,15 @@ def take_answers(node: Node, answers: dict[int, Answer]) -> None:
             for value in _secrets_for(estimate).values() if answer["error"] else ():
                 answer["error"] = answer["error"].replace(value.strip(), "***")
             estimate.save(update_fields=["answer"])
-            hardware = Hardware.of(load_fleet())
-            for job in estimate.jobs.filter(memory={}):
-                _resize(job, estimate, hardware)
+            _apply(estimate)
+
+
+def _apply(estimate: MemoryEstimate) -> None:
+    """Size the jobs that await this answer, and in the same transaction fail those that fit no node."""
+    with exclusive():
+        hardware = Hardware.of(load_fleet())
+        for job in estimate.jobs.filter(memory={}):
+            _resize(job, estimate, hardware)
 
 
 def _resize(job: Job, estimate: MemoryEstimate, hardware: Hardware) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from django.db import transaction
@@ -96,15 +95,14 @@ def requeue_after_node_fault(job_id: int, note: str) -> None:
 def requeue_with_descendants(job: Job, note: str, **changes: Any) -> None:
     """Queue an ended job again, and with it the jobs that were cancelled for its sake."""
     requeue(job.pk, JobState(job.state), note, **NOT_ENDED, **changes)
-    again = [job]
+    again, blocked_sweeps = [job], Sweep.objects.filter(parents__state__in=ENDED_BADLY)
     for parent in again:
-        is_blocked = cache(lambda after: Job.objects.filter(pk__in=after, state__in=ENDED_BADLY).exists())
-        for child in parent.dependants().filter(reason=Reason.PARENT_FAILED):
+        cancelled = parent.dependants().filter(reason=Reason.PARENT_FAILED)
+        for child in cancelled.exclude(parents__state__in=ENDED_BADLY).exclude(sweep__in=blocked_sweeps):
             with contextlib.suppress(UserError):
-                if not is_blocked(tuple(child.parsed.after)):
-                    permissions.check_again(child)
-                    requeue(child.pk, JobState.CANCELLED, note, **NOT_ENDED, **AFRESH)
-                    again.append(child)
+                permissions.check_again(child)
+                requeue(child.pk, JobState.CANCELLED, note, **NOT_ENDED, **AFRESH)
+                again.append(child)
     notify.changed(plan=True)
 
 

@@ -58,8 +58,9 @@ def check_again(job: Job) -> None:
     job.handler.check(job)
     # Only one that never started can have ended for want of a node.
     if job.reason == Reason.SETUP_FAILED and not (job.started_at or job.parsed.wait_for_hardware):
-        misfit = scheduler.check_fit(
-            to_scheduler.read_request(job.request), to_scheduler.nodes_of(load_fleet())
-        )
-        if misfit:
+        try:
+            request = to_scheduler.read_request(job.request)
+        except (KeyError, TypeError):
+            raise Refusal(f"The stored request of job {job.pk} can't be read. Submit it again.") from None
+        if misfit := scheduler.check_fit(request, to_scheduler.nodes_of(load_fleet())):
             raise Refusal(f"{misfit.message} Rerun job {job.pk} with other resources.")

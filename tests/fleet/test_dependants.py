@@ -6,7 +6,8 @@ from django.test.utils import CaptureQueriesContext
 
 from fleet.jobs.models import Event, Job, Sweep
 from fleet.lifecycle import node_quarantine
-from tests.fleet.standins import plan
+from fleet.lifecycle.timeouts import TimeoutWatch
+from tests.fleet.standins import card, plan
 
 
 def sweep_of(api, count, **more):
@@ -104,3 +105,32 @@ def test_a_running_job_whose_spec_is_no_longer_valid_holds_up_no_other(api, host
     Job.objects.filter(pk=running).update(spec={"command": "true", "retries": -1})
     node.end(running)
     assert api.job(running)["state"] == "succeeded" and api.job(api.submit())["state"] == "running"
+
+
+def test_a_job_whose_stored_request_is_unreadable_is_refused_a_retry(api, host):
+    broken = api.post("/jobs", {"command": "true", "wait_for_hardware": True}).json()["id"]
+    Job.objects.filter(pk=broken).update(spec={"command": "true"}, request={"gpus": 0})
+    plan()
+    assert "can't be read" in api.post(f"/jobs/{broken}/retry").json()["detail"]
+
+
+def test_a_hold_whose_spec_is_no_longer_valid_expires_and_breaks_no_list(api, host):
+    node = host(cards=[card()])
+    hold = api.post("/jobs", {"kind": "hold", "time_limit": "1h", "resources": {"gpus": 1}}).json()["id"]
+    plan()
+    node.start()
+    Job.objects.filter(pk=hold).update(spec={"kind": "hold", "retries": -1})
+    assert api.get("/jobs").status_code == 200
+    TimeoutWatch().check()
+    assert node.told_to_stop(hold) == "expired"
+
+
+def test_retrying_a_parent_reads_no_job_of_a_sweep_that_another_parent_still_blocks(api, host, monkeypatch):
+    node, first = host(), sweep_of(api, 2)
+    second = sweep_of(api, 3, after=first)
+    for job in node.start():
+        node.end(job, "exit_code")
+    read, from_db = [], Job.from_db
+    monkeypatch.setattr(Job, "from_db", lambda *row, **more: read.append(from_db(*row, **more)) or read[-1])
+    assert api.post(f"/jobs/{first[0]}/retry").status_code == 200
+    assert read and not {job.pk for job in read} & set(second)

@@ -218,9 +218,9 @@ class Attempt(models.Model):
 
     @property
     def deadline(self) -> datetime:
-        """Of one that has started, and has a time limit."""
-        assert self.started_at and self.job.parsed.time_limit
-        return self.started_at + timedelta(seconds=self.job.parsed.time_limit)
+        """Return when a started attempt's time is up. With an invalid spec, that is at once."""
+        assert self.started_at
+        return self.started_at + timedelta(seconds=self.job.parsed.time_limit or 0)
 
 
 class Decision(models.Model):

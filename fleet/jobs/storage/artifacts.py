@@ -39,7 +39,7 @@ def add(launch: Launch, area: str, path: str, whole: Whole, arrived: Path | None
     )
     if area == EXAMPLES:
         with exclusive():
-            drop(launch.artifacts.filter(area=area).exclude(path=path, sha256=whole.sha256))
+            drop(launch.artifacts.filter(area=area).exclude(sha256=whole.sha256))
     with blobs.nothing_deleted():
         if arrived:
             blobs.keep(arrived, whole.sha256)
@@ -81,20 +81,21 @@ def drop(found: QuerySet[Artifact]) -> None:
 
 
 def delete_unused(digests: set[str]) -> None:
-    """Delete the blobs that no row names. During a backup or an upload they are left for `delete_put_off`."""
+    """Delete the blobs that no row names. During a backup or an upload, note them for the next call."""
+    notes = blobs.stored("to-delete")
     with exclusive(), blobs.deleting() as may_delete:
+        if not may_delete:
+            notes.mkdir(parents=True, exist_ok=True)
+            for digest in digests:
+                (notes / digest).touch()
+            return
+        digests = digests | {note.name for note in notes.glob("*")}
         used = {*sql.column(Artifact, "sha256", sha256=digests), *sql.column(Upload, "pk", pk=digests)}
         for digest in digests:
-            note = blobs.stored(f"to-delete/{digest}")
-            if digest in used or may_delete:
-                if digest not in used:
-                    blobs.blob_path(digest).unlink(missing_ok=True)
-                note.unlink(missing_ok=True)
-            else:
-                note.parent.mkdir(exist_ok=True)
-                note.touch()
+            if digest not in used:
+                blobs.blob_path(digest).unlink(missing_ok=True)
+            (notes / digest).unlink(missing_ok=True)
 
 
 def delete_put_off() -> None:
-    if digests := {note.name for note in blobs.stored("to-delete").glob("*")}:
-        delete_unused(digests)
+    delete_unused(set())
