@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import django
+
 from gpufleet.connection import is_loopback
 from gpufleet.errors import UserError
 from gpufleet.files import lock_home
@@ -54,7 +56,7 @@ def _backup(home: Path, options: dict[str, Any]) -> None:
     if not (home / "vault_key").exists():
         # The server has its key in the environment. One made here would pass for it.
         os.environ.setdefault("GPUFLEET_VAULT_KEY", "a backup decrypts nothing")
-    _set_up()
+    django.setup()
     from fleet.maintenance.backup import back_up
 
     print(back_up(Path(options["file"])))
@@ -62,7 +64,7 @@ def _backup(home: Path, options: dict[str, Any]) -> None:
 
 def _restore(home: Path, options: dict[str, Any]) -> None:
     lock_home(home, "server")
-    _set_up()
+    django.setup()
     from fleet.maintenance.restore import restore
 
     print(restore(Path(options["file"]), options["pause_queue"]))
@@ -75,12 +77,6 @@ def _set_up_to_serve(options: dict[str, Any]) -> None:
         os.environ.setdefault("GPUFLEET_ALLOWED_HOSTS", f"localhost,127.0.0.1,[::1],{options['host']}")
     elif not os.environ.get("GPUFLEET_PUBLIC_URL"):
         os.environ.setdefault("GPUFLEET_ALLOWED_HOSTS", "*")
-    _set_up()
-
-
-def _set_up() -> None:
-    import django
-
     django.setup()
 
 

@@ -32,7 +32,7 @@ Draft = tuple[Job, list[str]]
 
 
 def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) -> Job:
-    """Once this returns, the job is on disk. The same `key` gives the same job again."""
+    """Check a job and store it durably. The same `key` gives the same job again."""
     if spec.sweep:
         raise InvalidInput(("sweep", "makes several jobs; send it to POST /api/v1/sweeps"))
     if earlier := _sent_before(Job, owner, spec, key):
@@ -51,7 +51,7 @@ def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) ->
 
 
 def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
-    """All of its jobs are stored, or none."""
+    """Check a sweep, and store all of its jobs or none."""
     if not spec.sweep:
         raise InvalidInput(("sweep", "is required; give values to try, such as {lr: [1e-4, 3e-4]}"))
     if earlier := _sent_before(Sweep, owner, spec, key):
@@ -98,7 +98,7 @@ def _store(drafts: list[Draft], project: Project, sweep: Sweep | None = None) ->
 
 
 def preview(owner: User, spec: JobSpec) -> schemas.Preview:
-    """Stores nothing, and needs nothing to have been uploaded yet."""
+    """Say where and when a job would start. Nothing is stored, or needs to have been uploaded yet."""
     _check_names(owner, spec)
     variants = [variant for _, variant in spec.variants()] if spec.sweep else [spec]
     [(job, notes)] = _drafts(owner, variants[:1])
@@ -113,12 +113,11 @@ def fingerprint(spec: JobSpec) -> str:
 
 
 def _sent_before(model: type[Sent], owner: User, spec: JobSpec, key: str) -> Sent | None:
+    """Return the job or sweep that has this idempotency key, or raise `Refusal` if its spec differs."""
+    if not key:
+        return None
     # Saying that the key is not empty lets the database use the index of keys.
-    earlier = (
-        model.objects.filter(owner=owner, idempotency_key=key).exclude(idempotency_key="").first()
-        if key
-        else None
-    )
+    earlier = model.objects.exclude(idempotency_key="").filter(owner=owner, idempotency_key=key).first()
     if earlier and fingerprint(JobSpec.parse(earlier.spec)) != fingerprint(spec):
         what = f"{earlier._meta.verbose_name} {earlier.pk}"
         raise Refusal(f"Idempotency-Key: was used for {what}, which differs from this one; send a new key")

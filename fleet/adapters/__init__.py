@@ -1,1 +1,1 @@
-"""The registry of trained adapters."""
+"""Fine-tunes: sizing them, checking their data, and the registry of trained adapters."""

@@ -1,3 +1,5 @@
+"""The Django admin's list of adapters."""
+
 from django.contrib import admin
 
 from fleet.adapters.models import Adapter

@@ -13,7 +13,7 @@ _EXPONENTS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2"
 
 
 def flaw_in_weights(path: Path) -> str:
-    """What is wrong with a safetensors file, to follow its name; empty if nothing is."""
+    """Say what is wrong with a safetensors file, in words to follow its name, or return an empty string."""
     try:
         with path.open("rb") as file:
             header_bytes = int.from_bytes(file.read(8), "little")
@@ -29,9 +29,8 @@ def flaw_in_weights(path: Path) -> str:
                     bits = np.frombuffer(file.read(min(16 * MIB, end - at)), integer)
                     numbers += bits.size
                     if ((bits & exponent) == exponent).any():
-                        return (
-                            f"holds NaN or infinity in {name!a:.200}; training diverged, so lower adapter.lr"
-                        )
+                        advice = "training diverged, so lower adapter.lr"
+                        return f"holds NaN or infinity in {name!a:.200}; {advice}"
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return "is not a safetensors file of floating-point tensors"
     return "" if numbers else "holds no tensors"

@@ -21,9 +21,8 @@ READINGS_KEPT = 100
 def check(owner: User, spec: JobSpec) -> None:
     for setting, source in spec.adapter_files:
         if setting == "chat_template" and source.startswith(HUB_PREFIX):
-            raise InvalidInput(
-                ("adapter.chat_template", "can't come from the Hub; download it, and give that")
-            )
+            advice = "download it, and give that"
+            raise InvalidInput(("adapter.chat_template", f"can't come from the Hub; {advice}"))
         on_the_hosts = source.startswith(("/", HUB_PREFIX, DATASET_PREFIX)) or spec.code or spec.workdir
         if spec.adapter and (upload_digest(source) is not None or not on_the_hosts):
             upload = uploads.find(owner, f"adapter.{setting}", source)

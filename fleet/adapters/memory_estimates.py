@@ -35,8 +35,8 @@ PATIENCE = timedelta(minutes=6)
 
 
 def size(job: Job, hardware: Hardware) -> Sized:
-    """For an adapter job that isn't saved yet. Sets its `estimate`, and its `memory` if that is answered."""
-    request, question = sizing.outline(job, hardware)
+    """Size an unsaved adapter job. Set its `estimate`, and its `memory` if that has been answered."""
+    request, question = sizing.request_and_question(job, hardware)
     job.estimate = _on_record(job, question)
     if job.estimate.answer is None:
         return sizing.by_name(job, request, hardware)
@@ -48,20 +48,18 @@ def size(job: Job, hardware: Hardware) -> Sized:
 def save_for(job: Job) -> None:
     """Save a new job's open question, unless another job of its sweep has asked the same meanwhile."""
     if job.estimate and job.estimate.pk is None:
-        asked = (
-            MemoryEstimate.objects.filter(key=job.estimate.key, answer__isnull=True).first() or job.estimate
-        )
+        unanswered = MemoryEstimate.objects.filter(key=job.estimate.key, answer__isnull=True)
+        asked = unanswered.first() or job.estimate
         asked.save()
         job.estimate = asked
 
 
 def _on_record(job: Job, question: Question) -> MemoryEstimate:
-    """The one on record, or else a new one that is not saved yet."""
+    """Return the stored estimate for this question if it is still good, or else a new, unsaved one."""
     # Defaults are left out, so that a field added to the question keeps the answers and peaks on record.
     env, asked = job.parsed.env, question.model_dump(exclude_defaults=True)
-    key = hashlib.sha256(
-        json.dumps([asked, env, job.parsed.secrets, job.owner_id], sort_keys=True).encode()
-    ).hexdigest()
+    parts = [asked, env, job.parsed.secrets, job.owner_id]
+    key = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
     known = MemoryEstimate.objects.filter(key=key).order_by("-pk").first()
     if known and known.answer is None:
         return known
@@ -82,15 +80,15 @@ def advance() -> bool:
                 take_answers(estimate.node, {estimate.pk: Answer(error=f"{estimate.node} gave no answer.")})
         elif view := _best_node(estimate, fleet := load_fleet()):
             with exclusive():
-                _outline_again(estimate, Hardware.of(fleet))
+                _choose_resources_again(estimate, Hardware.of(fleet))
                 MemoryEstimate.objects.filter(pk=estimate.pk).update(node=view.node, asked_at=timezone.now())
                 invalidation.touch(view.node.pk)
                 publisher.ask_for_sync(view.node.pk)
     return bool(found)
 
 
-def _outline_again(estimate: MemoryEstimate, hardware: Hardware) -> None:
-    """A job may have been sent before any node had said what it has."""
+def _choose_resources_again(estimate: MemoryEstimate, hardware: Hardware) -> None:
+    """Choose resources again for jobs that gave none, and may predate the nodes' first reports."""
     for job in estimate.jobs.filter(state=JobState.QUEUED, spec__resources__isnull=True):
         request = to_scheduler.write_request(size(job, hardware).request)
         assert job.estimate
@@ -99,7 +97,7 @@ def _outline_again(estimate: MemoryEstimate, hardware: Hardware) -> None:
 
 
 def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | None:
-    """One where the job itself could run, as a model's folder may be on that node alone."""
+    """Choose a node where the job itself could run, as a model's folder may be on that node alone."""
     job, owner = estimate.jobs.earliest("pk"), estimate.owner
     version = trainer_versions.needed_by(Question.model_validate(estimate.question).as_settings())
     able = [
@@ -130,18 +128,17 @@ def _may_have_estimate_requests(node: Node) -> bool:
 def estimate_requests_of(node: Node) -> list[wire.EstimateRequest]:
     if not _may_have_estimate_requests(node):
         return []
+    unanswered = node.estimate_requests.filter(answer__isnull=True).select_related("owner").order_by("pk")
     return [
         wire.EstimateRequest(
             id=one.pk, owner=one.owner.username, env=one.env | _secrets_for(one), question=one.question
         )
-        for one in node.estimate_requests.filter(answer__isnull=True)
-        .select_related("owner")
-        .order_by("pk")[:50]
+        for one in unanswered[:50]
     ]
 
 
 def _secrets_for(estimate: MemoryEstimate) -> dict[str, str]:
-    """A gated model's config needs its token too."""
+    """Return the secrets of the first job that asked, as a gated model's config needs its token too."""
     try:
         return job_secrets.values_for(estimate.owner, estimate.jobs.earliest("pk").parsed)
     except (InvalidInput, Job.DoesNotExist):
@@ -149,6 +146,7 @@ def _secrets_for(estimate: MemoryEstimate) -> dict[str, str]:
 
 
 def take_answers(node: Node, answers: dict[int, Answer]) -> None:
+    """Store a node's answers, without any secret in their errors, and size the jobs that await them."""
     if not answers:
         return
     with exclusive():
@@ -169,13 +167,12 @@ def _apply(estimate: MemoryEstimate) -> None:
 
 
 def _resize(job: Job, estimate: MemoryEstimate, hardware: Hardware) -> None:
-    outline = to_scheduler.read_request(job.request)
+    request = to_scheduler.read_request(job.request)
     if sizing.is_automatic(job):
-        outline = replace(outline, vram_mb=None, exclusive=False)
-    sized, memory = sizing.by_estimate(job, outline, estimate, hardware)
-    lifecycle.resize(
-        job.pk, to_scheduler.write_request(sized.request), memory.model_dump(), " ".join(sized.notes)
-    )
+        request = replace(request, vram_mb=None, exclusive=False)
+    sized, memory = sizing.by_estimate(job, request, estimate, hardware)
+    stored = to_scheduler.write_request(sized.request)
+    lifecycle.resize(job.pk, stored, memory.model_dump(), " ".join(sized.notes))
     must_fit = sizing.is_automatic(job) and not job.parsed.wait_for_hardware
     if must_fit and (misfit := scheduler.check_fit(sized.request, hardware.nodes)):
         lifecycle.refuse(job.pk, " ".join([misfit.message, *sized.notes]))

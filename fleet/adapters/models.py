@@ -1,3 +1,5 @@
+"""The table of trained adapters."""
+
 from django.db import models
 from django.urls import reverse
 

@@ -27,13 +27,13 @@ def _outputs(launch: Launch) -> dict[str, Artifact]:
 
 
 def _read_json(file: Artifact | None) -> dict[str, Any] | None:
-    return (
-        log_files.parse_point(blob_path(file.sha256).read_bytes()) if file and file.size_bytes < MIB else None
-    )
+    if file is None or file.size_bytes >= MIB:
+        return None
+    return log_files.parse_point(blob_path(file.sha256).read_bytes())
 
 
 def flaw_in(launch: Launch) -> str:
-    """Why the launch's output is no usable adapter; empty if it is one."""
+    """Say why the launch's output is no usable adapter, or return an empty string."""
     files = _outputs(launch)
     if WEIGHTS not in files:
         flaw = f"it wrote no {WEIGHTS}"
@@ -92,9 +92,7 @@ def _count(summary: dict[str, Any], name: str) -> int:
 def _sentences(value: object) -> list[str]:
     """Keep what a database can store of a list that a job wrote."""
     texts = [one for one in value if isinstance(one, str)] if isinstance(value, list) else []
-    return [
-        "".join(char if char.isprintable() else " " for char in one[:1000]) for one in texts[:REMARKS_KEPT]
-    ]
+    return ["".join(c if c.isprintable() else " " for c in text[:1000]) for text in texts[:REMARKS_KEPT]]
 
 
 def _digest(value: object) -> str:
@@ -102,7 +100,7 @@ def _digest(value: object) -> str:
 
 
 def _keep_peak(attempt: Attempt, summary: dict[str, Any]) -> None:
-    """A run that was alone, on the kind of device that was estimated for, corrects the estimate."""
+    """Keep a run's peak memory for later estimates, if it was alone and on the device estimated for."""
     estimate, settings = attempt.job.estimate, attempt.job.parsed.adapter
     peak_mb = log_files.number(summary, "peak_memory_mb")
     if not (estimate and settings and peak_mb and summary.get("device") == estimate.question["device"]):

@@ -33,8 +33,8 @@ def could_have_a_card(spec: JobSpec) -> bool:
     return scheduler.check_fit(any_card, nodes) is None
 
 
-def outline(job: Job, hardware: Hardware) -> tuple[scheduler.Request, Question]:
-    """Its request, memory aside; and the question whose answer gives that."""
+def request_and_question(job: Job, hardware: Hardware) -> tuple[scheduler.Request, Question]:
+    """Return the job's resource request without memory, and the question whose answer will supply it."""
     settings, request = job.parsed.adapter, as_asked(job, hardware.nodes).request
     assert settings
     trainers = [
@@ -63,7 +63,7 @@ def outline(job: Job, hardware: Hardware) -> tuple[scheduler.Request, Question]:
 
 
 def by_name(job: Job, request: scheduler.Request, hardware: Hardware) -> Sized:
-    """With no estimate, a whole card that holds at least the weights."""
+    """Size a job that has no estimate: ask for a whole card that holds at least the weights."""
     if not (is_automatic(job) and request.gpus):
         return Sized(request)
     assert job.parsed.adapter
@@ -76,7 +76,7 @@ def by_name(job: Job, request: scheduler.Request, hardware: Hardware) -> Sized:
 
 
 def weights_mb_by_name(base_model: str) -> int | None:
-    """In 16 bits, if the name gives a size such as 135M or 8x7B."""
+    """Return the size of the weights in 16 bits, if the name gives one such as 135M or 8x7B."""
     name = base_model.rstrip("/").rpartition("/")[2].lower()
     match = re.search(r"(?<![a-z0-9.])(?:([0-9]{1,3})x)?([0-9]{1,4}(?:\.[0-9]+)?)([mb])(?![a-z0-9])", name)
     if not match:
@@ -85,7 +85,7 @@ def weights_mb_by_name(base_model: str) -> int | None:
 
 
 def memory_of(job: Job, estimate: MemoryEstimate) -> schemas.Memory:
-    """The estimate, corrected by what runs of the same settings were measured to take."""
+    """Return the estimate, corrected by what runs of the same settings were measured to take."""
     assert job.parsed.adapter
     answer, question = Answer.model_validate(estimate.answer), Question.model_validate(estimate.question)
     if answer.error:
@@ -113,6 +113,7 @@ def memory_of(job: Job, estimate: MemoryEstimate) -> schemas.Memory:
 def by_estimate(
     job: Job, request: scheduler.Request, estimate: MemoryEstimate, hardware: Hardware
 ) -> tuple[Sized, schemas.Memory]:
+    """Size a job by its answered estimate. Return that estimate's figures too."""
     memory, settings = memory_of(job, estimate), job.parsed.adapter
     assert settings
     if memory.total_mb is None:
@@ -121,9 +122,8 @@ def by_estimate(
     # Two checkpoints while one replaces the other, and the adapter itself.
     disk_mb = request.files.disk_mb + 3 * memory.adapter_mb
     download_mb = math.ceil(Answer.model_validate(estimate.answer).download_mb)
-    files = scheduler.Files(
-        disk_mb, settings.base_model, 0 if settings.base_model[0] in "/." else download_mb
-    )
+    is_local = settings.base_model[0] in "/."
+    files = scheduler.Files(disk_mb, settings.base_model, 0 if is_local else download_mb)
     request, note = replace(request, files=files), f"It needs {memory.in_words()}."
     if not is_automatic(job):
         given_mb = request.vram_mb if request.gpus else request.ram_mb
@@ -131,15 +131,15 @@ def by_estimate(
             note += f" That is more than the {show_size(given_mb)} that it asks for."
         return Sized(request, [note]), memory
 
-    largest = scheduler.largest_vram_mb if request.gpus else scheduler.largest_ram_mb
-    wanted_mb, most_mb = memory.total_mb, largest(request, hardware.nodes) or 0
+    wanted_mb, most_mb = memory.total_mb, to_scheduler.largest_mb(request, hardware.nodes)
     one_row_mb = wanted_mb - memory.activations_mb * (1 - 1 / settings.batch_size) * MARGIN
-    in_service_mb = largest(request, [node for node in hardware.nodes if not node.unavailable]) or 0
+    in_service_mb = to_scheduler.largest_mb(
+        request, [node for node in hardware.nodes if not node.unavailable]
+    )
     most_mb = in_service_mb if in_service_mb >= one_row_mb else most_mb
     if wanted_mb > most_mb >= one_row_mb and request.gpus:
         wanted_mb = most_mb
         note += " No card in service has that, so each batch goes through in parts, with the same result."
     elif wanted_mb > most_mb:
         note += " To need less, set quantize: 4bit or gradient_checkpointing: true, or lower max_length."
-    request = replace(request, vram_mb=wanted_mb) if request.gpus else replace(request, ram_mb=wanted_mb)
-    return Sized(request, [note]), memory
+    return Sized(to_scheduler.with_memory(request, wanted_mb), [note]), memory

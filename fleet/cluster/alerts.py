@@ -23,6 +23,7 @@ class Concern:
 
 
 def concerns(fleet: list[NodeView]) -> list[Concern]:
+    """List the nodes' alerts, the serious ones first."""
     # An offline node's view stays the same, while the length of its silence does not.
     found = [one for view in fleet for one in (_kept(view) if view.node.online else _concerns(view))]
     return sorted(found, key=lambda concern: not concern.serious)
@@ -36,6 +37,7 @@ _kept = once_per_view(_concerns)
 
 
 def _of_node(view: NodeView) -> Iterator[tuple[bool, str, str]]:
+    """Yield for each alert whether it is serious, what is wrong, and the remedy."""
     node = view.node
     if view.state == NodeState.OFFLINE:
         if node.last_seen_at:
@@ -44,23 +46,16 @@ def _of_node(view: NodeView) -> Iterator[tuple[bool, str, str]]:
             yield True, f"Offline for {silent}: {view.reason}.{jobs}", "Check the host and its worker."
         return
     if view.state == NodeState.UNHEALTHY:
-        yield (
-            True,
-            view.reason,
-            "Run gpufleet doctor on it" + (", then uncordon it." if node.quarantine_reason else "."),
-        )
+        then = ", then uncordon it" if node.quarantine_reason else ""
+        yield True, view.reason, f"Run gpufleet doctor on it{then}."
     free_mb = view.reading.disk_free_mb if view.reading else None
     if free_mb is not None and free_mb < LOW_DISK_MB:
         how = "full" if view.disk_is_full else "nearly full"
         yield view.disk_is_full, f"Its disk is {how}: {show_size(free_mb)} free.", "Free some space."
     for card in view.cards:
         yield from _of_card(card)
-    if view.differences:
-        yield (
-            False,
-            f"Not as declared: {'; '.join(view.differences)}.",
-            "Check the host, or correct the inventory.",
-        )
+    if differences := "; ".join(view.differences):
+        yield False, f"Not as declared: {differences}.", "Check the host, or correct the inventory."
 
 
 def _of_card(card: CardView) -> Iterator[tuple[bool, str, str]]:
@@ -72,15 +67,8 @@ def _of_card(card: CardView) -> Iterator[tuple[bool, str, str]]:
         if not job.handler.runs_code:
             yield False, f"{name} is held by {job.owner} (hold {job.pk}) {idle}", "Ask them to release it."
         else:
-            yield (
-                False,
-                f"{name} is allocated to job {job.pk} {idle}",
-                f"Ask {job.owner} whether the job is stuck.",
-            )
+            remedy = f"Ask {job.owner} whether the job is stuck."
+            yield False, f"{name} is allocated to job {job.pk} {idle}", remedy
     if (card.foreign_mb or 0) > FOREIGN_FROM_MB and not card.gpu.unified:
-        holder = card.holder or "a process that can't be identified"
-        yield (
-            False,
-            f"{name}: {show_size(card.foreign_mb)} is held outside gpufleet, by {holder}.",
-            "It is left alone.",
-        )
+        size, holder = show_size(card.foreign_mb), card.holder or "a process that can't be identified"
+        yield False, f"{name}: {size} is held outside gpufleet, by {holder}.", "It is left alone."

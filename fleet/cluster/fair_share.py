@@ -21,11 +21,11 @@ def charge(attempt: Attempt) -> None:
 
 
 def current(running: Iterable[scheduler.Running], now_s: float) -> dict[str, float]:
+    """Return each person's decayed card-seconds, with those of the jobs that still run."""
     usage: dict[str, float] = defaultdict(float)
     for name, card_seconds, at in sql.values(Usage, "user__username", "card_seconds", "at"):
         usage[name] += scheduler.accrue_usage(card_seconds, now_s - at.timestamp())
     for run in running:
-        usage[run.job.user] += scheduler.accrue_usage(
-            0, now_s - run.started_s, scheduler.cards_held(run.job.request)
-        )
+        cards = scheduler.cards_held(run.job.request)
+        usage[run.job.user] += scheduler.accrue_usage(0, now_s - run.started_s, cards)
     return dict(usage)

@@ -23,23 +23,19 @@ def split_base_reservation(base_launch: Launch) -> None:
     """Split a base launch's cards evenly among its attempts from now on. Call when one comes or goes."""
     if not (cards := cards_in(base_launch.reservations.all())):
         return
-    now, present = (
-        timezone.now(),
-        set(base_launch.attached_launches.holding().values_list("attempts", flat=True)),
-    )
+    now = timezone.now()
+    sharers = set(base_launch.attached_launches.holding().values_list("attempts", flat=True))
     for attempt in Attempt.objects.filter(launches__base_launch=base_launch, state=JobState.RUNNING):
         Attempt.objects.filter(pk=attempt.pk).update(
             earlier_card_s=attempt.card_seconds(now),
             cards_since=now,
-            cards=cards / len(present) if attempt.pk in present else 0,
+            cards=cards / len(sharers) if attempt.pk in sharers else 0,
         )
 
 
 def busyness(reading: wire.HostReading, launches: list[Launch], span_s: float) -> dict[UUID, dict[str, Any]]:
-    """For each running launch on cards, what to add to its attempts for a reading of `span_s`."""
-    busy = {
-        card.uuid: card.utilization_pct for card in reading.cards or () if card.utilization_pct is not None
-    }
+    """Return, by running launch on cards, what a reading of `span_s` adds to its attempts."""
+    busy = {one.uuid: one.utilization_pct for one in reading.cards or () if one.utilization_pct is not None}
     running = [launch.pk for launch in launches if launch.state == LaunchState.RUNNING]
     if not (busy and running and span_s):
         return {}

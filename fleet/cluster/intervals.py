@@ -43,7 +43,7 @@ def is_large() -> bool:
 
 
 def least_gap_s() -> float:
-    """Between two reports of a node that has only new output or new readings."""
+    """Return the least time between two reports of a node that has only new output or readings."""
     return min(_nodes.get() / SYNCS_PER_S, float(settings.OFFLINE_AFTER_S) / 3)
 
 
@@ -57,17 +57,17 @@ def page_pause_s() -> float:
 
 
 def last_page_pause_s() -> float:
-    """Without asking the database, as an event loop must."""
+    """Return `page_pause_s` as last counted, for an event loop, which must not ask the database."""
     return min(LONGEST_PAUSE_S, max(_nodes.last / SYNCS_PER_S, _jobs.last / JOBS_PER_PAUSE_S))
 
 
 def list_lag_s() -> float:
-    """How old a reading may be where a large fleet is read as a whole. Any other change shows at once."""
+    """Return how old a reading may be where a large fleet is read whole. Other changes show at once."""
     return LIST_EVERY_NTH * least_gap_s() if is_large() else 0
 
 
 def measured_span_s(node: Node) -> float:
-    """How long a time the node's next reading stands for, in the figures of its jobs.
+    """Return how long a time the node's next reading stands for, in the figures of its jobs.
 
     In a large fleet that is 0 for most readings, and one in every few stands for them all.
     """

@@ -1,4 +1,4 @@
-"""A node as it stands: rows, latest readings and the ledger, put together for planner, API and pages."""
+"""A node's rows, latest readings and reservations, put together for the planner, API and pages."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -46,23 +46,24 @@ class CardView:
         return self.reading.processes if self.reading else []
 
     @property
+    def is_taken_whole(self) -> bool:
+        return any(reservation.whole for reservation in self.reservations)
+
+    @property
     def attributed(self) -> bool:
         return bool(self.reading and self.reading.attributed)
 
     def used_by(self, reservation: Reservation) -> int:
-        return sum(
-            process.vram_mb or 0 for process in self.processes if process.launch == reservation.launch_id
-        )
+        return sum(one.vram_mb or 0 for one in self.processes if one.launch == reservation.launch_id)
 
     @cached_property
     def foreign_mb(self) -> int | None:
-        """Where use can't be traced to processes, our jobs are taken to fill their reservations first."""
+        """Return the memory that others use. Untraced use is taken to fill our reservations first."""
         if self.used_mb is None:
             return None
         ours_mb = sum(process.vram_mb or 0 for process in self.processes if process.launch)
         if not self.attributed:
-            whole = any(reservation.whole for reservation in self.reservations)
-            ours_mb = self.used_mb if whole else max(ours_mb, self.reserved_mb)
+            ours_mb = self.used_mb if self.is_taken_whole else max(ours_mb, self.reserved_mb)
         for hold in self.holds:  # What its holder starts by hand is what it is there for.
             ours_mb += self.used_mb if hold.whole else hold.vram_mb
         return max(0, self.used_mb - ours_mb)
@@ -73,28 +74,28 @@ class CardView:
 
     @property
     def idle_s(self) -> float:
-        """0 until it has been booked and idle for long enough to remark on."""
+        """Return how long the card has been reserved but idle, or 0 if not long enough to mention."""
         since = self.gpu.long_idle_since if self.reservations else None
         return (timezone.now() - since).total_seconds() if since else 0
 
     @property
     def charged_mb(self) -> int:
-        """Each of our jobs counts with the larger of what it reserved and what it uses."""
+        """Sum, over our jobs, the larger of what each reserved and what it uses."""
         return sum(max(reservation.vram_mb, self.used_by(reservation)) for reservation in self.reservations)
 
     @property
     def free_mb(self) -> int | None:
-        """The largest share that it could still give."""
-        if self.usable_mb is None or any(reservation.whole for reservation in self.reservations):
+        """Return the largest share that the card could still give."""
+        if self.usable_mb is None or self.is_taken_whole:
             return None if self.usable_mb is None else 0
         if self.gpu.unified:
-            return max(
-                0, min(self.usable_mb - self.charged_mb, (self.gpu.vram_total_mb or 0) - (self.used_mb or 0))
-            )
+            unused_mb = (self.gpu.vram_total_mb or 0) - (self.used_mb or 0)
+            return max(0, min(self.usable_mb - self.charged_mb, unused_mb))
         return max(0, self.usable_mb - self.charged_mb - (self.foreign_mb or 0))
 
     @property
     def holder(self) -> str:
+        """Name the largest process on the card that is not ours."""
         foreign = [process for process in self.processes if process.pid and not process.launch]
         largest = max(foreign, key=lambda process: process.vram_mb or 0, default=None)
         return f"{largest.command} (pid {largest.pid}, {largest.user})" if largest else ""
@@ -151,7 +152,7 @@ class NodeView:
 
     @property
     def open_to(self) -> frozenset[str] | None:
-        """Whose jobs it takes besides admins'; None for everyone's."""
+        """Return whose jobs the node takes besides admins', or None for everyone's."""
         if self.node.trust_everyone or self.node.facts.get("isolates_everyone"):
             return None
         return frozenset(self.node.facts.get("isolated_users", ()))
@@ -172,31 +173,25 @@ class NodeView:
     def _status(self) -> tuple[NodeState, str]:
         node = self.node
         if not node.credential_digest:
-            return (
-                NodeState.OFFLINE,
-                "its credential was revoked" if self.reading else "no worker has enrolled",
-            )
+            why = "its credential was revoked" if self.reading else "no worker has enrolled"
+            return NodeState.OFFLINE, why
         if not node.online or self.reading is None:
             return NodeState.OFFLINE, "its worker is silent"
         if problem := node.quarantine_reason or self.reading.problem:
             return NodeState.UNHEALTHY, problem
         if self.cards and all(card.gpu.missing for card in self.cards):
-            return (
-                NodeState.UNHEALTHY,
-                "The driver lists none of its cards. Check nvidia-smi, or remove them.",
-            )
+            why = "The driver lists none of its cards. Check nvidia-smi, or remove them."
+            return NodeState.UNHEALTHY, why
         if node.cordon_reason:
-            return (
-                NodeState.DRAINING if node.drain_at and self.launches else NodeState.CORDONED,
-                node.cordon_reason,
-            )
+            state = NodeState.DRAINING if node.drain_at and self.launches else NodeState.CORDONED
+            return state, node.cordon_reason
         if self.disk_is_full:
             return NodeState.CORDONED, f"its disk is full (under {show_size(FULL_DISK_MB)} free)"
         return NodeState.ONLINE, ""
 
 
 def once_per_view(derive: Callable[[NodeView], T]) -> Callable[[NodeView], T]:
-    """A view lasts until its node changes or reports, so what follows from it is kept with it."""
+    """Cache `derive` on the view, which lasts until its node changes or reports."""
 
     @wraps(derive)
     def kept(view: NodeView) -> T:

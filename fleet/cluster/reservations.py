@@ -9,12 +9,12 @@ from scheduler import Allocation, CardUse
 
 
 def cards_of(view: NodeView) -> dict[int, CardView]:
-    """By index. A card that vanished yields its index to the one that the driver now lists there."""
+    """Return the cards by index. One that vanished yields its index to the card now listed there."""
     return {card.gpu.index: card for card in sorted(view.cards, key=lambda card: not card.gpu.missing)}
 
 
 def still_fits(view: NodeView, allocation: Allocation) -> bool:
-    """The plan was made outside the lock, so its choice is checked against the ledger as it is now."""
+    """Tell whether an allocation, which was planned outside the lock, fits the node as it is now."""
     cards = cards_of(view)
     ram_mb = allocation.ram_mb + sum(launch.ram_mb for launch in view.launches)
     return (
@@ -27,29 +27,26 @@ def still_fits(view: NodeView, allocation: Allocation) -> bool:
 
 
 def _has_room(card: CardView, use: CardUse) -> bool:
-    if card.unavailable or any(reservation.whole for reservation in card.reservations):
+    if card.unavailable or card.is_taken_whole:
         return False
     return not card.reservations if use.whole else card.reserved_mb + use.reserved_mb <= (card.usable_mb or 0)
 
 
 def book(view: NodeView, launch: Launch, allocation: Allocation) -> None:
-    """The database refuses to book a card past its whole, whatever this code believes."""
+    """Reserve a launch's cards. The database refuses to overbook one, whatever this code believes."""
     view.launches.append(launch)
     for use in allocation.cards:
         card = cards_of(view)[use.index]
         # Of the total, which unlike the usable share an admin can't change under a running job.
-        ppm = (
-            WHOLE_CARD_PPM if use.whole else use.reserved_mb * WHOLE_CARD_PPM // (card.gpu.vram_total_mb or 1)
-        )
+        share_ppm = use.reserved_mb * WHOLE_CARD_PPM // (card.gpu.vram_total_mb or 1)
+        ppm = WHOLE_CARD_PPM if use.whole else share_ppm
         sql.update(Gpu, {"pk": card.gpu.pk}, booked_ppm=sql.Plus(ppm))
-        card.reservations.append(
-            sql.insert(
-                Reservation(launch=launch, gpu=card.gpu, vram_mb=use.reserved_mb, ppm=ppm, whole=use.whole)
-            )
-        )
+        held = Reservation(launch=launch, gpu=card.gpu, vram_mb=use.reserved_mb, ppm=ppm, whole=use.whole)
+        card.reservations.append(sql.insert(held))
 
 
 def release(launch: Launch) -> None:
+    """Free a launch's cards."""
     if not (launch.base_key or launch.attempt.request["gpus"]):
         return
     for gpu_id, ppm in sql.values(Reservation, "gpu", "ppm", launch=launch.pk):

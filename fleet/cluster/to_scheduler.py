@@ -1,8 +1,8 @@
-"""Rows in the scheduler's terms, and its answers in ours."""
+"""Converting rows to the scheduler's types, and its explanations to the API's."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import Any
 
@@ -22,10 +22,8 @@ _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types
 def needs_of(job: Job) -> dict[str, str]:
     """Return what the job's node must have, as labels."""
     spec = job.parsed
-    software = job.handler.required_labels(spec) + [CONTAINERS] * bool(
-        spec.environment and spec.environment.image
-    )
-    return _as_labels(software, spec.all_datasets)
+    containers = [CONTAINERS] if spec.environment and spec.environment.image else []
+    return _as_labels(job.handler.required_labels(spec) + containers, spec.all_datasets)
 
 
 def _as_labels(software: Iterable[str], datasets: Iterable[str]) -> dict[str, str]:
@@ -54,6 +52,15 @@ def read_request(stored: dict[str, Any]) -> scheduler.Request:
     if "files" in stored:
         fields["files"] = scheduler.Files(**stored["files"])
     return scheduler.Request(**fields)
+
+
+def with_memory(request: scheduler.Request, mb: int) -> scheduler.Request:
+    return replace(request, vram_mb=mb) if request.gpus else replace(request, ram_mb=mb)
+
+
+def largest_mb(request: scheduler.Request, nodes: Sequence[scheduler.Node]) -> int:
+    """Return the most memory that any of the nodes could give: VRAM, or RAM for a job with no card."""
+    return (scheduler.largest_vram_mb if request.gpus else scheduler.largest_ram_mb)(request, nodes) or 0
 
 
 def work_of(job: Job, request: dict[str, Any] | None = None) -> scheduler.Work:
@@ -108,7 +115,7 @@ def _node(view: NodeView) -> scheduler.Node:
 
 
 def _disk_free_mb(view: NodeView) -> int | None:
-    """Less the room at which the node would be cordoned, and what its jobs have yet to fetch."""
+    """Return the free disk, less the room at which the node is cordoned and what its jobs will fetch."""
     if view.reading is None or view.reading.disk_free_mb is None:
         return None
     starting = {launch.attempt for launch in view.launches if launch.state != LaunchState.RUNNING}
@@ -163,19 +170,14 @@ def waits_for(parents: list[int]) -> str:
 
 
 def real_card_types(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, str]]:
-    """The node and type of each card that is in service and not simulated."""
-    return frozenset(
-        (node.name, card.type)
-        for node in nodes
-        if not node.unavailable
-        for card in node.cards
-        if not card.simulated
-    )
+    """Return the node and type of each card that is in service and not simulated."""
+    in_service = (node for node in nodes if not node.unavailable)
+    return frozenset((one.name, card.type) for one in in_service for card in one.cards if not card.simulated)
 
 
 @lru_cache(maxsize=1024)
 def runs_simulated(request: scheduler.Request, real: frozenset[tuple[str, str]]) -> bool:
-    """Whether only pretend cards could take it. Their runs and those of real cards are learned from apart."""
+    """Tell whether only simulated cards could take a request. Their runs are learned from apart."""
     return bool(request.gpus) and not any(
         request.node in (None, node) and scheduler.type_matches(card_type, request.gpu_types)
         for node, card_type in real

@@ -1,3 +1,5 @@
+"""Base classes for the Django admin's pages."""
+
 from typing import Any
 
 from django.contrib import admin
@@ -7,7 +9,7 @@ from fleet.core.locking import exclusive
 
 
 class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """For rows that only the life cycle may change."""
+    """An admin page for rows that only `fleet.lifecycle` may change."""
 
     list_per_page, show_full_result_count = 50, False
 
@@ -22,7 +24,7 @@ class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 
 class LockedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """For rows that the life cycle changes too."""
+    """An admin page that saves and deletes under the lock, as `fleet.lifecycle` changes its rows too."""
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         with exclusive():

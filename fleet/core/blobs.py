@@ -35,9 +35,8 @@ def blob_path(sha256: str) -> Path:
 
 def body_length(request: HttpRequest, limit: int) -> int:
     if not request.headers.get("Content-Length"):
-        raise LengthRequired(
-            "Content-Length: is required, so that a cut-off upload can be told from a whole one"
-        )
+        why = "so that a cut-off upload can be told from a whole one"
+        raise LengthRequired(f"Content-Length: is required, {why}")
     length = int(request.headers["Content-Length"])
     if length > limit:
         raise TooLarge(f"body: is over {show_bytes(limit)}; put the data on the hosts and give its path")
@@ -55,7 +54,7 @@ def body_blocks(request: HttpRequest, limit: int) -> Iterator[bytes]:
 
 @contextmanager
 def received(blocks: Iterable[bytes]) -> Iterator[tuple[Path, str, int]]:
-    """A file with these bytes, safely on disk, for `keep`; with their SHA-256 and their number."""
+    """Write the blocks safely to a temporary file. Yield its path (for `keep`), SHA-256 and size."""
     incoming = stored("incoming")
     incoming.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
@@ -83,7 +82,7 @@ def nothing_deleted() -> Iterator[None]:
 
 @contextmanager
 def deleting() -> Iterator[bool]:
-    """Whether stored files may be deleted now."""
+    """Yield whether stored files may be deleted now. If so, `nothing_deleted` waits until the end."""
     with _deletion_lock() as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -99,13 +98,14 @@ def _deletion_lock() -> IO[str]:
 
 
 def keep(file: Path, sha256: str) -> None:
+    """Move a file into the store, durably."""
     blob_path(sha256).parent.mkdir(parents=True, exist_ok=True)
     os.replace(file, blob_path(sha256))
     sync_folder(blob_path(sha256).parent)
 
 
 def send_blob(request: HttpRequest, sha256: str, filename: str) -> FileResponse:
-    """Always a download: a job's file must never be rendered as a page of this site."""
+    """Send a blob, or the rest of it, as a download: it must never be rendered as a page of this site."""
     size = blob_path(sha256).stat().st_size
     rest = re.fullmatch(r"bytes=([0-9]{1,18})-", request.headers.get("Range", ""))
     start = int(rest[1]) if rest and request.headers.get("If-Range", f'"{sha256}"') == f'"{sha256}"' else 0

@@ -13,6 +13,7 @@ Send = Callable[[dict[str, Any]], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 DEFAULT_LIMIT = MIB
+_USE_UPLOADS = "send code and data sets to POST /api/v1/uploads"
 _LIMITS = {
     "/api/v1/worker/sync": 24 * MIB,
     "/api/v1/nodes/import": 4 * MIB,
@@ -24,19 +25,20 @@ _STREAMED = re.compile(r"/api/v1/uploads(/resumable)?$|/api/v1/worker/launches/[
 
 
 def header(scope: Scope, name: str) -> str:
-    return next(
-        (value.decode("latin-1") for key, value in scope["headers"] if key == name.lower().encode()), ""
-    )
+    wanted = name.lower().encode()
+    return next((value.decode("latin-1") for key, value in scope["headers"] if key == wanted), "")
 
 
 async def answer_json(send: Send, status: int, data: object) -> None:
     body = json.dumps(data).encode()
-    headers = [(b"content-type", b"application/json"), (b"content-length", str(len(body)).encode())]
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
 
 def limit_bodies(app: App) -> App:
+    """Wrap `app` so that it gets a body whole, and one that is over its limit is answered with 413."""
+
     async def limited(scope: Scope, receive: Receive, send: Send) -> None:
         # WSGI can't tell X_User from X-User, so the first could pass for a header that a proxy has set.
         scope = {**scope, "headers": [pair for pair in scope["headers"] if b"_" not in pair[0]]}
@@ -53,21 +55,16 @@ def limit_bodies(app: App) -> App:
             body += message.get("body", b"")
             more, too_large = message.get("more_body", False), len(body) > limit
         if too_large:
-            remedy = (
-                "send code and data sets to POST /api/v1/uploads" if limit == DEFAULT_LIMIT else "split it"
-            )
+            remedy = "split it" if limit != DEFAULT_LIMIT else _USE_UPLOADS
             advice = f"is over {show_bytes(limit)}; {remedy}"
-            await answer_json(
-                send, 413, {"detail": f"body: {advice}", "errors": [{"field": "body", "message": advice}]}
-            )
+            errors = [{"field": "body", "message": advice}]
+            await answer_json(send, 413, {"detail": f"body: {advice}", "errors": errors})
             return
 
         async def replay() -> dict[str, Any]:
             return {"type": "http.request", "body": bytes(body)}
 
-        headers = [
-            pair for pair in scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")
-        ]
+        headers = [one for one in scope["headers"] if one[0] not in (b"content-length", b"transfer-encoding")]
         await app({**scope, "headers": [*headers, (b"content-length", b"%d" % len(body))]}, replay, send)
 
     return limited

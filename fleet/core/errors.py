@@ -1,3 +1,5 @@
+"""The errors that the API answers with a status of their own, and lookups that raise them."""
+
 from typing import Any, TypeVar
 
 from django.db.models import Model, QuerySet
@@ -43,7 +45,7 @@ class OutOfRange(Refusal):
 
 
 def find(rows: QuerySet[M], missing: str, **lookup: Any) -> M:
-    """The one row, or a 404 that says `missing`."""
+    """Return the row that matches, or raise a 404 that says `missing`."""
     storable = not any(isinstance(value, str) and "\0" in value for value in lookup.values())
     row = rows.filter(**lookup).first() if storable else None
     if row is None:

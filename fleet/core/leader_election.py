@@ -1,4 +1,4 @@
-"""Which process has a duty. However many servers share a PostgreSQL, it is the one with an advisory lock.
+"""Leader election. Of the processes that share a PostgreSQL, a role's leader holds its advisory lock.
 
 Nothing rests on there being only one: a deposed leader's last step is checked at its commit like any other.
 """
@@ -15,8 +15,8 @@ from fleet.core import notify
 
 log = logging.getLogger(__name__)
 TRY_EVERY_S, RENEW_EVERY_S = 0.5, 1.0
-# A leader that is frozen or cut off stands down after the first, and is unseated after the second.
-VALID_S, UNSEATED_S = 5.0, 8
+# A leader that is frozen or cut off stops after the first, and loses its lock after the second.
+VALID_S, LOCK_LOST_S = 5.0, 8
 
 
 class Role(NamedTuple):
@@ -30,11 +30,12 @@ FORECASTING = Role("forecasting", 0x67706663, notify.reforecast)
 
 
 def own_session() -> "psycopg.Connection[Any]":
-    """Outside the pool, for what belongs to a session: its locks, and what it listens for."""
+    """Connect outside the pool, for what belongs to a session: its locks, and what it listens for."""
     return psycopg.connect(**connection.get_connection_params(), autocommit=True)
 
 
 def is_taken() -> bool:
+    """Tell whether any process leads the planning."""
     if connection.vendor != "postgresql":
         return True
     with connection.cursor() as cursor:
@@ -56,6 +57,7 @@ class Leadership:
         return time.monotonic() < self._until_s
 
     def seek(self) -> None:
+        """Keep trying, in a thread, to become the leader and stay so."""
         if not self.is_ours():
             threading.Thread(target=self._keep_seeking, name="leadership", daemon=True).start()
 
@@ -63,7 +65,7 @@ class Leadership:
         while True:
             try:
                 with own_session() as session:
-                    session.execute(f"SET idle_session_timeout = '{UNSEATED_S}s'")
+                    session.execute(f"SET idle_session_timeout = '{LOCK_LOST_S}s'")
                     ask = f"SELECT 1 WHERE pg_try_advisory_lock({self._role.lock_key})"
                     while not session.execute(ask).fetchone():
                         time.sleep(TRY_EVERY_S)

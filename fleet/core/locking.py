@@ -56,7 +56,7 @@ def is_held() -> bool:
 
 
 def before_commit(finish: Finisher, *items: object) -> None:
-    """Call `finish` once, last under this lock, with all the items given for it. With no lock, now."""
+    """Call `finish` once, just before the commit, with all the items given for it. With no lock, now."""
     unfinished = _unfinished.get()
     if unfinished is None:
         finish(set(items))
@@ -65,6 +65,7 @@ def before_commit(finish: Finisher, *items: object) -> None:
 
 
 def given_for(finish: Finisher) -> set[Any]:
+    """Return the items that `before_commit` has collected for `finish` in this transaction."""
     return (_unfinished.get() or {}).get(finish, set())
 
 

@@ -29,7 +29,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def log_requests(view: View) -> View:
-    """By route and not by path, as a login link's path is a secret. A page refreshing itself is left out."""
+    """Log each request but a page's own refreshes. Log its route, as a login link's path is a secret."""
 
     def middleware(request: HttpRequest) -> HttpResponse:
         began_s = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Middleware: a short way for machines, and two headers."""
+"""Middleware: a short cut for workers and health checks, the security policy and the time zone."""
 
 import zoneinfo
 from collections.abc import Callable
@@ -17,11 +17,10 @@ def machines_skip_the_rest(get_response: View) -> View:
     """Take workers and health checks straight to their view. They have no session, page or host name."""
 
     def middleware(request: HttpRequest) -> HttpResponse:
-        if not (
-            request.path_info.startswith("/api/v1/worker/") or request.path_info in ("/healthz", "/readyz")
-        ):
+        path = request.path_info
+        if not (path.startswith("/api/v1/worker/") or path in ("/healthz", "/readyz")):
             return get_response(request)
-        match = resolve(request.path_info)
+        match = resolve(path)
         response: HttpResponse = match.func(request, *match.args, **match.kwargs)
         return response
 
@@ -38,7 +37,7 @@ def content_security_policy(get_response: View) -> View:
 
 
 def readers_time_zone(get_response: View) -> View:
-    """The pages' script leaves the browser's zone in a cookie."""
+    """Show times in the browser's zone, which the pages' script leaves in a cookie."""
 
     def middleware(request: HttpRequest) -> HttpResponse:
         try:

@@ -22,7 +22,7 @@ _topics: set[str] = set()
 
 
 def changed(*topics: str, plan: bool = False) -> None:
-    """Topics are `nodes`, `jobs`, `adapters`, `node.<id>` and `job.<id>`. Pages fetch what they show."""
+    """Tell the pages that show `nodes`, `jobs`, `adapters`, `node.<id>` or `job.<id>`, and the planner."""
     before_commit(_tell_pages, *topics)
     if plan:
         before_commit(_tell_planner)
@@ -46,7 +46,7 @@ def _tell_planner(_: object) -> None:
 
 
 async def broadcast(page_pause_s: Callable[[], float]) -> None:
-    """Runs on the process's event loop, the only thread that may use the in-memory channel layer."""
+    """Send changed topics to open pages, for ever. Only the event loop may use the in-memory layer."""
     failing = False
     while True:
         await asyncio.sleep(max(BROADCAST_EVERY_S, page_pause_s() / 3))

@@ -15,16 +15,15 @@ ERRORS = frozenset({400, 401, 403, 404, 409, 410, 411, 413, 416, 422})
 
 
 def responses(model: Any, status: int = 200) -> dict[Any, Any]:
-    """What a route declares in the OpenAPI document."""
+    """Return the responses that a route declares in the OpenAPI document."""
     return {status: model, ERRORS: Error}
 
 
 def answers_with(*content_types: str) -> dict[str, Any]:
-    """For a route that sends a file."""
+    """Return the OpenAPI description of a route that sends a file."""
     document, other = {"type": "object"}, {"type": "string", "format": "binary"}
-    content = {
-        name: {"schema": document if name.endswith(("json", "yaml")) else other} for name in content_types
-    }
+    kinds = {name: document if name.endswith(("json", "yaml")) else other for name in content_types}
+    content = {name: {"schema": schema} for name, schema in kinds.items()}
     return {"responses": {200: {"description": "OK", "content": content}}}
 
 
@@ -43,8 +42,5 @@ class Paging(Schema):
         if self.cursor:
             rows = rows.filter(**{"pk__lt" if newest_first else "pk__gt": int(self.cursor)})
         found = list(rows.order_by("-pk" if newest_first else "pk")[: self.limit + 1])
-        more = len(found) > self.limit
-        return {
-            "items": [show(row) for row in found[: self.limit]],
-            "next": str(found[-2].pk) if more else None,
-        }
+        cursor = str(found[-2].pk) if len(found) > self.limit else None
+        return {"items": [show(row) for row in found[: self.limit]], "next": cursor}

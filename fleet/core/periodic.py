@@ -24,7 +24,7 @@ class Loop:
     longest_rest_s: float = float("inf")
     least_gap_s: float = 0
     delay_s: float = 0
-    """After a wake-up, so that more urgent work on the same news goes first."""
+    """After a wake-up, so that more urgent work on the same event goes first."""
 
     def start(self, is_due: Callable[[], bool] = lambda: True) -> None:
         threading.Thread(target=self._run, args=[is_due], name=self.name, daemon=True).start()
@@ -44,9 +44,8 @@ class Loop:
             except Exception as error:
                 if repr(error) != last_error:
                     is_outage = isinstance(error, OperationalError | InterfaceError | RedisError)
-                    log.warning(
-                        "The %s failed, and will try again: %s", self.name, error, exc_info=not is_outage
-                    )
+                    message = "The %s failed, and will try again: %s"
+                    log.warning(message, self.name, error, exc_info=not is_outage)
                 last_error = repr(error)
                 connection.close()
                 time.sleep(0.5)

@@ -34,14 +34,14 @@ def _partial(sender: str, whole: Whole) -> Path:
 
 
 def received(sender: str, whole: Whole, has_it: bool) -> Received:
-    """Each sender has its own progress, so that knowing a hash never stands in for having the file."""
+    """Say how much has come from this sender alone, so that knowing a hash never stands for the file."""
     with contextlib.suppress(FileNotFoundError):
         return Received(received_bytes=whole.size if has_it else _partial(sender, whole).stat().st_size)
     return Received(received_bytes=0)
 
 
 def receive(request: HttpRequest, sender: str, rest: Rest, limit: int) -> Path:
-    """The whole file, checked and safely on disk. What arrives before a break is kept."""
+    """Write the rest of a file, check its hash and return its path. What came before a break is kept."""
     if rest.size > limit:
         raise TooLarge(f"size: is over {show_bytes(limit)}; put the data on the hosts and give its path")
     path = _partial(sender, rest)
@@ -65,6 +65,7 @@ def receive(request: HttpRequest, sender: str, rest: Rest, limit: int) -> Path:
 
 
 def expire() -> None:
+    """Delete the partial files that nobody has added to for a day."""
     for path in blobs.stored("incoming").glob("*"):
         with contextlib.suppress(FileNotFoundError):
             if path.stat().st_mtime < time.time() - KEEP_PARTIAL_S:

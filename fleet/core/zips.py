@@ -1,7 +1,9 @@
 """Sending stored files as one zip, made as it goes."""
 
+import io
 import zipfile
 from collections.abc import Iterator
+from typing import Any
 
 from django.http import StreamingHttpResponse
 
@@ -10,7 +12,7 @@ from gpufleet.units import MIB
 
 
 def send(blobs: dict[str, str], filename: str) -> StreamingHttpResponse:
-    """`blobs` gives each path's SHA-256."""
+    """Stream a zip of stored files. `blobs` gives each path's SHA-256."""
     return as_download(StreamingHttpResponse(_blocks(blobs), content_type="application/zip"), filename)
 
 
@@ -28,21 +30,15 @@ def _blocks(blobs: dict[str, str]) -> Iterator[bytes]:
     yield pipe.take()
 
 
-class _Pipe:
+class _Pipe(io.RawIOBase):
     """Collects what zipfile writes. It can't seek, which makes zipfile stream."""
 
     def __init__(self) -> None:
         self._blocks: list[bytes] = []
 
-    def write(self, data: bytes) -> int:
+    def write(self, data: Any) -> int:
         self._blocks.append(data)
         return len(data)
-
-    def flush(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
 
     def take(self) -> bytes:
         data, self._blocks = b"".join(self._blocks), []

@@ -9,7 +9,7 @@ from gpufleet.errors import InvalidInput
 
 
 def names_by_node() -> dict[int | None, set[str]]:
-    """Under None, those that every node has."""
+    """Return the names of each node's data sets. Under None are those that every node has."""
     found: dict[int | None, set[str]] = defaultdict(set)
     for node_id, name in sql.values(DatasetPath, "node", "dataset__name"):
         found[node_id].add(name)
@@ -21,7 +21,7 @@ def check_known(names: list[str]) -> None:
 
 
 def paths_on(node: Node, names: list[str]) -> dict[str, str]:
-    """The node's own path for each, or else the one that holds everywhere."""
+    """Return each data set's path on the node: its own, or else the one that holds everywhere."""
     if not names:
         return {}
     found = DatasetPath.objects.filter(dataset__name__in=names).values_list("dataset__name", "node", "path")

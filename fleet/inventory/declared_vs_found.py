@@ -11,7 +11,7 @@ SIZE_TOLERANCE = 0.1
 
 
 def pair_up(declared: list[Gpu], found: list[Gpu]) -> list[tuple[Gpu, Gpu]]:
-    """Each declared card with the found one it stands for: by UUID, and the rest by type, in order."""
+    """Pair each declared card with the found one it stands for: by UUID, and the rest by type, in order."""
     by_uuid = {gpu.uuid.lower(): gpu for gpu in found}
     pairs = [(card, by_uuid.pop(card.uuid.lower())) for card in declared if card.uuid.lower() in by_uuid]
     paired = {id(card) for card, _ in pairs}

@@ -1,4 +1,4 @@
-"""Taking in a worker's reading. Nothing here touches a field that an admin sets."""
+"""Recording a worker's reading. Nothing here touches a field that an admin sets."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,34 +12,29 @@ from fleet.inventory.models import Gpu, Node
 from gpufleet import wire
 
 IDLE_BELOW_PCT = 2
-_NEWS_STEP_MB = 256
+_REPLAN_STEP_MB = 256
 _IDENTITY = ("uuid", "index", "type", "unified", "mig_parent", "simulated", "vram_total_mb")
 
 
 def is_routine(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire.HostReading) -> bool:
-    """Whether it changes nothing but numbers: the same host, with the same cards, as idle as they were."""
+    """Tell whether a reading changes only numbers: the same host and cards, as idle as they were."""
     return (
         node.online
         and machine == node.machine
         and (facts is None or facts.model_dump() == node.facts)
-        and _make_up(_as_stored(reading)) == _make_up(node.reading)
+        and _hardware_in(_as_stored(reading)) == _hardware_in(node.reading)
         and not _changes_idleness(node, reading)
     )
 
 
 def record_routine(node: Node, reading: wire.HostReading) -> bool:
-    """False, with nothing recorded, if the node has gone offline or been shut out since it was read."""
-    same = {
-        "pk": node.pk,
-        "online": True,
-        "credential_digest": node.credential_digest,
-        "machine": node.machine,
-    }
-    return _store(node, same, reading)
+    """Store a routine reading. Return False if the node has since gone offline or been revoked."""
+    same = {name: getattr(node, name) for name in ("pk", "credential_digest", "machine")}
+    return _store(node, same | {"online": True}, reading)
 
 
 def record(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire.HostReading) -> None:
-    """Call under the lock, with a fresh `node`."""
+    """Store any reading, and update the node's cards by it. Call under the lock, with a fresh `node`."""
     if not is_routine(node, machine, facts, reading):
         invalidation.touch(node.pk, plan=True)
         if reading.cards is not None:
@@ -68,15 +63,15 @@ def _as_stored(reading: wire.HostReading) -> dict[str, Any]:
     return reading.model_dump(mode="json", exclude_defaults=True)
 
 
-def _make_up(reading: dict[str, Any]) -> object:
+def _hardware_in(reading: dict[str, Any]) -> object:
     cards = reading.get("cards")
     return reading.get("problem"), cards and [[card.get(key) for key in _IDENTITY] for card in cards]
 
 
 def _room(reading: dict[str, Any]) -> object:
-    """What is worth planning again for at once: faults, and memory that is not our jobs'."""
+    """Return the part of a reading that is worth a new plan at once: faults, and others' use of memory."""
     return [
-        (card.get("problem"), ((card.get("vram_used_mb") or 0) - _ours_mb(card)) // _NEWS_STEP_MB)
+        (card.get("problem"), ((card.get("vram_used_mb") or 0) - _ours_mb(card)) // _REPLAN_STEP_MB)
         for card in reading.get("cards") or ()
     ]
 
@@ -86,13 +81,10 @@ def _ours_mb(card: dict[str, Any]) -> int:
 
 
 def _changes_idleness(node: Node, reading: wire.HostReading) -> bool:
-    """Whether a booked card has fallen idle, or woken."""
+    """Tell whether a reserved card has fallen idle, or become busy again."""
     idle = {card.uuid for card in reading.cards or () if _is_idle(card)}
-    was = {
-        card["uuid"]
-        for card in node.reading.get("cards") or ()
-        if card.get("utilization_pct", 100) < IDLE_BELOW_PCT
-    }
+    earlier = node.reading.get("cards") or ()
+    was = any(card.get("utilization_pct", 100) < IDLE_BELOW_PCT for card in earlier)
     return bool(idle or was) and any(
         bool(since) != (uuid in idle and booked > 0) for uuid, booked, since in _bookings(node)
     )
@@ -111,7 +103,7 @@ def _match_cards(node: Node, cards: list[wire.CardReading]) -> None:
     """Bring the found cards in line with the reading."""
     gpus = list(node.gpus.all())
     known = {gpu.uuid: gpu for gpu in gpus if gpu.found}
-    _name_silent_cards(cards, known)
+    _name_lost_cards(cards, known)
     listed = {card.uuid: card for card in cards}
     new = [Gpu(node=node, found=True, uuid=uuid) for uuid in listed if uuid not in known]
     for gpu in [*known.values(), *new]:
@@ -122,16 +114,13 @@ def _match_cards(node: Node, cards: list[wire.CardReading]) -> None:
             if gpu.pk:
                 gpu.save(update_fields=list(fields))
     for declared, gpu in pair_up([gpu for gpu in gpus if not gpu.found], new):
-        gpu.usable_share, gpu.speed, gpu.cordon_reason = (
-            declared.usable_share,
-            declared.speed,
-            declared.cordon_reason,
-        )
+        for name in ("usable_share", "speed", "cordon_reason"):
+            setattr(gpu, name, getattr(declared, name))
     Gpu.objects.bulk_create(new)
 
 
-def _name_silent_cards(cards: list[wire.CardReading], known: dict[str, Gpu]) -> None:
-    """A lost card can't say who it is, so it is taken to be what last sat at its index."""
+def _name_lost_cards(cards: list[wire.CardReading], known: dict[str, Gpu]) -> None:
+    """Give a lost card, which reports no UUID, that of the card that was last at its index."""
     speaking = {card.uuid for card in cards}
     for card in [card for card in cards if not card.uuid]:
         silent = [gpu for gpu in known.values() if not gpu.removed and gpu.uuid not in speaking]
@@ -140,6 +129,7 @@ def _name_silent_cards(cards: list[wire.CardReading], known: dict[str, Gpu]) -> 
 
 
 def _listed(gpu: Gpu, card: wire.CardReading) -> dict[str, object]:
+    """Return the fields of a card that the driver lists."""
     idle = bool(gpu.booked_ppm) and _is_idle(card)
     fields: dict[str, object] = {
         "index": card.index,
@@ -156,7 +146,7 @@ def _listed(gpu: Gpu, card: wire.CardReading) -> dict[str, object]:
 
 
 def _unlisted(gpu: Gpu, cards: list[wire.CardReading], known: dict[str, Gpu]) -> dict[str, object]:
-    """A real card that vanishes is a fault. Slices, pretend cards and replaced cards just go."""
+    """Return the fields of a vanished card: a fault, unless it was a slice, simulated or replaced."""
     replaced = any(
         card.mig_parent == gpu.uuid or (card.index == gpu.index and card.uuid not in known) for card in cards
     )

@@ -38,19 +38,16 @@ def check_protocol(protocol: int) -> None:
 
 
 def enrol(join_secret: str, enrolment: wire.Enrolment) -> Node:
-    """A worker that gives a declared, revoked or retired node's name takes over that row."""
+    """Enrol a worker. One that gives a declared, revoked or retired node's name takes over that row."""
     check_protocol(enrolment.protocol)
     digest = digest_of(enrolment.credential)
     with exclusive():
         if enrolled := Node.objects.filter(credential_digest=digest).first():
             return enrolled
-        token = JoinToken.objects.filter(
-            digest=digest_of(join_secret), uses_left__gt=0, expires_at__gt=timezone.now()
-        )
-        if not token.update(uses_left=F("uses_left") - 1):
-            raise Unauthorized(
-                'This join token is unknown, used up or expired. Get one on the "Add a node" page.'
-            )
+        valid = JoinToken.objects.filter(uses_left__gt=0, expires_at__gt=timezone.now())
+        if not valid.filter(digest=digest_of(join_secret)).update(uses_left=F("uses_left") - 1):
+            advice = 'Get one on the "Add a node" page.'
+            raise Unauthorized(f"This join token is unknown, used up or expired. {advice}")
         node = Node.objects.filter(name__iexact=enrolment.name).first() or Node(name=enrolment.name)
         if node.credential_digest:
             raise Refusal(

@@ -22,7 +22,7 @@ _open: dict[tuple[int, int], list[Series]] = defaultdict(list)
 
 
 def series_of(reading: wire.HostReading) -> Series:
-    """A reading's numbers by name: `cpu`, `ram`, and `<measure>:<card uuid>`. Unknown ones are left out."""
+    """Return a reading's known numbers by name: `cpu`, `ram`, and `<measure>:<card uuid>`."""
     values: dict[str, float | None] = {"cpu": reading.cpu_pct}
     if reading.ram_total_mb is not None and reading.ram_available_mb is not None:
         values["ram"] = reading.ram_total_mb - reading.ram_available_mb
@@ -48,6 +48,7 @@ def flush(now_s: float | None = None) -> None:
 
 
 def roll_up(now_s: float | None = None) -> None:
+    """Average fine samples into coarser ones, and delete those that are past their time."""
     now_s = now_s or time.time()
     for fine_s, coarse_s in pairwise(TIERS_S):
         last_s = Sample.objects.filter(period_s=coarse_s).aggregate(last=Max("start_s"))["last"]
@@ -68,7 +69,7 @@ def roll_up(now_s: float | None = None) -> None:
 
 
 def read(node: Node, span_s: int) -> tuple[int, list[tuple[int, Series]]]:
-    """The finest period that covers the span, and its samples."""
+    """Return the finest period that covers the span, and its samples."""
     period_s = next((period for period, keep_s in TIERS_S.items() if keep_s >= span_s), max(TIERS_S))
     samples = node.samples.filter(period_s=period_s, start_s__gte=time.time() - span_s).order_by("start_s")
     return period_s, list(samples.values_list("start_s", "means"))

@@ -24,12 +24,12 @@ def touch_all() -> None:
 
 
 def touched() -> set[int]:
-    """So far in this transaction."""
+    """Return the nodes that this transaction has touched so far."""
     return locking.given_for(_revise)
 
 
 def once_per_revision(read: Callable[[Node], T]) -> Callable[[Node], T]:
-    """What it returns is shared, and must not be changed. Under the lock it is read afresh."""
+    """Cache `read` until its node changes, except under the lock. Callers must not change the result."""
     kept: dict[int, tuple[int, T]] = {}
 
     @wraps(read)

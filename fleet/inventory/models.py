@@ -1,3 +1,5 @@
+"""Nodes, their cards, data sets, join tokens, events and past readings."""
+
 import logging
 from datetime import datetime, timedelta
 
@@ -16,16 +18,13 @@ from gpufleet.fields import SLUG_PATTERN
 log = logging.getLogger("fleet.nodes")
 WHOLE_CARD_PPM = 1_000_000
 IDLE_AFTER = timedelta(minutes=15)
+_SLUG = RegexValidator(rf"^{SLUG_PATTERN}\Z", "Use letters, digits, dots, dashes and underscores.")
+_SPEEDS = [MinValueValidator(0.001), MaxValueValidator(1000)]
 
 
 class Node(models.Model):
     # What an admin says. A worker never writes these.
-    name = models.CharField(
-        max_length=63,
-        validators=[
-            RegexValidator(rf"^{SLUG_PATTERN}\Z", "Use letters, digits, dots, dashes and underscores.")
-        ],
-    )
+    name = models.CharField(max_length=63, validators=[_SLUG])
     host = models.CharField(max_length=200, blank=True, help_text="Its host name or address, for reference.")
     labels = models.JSONField(default=dict, blank=True)
     slots = models.PositiveIntegerField(
@@ -78,6 +77,7 @@ class Node(models.Model):
         return reverse("node", args=[self.name])
 
     def note(self, text: str, by: User | None = None) -> None:
+        """Record an event of the node, and an audit entry if a person caused it."""
         self.events.create(text=f"{text} ({by})" if by else text)
         transaction.on_commit(lambda: log.info("Node %s: %s", self.name, text, extra={"node": self.name}))
         if by:
@@ -109,10 +109,7 @@ class Gpu(models.Model):
         help_text="Of its memory, 0 to 1. Empty: 0.85, or 0.6 if unified.",
     )
     speed = models.FloatField(
-        null=True,
-        blank=True,
-        validators=[MinValueValidator(0.001), MaxValueValidator(1000)],
-        help_text="An RTX 4090 is 1. Empty: that of its type.",
+        null=True, blank=True, validators=_SPEEDS, help_text="An RTX 4090 is 1. Empty: that of its type."
     )
     cordon_reason = models.CharField(max_length=300, blank=True)
     booked_ppm = models.PositiveIntegerField(default=0, help_text="Millionths of it that launches hold.")
@@ -133,10 +130,8 @@ class Gpu(models.Model):
         return self.idle_since if self.idle_since and timezone.now() > self.idle_since + IDLE_AFTER else None
 
     def clean(self) -> None:
-        twin = Gpu.objects.filter(found=False, uuid__iexact=self.uuid, node__retired_at=None).exclude(
-            pk=self.pk
-        )
-        if self.uuid and not self.found and (other := twin.first()):
+        declared = Gpu.objects.filter(found=False, node__retired_at=None).exclude(pk=self.pk)
+        if self.uuid and not self.found and (other := declared.filter(uuid__iexact=self.uuid).first()):
             raise ValidationError({"uuid": f"{other} has this UUID. Correct one of the two."})
 
 
@@ -147,7 +142,7 @@ class CardSpeed(models.Model):
     speed = models.FloatField(
         null=True,
         blank=True,
-        validators=[MinValueValidator(0.001), MaxValueValidator(1000)],
+        validators=_SPEEDS,
         help_text="An RTX 4090 is 1. It overrides the table and the measured speed.",
     )
     measured = models.FloatField(null=True, editable=False)

@@ -1,1 +1,1 @@
-"""Jobs and their life cycle."""
+"""Jobs as they are stored: models, files and metrics, and the interface of their kinds."""

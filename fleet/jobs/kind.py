@@ -8,16 +8,18 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
+from django.db.models import Q
 from django.utils.module_loading import import_string
 
 import scheduler
 from fleet.jobs.sharing import Sharing
+from gpufleet import schemas
 from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
 
 if TYPE_CHECKING:
     from fleet.inventory.models import Gpu, Node
-    from fleet.jobs.models import Artifact, Attempt, Job, Launch
+    from fleet.jobs.models import Artifact, Attempt, Job, Launch, Sweep
 
 KINDS: tuple[str, ...] = get_args(JobSpec.model_fields["kind"].annotation)
 
@@ -41,6 +43,10 @@ class JobKind:
     """In place of its owner's usual events."""
     panel: ClassVar[str] = ""
     """A template to show under the log on its page, with `panel_context`."""
+    upload_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings besides `code` that may name uploads, as lookups into the spec."""
+    keeps_results: ClassVar[Q] = Q()
+    """A filter for the jobs whose result files retention must spare."""
 
     def default_name(self, spec: JobSpec) -> str:
         words = spec.command if isinstance(spec.command, list) else [spec.command or ""]
@@ -76,6 +82,7 @@ class JobKind:
         return False
 
     def sharing(self, job: "Job") -> Sharing | None:
+        """Describe how the job can share a base model with others, if it can."""
         return None
 
     def on_claim(self, launch: "Launch") -> str:
@@ -101,6 +108,13 @@ class JobKind:
     def api_fields(self, jobs: Sequence["Job"], gpus: Mapping[int, list["Gpu"]]) -> dict[int, dict[str, Any]]:
         """Return its own fields of `schemas.Job`, by job, in a fixed number of queries."""
         return {}
+
+    def amend_standings(self, sweep: "Sweep", board: Mapping[int, schemas.Standing]) -> None:
+        """Set the kind's own fields in a sweep's leaderboard, which is keyed by job."""
+
+    def files_shown(self, job: "Job") -> list[tuple[str, str]]:
+        """List the files that the job's page shows among its settings, each after its label."""
+        return []
 
     def panel_context(self, job: "Job") -> dict[str, Any]:
         return {}

@@ -1,4 +1,4 @@
-"""What the life cycle tells the apps above it."""
+"""The signals by which `fleet.lifecycle` tells the apps above it of changes."""
 
 from django.dispatch import Signal
 

@@ -5,18 +5,21 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from django.db.models import Q
+
 from fleet.adapters import data_files, examples, memory_estimates, registry, sizing
 from fleet.adapters.models import Adapter
 from fleet.cluster.node_cache import load_fleet
 from fleet.cluster.to_scheduler import CURRENT_TRAINER, TRAINER
 from fleet.inventory.models import Gpu, Node
 from fleet.jobs.kind import JobKind, Sized
-from fleet.jobs.models import Artifact, Attempt, Job, Launch
+from fleet.jobs.models import Artifact, Attempt, Job, Launch, Sweep
 from fleet.jobs.sharing import Sharing
 from fleet.jobs.storage import artifacts
 from fleet.kinds.ddp import trainer_labels
 from fleet.planning.resource_requests import Hardware
 from gpufleet import describe, schemas, trainer_versions
+from gpufleet.adapter_spec import FILE_SETTINGS
 from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
 
@@ -25,6 +28,8 @@ _SHARED = {"project", "code", "workdir", "env", "secrets", "environment", "resou
 
 class Kind(JobKind):
     name_is_public, sizes_itself, panel = True, True, "dashboard/_examples_panel.html"
+    upload_settings = tuple(f"adapter__{setting}" for setting in FILE_SETTINGS)
+    keeps_results = Q(adapter__isnull=False)
 
     def default_name(self, spec: JobSpec) -> str:
         assert spec.adapter
@@ -45,24 +50,18 @@ class Kind(JobKind):
         settings = spec.adapter
         assert settings
         # A pair takes several times as long as an example, so the two methods' times are learned apart.
-        command = (
-            "dpo-" * (settings.method == "dpo")
-            + "adapter:"
-            + settings.base_model.strip("/").replace("/", ":")
-        )
+        method = "dpo-adapter" if settings.method == "dpo" else "adapter"
+        command = f"{method}:{settings.base_model.strip('/').replace('/', ':')}"
         return (command,), settings.steps and settings.steps * settings.samples_per_step
 
     def size(self, job: Job, asked: Sized) -> Sized:
         sized = memory_estimates.size(job, hardware := Hardware.of(load_fleet()))
         sized.notes[:0] = [] if sized.request.gpus else [describe.on_cpu(job.spec)]
-        older = [
-            one.name for one in hardware.nodes if TRAINER in one.labels and CURRENT_TRAINER not in one.labels
-        ]
+        older = [n.name for n in hardware.nodes if TRAINER in n.labels and CURRENT_TRAINER not in n.labels]
         if older and (newer := ", ".join(trainer_versions.newer_settings(job.parsed.adapter))):
             names = ", ".join(older[:5]) + f" and {len(older) - 5} more" * (len(older) > 5)
-            sized.notes.append(
-                f"The worker on {names} is too old for {newer}; an admin can upgrade gpufleet there."
-            )
+            advice = "an admin can upgrade gpufleet there"
+            sized.notes.append(f"The worker on {names} is too old for {newer}; {advice}.")
         return sized
 
     def preview_fields(self, job: Job) -> dict[str, Any]:
@@ -116,6 +115,22 @@ class Kind(JobKind):
     def api_fields(self, jobs: Sequence[Job], gpus: Mapping[int, list[Gpu]]) -> dict[int, dict[str, Any]]:
         ids = dict(Adapter.objects.filter(job__in=jobs).values_list("job", "pk"))
         return {job.pk: {"adapter_id": ids.get(job.pk), "on_cpu": not job.request["gpus"]} for job in jobs}
+
+    def amend_standings(self, sweep: Sweep, board: Mapping[int, schemas.Standing]) -> None:
+        """Link each job to its adapter. With `keep: best`, rank it by its best weights, not its last."""
+        best = dict(Attempt.objects.filter(job__sweep=sweep).values_list("job", "metrics__best"))
+        jobs = sweep.jobs.values_list("pk", "adapter", "adapter__val_loss", "spec__adapter__keep")
+        for pk, adapter_id, kept_loss, keep in jobs:
+            board[pk].adapter_id = adapter_id
+            if keep == "best":
+                board[pk].metrics |= (best.get(pk) or {}) | (
+                    {} if kept_loss is None else {"val_loss": kept_loss}
+                )
+
+    def files_shown(self, job: Job) -> list[tuple[str, str]]:
+        labels = {"dataset": "Data", "eval_dataset": "Validates on", "chat_template": "Chat template"}
+        given, names = job.spec.get("adapter", {}), job.spec.get("file_names", {})
+        return [(label, describe.setting(given[key], names)) for key, label in labels.items() if key in given]
 
     def panel_context(self, job: Job) -> dict[str, Any]:
         """Pick its first example, or both sides of its first pair."""

@@ -27,11 +27,8 @@ class Kind(JobKind):
 
     def api_fields(self, jobs: Sequence[Job], gpus: Mapping[int, list[Gpu]]) -> dict[int, dict[str, Any]]:
         running = Launch.objects.filter(attempts__job__in=jobs, attempts__state=JobState.RUNNING)
-        started = [
-            one
-            for one in with_jobs("node", pk=list(running.values_list("pk", flat=True)))
-            if one.attempt.started_at
-        ]
+        launches = with_jobs("node", pk=list(running.values_list("pk", flat=True)))
+        started = [launch for launch in launches if launch.attempt.started_at]
         return {launch.job.pk: {"hold": _show(launch, gpus.get(launch.job.pk, []))} for launch in started}
 
 

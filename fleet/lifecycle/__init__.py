@@ -5,58 +5,11 @@ late call changes nothing.
 """
 
 from fleet.lifecycle.attempts import Placed, add_node, attach, start, start_base_launch
-from fleet.lifecycle.jobs import (
-    choose_resources_again,
-    enqueue,
-    record,
-    refuse,
-    requeue_after_node_fault,
-    resize,
-)
-from fleet.lifecycle.launches import (
-    abandon,
-    cancel,
-    claim,
-    drain,
-    end_on_retired_node,
-    ended,
-    exited,
-    fail_results,
-    preempt,
-    started,
-    stop,
-    unassign,
-)
-from fleet.lifecycle.user_actions import extend, pause_queue, release, retry, set_paused, set_priority
+from fleet.lifecycle.jobs import choose_resources_again, enqueue, record, refuse, resize
+from fleet.lifecycle.launches import abandon, claim, ended, exited, fail_results, preempt, started, unassign
+from fleet.lifecycle.user_actions import cancel, extend, pause_queue, release, retry, set_paused, set_priority
 
-__all__ = [
-    "Placed",
-    "abandon",
-    "add_node",
-    "attach",
-    "cancel",
-    "choose_resources_again",
-    "claim",
-    "drain",
-    "end_on_retired_node",
-    "ended",
-    "enqueue",
-    "exited",
-    "extend",
-    "fail_results",
-    "pause_queue",
-    "preempt",
-    "record",
-    "refuse",
-    "release",
-    "requeue_after_node_fault",
-    "resize",
-    "retry",
-    "set_paused",
-    "set_priority",
-    "start",
-    "start_base_launch",
-    "started",
-    "stop",
-    "unassign",
-]
+__all__ = ["Placed", "add_node", "attach", "start", "start_base_launch"]
+__all__ += ["choose_resources_again", "enqueue", "record", "refuse", "resize"]
+__all__ += ["abandon", "claim", "ended", "exited", "fail_results", "preempt", "started", "unassign"]
+__all__ += ["cancel", "extend", "pause_queue", "release", "retry", "set_paused", "set_priority"]

@@ -1,4 +1,4 @@
-"""An attempt: giving a queued job its launches."""
+"""Starting an attempt: giving a queued job its launches."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -32,9 +32,7 @@ def start(placed: Placed, parts: Sequence[tuple[NodeView, scheduler.Allocation]]
     with exclusive():
         if not all(reservations.still_fits(view, allocation) for view, allocation in parts):
             return False
-        cards = [
-            reservations.cards_of(view)[use.index] for view, allocation in parts for use in allocation.cards
-        ]
+        cards = [reservations.cards_of(view)[use.index] for view, part in parts for use in part.cards]
         if not (attempt := _new_attempt(placed, parts[0][0], cards)):
             return False
         for rank, (view, allocation) in enumerate(parts):
@@ -50,10 +48,8 @@ def start_base_launch(
 ) -> Launch | None:
     """Start a base launch, and attach its first job. Only the attached launches have leases."""
     with exclusive():
-        if not (
-            reservations.still_fits(view, allocation)
-            and Job.objects.filter(pk=first.job_id, state=QUEUED, paused=False)
-        ):
+        still_queued = Job.objects.filter(pk=first.job_id, state=QUEUED, paused=False)
+        if not (reservations.still_fits(view, allocation) and still_queued.exists()):
             return None
         base_launch = _launch(view, allocation, None, base_key=base_key, caps_ram=caps_ram)
         attach(first, view, base_launch)
@@ -63,15 +59,13 @@ def start_base_launch(
 def attach(placed: Placed, view: NodeView, base_launch: Launch) -> bool:
     """Give a queued adapter job an attempt that runs on `base_launch`."""
     with exclusive():
-        if not (
-            view.has_slot and Launch.objects.holding().filter(pk=base_launch.pk, stop_reason="").exists()
-        ):
+        still_open = Launch.objects.holding().filter(pk=base_launch.pk, stop_reason="")
+        if not (view.has_slot and still_open.exists()):
             return False
         cards = [card for card in view.cards if any(r.launch_id == base_launch.pk for r in card.reservations)]
         if not (attempt := _new_attempt(placed, view, cards)):
             return False
-        nothing = scheduler.Allocation(view.node.name)
-        _launch(view, nothing, attempt, base_launch=base_launch)
+        _launch(view, scheduler.Allocation(view.node.name), attempt, base_launch=base_launch)
         gpu_accounting.split_base_reservation(base_launch)
         attached_launches = base_launch.attached_launches.holding()
         count = attached_launches.count()
@@ -85,8 +79,7 @@ def add_node(attempt: Attempt, view: NodeView, allocation: scheduler.Allocation)
         leads = attempt.launches.holding().filter(rank=0, stop_reason="").exists()
         if not (leads and reservations.still_fits(view, allocation)):
             return False
-        rank = attempt.launches.count()
-        _launch(view, allocation, attempt, rank=rank)
+        _launch(view, allocation, attempt, rank=attempt.launches.count())
         record(attempt.job_id, "placed", f"{view.node} joins it, in place of a node that it lost.")
     return True
 
@@ -133,11 +126,9 @@ def _launch(
 
 def _free_port(job: Job, first: NodeView) -> int:
     """Choose a port that is free on the first node; for a gang on all, as nodes may share a machine."""
-    job_id, ports = job.pk, settings.GANG_PORTS
+    job_id, ports, is_gang = job.pk, settings.GANG_PORTS, job.request["nodes"] > 1
     here = {launch.attempt.master_port for launch in first.launches if not launch.base_key}
     in_turn = (ports[(job_id + step) % len(ports)] for step in range(len(ports)))
     free = list(islice((port for port in in_turn if port not in here), PORTS_TRIED))
-    elsewhere = sql.column(
-        Attempt, "master_port", state=RUNNING, master_port=free * (job.request["nodes"] > 1)
-    )
+    elsewhere = sql.column(Attempt, "master_port", state=RUNNING, master_port=free) if is_gang else []
     return int(min(free, key=elsewhere.count, default=ports[job_id % len(ports)]))

@@ -1,4 +1,4 @@
-"""A job: joining the queue, going back to it, and ending."""
+"""A job's states: joining the queue, going back to it, and ending."""
 
 import contextlib
 import logging
@@ -27,6 +27,7 @@ NOT_ENDED: dict[str, Any] = {"reason": "", "detail": "", "exit_code": None, "end
 
 
 def record(job_id: int, kind: str, text: str) -> None:
+    """Add an event to the job's history, and tell its pages."""
     sql.insert(Event(job_id=job_id, kind=kind, text=text))
     notify.changed("jobs", f"job.{job_id}")
     # Without the text, which can quote the job's own output.
@@ -50,7 +51,7 @@ def enqueue(drafts: Sequence[tuple[Job, list[str]]], sweep: Sweep | None = None)
                 sweep.parents.add(*parents)
             # Under the lock, a parent that fails now is seen either here or by its own ending.
             for parent in Job.objects.filter(pk__in=parents, state__in=ENDED_BADLY):
-                cancel_descendants(parent)
+                cancel_descendants(parent.pk, parent.state)
         notify.changed(plan=True)
 
 
@@ -64,13 +65,11 @@ def resize(job_id: int, request: dict[str, Any], memory: dict[str, Any], note: s
 
 
 def choose_resources_again(job: Job, request: dict[str, Any]) -> None:
+    """Replace a queued job's request, estimate and memory, if they differ from those stored."""
     with exclusive():
         fields = {"request": request, "estimate": job.estimate, "memory": job.memory}
-        if (
-            Job.objects.filter(pk=job.pk, state=QUEUED)
-            .exclude(**fields)
-            .update(queued_at=timezone.now(), **fields)
-        ):
+        outdated = Job.objects.filter(pk=job.pk, state=QUEUED).exclude(**fields)
+        if outdated.update(queued_at=timezone.now(), **fields):
             again = "Its resources were chosen again, for the nodes that there are now."
             record(job.pk, "notice", f"{again} It trains on {'a card' if request['gpus'] else 'the CPU'}.")
             notify.changed(plan=True)
@@ -80,15 +79,14 @@ def refuse(job_id: int, detail: str) -> None:
     """Fail a queued job that turns out to be unable to run."""
     with exclusive():
         if end_job(job_id, QUEUED, JobState.FAILED, Reason.SETUP_FAILED, detail):
-            cancel_descendants(Job.objects.get(pk=job_id))
+            cancel_descendants(job_id, JobState.FAILED)
 
 
 def requeue_after_node_fault(job_id: int, note: str) -> None:
     """Queue a failed job again because its node was at fault. This happens to a job once at most."""
     with exclusive():
-        if job := Job.objects.filter(
-            pk=job_id, state=JobState.FAILED, cancel_requested=False, revived=False
-        ).first():
+        failed = Job.objects.filter(state=JobState.FAILED, cancel_requested=False, revived=False)
+        if job := failed.filter(pk=job_id).first():
             requeue_with_descendants(job, note, revived=True)
 
 
@@ -107,10 +105,9 @@ def requeue_with_descendants(job: Job, note: str, **changes: Any) -> None:
 
 
 def conclude(attempt: Attempt) -> None:
+    """End an attempt, and then end its job or queue it again, as the retry policy says."""
     job = attempt.job
-    if not attempt.reason:
-        attempt.reason = Reason.COMPLETED
-    reason = Reason(attempt.reason)
+    attempt.reason = reason = Reason(attempt.reason or Reason.COMPLETED)
     state = JobState.CANCELLED if reason == Reason.CANCELLED else JobState.FAILED
     if reason.is_success:
         state, attempt.exit_code = JobState.SUCCEEDED, 0
@@ -130,8 +127,7 @@ def conclude(attempt: Attempt) -> None:
     else:
         reason = Reason.CANCELLED if outcome.state == JobState.CANCELLED else reason
         end_job(job.pk, RUNNING, outcome.state, reason, attempt.detail, attempt.exit_code)
-        job.state = outcome.state
-        cancel_descendants(job)
+        cancel_descendants(job.pk, outcome.state)
     notify.changed(plan=True)
 
 
@@ -148,37 +144,29 @@ def _wake_dependants(job: Job) -> None:
 
 
 def requeue(job_id: int, was: JobState, note: str, **changes: Any) -> None:
-    if Job.objects.filter(pk=job_id, state=was).update(
-        state=QUEUED, queued_at=timezone.now(), forecast={}, **changes
-    ):
+    unchanged = Job.objects.filter(pk=job_id, state=was)
+    if unchanged.update(state=QUEUED, queued_at=timezone.now(), forecast={}, **changes):
         record(job_id, "requeued", note)
 
 
 def end_job(
     job_id: int, was: JobState, state: JobState, reason: Reason, detail: str, exit_code: int | None = None
 ) -> bool:
-    moved = sql.update(
-        Job,
-        {"pk": job_id, "state": was},
-        state=state,
-        reason=reason,
-        detail=detail,
-        exit_code=exit_code,
-        ended_at=timezone.now(),
-        forecast={},
-        wait={},
-        paused=False,
-    )
+    """End a job that is still in the state `was`. Return whether it was."""
+    ending = {"reason": reason, "detail": detail, "exit_code": exit_code, "ended_at": timezone.now()}
+    cleared = {"forecast": {}, "wait": {}, "paused": False}
+    moved = sql.update(Job, {"pk": job_id, "state": was}, state=state, **ending, **cleared)
     if moved:
         record(job_id, state, detail or "Succeeded.")
         notify.changed(plan=True)
     return bool(moved)
 
 
-def cancel_descendants(job: Job) -> None:
-    ended_badly = [(job.pk, job.state)]
-    for parent_id, state in ended_badly:
-        fate = "failed" if state == JobState.FAILED else "was cancelled"
+def cancel_descendants(job_id: int, state: str) -> None:
+    """Cancel the queued jobs that run after one that has ended badly, and those after them."""
+    ended_badly = [(job_id, state)]
+    for parent_id, ended_as in ended_badly:
+        fate = "failed" if ended_as == JobState.FAILED else "was cancelled"
         detail = f"It was to run after job {parent_id}, which {fate}."
         for child_id in Job(pk=parent_id).dependants().filter(state=QUEUED).values_list("pk", flat=True):
             if end_job(child_id, QUEUED, JobState.CANCELLED, Reason.PARENT_FAILED, detail):

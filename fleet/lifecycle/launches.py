@@ -1,22 +1,20 @@
-"""A launch: from its claim to its end, and stopping it on the way."""
+"""A launch's states: from its claim to its end, and stopping it on the way."""
 
 from datetime import timedelta
 from typing import Any
 
 from django.utils import timezone
 
-from fleet.accounts import audit
-from fleet.accounts.models import User
 from fleet.cluster import gpu_accounting, reservations
 from fleet.core import sql
 from fleet.core.errors import Gone, Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.jobs.models import Attempt, Job, Launch
-from fleet.lifecycle.jobs import QUEUED, RUNNING, cancel_descendants, conclude, end_job, record
+from fleet.lifecycle.jobs import RUNNING, conclude, record
 from fleet.messaging import publisher
 from gpufleet import wire
-from gpufleet.states import JobState, LaunchState, Reason
+from gpufleet.states import LaunchState, Reason
 
 
 def claim(launch: Launch, nonce: str) -> None:
@@ -32,35 +30,18 @@ def claim(launch: Launch, nonce: str) -> None:
         raise Refusal("The worker has lost its record of this launch, so how it ended is unknown.")
 
 
-def cancel(job: Job, by: User) -> None:
-    """A running job ends once its processes are gone. An ended one stays as it is."""
-    detail = f"Cancelled by {by}."
-    with exclusive():
-        if end_job(job.pk, QUEUED, JobState.CANCELLED, Reason.CANCELLED, detail):
-            cancel_descendants(Job.objects.get(pk=job.pk))
-        elif Job.objects.filter(pk=job.pk, state=RUNNING, cancel_requested=False).update(
-            cancel_requested=True
-        ):
-            stop(job.pk, Reason.CANCELLED, detail)
-        else:
-            return
-        audit.record(by, f"Cancelled job {job.pk}")
-
-
 def stop(job_id: int, reason: Reason, detail: str) -> None:
     """Ask a job's running attempt to stop, with its grace."""
     with exclusive():
-        launches = list(
-            Launch.objects.live().filter(attempts__job=job_id, attempts__state=RUNNING, stop_reason="")
-        )
-        if launches:
+        running = Launch.objects.live().filter(attempts__job=job_id, attempts__state=RUNNING, stop_reason="")
+        if launches := list(running):
             record(job_id, "stopping", f"Stopping. {detail}")
         for launch in launches:
             _stop_launch(launch, reason, detail)
 
 
 def drain(launch: Launch, detail: str) -> None:
-    """An elastic job gives up just this node, if it can spare one."""
+    """Stop a launch on a drained node: alone if its elastic job can spare it, or else with its job."""
     with exclusive():
         staying = launch.attempt.launches.holding().filter(stop_reason="").exclude(pk=launch.pk).count()
         if launch.is_dispensable and staying >= (launch.job.parsed.min_nodes or 0):
@@ -70,7 +51,7 @@ def drain(launch: Launch, detail: str) -> None:
 
 
 def preempt(job_id: int, detail: str) -> None:
-    """A base launch's room is free only once all its attached launches have gone."""
+    """Stop a job, and all that share its base launch, whose room is free only once they have gone."""
     with exclusive():
         base_launches = Launch.objects.holding().filter(attempts__job=job_id).values("base_launch")
         fellows = Attempt.objects.filter(launches__base_launch__in=base_launches, state=RUNNING)
@@ -79,15 +60,15 @@ def preempt(job_id: int, detail: str) -> None:
 
 
 def _stop_launch(launch: Launch, reason: Reason, detail: str) -> None:
-    if (
-        not Launch.objects.live()
-        .filter(pk=launch.pk, stop_reason="")
-        .update(stop_reason=reason, stop_detail=detail)
-    ):
-        return
-    invalidation.touch(launch.node_id)
-    if not unassign(launch, reason, detail):
-        publisher.send(wire.STOP_TASK, launch)
+    if _set_stop_reason(launch, reason, detail):
+        invalidation.touch(launch.node_id)
+        if not unassign(launch, reason, detail):
+            publisher.send(wire.STOP_TASK, launch)
+
+
+def _set_stop_reason(launch: Launch, reason: Reason, detail: str) -> bool:
+    unstopped = Launch.objects.live().filter(pk=launch.pk, stop_reason="")
+    return bool(unstopped.update(stop_reason=reason, stop_detail=detail))
 
 
 def unassign(launch: Launch, reason: Reason, detail: str) -> bool:
@@ -96,37 +77,30 @@ def unassign(launch: Launch, reason: Reason, detail: str) -> bool:
         launch.refresh_from_db()
         if launch.state != LaunchState.PENDING:
             return False
-        ending = wire.Ending(reason=reason, detail=detail)
-        exited(launch, ending)
+        exited(launch, wire.Ending(reason=reason, detail=detail))
         ended(launch)
     return True
 
 
 def started(launch: Launch, age_s: float) -> None:
+    """Record that the launch's program started `age_s` ago."""
     with exclusive():
         if not _advance(launch, LaunchState.RUNNING):
             return
         attempt = launch.attempt
         at = max(attempt.placed_at, timezone.now() - timedelta(seconds=age_s))
-        if sql.update(
-            Attempt, {"pk": launch.attempt_ids, "state": RUNNING, "started_at": None}, started_at=at
-        ):
+        unstarted = {"pk": launch.attempt_ids, "state": RUNNING, "started_at": None}
+        if sql.update(Attempt, unstarted, started_at=at):
             sql.update(Job, {"pk": attempt.job_id, "started_at": None}, started_at=at)
             _touch_nodes_of(attempt)
             record(attempt.job_id, "started", f"Attempt {attempt.number} started on {launch.node}.")
 
 
 def exited(launch: Launch, ending: wire.Ending) -> None:
-    """The launch's processes are gone, so its cards are free. Its log and files may still be on their way."""
+    """Record that the launch's processes are gone, and free its cards. Its files may be on their way."""
     with exclusive():
-        if not _advance(
-            launch,
-            LaunchState.EXITED,
-            reason=ending.reason,
-            exit_code=ending.exit_code,
-            stuck="",
-            exited_at=timezone.now(),
-        ):
+        fields = {"reason": ending.reason, "exit_code": ending.exit_code, "exited_at": timezone.now()}
+        if not _advance(launch, LaunchState.EXITED, stuck="", **fields):
             return
         reservations.release(launch)
         if launch.base_launch:
@@ -147,7 +121,7 @@ def exited(launch: Launch, ending: wire.Ending) -> None:
 
 
 def _stop_linked_launches(launch: Launch, ending: wire.Ending) -> None:
-    """Stop a base launch after its last attached launch; and stop those with it, for its reason."""
+    """Stop a base launch after its last attached launch, and attached launches after their base."""
     if launch.base_launch and not launch.base_launch.attached_launches.holding().exists():
         _stop_launch(launch.base_launch, Reason.COMPLETED, "")
     for attached in launch.attached_launches.holding() if launch.base_key else ():
@@ -156,14 +130,14 @@ def _stop_linked_launches(launch: Launch, ending: wire.Ending) -> None:
 
 
 def ended(launch: Launch) -> None:
-    """The server has all that the launch produced."""
+    """Record that the server has all that the launch produced, and conclude its attempt if it is the last."""
     with exclusive():
         if _advance(launch, LaunchState.ENDED):
             _conclude_attempts(launch)
 
 
 def fail_results(launch: Launch, reason: Reason, detail: str) -> None:
-    """The launch exited 0, but what it produced is no good."""
+    """Fail a launch that exited 0, but whose results are no good."""
     with exclusive():
         _record_failure(launch, reason, detail, launch.exit_code)
 
@@ -174,9 +148,7 @@ def abandon(launch: Launch, detail: str) -> None:
         if unassign(launch, Reason.HANDED_BACK, detail):
             return
         if Launch.objects.live().filter(pk=launch.pk, abandoned=False).update(abandoned=True):
-            Launch.objects.filter(pk=launch.pk, stop_reason="").update(
-                stop_reason=Reason.NODE_LOST, stop_detail=detail
-            )
+            _set_stop_reason(launch, Reason.NODE_LOST, detail)
             invalidation.touch(launch.node_id)
             _record_failure(launch, Reason.NODE_LOST, detail, None)
             _conclude_attempts(launch)
@@ -192,6 +164,7 @@ def end_on_retired_node(launch: Launch) -> None:
 
 
 def _advance(launch: Launch, state: LaunchState, **fields: Any) -> bool:
+    """Move the launch on to `state`. Return False if it is there or beyond already."""
     earlier = list(LaunchState)[: state.order]
     if not sql.update(Launch, {"pk": launch.pk, "state": earlier}, state=state, **fields):
         return False
@@ -224,6 +197,6 @@ def _conclude_attempts(launch: Launch) -> None:
 
 
 def _touch_nodes_of(attempt: Attempt) -> None:
-    """Each node of a gang shows the whole attempt."""
+    """Invalidate all of a gang's nodes, as each shows the whole attempt."""
     if attempt.request["nodes"] > 1:
         invalidation.touch(*attempt.launches.holding().values_list("node", flat=True))

@@ -6,12 +6,12 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from fleet import lifecycle
 from fleet.accounts.models import User
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.inventory.models import Gpu, Node
+from fleet.lifecycle import launches
 from gpufleet.errors import InvalidInput
 from gpufleet.units import show_duration
 
@@ -34,7 +34,7 @@ def _card(node: Node, index: int) -> Gpu:
 
 
 def cordon(node: Node, by: User, reason: str, gpu: int | None = None) -> None:
-    """No new jobs; running ones carry on."""
+    """Keep new jobs off a node, or one of its cards. Running ones carry on."""
     with _changing(node):
         if gpu is None:
             node.cordon_reason = reason
@@ -44,7 +44,7 @@ def cordon(node: Node, by: User, reason: str, gpu: int | None = None) -> None:
 
 
 def uncordon(node: Node, by: User, gpu: int | None = None) -> None:
-    """For a whole node, this also ends a drain and lifts a quarantine."""
+    """Put a node or a card back in service. For a node, also end a drain and lift a quarantine."""
     with _changing(node):
         if gpu is None:
             node.cordon_reason = node.quarantine_reason = ""
@@ -55,7 +55,7 @@ def uncordon(node: Node, by: User, gpu: int | None = None) -> None:
 
 
 def drain(node: Node, by: User, reason: str, deadline_s: float) -> None:
-    """No new jobs, and those still running at the deadline are stopped."""
+    """Cordon a node, and have the jobs that still run at the deadline stopped."""
     with _changing(node):
         node.cordon_reason, node.drain_at = reason, timezone.now() + timedelta(seconds=deadline_s)
         node.note(f"Draining within {show_duration(deadline_s)}: {reason}", by)
@@ -73,20 +73,19 @@ def declare_dead(node: Node, by: User) -> None:
         if node.online:
             raise Refusal(f"{node} is still reporting, so it is not dead. Drain it instead.")
         for launch in node.launches.live():
-            lifecycle.abandon(launch, f"{by} declared {node} dead.")
+            launches.abandon(launch, f"{by} declared {node} dead.")
         node.note("Declared dead", by)
 
 
 def retire(node: Node, by: User) -> None:
-    """Take it out of the inventory. Its jobs, events and readings stay."""
+    """Take a node out of the inventory. Its jobs, events and readings stay."""
     with _changing(node):
-        if node.launches.holding().filter(abandoned=False).exists() or (
-            node.online and node.launches.live().exists()
-        ):
+        awaited = node.launches.live() if node.online else node.launches.holding().filter(abandoned=False)
+        if awaited.exists():
             remedy = "Drain it" if node.online else "Declare it dead"
             raise Refusal(f"{node} still has jobs. {remedy} first.")
         for launch in node.launches.live():
-            lifecycle.end_on_retired_node(launch)
+            launches.end_on_retired_node(launch)
         node.retired_at, node.credential_digest, node.online = timezone.now(), "", False
         node.note("Retired", by)
 

@@ -22,9 +22,8 @@ def check_project(user: User, name: str) -> Project | None:
         raise NotAllowed(("", VIEWERS_LOOK))
     project = sql.first(Project, name=name)
     if project and not project.takes_jobs_of(user):
-        raise NotAllowed(
-            ("project", f"{name} takes only its members' jobs; ask an admin of it to make you one")
-        )
+        advice = "ask an admin of it to make you one"
+        raise NotAllowed(("project", f"{name} takes only its members' jobs; {advice}"))
     return project
 
 
@@ -40,7 +39,7 @@ def check_time_held(user: User, field: str, left_s: float) -> None:
 
 
 def priority_of(user: User, spec: JobSpec) -> int:
-    """One who is held below the usual priority gets their highest by default."""
+    """Return a job's priority, or refuse it. By default it is no higher than its owner may have."""
     if "priority" not in spec.model_fields_set:
         return min(spec.priority, user.highest_priority)
     check_priority(user, spec.priority)
@@ -48,7 +47,7 @@ def priority_of(user: User, spec: JobSpec) -> int:
 
 
 def check_again(job: Job) -> None:
-    """Before an ended job is queued again: much may have changed since it was submitted."""
+    """Raise `UserError` if an ended job may not be queued again, as things stand now."""
     if not job.owner.is_active:
         raise Refusal(f"Job {job.pk} is of {job.owner}, who is switched off. Rerun it as your own.")
     check_project(job.owner, job.project.name)

@@ -1,4 +1,4 @@
-"""What an attempt's ending means for its job. These functions change nothing."""
+"""The retry policy: what an attempt's ending means for its job. These functions change nothing."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -60,13 +60,14 @@ def _avoiding(job: Job, attempt: Attempt) -> dict[str, float]:
 
 
 def avoided(untils_s: dict[str, float], now_s: float) -> frozenset[str]:
-    """A time further off than any that is set here was set by a clock that has since been put back."""
+    """Return the nodes still to avoid. A time too far off came from a clock that has been put back."""
     return frozenset(name for name, until_s in untils_s.items() if now_s < until_s <= now_s + MAX_AVOID_S)
 
 
 def _with_more_memory(
     request: scheduler.Request, attempt: Attempt, reason: Reason
 ) -> tuple[scheduler.Request, str]:
+    """Return the request for a retry, larger if memory ran out, and words that say so."""
     if reason not in (Reason.CUDA_OOM, Reason.VRAM_OVERRUN, Reason.HOST_OOM):
         return request, ""
     nodes = to_scheduler.nodes_of(load_fleet())
@@ -75,19 +76,12 @@ def _with_more_memory(
         if most_mb and (ram_mb := scheduler.grow_after_oom(request.ram_mb, attempt.peak_ram_mb, most_mb)):
             return replace(request, ram_mb=ram_mb), f", now asking for {show_size(ram_mb)} of RAM"
     elif request.gpus and (most_mb := scheduler.largest_vram_mb(request, nodes)):
-        held = [
-            reservation
-            for launch in attempt.launches.all()
-            for reservation in launch.holder.reservations.all()
-        ]
+        held = [one for launch in attempt.launches.all() for one in launch.holder.reservations.all()]
         whole = any(reservation.whole for reservation in held)
         had_mb = min(scheduler.nominal_mb(r.gpu.vram_total_mb or 0) if r.whole else r.vram_mb for r in held)
         # After a whole card, any larger one is the next step.
         vram_mb = had_mb + 1024 if whole else scheduler.grow_after_oom(had_mb, attempt.peak_vram_mb, most_mb)
         if vram_mb and vram_mb <= most_mb:
-            grown = replace(request, vram_mb=vram_mb, exclusive=whole)
-            return (
-                grown,
-                f", now asking for {'a card of at least ' if whole else ''}{show_size(vram_mb)} of VRAM",
-            )
+            size = f"{'a card of at least ' if whole else ''}{show_size(vram_mb)}"
+            return replace(request, vram_mb=vram_mb, exclusive=whole), f", now asking for {size} of VRAM"
     return request, ""

@@ -4,13 +4,12 @@ import logging
 import time
 from collections.abc import Callable
 from datetime import datetime
-from functools import cache, partial
+from functools import partial
 
 from django.conf import settings
 from django.db import InterfaceError, OperationalError
 from django.utils import timezone
 
-from fleet import lifecycle
 from fleet.core import sql
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
@@ -18,7 +17,7 @@ from fleet.inventory.models import Node
 from fleet.jobs.kind import KINDS, kind_named
 from fleet.jobs.models import Attempt, Launch
 from fleet.jobs.models.launches import LIVE
-from fleet.lifecycle import node_quarantine
+from fleet.lifecycle import jobs, launches, node_quarantine
 from gpufleet.states import JobState, LaunchState, Reason
 from gpufleet.units import show_duration
 
@@ -31,7 +30,7 @@ CLAIM_S = 30.0
 
 
 class TimeoutWatch:
-    """A node's silence is timed on this process's own clock, and only while it is able to hear the node.
+    """Applies the timeouts. It times a node's silence on its own clock, and only while it can hear.
 
     So neither the server's downtime nor a wrong clock on any host counts against a node.
     """
@@ -67,20 +66,17 @@ class TimeoutWatch:
         drained = [pk for pk, _, _, drain_at in nodes if drain_at and drain_at <= now]
         for launch in sql.select(Launch, node=drained, base_key="", stop_reason="", **waited_for):
             steps.append(partial(_drain, launch))
-        for attempt in Attempt.objects.filter(
-            state=JobState.RUNNING, job__kind__in=_kinds_that_run_nothing()
-        ):
+        # The server applies the time limit of a job that runs nothing, as it may be extended.
+        kinds = [name for name in KINDS if not kind_named(name).runs_code]
+        for attempt in Attempt.objects.filter(state=JobState.RUNNING, job__kind__in=kinds):
             if attempt.started_at and attempt.deadline <= now:
                 steps.append(partial(_expire, attempt, now))
         # A worker that reports but can't even make a launch's folder never claims it.
         patience_s = settings.OFFLINE_AFTER_S + CLAIM_S
         for launch in sql.select(Launch, state=LaunchState.PENDING):
             if min(now_s - self._listening_since_s, (now - launch.placed_at).total_seconds()) > patience_s:
-                steps.append(
-                    partial(
-                        lifecycle.unassign, launch, Reason.NODE_FAULT, f"{launch.node} did not take it up."
-                    )
-                )
+                detail = f"{launch.node} did not take it up."
+                steps.append(partial(launches.unassign, launch, Reason.NODE_FAULT, detail))
         for step in steps:
             try:
                 step()
@@ -92,57 +88,44 @@ class TimeoutWatch:
 
 
 def _of_silent_node(launch: Launch, seen_at: datetime | None, silent_s: float) -> None:
+    """Give up a silent node's launch if it never started, its lease has run out, or training is over."""
     if launch.is_dispensable and launch.attempt.launches.get(rank=0).has_exited:
-        lifecycle.abandon(launch, f"{launch.node} is silent, and training is over.")
+        launches.abandon(launch, f"{launch.node} is silent, and training is over.")
     # Silence is not death: without retries, a job stays with its node.
-    lapsed = (
-        launch.lease_s
-        and silent_s > launch.lease_s
-        and silent_s > launch.lease_s + launch.job.parsed.grace + MARGIN_S
-    )
+    lease_s = launch.lease_s or 0
+    lapsed = 0 < lease_s < silent_s and silent_s > lease_s + launch.job.parsed.grace + MARGIN_S
     if not (lapsed or launch.state == LaunchState.PENDING):
         return
     with exclusive():
         node = Node.objects.get(pk=launch.node_id)
         if node.online or node.last_seen_at != seen_at:
             return
-        if (
-            not lifecycle.unassign(launch, Reason.HANDED_BACK, f"{node} went offline before starting it.")
-            and lapsed
-        ):
-            lease = show_duration(launch.lease_s or 0)
-            lifecycle.abandon(launch, f"{node} was silent for longer than the lease of {lease}.")
+        unassigned = launches.unassign(launch, Reason.HANDED_BACK, f"{node} went offline before starting it.")
+        if lapsed and not unassigned:
+            lease = show_duration(lease_s)
+            launches.abandon(launch, f"{node} was silent for longer than the lease of {lease}.")
 
 
 def _mark_offline(node_id: int, seen_at: datetime | None) -> None:
     with exclusive():
-        if sql.update(Node, {"pk": node_id, "online": True, "last_seen_at": seen_at}, online=False):
-            node = Node.objects.get(pk=node_id)
-            node.note("Went offline.")
-            invalidation.touch(node_id, plan=True)
-            for launch in (
-                node.launches.live().of_jobs().filter(abandoned=False).exclude(state=LaunchState.PENDING)
-            ):
-                fate = (
-                    "moves if its lease runs out" if launch.lease_s else "stays there, as it has no retries"
-                )
-                lifecycle.record(
-                    launch.job.pk, "notice", f"{node} went offline. The job may well be running; it {fate}."
-                )
+        if not Node.objects.filter(pk=node_id, online=True, last_seen_at=seen_at).update(online=False):
+            return
+        node = Node.objects.get(pk=node_id)
+        node.note("Went offline.")
+        invalidation.touch(node_id, plan=True)
+        notice = f"{node} went offline. The job may well be running; it"
+        for launch in node.launches.live().of_jobs().exclude(state=LaunchState.PENDING):
+            fate = "moves if its lease runs out" if launch.lease_s else "stays there, as it has no retries"
+            if not launch.abandoned:
+                jobs.record(launch.job.pk, "notice", f"{notice} {fate}.")
 
 
 def _drain(launch: Launch) -> None:
     if not launch.has_exited:
-        lifecycle.drain(launch, f"{launch.node} was drained: {launch.node.cordon_reason}.")
-
-
-@cache
-def _kinds_that_run_nothing() -> list[str]:
-    """List the kinds whose time limit is the server's to apply, as it may be extended."""
-    return [name for name in KINDS if not kind_named(name).runs_code]
+        launches.drain(launch, f"{launch.node} was drained: {launch.node.cordon_reason}.")
 
 
 def _expire(attempt: Attempt, now: datetime) -> None:
     with exclusive():
         if Attempt.objects.get(pk=attempt.pk).deadline <= now:  # It may just have been extended.
-            lifecycle.stop(attempt.job_id, Reason.EXPIRED, "The hold has expired.")
+            launches.stop(attempt.job_id, Reason.EXPIRED, "The hold has expired.")

@@ -1,4 +1,4 @@
-"""What a person does to a job that is already in."""
+"""What a person does to a job after submitting it."""
 
 from django.utils import timezone
 
@@ -8,19 +8,32 @@ from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.jobs.models import Job, Launch
-from fleet.lifecycle import permissions
-from fleet.lifecycle.jobs import AFRESH, ENDED_BADLY, QUEUED, RUNNING, record, requeue_with_descendants
-from fleet.lifecycle.launches import cancel, stop
-from gpufleet.states import Reason
+from fleet.lifecycle import jobs, permissions
+from fleet.lifecycle.jobs import AFRESH, ENDED_BADLY, QUEUED, RUNNING, record
+from fleet.lifecycle.launches import stop
+from gpufleet.states import JobState, Reason
 from gpufleet.units import MAX_DURATION_S, exact_duration, show_duration
 
 
 def _note(job: Job, by: User, did: str) -> None:
     record(job.pk, "notice", f"{did} by {by}.")
     audit.record(by, f"Job {job.pk}: {did}")
-    invalidation.touch(
-        *Launch.objects.holding().filter(attempts__job=job).values_list("node", flat=True), plan=True
-    )
+    nodes = Launch.objects.holding().filter(attempts__job=job).values_list("node", flat=True)
+    invalidation.touch(*nodes, plan=True)
+
+
+def cancel(job: Job, by: User) -> None:
+    """Cancel a job. A running one ends once its processes are gone, and an ended one stays as it is."""
+    detail = f"Cancelled by {by}."
+    with exclusive():
+        running = Job.objects.filter(pk=job.pk, state=RUNNING, cancel_requested=False)
+        if jobs.end_job(job.pk, QUEUED, JobState.CANCELLED, Reason.CANCELLED, detail):
+            jobs.cancel_descendants(job.pk, JobState.CANCELLED)
+        elif running.update(cancel_requested=True):
+            stop(job.pk, Reason.CANCELLED, detail)
+        else:
+            return
+        audit.record(by, f"Cancelled job {job.pk}")
 
 
 def set_paused(job: Job, by: User, paused: bool) -> None:
@@ -28,15 +41,14 @@ def set_paused(job: Job, by: User, paused: bool) -> None:
         job.refresh_from_db()
         if job.paused == paused:
             return
-        if not Job.objects.filter(pk=job.pk, state=QUEUED).update(
-            paused=paused, queued_at=timezone.now(), forecast={}
-        ):
+        queued = Job.objects.filter(pk=job.pk, state=QUEUED)
+        if not queued.update(paused=paused, queued_at=timezone.now(), forecast={}):
             raise Refusal(f"Job {job.pk} is {job.state}. Only a queued job can be paused.")
         _note(job, by, "Paused" if paused else "Resumed")
 
 
 def pause_queue() -> int:
-    """After a restore. Returns how many jobs it paused."""
+    """Pause every queued job, after a restore. Return how many were not paused already."""
     with exclusive():
         ids = list(Job.objects.filter(state=QUEUED, paused=False).values_list("pk", flat=True))
         Job.objects.filter(state=QUEUED).update(paused=True, forecast={})
@@ -46,7 +58,7 @@ def pause_queue() -> int:
 
 
 def set_priority(job: Job, by: User, priority: int) -> None:
-    """Anyone who manages it may lower it."""
+    """Change an active job's priority. Only raising it is held to the person's limit."""
     with exclusive():
         job.refresh_from_db()
         if not job.active:
@@ -59,7 +71,7 @@ def set_priority(job: Job, by: User, priority: int) -> None:
 
 
 def retry(job: Job, by: User) -> None:
-    """Its retries start afresh, and the jobs that were cancelled for its sake come back with it."""
+    """Queue a failed or cancelled job again, with fresh retries and the jobs cancelled for its sake."""
     with exclusive():
         job.refresh_from_db()
         permissions.check_again(job)
@@ -68,12 +80,13 @@ def retry(job: Job, by: User) -> None:
         if parent := Job.objects.filter(pk__in=job.parsed.after, state__in=ENDED_BADLY).first():
             raise Refusal(f"Job {job.pk} runs after job {parent.pk}, which did not succeed. Retry that one.")
         audit.record(by, f"Retried job {job.pk}")
-        requeue_with_descendants(job, f"Queued again by {by}.", **AFRESH)
+        jobs.requeue_with_descendants(job, f"Queued again by {by}.", **AFRESH)
 
 
 def release(job: Job, by: User) -> None:
+    """End a hold, whether it has begun or not."""
     with exclusive():
-        _hold(job)
+        _reload_hold(job)
         if job.state == QUEUED:
             cancel(job, by)
         elif job.state == RUNNING:
@@ -82,21 +95,21 @@ def release(job: Job, by: User) -> None:
 
 
 def extend(job: Job, by: User, more_s: float) -> None:
+    """Add `more_s` to a hold's time limit."""
     with exclusive():
-        _hold(job)
+        _reload_hold(job)
         attempt, limit_s = job.latest, min((job.parsed.time_limit or 0) + more_s, MAX_DURATION_S)
         if not job.active or (attempt and attempt.launches.holding().exclude(stop_reason="").exists()):
             raise Refusal(f"Hold {job.pk} is over. `gpufleet reserve` queues for another.")
         since = attempt.started_at if attempt and job.state == RUNNING else None
-        permissions.check_time_held(
-            by, "by", limit_s - ((timezone.now() - since).total_seconds() if since else 0)
-        )
+        used_s = (timezone.now() - since).total_seconds() if since else 0
+        permissions.check_time_held(by, "by", limit_s - used_s)
         spec = {**job.spec, "time_limit": exact_duration(limit_s)}
         Job.objects.filter(pk=job.pk).update(spec=spec, queued_at=timezone.now())
         _note(job, by, f"Extended to {show_duration(limit_s)} in all")
 
 
-def _hold(job: Job) -> None:
+def _reload_hold(job: Job) -> None:
     job.refresh_from_db()
     job.__dict__.pop("parsed", None)
     if job.handler.runs_code:

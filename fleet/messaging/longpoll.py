@@ -61,6 +61,7 @@ def _queue_of(scope: Scope) -> str:
 
 
 async def long_poll(scope: Scope, receive: Receive, send: Send) -> None:
+    """Answer a worker's poll with its node's messages, as soon as there are any."""
     try:
         queue = await database_sync_to_async(_queue_of)(scope)
         if parse_qs(scope["query_string"]).get(b"wait") == [b"0"]:

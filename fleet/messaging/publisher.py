@@ -19,7 +19,7 @@ STALE_AFTER_S = 10
 
 
 def send(task: str, launch: Launch) -> None:
-    """Sent after the commit, from another thread: a broker that is down must not stall anyone."""
+    """Send a task after the commit, from another thread, so that a broker that is down stalls nobody."""
     _after_commit(task, str(launch.pk), launch.node_id)
 
 

@@ -21,7 +21,7 @@ _RIGHTS = ("resetchannels", "+brpop", "+llen", "+ping", "+select")
 
 
 def url_for(node: Node) -> str | None:
-    """None if the node is to take its messages from the server."""
+    """Return the node's own Redis URL, or None if it is to take its messages from the server."""
     if not (settings.NODE_REDIS_URL and node.credential_digest):
         return None
     address = urlsplit(settings.NODE_REDIS_URL)
@@ -30,7 +30,7 @@ def url_for(node: Node) -> str | None:
 
 
 def _user(node_id: int | str) -> str:
-    """Users are shared by all of a Redis's databases, and so by other fleets."""
+    """Name a node's Redis user. Users are shared by all of a Redis's databases, and so by other fleets."""
     return f"gpufleet-{settings.HOME_ID}-{node_id}"
 
 
@@ -46,7 +46,7 @@ def client() -> Any:
 
 
 def grant(node: Node) -> None:
-    """So that a new worker's first try succeeds. If Redis is away, `keep` does it later."""
+    """Make a new node's login at once, for its first try. If Redis is away, `keep` does it later."""
     if settings.NODE_REDIS_URL:
         with contextlib.suppress(redis.RedisError):
             _set_user(client(), node.pk, node.credential_digest)
@@ -77,7 +77,7 @@ def _set_user(through: Any, node_id: int, credential_digest: str) -> None:
 
 
 def trim_queues() -> None:
-    """Nobody empties the queue of a node that can't reach Redis."""
+    """Cap each queue's length, as nobody empties that of a node that can't reach Redis."""
     batch = client().pipeline(transaction=False)
     for pk in Node.objects.values_list("pk", flat=True):
         batch.ltrim(wire.queue_name(pk), 0, MOST_WAITING - 1)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from typing import Any
 
 from django.db.models import Q
 
@@ -20,52 +21,39 @@ LONG_QUEUE = 2000
 
 
 def of(job: Job) -> schemas.Preview:
+    """Preview a job that is sized but not saved."""
     now_s, work, after = time.time(), to_scheduler.work_of(job), list(job.parsed.after)
     snapshot, _ = snapshots.shared().take(load_fleet(), now_s)
     simulated = to_scheduler.runs_simulated(work.request, to_scheduler.real_card_types(snapshot.nodes))
     parents = sorted(set(after) - set(sql.column(Job, "pk", pk=after, state=JobState.SUCCEEDED)))
-    newcomer = replace(
-        to_scheduler.job_of(job, work),
-        id=MAX_ID,
-        estimate=snapshots.shared().history.remaining(
-            work, now_s, simulated, runs_code=job.handler.runs_code
-        ),
-        held=to_scheduler.waits_for(parents),
-        after=tuple(parents),
-    )
+    estimate = snapshots.shared().history.remaining(work, now_s, simulated, runs_code=job.handler.runs_code)
+    waiting: dict[str, Any] = {"held": to_scheduler.waits_for(parents), "after": tuple(parents)}
+    newcomer = replace(to_scheduler.job_of(job, work), id=MAX_ID, estimate=estimate, **waiting)
     if len(snapshot.queued) < LONG_QUEUE:
         answer = scheduler.preview(snapshot, newcomer, now_s)
         explanation, eta = answer.explanation, schemas.Eta.model_validate(answer.eta, from_attributes=True)
     else:
         explanation, eta = _roughly(job, newcomer, snapshot, now_s)
-    notes = []
-    if (
-        job.handler.runs_code
-        and not job.handler.sizes_itself
-        and (learned := resource_requests.learned_memory(job, work.request, snapshot.nodes))
-    ):
+    notes, learns_memory = [], job.handler.runs_code and not job.handler.sizes_itself
+    if learns_memory and (learned := resource_requests.learned_memory(job, work.request, snapshot.nodes)):
         sizes = {"vram": learned.vram_mb, "ram": learned.ram_mb}
         enough = " and ".join(f"{name}: {show_size(mb)}" for name, mb in sizes.items() if mb)
         notes.append(f"Earlier runs suggest {enough} ({learned.basis}).")
-    return schemas.Preview(
-        placement=to_scheduler.placement_of(explanation, to_scheduler.simulated_cards(snapshot.nodes)),
-        eta=eta,
-        notes=notes,
-    )
+    placement = to_scheduler.placement_of(explanation, to_scheduler.simulated_cards(snapshot.nodes))
+    return schemas.Preview(placement=placement, eta=eta, notes=notes)
 
 
 def _roughly(
     job: Job, newcomer: scheduler.Job, snapshot: scheduler.Snapshot, now_s: float
 ) -> tuple[scheduler.Explanation, schemas.Eta]:
-    """Playing a long queue forward takes seconds, so the start is that of the job which it would follow."""
+    """Take the start from the job that this one would follow, as simulating a long queue takes seconds."""
     plan = scheduler.plan(replace(snapshot, queued=(*snapshot.queued, newcomer)), now_s, explain=[MAX_ID])
     starts = [start.explanation for start in plan.starts if start.job_id == MAX_ID]
     explanation = starts[0] if starts else plan.waits[0].explanation
     eta = schemas.Eta(start_p50_s=0, start_p90_s=0, basis="start: now")
     if not starts:
-        queued = Job.objects.filter(state=JobState.QUEUED, forecast__start_p50__gt=0).order_by(
-            "forecast__start_p50"
-        )
+        by_start = Job.objects.order_by("forecast__start_p50")
+        queued = by_start.filter(state=JobState.QUEUED, forecast__start_p50__gt=0)
         ahead = queued.filter(Q(priority__gt=job.priority) | Q(priority=job.priority, owner=job.owner))
         like = ahead.last() or queued.first()
         if like is None or newcomer.held or scheduler.check_fit(newcomer.request, snapshot.nodes):

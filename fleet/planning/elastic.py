@@ -23,13 +23,14 @@ def lost_nodes(metrics: dict[str, Any]) -> list[int]:
 
 
 def give_up_lost_nodes(attempt: Attempt) -> None:
-    """Its peers have shut them out, so whatever they still do can't reach the model."""
+    """Abandon the launches that their peers have shut out, whose work can no longer reach the model."""
     lost = lost_nodes(attempt.metrics) if attempt.job.parsed.min_nodes else []
     for launch in attempt.launches.holding().filter(rank__in=lost, rank__gt=0, stop_reason=""):
         lifecycle.abandon(launch, "Its peers stopped hearing from it, and shut it out.")
 
 
 def short_of_nodes(fleet: list[NodeView]) -> list[Attempt]:
+    """Find the elastic attempts that train on fewer nodes than they asked for."""
     if not (led := [pk for view in fleet for pk in _led_from(view)]):
         return []
     running = Attempt.objects.filter(pk__in=led, state=JobState.RUNNING)
@@ -46,7 +47,7 @@ def _led_from(view: NodeView) -> list[int]:
 
 
 def _serving(attempt: Attempt) -> list[int]:
-    """None once a part has finished its work, as all others then soon will."""
+    """List the ranks that still train: none once one has finished its work, as the others soon will."""
     launches = attempt.launches.all()
     if any(launch.has_exited and launch.exit_code == 0 for launch in launches):
         return []
@@ -56,7 +57,7 @@ def _serving(attempt: Attempt) -> list[int]:
 def offer_replacement(
     attempt: Attempt, snapshot: scheduler.Snapshot, plan: scheduler.Plan, now_s: float
 ) -> bool:
-    """From the room that `plan` leaves idle, and not from what is kept for a job as urgent as this one."""
+    """Add a node from the room that `plan` leaves idle, unless a job as urgent waits for that room."""
     run = next((run for run in snapshot.running if run.job.id == attempt.job_id), None)
     owed = {wait.job_id for wait in plan.waits if wait.cause in ("reserved", "preempting")}
     if run is None or any(job.id in owed and job.priority >= run.job.priority for job in snapshot.queued):
@@ -71,14 +72,11 @@ def offer_replacement(
 
 
 def _ruled_out(attempt: Attempt) -> frozenset[str]:
-    launches = attempt.launches.all()
-    names = [launch.node.name for launch in launches]
-    return frozenset(
-        name
-        for name, launch in zip(names, launches, strict=True)
-        if launch.state != LaunchState.ENDED
-        or (
-            launch.exited_at
-            and timezone.now() < launch.exited_at + FIRST_PAUSE * 2 ** min(names.count(name) - 1, 10)
-        )
-    )
+    """Return the nodes that the attempt is on, or has lost too lately to try again."""
+    names, ruled_out = [launch.node.name for launch in attempt.launches.all()], set()
+    for launch in attempt.launches.all():
+        pause = FIRST_PAUSE * 2 ** min(names.count(launch.node.name) - 1, 10)
+        left_lately = launch.exited_at and timezone.now() < launch.exited_at + pause
+        if launch.state != LaunchState.ENDED or left_lately:
+            ruled_out.add(launch.node.name)
+    return frozenset(ruled_out)

@@ -14,14 +14,14 @@ _SINCE = f"SELECT id, job_id, kind FROM {Event._meta.db_table} WHERE id > %s ORD
 
 
 class EventCursor:
-    """Events are written under the lock, so their ids rise in the order of their commits."""
+    """A position in the events. They are written under the lock, so ids rise in the order of commits."""
 
     def __init__(self) -> None:
         self._seen: int | None = None
 
     @contextmanager
     def new_events(self) -> Iterator[list[tuple[int, str]] | None]:
-        """Each new event's job and kind, or None to read everything. After a failure they are given again."""
+        """Yield each new event's job and kind, or None to read everything. A failure repeats them."""
         events = None
         if self._seen is not None:
             with connection.cursor() as cursor:

@@ -1,6 +1,6 @@
 """Start and finish times for every job, worked out off the request path and stored on its row.
 
-They are stored as Unix times, which stay true as time passes, so a row is rewritten only on real news.
+They are stored as Unix times, which stay true as time passes, so a row is rewritten only when they move.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from gpufleet.states import JobState
 TIMES = ("start_p50", "start_p90", "finish_p50", "finish_p90")
 RE_ESTIMATES = 300
 MOST_WRITES, WRITES_AT_ONCE = 2000, 100
-# Each play walks every job.
+# Each rollout walks every job.
 _IN_A_LARGE_FLEET: dict[str, Any] = {"plays": 3, "work": 200_000}
 _Forecast = dict[str, Any]
 
@@ -73,7 +73,7 @@ def _differs(old: _Forecast, new: _Forecast, now_s: float) -> bool:
 
 
 def eta_of(job: Job, now_s: float, in_full: bool) -> schemas.Eta:
-    """Its basis can quote the job's command, so it is given only `in_full`."""
+    """Return a job's stored forecast as time left. The basis can quote its command, so needs `in_full`."""
     forecast = job.forecast
     if not job.active:
         return schemas.Eta()

@@ -17,7 +17,7 @@ SHORT_QUEUE, EVERY_S, LONG_EVERY_S, JOBS_PER_S = 200, 1.0, 5.0, 500
 MOST_WRITES = 1000
 
 
-class _Told(NamedTuple):
+class _Stored(NamedTuple):
     queued_s: float | None
     job_ids: tuple[scheduler.JobId, ...]
     explanation: scheduler.Explanation
@@ -25,42 +25,38 @@ class _Told(NamedTuple):
 
 class PendingReasons:
     def __init__(self) -> None:
-        self._told: dict[scheduler.JobId, _Told] = {}
+        self._stored: dict[scheduler.JobId, _Stored] = {}
         """Longest ago first."""
         self._explained_all_s = 0.0
 
     def to_explain(self, snapshot: scheduler.Snapshot, now_s: float) -> list[scheduler.JobId] | None:
-        """None for all."""
+        """List the jobs that this pass should explain, or return None for all."""
         length = len(snapshot.queued)
         every_s = max(LONG_EVERY_S, length / JOBS_PER_S) if length > SHORT_QUEUE else EVERY_S
         if abs(now_s - self._explained_all_s) < every_s:
-            told = self._told
-            return [
-                job.id for job in snapshot.queued if job.id not in told or told[job.id][0] != job.queued_s
-            ][:SHORT_QUEUE]
+            known = self._stored
+            new = (job for job in snapshot.queued if job.id not in known or known[job.id][0] != job.queued_s)
+            return [job.id for job in new][:SHORT_QUEUE]
         self._explained_all_s = now_s
         queued = {job.id for job in snapshot.queued}
-        self._told = {pk: told for pk, told in self._told.items() if pk in queued}
+        self._stored = {pk: one for pk, one in self._stored.items() if pk in queued}
         return None
 
     def store(
         self, snapshot: scheduler.Snapshot, shared: Mapping[scheduler.JobId, Group], plan: scheduler.Plan
     ) -> None:
-        """A reason is written only when it has changed, and once for all the jobs that share it."""
+        """Write the reasons that have changed, each once for all the jobs that share it."""
         changed = self._changed(snapshot, shared, plan) if plan.waits else {}
         if not changed:
             return
-        alike: dict[int, list[_Told]] = defaultdict(list)
-        for told in changed.values():
-            alike[id(told.explanation)].append(told)
+        alike: dict[int, list[_Stored]] = defaultdict(list)
+        for one in changed.values():
+            alike[id(one.explanation)].append(one)
         simulated = to_scheduler.simulated_cards(snapshot.nodes)
-        writes = [
-            (
-                [pk for told in same for pk in told.job_ids],
-                to_scheduler.placement_of(same[0].explanation, simulated).model_dump(),
-            )
-            for same in alike.values()
-        ]
+        writes = []
+        for same in alike.values():
+            placement = to_scheduler.placement_of(same[0].explanation, simulated).model_dump()
+            writes.append(([pk for one in same for pk in one.job_ids], placement))
         try:
             with locking.unlocked_transaction():
                 for ids, placement in writes:
@@ -68,22 +64,24 @@ class PendingReasons:
                 notify.changed("jobs", *[f"job.{pk}" for ids, _ in writes for pk in ids][:SHORT_QUEUE])
         except locking.InUse:
             return
-        for pk, told in changed.items():
-            self._told.pop(pk, None)
-            self._told[pk] = told
+        for pk, one in changed.items():
+            self._stored.pop(pk, None)
+            self._stored[pk] = one
 
     def _changed(
         self, snapshot: scheduler.Snapshot, shared: Mapping[scheduler.JobId, Group], plan: scheduler.Plan
-    ) -> dict[scheduler.JobId, _Told]:
+    ) -> dict[scheduler.JobId, _Stored]:
         queued_s = {job.id: job.queued_s for job in snapshot.queued}
         changed = {}
         for wait in plan.waits:
             pk = wait.job_id
-            told = _Told(queued_s[pk], tuple(shared[pk].members) if pk in shared else (pk,), wait.explanation)
-            if told != self._told.get(pk):
-                changed[pk] = told
+            one = _Stored(
+                queued_s[pk], tuple(shared[pk].members) if pk in shared else (pk,), wait.explanation
+            )
+            if one != self._stored.get(pk):
+                changed[pk] = one
         if len(changed) > MOST_WRITES:
-            turn = {pk: at for at, pk in enumerate(self._told)}
+            turn = {pk: at for at, pk in enumerate(self._stored)}
             ids = list(changed)
             ids[SHORT_QUEUE:] = sorted(ids[SHORT_QUEUE:], key=lambda pk: turn.get(pk, -1))
             changed = {pk: changed[pk] for pk in ids[:MOST_WRITES]}

@@ -1,4 +1,4 @@
-"""The queued jobs in the scheduler's terms. Each is read once, and again only after an event of its own."""
+"""The queued jobs, for the scheduler. Each is read once, and again only after an event of its own."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -88,21 +88,12 @@ class Queued:
         for job in jobs:
             after = tuple(job.parsed.after)
             if (unmet := self._unmet.get(after)) is None:
-                unmet = self._unmet[after] = set(after) - set(
-                    sql.column(Job, "pk", pk=after, state=JobState.SUCCEEDED)
-                )
+                succeeded = sql.column(Job, "pk", pk=after, state=JobState.SUCCEEDED)
+                unmet = self._unmet[after] = set(after) - set(succeeded)
             try:
                 work, handler = to_scheduler.work_of(job), job.handler
-                known = Known(
-                    work,
-                    to_scheduler.job_of(job, work),
-                    handler,
-                    job.avoid,
-                    handler.sharing(job),
-                    job.paused,
-                    job.sweep_id,
-                    unmet,
-                )
+                queued, sharing = to_scheduler.job_of(job, work), handler.sharing(job)
+                known = Known(work, queued, handler, job.avoid, sharing, job.paused, job.sweep_id, unmet)
             except (KeyError, TypeError, ValueError) as error:
                 job.spec_problem = f"Its stored request can't be read ({error!r:.200}). Submit it again."
             if job.spec_problem:
@@ -111,10 +102,10 @@ class Queued:
                 self.known[job.pk] = known
 
     def _estimate(self, nodes: _Nodes, now_s: float, re_estimate: int) -> None:
+        """Estimate the run times of new jobs, and again those of up to `re_estimate` distinct older ones."""
         ended = self._history.ended
-        stale = [
-            known for known in self.known.values() if known.estimated_after < (ended if re_estimate else 0)
-        ]
+        due = ended if re_estimate else 0
+        stale = [known for known in self.known.values() if known.estimated_after < due]
         if not stale:
             return
         stale.sort(key=lambda known: known.estimated_after)
@@ -125,10 +116,8 @@ class Queued:
             if work not in alike:
                 if known.estimated_after >= 0 and (re_estimate := re_estimate - 1) < 0:
                     break
-                simulated = to_scheduler.runs_simulated(work.request, types)
-                alike[work] = self._history.remaining(
-                    work, now_s, simulated, runs_code=known.handler.runs_code
-                )
+                simulated, kind = to_scheduler.runs_simulated(work.request, types), known.handler
+                alike[work] = self._history.remaining(work, now_s, simulated, runs_code=kind.runs_code)
             known.job, known.estimated_after = replace(known.job, estimate=alike[work]), ended
 
 

@@ -33,7 +33,7 @@ class Hardware:
 
     @staticmethod
     def sample() -> "Hardware":
-        """A few nodes, as of this minute. What fits them fits the fleet, which is slow to read if large."""
+        """Return a few nodes, as of this minute. What fits them fits the fleet, which is slow to read."""
         return _sample_in(int(time.monotonic() // 60))
 
     def misfit(self, request: scheduler.Request) -> scheduler.Misfit | None:
@@ -49,8 +49,10 @@ def _sample_in(minute: int) -> Hardware:
 
 
 def as_asked(job: Job, nodes: _Nodes) -> Sized:
+    """Build the request that a job's spec asks for, with `vram: auto` taken from earlier runs."""
     spec = job.parsed
     asked = spec.resources or Resources()
+    named = (node.name for node in nodes if node.name.lower() == (asked.node or "").lower())
     request = scheduler.Request(
         nodes=asked.nodes,
         gpus=asked.gpus,
@@ -59,9 +61,7 @@ def as_asked(job: Job, nodes: _Nodes) -> Sized:
         ram_mb=asked.ram or 0,
         gpu_types=tuple(asked.gpu_types),
         labels={**asked.labels, **to_scheduler.needs_of(job)},
-        node=next(
-            (node.name for node in nodes if node.name.lower() == (asked.node or "").lower()), asked.node
-        ),
+        node=next(named, asked.node),
         files=scheduler.Files(disk_mb=_uploads_mb(job)),
     )
     if asked.vram != "auto" or job.handler.sizes_itself:
@@ -71,9 +71,8 @@ def as_asked(job: Job, nodes: _Nodes) -> Sized:
         note = "vram: auto has no earlier peak to go by, so this run takes whole cards and is measured."
         return Sized(request, [note])
     vram_mb = min(learned.vram_mb, scheduler.largest_vram_mb(request, nodes) or learned.vram_mb)
-    return Sized(
-        replace(request, vram_mb=vram_mb), [f"vram: auto chose {show_size(vram_mb)}: {learned.basis}."]
-    )
+    note = f"vram: auto chose {show_size(vram_mb)}: {learned.basis}."
+    return Sized(replace(request, vram_mb=vram_mb), [note])
 
 
 def learned_memory(job: Job, request: scheduler.Request, nodes: _Nodes) -> scheduler.MemorySuggestion | None:
@@ -84,7 +83,7 @@ def learned_memory(job: Job, request: scheduler.Request, nodes: _Nodes) -> sched
 
 
 def _uploads_mb(job: Job) -> int:
-    """Twice their size: code is unpacked, and a data set is tokenised."""
+    """Return twice the size of the job's uploads, as code is unpacked and a data set is tokenised."""
     if not (digests := list(job.parsed.uploads)):
         return 0
     return 2 * sum(Upload.objects.filter(pk__in=digests).values_list("size_bytes", flat=True)) // MIB

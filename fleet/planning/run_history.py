@@ -34,7 +34,7 @@ def run_of(attempt: Attempt) -> scheduler.Run:
         started_s=attempt.started_at.timestamp(),
         duration_s=duration_s,
         outcome=_OUTCOMES.get(attempt.reason if attempt.ended_at else "", "failed"),
-        # A pretend card's speed says nothing about how long a job takes on it.
+        # A simulated card's speed says nothing about how long a job takes on it.
         speed=None if attempt.simulated else attempt.speed,
         card_type=attempt.card_type,
         simulated=attempt.simulated,
@@ -45,7 +45,7 @@ def run_of(attempt: Attempt) -> scheduler.Run:
 
 
 def _attempts_in(events: list[tuple[int, str]] | None) -> list[Attempt]:
-    """Those that have started, of the jobs that the events say have started or ended."""
+    """Read the started attempts of the jobs that these events start or end, or with None the latest."""
     if events is None:
         ids = Attempt.objects.exclude(started_at=None).order_by("-pk").values_list("pk", flat=True)
         which = {"pk": list(ids[:REMEMBERED])}
@@ -56,7 +56,7 @@ def _attempts_in(events: list[tuple[int, str]] | None) -> list[Attempt]:
 
 
 class RunHistory:
-    """Safe to share between threads."""
+    """The latest runs, and estimates from them. Safe to share between threads."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -89,6 +89,7 @@ class RunHistory:
         progress: scheduler.Progress | None = None,
         runs_code: bool = True,
     ) -> scheduler.Estimate | None:
+        """Estimate how much longer this work takes, after `elapsed_s`."""
         if not runs_code and work.time_limit_s:
             left_s = max(1, work.time_limit_s - elapsed_s)
             return scheduler.Estimate(left_s, left_s, "its expiry, unless it is released or extended")

@@ -1,4 +1,4 @@
-"""The running jobs in the scheduler's terms, with how long each has left."""
+"""The running jobs, for the scheduler, with how long each has left."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -49,19 +49,14 @@ class Running:
             oldest = sorted(self._runs.values(), key=lambda run: run.estimated_s)[:re_estimate]
             self._estimate_again(oldest, now_s)
         running: list[scheduler.Running] = []
-        present: dict[UUID, list[scheduler.Running]] = defaultdict(list)
+        attached: dict[UUID, list[scheduler.Running]] = defaultdict(list)
         for pk, found in parts.items():
             base_launch_id = found[0].launch.base_launch_id
-            (present[base_launch_id] if base_launch_id else running).append(_as_of(self._runs[pk], found))
-        base_launches = {
-            launch.pk: (view, launch) for view in (fleet if present else ()) for launch in view.launches
-        }
-        for key, members in present.items():
-            running += (
-                _charged_once(members, to_scheduler.allocation_of(*base_launches[key]))
-                if key in base_launches
-                else members
-            )
+            (attached[base_launch_id] if base_launch_id else running).append(_as_of(self._runs[pk], found))
+        launches = {one.pk: (view, one) for view in (fleet if attached else ()) for one in view.launches}
+        for pk_of_base, members in attached.items():
+            base = launches.get(pk_of_base)
+            running += _charged_once(members, to_scheduler.allocation_of(*base)) if base else members
         return tuple(running)
 
     def _run_of(self, attempt: Attempt, now_s: float) -> _Run:
@@ -77,10 +72,9 @@ class Running:
         return run
 
     def _estimate_again(self, runs: list[_Run], now_s: float) -> None:
-        """Progress changes too often for a node to be read again for it."""
-        latest = dict(
-            Attempt.objects.filter(pk__in=[run.attempt.pk for run in runs]).values_list("pk", "progress")
-        )
+        """Estimate from freshly read progress, which changes too often to invalidate a node."""
+        attempts = Attempt.objects.filter(pk__in=[run.attempt.pk for run in runs])
+        latest = dict(attempts.values_list("pk", "progress"))
         for run in runs:
             self._estimate(run, progress.of(latest[run.attempt.pk], now_s), now_s)
 
@@ -89,30 +83,20 @@ class Running:
         elapsed_s = max(0, now_s - attempt.started_at.timestamp()) if attempt.started_at else 0
         # History is in the time of a job that is alone. Live progress is in its own.
         sharers = 1 if reported and reported.per_s else attempt.sharers
+        alone_s, runs_code = elapsed_s / sharers, attempt.job.handler.runs_code
         left = self._history.remaining(
-            run.work,
-            now_s,
-            attempt.simulated,
-            elapsed_s / sharers,
-            attempt.speed,
-            reported,
-            attempt.job.handler.runs_code,
+            run.work, now_s, attempt.simulated, alone_s, attempt.speed, reported, runs_code
         )
         run.left, run.estimated_s, run.shown = grouping.stretched(left, sharers), now_s, None
 
 
 @once_per_view
 def _parts_on(view: NodeView) -> list[_Part]:
-    carried = {launch.base_launch_id for launch in view.launches}
+    in_use, online = {launch.base_launch_id for launch in view.launches}, view.node.online
     return [
-        _Part(
-            launch,
-            launch.attempt,
-            to_scheduler.allocation_of(view, launch),
-            bool(launch.stop_reason) and view.node.online,
-        )
-        for launch in view.launches
-        if launch.pk not in carried
+        _Part(one, one.attempt, to_scheduler.allocation_of(view, one), bool(one.stop_reason) and online)
+        for one in view.launches
+        if one.pk not in in_use
     ]
 
 
@@ -122,30 +106,25 @@ def _as_of(run: _Run, parts: list[_Part]) -> scheduler.Running:
         if attempt.state != JobState.RUNNING or parts[0].launch.base_key:
             # Its job has moved on, but a silent node may still be running it, or a base launch ending.
             job = replace(job, id=-attempt.pk, preemptible=False)
-        run.parts, run.shown = (
-            parts,
-            scheduler.Running(
-                job=job,
-                allocations=tuple([part.allocation for part in parts]),
-                started_s=(attempt.started_at or attempt.placed_at).timestamp(),
-                stopping=all(part.stopping for part in parts),
-                remaining=run.left,
-                estimated_s=run.estimated_s,
-            ),
+        run.parts = parts
+        run.shown = scheduler.Running(
+            job=job,
+            allocations=tuple([part.allocation for part in parts]),
+            started_s=(attempt.started_at or attempt.placed_at).timestamp(),
+            stopping=all(part.stopping for part in parts),
+            remaining=run.left,
+            estimated_s=run.estimated_s,
         )
     return run.shown
 
 
+def _expected_end_s(run: scheduler.Running) -> float:
+    return run.remaining.p50_s + (run.estimated_s or 0) if run.remaining else 0
+
+
 def _charged_once(members: list[scheduler.Running], held: scheduler.Allocation) -> list[scheduler.Running]:
     """Charge a base launch's room to the job that should end last. The others hold a job slot each."""
-    last = max(
-        members,
-        key=lambda run: (
-            not run.stopping,
-            run.remaining.p50_s + (run.estimated_s or 0) if run.remaining else 0,
-            run.job.id,
-        ),
-    )
+    last = max(members, key=lambda run: (not run.stopping, _expected_end_s(run), run.job.id))
     nothing = scheduler.Request(cpus=0)
     return [
         replace(run, allocations=(held,))

@@ -13,7 +13,7 @@ from gpufleet.states import JobState
 def applied(
     queued: dict[int, scheduler.Job], sweep_of: dict[int, int], nodes: Sequence[scheduler.Node]
 ) -> dict[int, scheduler.Job]:
-    """For the forecast, each held job follows the one whose place it is likely to take."""
+    """Hold the jobs past their sweep's limit. For the forecast, each follows the one it should replace."""
     if not sweep_of:
         return queued
     capped = Sweep.objects.filter(jobs__state=JobState.QUEUED).exclude(max_parallel=None).distinct()

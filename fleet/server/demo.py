@@ -51,7 +51,7 @@ def add_nodes(workers: LocalWorkers) -> None:
 
 
 def examples() -> Iterator[dict[str, str]]:
-    """Questions about a made-up lab, answered in one fixed style, which a small model picks up quickly."""
+    """Yield questions about a made-up lab, with answers in one style that a small model learns quickly."""
     for job in range(1, 61):
         cards, hours, size = 1 + job % 4, 2 + job * 7 % 9, 4 + job * 5 % 17
         yield {
@@ -67,17 +67,13 @@ def examples() -> Iterator[dict[str, str]]:
 def run(admin: User, url: str) -> None:
     if Job.objects.filter(project__name=PROJECT, state__in=ACTIVE).exists():
         return _say("its jobs from the last start are still going.")
-    deadline = time.monotonic() + 60
-    while (
-        Node.objects.filter(name__in=NODES, online=True).count() < len(NODES) and time.monotonic() < deadline
-    ):
+    deadline, online = time.monotonic() + 60, Node.objects.filter(name__in=NODES, online=True)
+    while online.count() < len(NODES) and time.monotonic() < deadline:
         time.sleep(0.2)
     fine_tune = _submit(admin, _fine_tune(admin))
     for name, seconds, resources in _LIGHT_JOBS:
-        _submit(
-            admin,
-            {"name": name, "command": ["sh", "-c", _PRETEND, "pretend", seconds], "resources": resources},
-        )
+        command = ["sh", "-c", _PRETEND, "pretend", seconds]
+        _submit(admin, {"name": name, "command": command, "resources": resources})
     if fine_tune is None:
         return None
     _say(f"{len(NODES)} simulated nodes have joined, and jobs on them run on this machine's CPU.")
@@ -95,11 +91,8 @@ def run(admin: User, url: str) -> None:
 
 
 def _fine_tune(admin: User) -> dict[str, Any]:
-    with blobs.received(f"{json.dumps(example)}\n".encode() for example in examples()) as (
-        file,
-        sha256,
-        size,
-    ):
+    rows = (f"{json.dumps(example)}\n".encode() for example in examples())
+    with blobs.received(rows) as (file, sha256, size):
         blobs.keep(file, sha256)
     Upload.register(sha256, size, admin)
     training = {"steps": 24, "batch_size": 2, "max_length": 96, "lr": 1e-3, "rank": 8}

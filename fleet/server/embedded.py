@@ -21,10 +21,8 @@ def up(options: Options, with_worker: bool, with_demo: bool) -> None:
     opened = open_up(options)
     workers = LocalWorkers(opened.client, opened.admin)
     if with_worker:
-        workers.add(
-            settings.HOME / "worker",
-            re.sub(r"[^A-Za-z0-9_-]", "", socket.gethostname().split(".")[0])[:63] or "local",
-        )
+        name = re.sub(r"[^A-Za-z0-9_-]", "", socket.gethostname().split(".")[0])[:63]
+        workers.add(settings.HOME / "worker", name or "local")
     if with_demo:
         demo.add_nodes(workers)
     greeting = opened.greeting(with_link=True)

@@ -11,16 +11,15 @@ from gpufleet.errors import UserError
 
 
 def admin_client(url: str, tls_cert: str | None) -> tuple[User, Connection]:
-    """The admin in client.json, with the same token as long as that is valid."""
+    """Return an admin and their connection, saved in client.json. Its token is kept while it is valid."""
     path = settings.HOME / "client.json"
     saved = Connection.load(path)
     admin = tokens.user_of(saved.token) if saved else None
     if saved and admin and admin.is_superuser:
         token = saved.token
     else:
-        admin = (
-            User.objects.filter(is_superuser=True, is_active=True).order_by("pk").first() or _first_admin()
-        )
+        admins = User.objects.filter(is_superuser=True, is_active=True)
+        admin = admins.order_by("pk").first() or _first_admin()
         token = tokens.issue_token(admin, "client.json of the server")
     client = Connection(url, token, tls_cert and str(Path(tls_cert).resolve()))
     client.save(path)
@@ -29,14 +28,13 @@ def admin_client(url: str, tls_cert: str | None) -> tuple[User, Connection]:
         if (login := Connection.load(saved_path("login"))) and login.url != url:
             print(f"The CLI is logged in to {login.url}. After `gpufleet logout` it uses this server.")
     except (OSError, UserError) as error:
-        print(
-            f"Note: the CLI won't find this server by itself ({error}). Its address and token are in {path}."
-        )
+        where = f"Its address and token are in {path}."
+        print(f"Note: the CLI won't find this server by itself ({error}). {where}")
     return admin, client
 
 
 def _first_admin() -> User:
-    """With no password: the way in is the login link. Whoever can read the home can have one."""
+    """Make the user `admin`, with no password. Whoever can read the home can get a login link."""
     admin = User.objects.filter(username="admin").first() or User.objects.create_user("admin")
     admin.is_superuser = admin.is_active = True
     admin.save()

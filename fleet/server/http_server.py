@@ -22,9 +22,8 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise UserError(
-                f"Port {port} is in use. Stop what is using it, or give another --port."
-            ) from None
+            advice = "Stop what is using it, or give another --port."
+            raise UserError(f"Port {port} is in use. {advice}") from None
         raise UserError(f"Can't listen on {host}, port {port} ({error}). Check --host and --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -37,9 +36,8 @@ def check_certificate(cert: str | None, key: str | None) -> None:
         if cert:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except OSError as error:
-        raise UserError(
-            f"Can't use {cert} with {key} ({error}). Give a PEM certificate and its plain key."
-        ) from None
+        advice = "Give a PEM certificate and its plain key."
+        raise UserError(f"Can't use {cert} with {key} ({error}). {advice}") from None
 
 
 class _Server(uvicorn.Server):
@@ -61,7 +59,7 @@ def serve(
     tls_key: str | None = None,
     on_stop: Callable[[], None] = lambda: None,
 ) -> NoReturn:
-    """Until SIGTERM or Ctrl-C."""
+    """Serve until SIGTERM or Ctrl-C, then exit the process."""
     config = uvicorn.Config(
         "fleet.asgi:application",
         lifespan="on",

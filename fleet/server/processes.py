@@ -31,9 +31,8 @@ class Children:
         while self._roles:
             pid, status = os.wait()
             if (role := self._roles.pop(pid, None)) and not self._stopping:
-                log.warning(
-                    "Process %s ended with %s; starting another.", pid, os.waitstatus_to_exitcode(status)
-                )
+                code = os.waitstatus_to_exitcode(status)
+                log.warning("Process %s ended with %s; starting another.", pid, code)
                 time.sleep(RESTART_AFTER_S)
                 self._start(role)
 

@@ -43,13 +43,13 @@ class Opened:
     def greeting(self, with_link: bool) -> str:
         said = f"gpufleet is up at {settings.PUBLIC_URL}, with its data in {settings.HOME}"
         if with_link:
-            said += (
-                f"\nLog in (the link works once): {settings.PUBLIC_URL}{tokens.issue_login_link(self.admin)}"
-            )
+            link = settings.PUBLIC_URL + tokens.issue_login_link(self.admin)
+            said += f"\nLog in (the link works once): {link}"
         return said
 
 
 def open_up(options: Options) -> Opened:
+    """Check the options, start listening, migrate the database, and find or make an admin."""
     _check(options)
     # Made now, so that a backup by another account does not come to own it.
     (settings.HOME / "deletion.lock").touch()

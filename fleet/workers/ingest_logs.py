@@ -19,6 +19,7 @@ class Ingested:
 
 
 def store(launch: Launch, report: wire.LaunchReport) -> Ingested:
+    """Append a report's chunks to the launch's files, and check its results once they are complete."""
     final = report.state == LaunchState.ENDED
     chunks: dict[log_files.Stream, wire.Chunk] = {name: getattr(report, name) for name in log_files.STREAMS}
     sizes, grew = {}, {}
@@ -26,9 +27,6 @@ def store(launch: Launch, report: wire.LaunchReport) -> Ingested:
         sizes[name], grew[name] = log_files.append(launch.pk, name, chunk, final)
     complete = final and all(sizes[name] >= chunk.size for name, chunk in chunks.items())
     succeeded = complete and report.ending and report.ending.reason == Reason.COMPLETED
-    flaw = (
-        launch.job.handler.flaw_in_results(launch)
-        if succeeded and not (launch.base_key or launch.rank)
-        else None
-    )
+    has_results = succeeded and not (launch.base_key or launch.rank)
+    flaw = launch.job.handler.flaw_in_results(launch) if has_results else None
     return Ingested(report, sizes, grew["log"] or grew["setup"], grew["metrics"], complete, flaw)

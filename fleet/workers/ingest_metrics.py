@@ -46,23 +46,24 @@ class MetricUpdates:
 
 
 def take(
-    node: Node, reading: wire.HostReading, launches: list[Launch], arrived: dict[UUID, Ingested]
+    node: Node, reading: wire.HostReading, launches: list[Launch], reports: dict[UUID, Ingested]
 ) -> MetricUpdates:
+    """Work out what a sync changes in its node's attempts and launches, without storing it."""
     found, span_s = MetricUpdates(node.pk), intervals.measured_span_s(node)
     if intervals.is_large():
-        if not (span_s or any(one.report.ending for one in arrived.values())):
+        if not (span_s or any(one.report.ending for one in reports.values())):
             return found
         # A log may have grown with one of the reports that were passed over.
-        arrived = {pk: replace(one, log_grew=one.sizes["log"] > 0) for pk, one in arrived.items()}
+        reports = {pk: replace(one, log_grew=one.sizes["log"] > 0) for pk, one in reports.items()}
     busy = gpu_accounting.busyness(reading, launches, span_s)
     claimed = [launch for launch in launches if launch.state != LaunchState.PENDING]
-    told = [launch for launch in claimed if launch.pk in arrived and _says_much(arrived[launch.pk])]
-    served = _running_attempts(claimed) if busy or told else {}
+    measured = [launch for launch in claimed if launch.pk in reports and _has_figures(reports[launch.pk])]
+    served = _running_attempts(claimed) if busy or measured else {}
     for launch_id, fields in busy.items():
         for attempt in served[launch_id]:
             found.attempts[attempt["pk"]] |= fields
-    for launch in told:
-        ingested, was_mb = arrived[launch.pk], launch.ram_used_mb or 0
+    for launch in measured:
+        ingested, was_mb = reports[launch.pk], launch.ram_used_mb or 0
         for attempt in () if launch.abandoned else served[launch.pk]:
             _measure(found, attempt, launch, ingested)
         if abs((ingested.report.ram_mb or 0) - was_mb) > RAM_STEP * was_mb and not ingested.report.ending:
@@ -70,15 +71,10 @@ def take(
     return found
 
 
-def _says_much(ingested: Ingested) -> bool:
+def _has_figures(ingested: Ingested) -> bool:
     report = ingested.report
-    return bool(
-        ingested.log_grew
-        or ingested.sizes["metrics"]
-        or report.peak_ram_mb
-        or report.peak_vram_mb
-        or report.ram_mb
-    )
+    memory_mb = report.peak_ram_mb or report.peak_vram_mb or report.ram_mb
+    return bool(ingested.log_grew or ingested.sizes["metrics"] or memory_mb)
 
 
 def _running_attempts(launches: list[Launch]) -> dict[UUID, list[_Row]]:
@@ -94,14 +90,10 @@ def _running_attempts(launches: list[Launch]) -> dict[UUID, list[_Row]]:
 
 
 def _measure(found: MetricUpdates, attempt: _Row, launch: Launch, ingested: Ingested) -> None:
-    fields: _Row = {
-        name: peak
-        for name in ("peak_ram_mb", "peak_vram_mb")
-        # An attached launch's memory is its base launch's.
-        if not launch.base_launch_id
-        and (peak := getattr(ingested.report, name))
-        and peak > (attempt[name] or 0)
-    }
+    # An attached launch's memory is its base launch's.
+    names = () if launch.base_launch_id else ("peak_ram_mb", "peak_vram_mb")
+    peaks = {name: getattr(ingested.report, name) or 0 for name in names}
+    fields: _Row = {name: peak for name, peak in peaks.items() if peak > (attempt[name] or 0)}
     if launch.rank == 0 and not launch.base_key:
         known = attempt["metrics"]
         # By offset, as the bytes may have come with a sync that broke off before its commit.

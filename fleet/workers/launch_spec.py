@@ -84,6 +84,6 @@ def _share(reservation: Reservation, gpu: Gpu) -> wire.CardShare:
 
 
 def _address(node: Node) -> str:
-    """A worker beside the server knows only its loopback address, so the inventory's is better there."""
+    """Return the address at which peers reach a node: the inventory's, if its worker knows only loopback."""
     address: str = node.facts.get("address", "")
     return node.host if node.host and (not address or is_loopback(address)) else address

@@ -18,7 +18,7 @@ _NO_METRICS = ("step", "total_steps", "rung")
 
 
 def update(known: dict[str, Any], launch: UUID, complete: bool) -> dict[str, Any]:
-    """Return the digest with the launch's new points taken in.
+    """Return the summary with the launch's new points added.
 
     `latest` is each metric's last value, `best` the validation metrics where `val_loss` was lowest, and
     `rungs` the validation loss at each rung of a sweep.
@@ -43,13 +43,10 @@ def update(known: dict[str, Any], launch: UUID, complete: bool) -> dict[str, Any
 
 
 def _with_ranks(known: dict[str, Any], now: schemas.Parallel) -> dict[str, Any]:
-    """`moments` are each rank's times so far, at an even spacing that doubles whenever there are too many."""
+    """Add the ranks' times so far to `moments`, whose spacing doubles whenever there are too many."""
     moments, spacing_s = known.get("moments", []), known.get("spacing_s", 1)
     if not moments or now.elapsed_s >= moments[-1][0] + spacing_s:
-        times = {
-            str(one.rank): [round(s, 2) for s in (one.compute_s, one.average_s, one.idle_s)]
-            for one in now.ranks
-        }
+        times = {str(r.rank): [round(s, 2) for s in (r.compute_s, r.average_s, r.idle_s)] for r in now.ranks}
         moments = [*moments, [round(now.elapsed_s, 2), times]]
     if len(moments) > MAX_MOMENTS:
         moments, spacing_s = moments[::2], 2 * spacing_s

@@ -1,3 +1,5 @@
+"""Estimates of a fine-tune's memory, which workers make on request."""
+
 import hashlib
 import json
 

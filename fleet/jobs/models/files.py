@@ -1,3 +1,5 @@
+"""The rows that name stored files: what people upload, and what jobs write."""
+
 from django.db import models
 from django.utils import timezone
 

@@ -1,3 +1,5 @@
+"""Jobs, with their sweeps, attempts, decisions and events."""
+
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import cached_property
@@ -24,7 +26,7 @@ def choices(values: type[StrEnum]) -> list[tuple[str, str]]:
 
 
 def reason_choices() -> list[tuple[str, str]]:
-    """A callable, so that a new reason needs no migration."""
+    """List the reasons. Fields are given the function, so that a new reason needs no migration."""
     return choices(Reason)
 
 
@@ -129,7 +131,7 @@ class Job(Owned, models.Model):
 
     @cached_property
     def parsed(self) -> JobSpec:
-        """Its spec. An invalid one gives a stand-in that is never run, so that it harms no other job."""
+        """Parse the spec. An invalid one gives a stand-in that is never run, and sets `spec_problem`."""
         try:
             return JobSpec.parse(self.spec)
         except InvalidInput as error:
@@ -141,6 +143,7 @@ class Job(Owned, models.Model):
 
     @property
     def handler(self) -> JobKind:
+        """Return the object that implements the job's kind."""
         return kind_named(self.parsed.kind)
 
     @property
@@ -212,9 +215,8 @@ class Attempt(models.Model):
         return f"job {self.job_id}, attempt {self.number}"
 
     def card_seconds(self, until: datetime) -> float:
-        return self.earlier_card_s + self.cards * max(
-            0, (until - (self.cards_since or self.placed_at)).total_seconds()
-        )
+        held_s = (until - (self.cards_since or self.placed_at)).total_seconds()
+        return self.earlier_card_s + self.cards * max(0, held_s)
 
     @property
     def deadline(self) -> datetime:

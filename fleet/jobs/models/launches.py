@@ -1,3 +1,5 @@
+"""Launches, and the cards that they reserve."""
+
 import uuid
 from functools import cached_property
 from typing import Any
@@ -20,10 +22,11 @@ class Launches(models.QuerySet["Launch"]):
         return self.filter(state__in=LIVE)
 
     def holding(self) -> "Launches":
-        """Those whose processes aren't gone yet."""
+        """Keep the launches whose processes aren't gone yet."""
         return self.filter(state__in=HOLDING)
 
     def of_jobs(self) -> "Launches":
+        """Leave out base launches."""
         return self.filter(base_key="")
 
 
@@ -85,41 +88,34 @@ class Launch(models.Model):
 
     @property
     def attempt(self) -> Attempt:
-        """Its attempt. For a base launch, that of its oldest attached launch, if possible a running one."""
+        """Return its attempt. A base launch gives its oldest attached launch's, if possible a running one."""
         if self.base_key:
-            return min(
-                self.attached_launches.all(), key=lambda attached: (attached.has_exited, attached.attempt.pk)
-            ).attempt
+            return min(self.attached_launches.all(), key=lambda one: (one.has_exited, one.attempt.pk)).attempt
         return self.own_attempt
 
     @cached_property
     def own_attempt(self) -> Attempt:
-        """As it was when first asked for."""
+        """Return the attempt of a launch that is no base launch, as it was when first read."""
         return min(self.attempts.all(), key=lambda attempt: attempt.pk)
 
     @property
     def attempt_ids(self) -> list[int]:
-        """A base launch has none."""
+        """List its attempt's id. A base launch has none."""
         return [] if self.base_key else [self.own_attempt.pk]
 
     @property
     def is_dispensable(self) -> bool:
-        """Once an elastic job trains, only its coordinator decides whether it goes on."""
-        return bool(
-            self.rank
-            and self.job.parsed.min_nodes
-            and "parallel" in Attempt.objects.get(pk=self.attempt.pk).metrics
-        )
+        """Tell whether its job goes on without it: once an elastic job trains, only rank 0 is needed."""
+        is_elastic_part = bool(self.rank and self.job.parsed.min_nodes)
+        return is_elastic_part and "parallel" in Attempt.objects.get(pk=self.attempt.pk).metrics
 
     @property
     def attached_count(self) -> int:
-        return (
-            sum(not attached.has_exited for attached in self.attached_launches.all()) if self.base_key else 0
-        )
+        return sum(not one.has_exited for one in self.attached_launches.all()) if self.base_key else 0
 
     @property
     def holder(self) -> "Launch":
-        """The launch whose reservations it runs on."""
+        """Return the launch whose reservations it runs on."""
         return self.base_launch or self
 
     @property

@@ -1,3 +1,5 @@
+"""Projects, their members, and who may see or change a job."""
+
 from django.db import models
 from django.urls import reverse
 
@@ -54,7 +56,7 @@ class Owned:
     project_id: int
 
     def is_open_to(self, user: User) -> bool:
-        """Its settings, log, metrics and files."""
+        """Tell whether the user may see its settings, log, metrics and files."""
         return self.opens(user, self.owner_id, self.project_id)
 
     @staticmethod
@@ -62,8 +64,9 @@ class Owned:
         return user.is_superuser or user.pk == owner_id or project_id in user.project_roles
 
     def is_owned_by(self, user: User) -> bool:
-        """For whatever runs code in the owner's name."""
+        """Tell whether the user may do what runs code in the owner's name."""
         return user.is_superuser or (user.pk == self.owner_id and not user.read_only)
 
     def is_managed_by(self, user: User) -> bool:
+        """Tell whether the user may cancel, pause or otherwise change it."""
         return _manages(user, self.project_id) or self.is_owned_by(user)

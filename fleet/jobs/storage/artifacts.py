@@ -18,11 +18,12 @@ RESULTS = (OUTPUT, EXAMPLES)
 
 
 def stored_path(launch: Launch, path: str) -> str:
-    """In a gang, each rank but the first has a folder of its own among the job's files."""
+    """Return a file's path among its job's. In a gang, each rank but the first has a folder of its own."""
     return f"rank-{launch.rank}/{path}" if launch.rank else path
 
 
 def own_path(file: Artifact) -> str:
+    """Undo `stored_path`."""
     return file.path.removeprefix(stored_path(file.launch, ""))
 
 
@@ -32,8 +33,8 @@ def outputs_of(jobs: QuerySet[Job]) -> QuerySet[Artifact]:
     return Artifact.objects.filter(**of_them, area=OUTPUT).annotate(job_id=F("launch__attempts__job"))
 
 
-def add(launch: Launch, area: str, path: str, whole: Whole, arrived: Path | None) -> None:
-    """Register a file, without the fleet's lock. If nothing `arrived`, the launch sent these bytes before."""
+def add(launch: Launch, area: str, path: str, whole: Whole, received: Path | None) -> None:
+    """Register a file, off the lock. With no `received` file, the launch has sent these bytes before."""
     row = Artifact(
         launch=launch, area=area, path=stored_path(launch, path), sha256=whole.sha256, size_bytes=whole.size
     )
@@ -41,8 +42,8 @@ def add(launch: Launch, area: str, path: str, whole: Whole, arrived: Path | None
         with exclusive():
             drop(launch.artifacts.filter(area=area).exclude(sha256=whole.sha256))
     with blobs.nothing_deleted():
-        if arrived:
-            blobs.keep(arrived, whole.sha256)
+        if received:
+            blobs.keep(received, whole.sha256)
         with for_one_row():
             Artifact.objects.bulk_create(
                 [row],
@@ -74,6 +75,7 @@ def drop_checkpoints(job_id: int) -> None:
 
 
 def drop(found: QuerySet[Artifact]) -> None:
+    """Delete the rows, and after the commit the blobs that no other row names."""
     digests = set(found.values_list("sha256", flat=True))
     if digests:
         found.delete()

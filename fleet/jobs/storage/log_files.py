@@ -24,22 +24,18 @@ AROUND_A_MATCH = 1000
 
 
 def path_of(launch: UUID, stream: Stream) -> Path:
-    return Path(_name(launch, stream))
-
-
-def _name(launch: UUID, stream: Stream) -> str:
-    return f"{settings.MEDIA_ROOT}/launches/{launch.hex[:2]}/{launch}.{stream}"
+    return Path(f"{settings.MEDIA_ROOT}/launches/{launch.hex[:2]}/{launch}.{stream}")
 
 
 def size_of(launch: UUID, stream: Stream) -> int:
     try:
-        return os.stat(_name(launch, stream)).st_size
+        return os.stat(path_of(launch, stream)).st_size
     except FileNotFoundError:
         return 0
 
 
 def append(launch: UUID, stream: Stream, chunk: wire.Chunk, final: bool) -> tuple[int, bool]:
-    """Its size, and whether it grew. A repeated chunk changes nothing; one that would leave a gap is dropped.
+    """Append a chunk's new bytes, unless that would leave a gap. Return the size, and whether it grew.
 
     The file's size is the only record of how much has arrived. The worker keeps its copy until the launch
     has ended here, so only the `final` write has to reach the disk, and a full disk only delays the rest.
@@ -51,7 +47,9 @@ def append(launch: UUID, stream: Stream, chunk: wire.Chunk, final: bool) -> tupl
     try:
         if not size:
             path_of(launch, stream).parent.mkdir(parents=True, exist_ok=True)
-        with open(os.open(_name(launch, stream), os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0) as file:
+        with open(
+            os.open(path_of(launch, stream), os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0
+        ) as file:
             written = os.pwrite(file.fileno(), new, size)
             if final:
                 os.fsync(file.fileno())
@@ -66,7 +64,7 @@ def append(launch: UUID, stream: Stream, chunk: wire.Chunk, final: bool) -> tupl
 def read(launch: UUID, stream: Stream, offset: int, length: int) -> Iterator[bytes]:
     if length <= 0:
         return
-    with open(_name(launch, stream), "rb", buffering=0) as file:
+    with open(path_of(launch, stream), "rb", buffering=0) as file:
         file.seek(offset)
         while length > 0 and (block := file.read(min(MIB, length))):
             length -= len(block)
@@ -81,7 +79,7 @@ def tail(launch: UUID, stream: Stream, length: int) -> bytes:
 def search(
     launch: UUID, stream: Stream, text: str, offset: int, limit: int
 ) -> tuple[list[schemas.LogLine], int | None]:
-    """Lines with `text`, ASCII letters in any case; and where to go on from, which keeps each call short."""
+    """Return lines that have `text` (ASCII in any case), and the offset to go on from, if any."""
     found: list[schemas.LogLine] = []
     size, wanted = size_of(launch, stream), text.encode().lower()
     give_up = offset + SEARCHED_AT_ONCE
@@ -97,9 +95,8 @@ def search(
                 return found, base + hit
             low, high = max(0, hit - AROUND_A_MATCH), hit + len(wanted) + AROUND_A_MATCH
             start = max(low, *(block.rfind(end, low, hit) + 1 for end in (b"\n", b"\r")))
-            at = min(
-                len(block), *(i for end in (b"\n", b"\r") if (i := block.find(end, hit + 1, high)) >= 0), high
-            )
+            line_ends = (block.find(end, hit + 1, high) for end in (b"\n", b"\r"))
+            at = min(len(block), high, *(end for end in line_ends if end >= 0))
             found.append(schemas.LogLine(offset=base + start, text=logtext.plain_line(block[start:at])))
         offset = base + max(at, edge)
     return found, None
@@ -108,7 +105,7 @@ def search(
 def read_metrics(
     launch: UUID, offset: int, limit: int, complete: bool
 ) -> tuple[list[dict[str, Any]], int, bool]:
-    """Up to `limit` points from `offset`; the offset after them; and whether more are there now."""
+    """Return up to `limit` points from `offset`, the offset after them, and whether there are more."""
     points: list[dict[str, Any]] = []
     if offset >= size_of(launch, "metrics"):
         return points, offset, False
@@ -126,7 +123,7 @@ def read_metrics(
 
 
 def sample_metrics(launch: UUID, most: int) -> list[dict[str, Any]]:
-    """About `most` points from all over the file. Points of a rare kind, such as evaluations, all stay."""
+    """Return about `most` points from all over the file, with all of any rare kind, such as evaluations."""
     lines = b"".join(read(launch, "metrics", 0, size_of(launch, "metrics"))).splitlines()
     by_fields: dict[int, list[int]] = defaultdict(list)
     for number, line in enumerate(lines):
@@ -137,7 +134,7 @@ def sample_metrics(launch: UUID, most: int) -> list[dict[str, Any]]:
 
 
 def parse_point(line: bytes) -> dict[str, Any] | None:
-    """None unless the line is a JSON object. NaN and infinity become null, as JSON has neither."""
+    """Parse a JSON object, or return None. NaN and infinity become null, as JSON has neither."""
     try:
         point = json.loads(line, parse_constant=lambda _: None, parse_float=_finite)
     except (ValueError, RecursionError):

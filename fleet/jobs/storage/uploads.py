@@ -24,12 +24,11 @@ def check_code(owner: User, spec: JobSpec) -> None:
 
 
 def renew(spec: JobSpec) -> None:
-    """Call under the lock, as a job joins the queue. Retention may have taken what it names."""
+    """Mark a job's uploads as used, or refuse it if one has expired. Call under the lock as it is queued."""
     for digest, field in spec.uploads.items():
         if not sql.update(Upload, {"pk": digest}, used_at=timezone.now()):
-            raise InvalidInput(
-                (field, "its upload was deleted after long disuse; submit it again from its files")
-            )
+            advice = "submit it again from its files"
+            raise InvalidInput((field, f"its upload was deleted after long disuse; {advice}"))
 
 
 def _check_code(upload: Upload, recipe: str | None) -> None:
@@ -49,11 +48,10 @@ def _check_code(upload: Upload, recipe: str | None) -> None:
 
 
 def find(owner: User, field: str, reference: str) -> Upload:
+    """Return the upload that `reference` names, or raise `InvalidInput` if the owner may use no such one."""
     usable = Upload.objects if owner.is_superuser else owner.uploads
     upload = Upload.objects.filter(pk=upload_digest(reference)).first()
-    if upload and not (usable.filter(pk=upload.pk).exists() or _is_used_in_their_projects(owner, upload.pk)):
-        upload = None
-    if upload is None:
+    if not (upload and (usable.filter(pk=upload.pk).exists() or _is_used_in_projects_of(owner, upload.pk))):
         other = ", or an absolute path on the hosts" if field != "code" else ""
         advice = f"give the ref that POST /api/v1/uploads returns{other}; `gpufleet submit` uploads for you"
         if field.endswith("dataset") and is_hub_name(reference):
@@ -62,7 +60,7 @@ def find(owner: User, field: str, reference: str) -> Upload:
     return upload
 
 
-def _is_used_in_their_projects(person: User, digest: str) -> bool:
+def _is_used_in_projects_of(person: User, digest: str) -> bool:
     """Search the specs' text first, as a list of data sets has no lookup that every database knows."""
     jobs = Job.objects.filter(project__in=list(person.project_roles)).annotate(text=Cast("spec", TextField()))
     return any(digest in job.parsed.uploads for job in jobs.filter(text__contains=digest).iterator())

@@ -22,7 +22,7 @@ _Placement = dict[str, Any]
 
 @dataclass(frozen=True)
 class Attacher:
-    """Call under the lock."""
+    """Attaches a group's jobs to base launches. Use it under the lock."""
 
     views: dict[str, NodeView]
     others_wait: bool
@@ -30,33 +30,32 @@ class Attacher:
     quote: Callable[[int], scheduler.Estimate | None]
 
     def start(self, group: Group, allocation: scheduler.Allocation, placement: _Placement) -> bool:
-        """False if the plan is out of date."""
+        """Start a group where the plan says, on a base that is there or a new one. False if out of date."""
         view, indices = self.views[allocation.node], {use.index for use in allocation.cards}
         version = trainer_versions.reported_in(view.node.facts)
         if self.join(group, lambda there, held: there is view and held == indices):
             return True
         allocation = self._with_room_to_fuse(view, allocation, group.fusing_mb)
-        first_id, *other_ids = group.members
-        if other_ids:
+        if len(group.members) > 1:
             together = f" {len(group.members)} adapters share one copy of the base model"
             size_mb = next((use.reserved_mb for use in allocation.cards), allocation.ram_mb)
             together += f", in {show_size(size_mb)}." if size_mb else "."
             placement = {**placement, "summary": placement["summary"] + together}
         first, *others = (
             lifecycle.Placed(job_id, placement, grouping.stretched(self.quote(job_id), len(group.members)))
-            for job_id in (first_id, *other_ids)
+            for job_id in group.members
         )
         caps_ram = not group.first.automatic or bool(allocation.cards)
-        base_launch = lifecycle.start_base_launch(
-            first, view, allocation, group.first.base_key(version), caps_ram
-        )
-        for placed in others if base_launch else ():
-            if base_launch and _within_quota(placed.job_id):
+        key = group.first.base_key(version)
+        if not (base_launch := lifecycle.start_base_launch(first, view, allocation, key, caps_ram)):
+            return False
+        for placed in others:
+            if _within_quota(placed.job_id):
                 lifecycle.attach(placed, view, base_launch)
-        return base_launch is not None
+        return True
 
     def join(self, group: Group, where: Callable[[NodeView, set[int]], bool] = lambda *_: True) -> bool:
-        """Board as many as fit on base launches that have their base loaded. True if the first did."""
+        """Attach as many jobs as fit to running base launches. Return whether the first was attached."""
         waiting = dict(group.members)
         for view, base_launch in self._base_launches(group.first.base_keys):
             held = {
@@ -68,21 +67,20 @@ class Attacher:
             members = list(base_launch.attached_launches.holding())
             if not (members and where(view, set(held))):
                 continue
-            present = [member for launch in members if (member := launch.job.handler.sharing(launch.job))]
+            sharers = [member for launch in members if (member := launch.job.handler.sharing(launch.job))]
             room_mb = next((reservation.vram_mb for reservation in held.values()), base_launch.ram_mb)
             summary = f"Joined job {base_launch.job.pk} on {view.node}, which has the same base model loaded."
             placement = schemas.Placement(summary=summary, nodes=[view.node.name]).model_dump()
-            for job_id, member in list(waiting.items())[: grouping.MAX_MEMBERS - len(present)]:
-                has_room = not room_mb or grouping.fits_beside(member, present, room_mb)
+            for job_id, member in list(waiting.items())[: grouping.MAX_MEMBERS - len(sharers)]:
+                has_room = not room_mb or grouping.fits_beside(member, sharers, room_mb)
                 fits = has_room and base_launch.base_key in member.base_keys
-                placed = lifecycle.Placed(
-                    job_id, placement, grouping.stretched(self.quote(job_id), len(present) + 1)
-                )
+                quote = grouping.stretched(self.quote(job_id), len(sharers) + 1)
+                placed = lifecycle.Placed(job_id, placement, quote)
                 if not (
                     fits and _may_join(job_id, base_launch) and lifecycle.attach(placed, view, base_launch)
                 ):
                     break
-                present.append(waiting.pop(job_id))
+                sharers.append(waiting.pop(job_id))
         return next(iter(group.members)) not in waiting
 
     def _base_launches(self, keys: list[str]) -> Iterator[tuple[NodeView, Launch]]:
@@ -108,14 +106,13 @@ class Attacher:
 
 
 def _may_join(job_id: int, base_launch: Launch) -> bool:
-    """A retry keeps away from the process that it failed in, and from a node that handed it back."""
+    """Tell whether a job may attach: within its quota, and not where it failed or was handed back."""
     avoided = base_launch.node.name in retry_policy.avoided(Job.objects.get(pk=job_id).avoid, time.time())
-    return not (
-        avoided or base_launch.attached_launches.filter(attempts__job=job_id).exists()
-    ) and _within_quota(job_id)
+    failed_there = base_launch.attached_launches.filter(attempts__job=job_id)
+    return not (avoided or failed_there.exists()) and _within_quota(job_id)
 
 
 def _within_quota(job_id: int) -> bool:
-    """The scheduler counted the group as one job."""
+    """Check the project's limit on jobs, as the scheduler counted the whole group as one."""
     project = Job.objects.select_related("project").get(pk=job_id).project
     return project.max_jobs is None or project.jobs.filter(state=JobState.RUNNING).count() < project.max_jobs

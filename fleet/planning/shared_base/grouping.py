@@ -28,35 +28,27 @@ class Group:
 
 
 def memory_mb(request: scheduler.Request) -> int:
-    """0 for a whole card, or for the CPU with no RAM reserved."""
+    """Return the memory that a request reserves: 0 for a whole card, or for the CPU with no RAM given."""
     return (0 if request.exclusive else request.vram_mb or 0) if request.gpus else request.ram_mb
 
 
-def with_memory(request: scheduler.Request, mb: int) -> scheduler.Request:
-    return replace(request, vram_mb=mb) if request.gpus else replace(request, ram_mb=mb)
-
-
-def fits_beside(newcomer: Sharing, present: Sequence[Sharing], room_mb: int) -> bool:
-    """By the bare estimates: the margin that the base launch was given is what a latecomer may use."""
-    known = [member.memory for member in (newcomer, *present) if member.memory and member.memory.total_mb]
-    if len(known) <= len(present):
+def fits_beside(newcomer: Sharing, attached: Sequence[Sharing], room_mb: int) -> bool:
+    """Tell whether one more job fits, by the bare estimates: it may use the base launch's margin."""
+    known = [member.memory for member in (newcomer, *attached) if member.memory and member.memory.total_mb]
+    if len(known) <= len(attached):
         return False
     shared_mb = max(memory.weights_mb + memory.runtime_mb + memory.activations_mb for memory in known)
-    return shared_mb + sum(member.state_mb(0) for member in (newcomer, *present)) <= room_mb
+    return shared_mb + sum(member.state_mb(0) for member in (newcomer, *attached)) <= room_mb
 
 
 def gather(
     queued: Sequence[scheduler.Job], members: Mapping[int, Sharing], nodes: tuple[scheduler.Node, ...]
 ) -> tuple[list[scheduler.Job], dict[scheduler.JobId, Group]]:
-    """The queue with each group folded into its first job; and the groups, by that job."""
-    if not members:
-        return list(queued), {}
+    """Return the queue with each group folded into its first job, and the groups by that job."""
     folded: list[scheduler.Job] = []
     groups: dict[scheduler.JobId, Group] = {}
     alike: dict[object, list[scheduler.Job]] = defaultdict(list)
-    older = [
-        node for node in nodes if to_scheduler.CURRENT_TRAINER not in node.labels and not node.unavailable
-    ]
+    older = [one for one in nodes if to_scheduler.CURRENT_TRAINER not in one.labels and not one.unavailable]
     for job in queued:
         if job.id in members and not job.held:
             member = members[int(job.id)]
@@ -71,7 +63,7 @@ def gather(
         if able and any(_awaits_estimate(job, members[int(job.id)], len(jobs), len(able)) for job in jobs):
             folded += [replace(job, held=ESTIMATING) for job in jobs]
             continue
-        most_mb = _most_mb(jobs[0].request, able) if len(jobs) > 1 else 0
+        most_mb = to_scheduler.largest_mb(jobs[0].request, able) if len(jobs) > 1 else 0
         while jobs:
             first, group = _next_group(jobs, members, most_mb)
             folded.append(first)
@@ -92,7 +84,7 @@ def _able(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> tuple[schedu
 
 
 def _awaits_estimate(job: scheduler.Job, member: Sharing, alike: int, able_nodes: int) -> bool:
-    """Only where the answer could change where it goes, or what it reserves."""
+    """Tell whether a job must wait for an estimate that could change its place or its reservation."""
     if member.memory:
         return False
     if member.automatic:
@@ -100,14 +92,10 @@ def _awaits_estimate(job: scheduler.Job, member: Sharing, alike: int, able_nodes
     return alike > 1 and bool(job.request.gpus or job.request.ram_mb)
 
 
-def _most_mb(request: scheduler.Request, nodes: tuple[scheduler.Node, ...]) -> int:
-    return (scheduler.largest_vram_mb if request.gpus else scheduler.largest_ram_mb)(request, nodes) or 0
-
-
 def _next_group(
     jobs: Sequence[scheduler.Job], members: Mapping[int, Sharing], most_mb: int
 ) -> tuple[scheduler.Job, Group]:
-    """As many of `jobs` as the largest card could hold."""
+    """Group as many of `jobs` as the largest card could hold. Return the job that stands for them too."""
     count = 1
     while count < min(len(jobs), MAX_MEMBERS) and _needs_mb(jobs[: count + 1], members)[0] <= most_mb:
         count += 1
@@ -117,7 +105,7 @@ def _next_group(
         request = first.request
         if least_mb:
             is_whole = bool(request.gpus) and not memory_mb(request)
-            request = replace(with_memory(request, least_mb), exclusive=is_whole)
+            request = replace(to_scheduler.with_memory(request, least_mb), exclusive=is_whole)
         limits = [job.time_limit_s for job in jobs[:count] if job.time_limit_s]
         first = replace(
             first,
@@ -129,7 +117,7 @@ def _next_group(
 
 
 def _needs_mb(jobs: Sequence[scheduler.Job], members: Mapping[int, Sharing]) -> tuple[int, int]:
-    """The base counts once: the largest job in full, and of the others only what is their own."""
+    """Return the least memory for these jobs on one base, and how much more fusing their batches takes."""
     largest, *others = sorted(jobs, key=lambda job: -memory_mb(job.request))
     asked_mb, rest = memory_mb(largest.request), [members[int(job.id)] for job in others]
     least_mb = asked_mb + sum(member.state_mb(asked_mb) for member in rest)
@@ -143,7 +131,7 @@ def _needs_mb(jobs: Sequence[scheduler.Job], members: Mapping[int, Sharing]) -> 
 
 
 def stretched(estimate: scheduler.Estimate | None, sharers: int) -> scheduler.Estimate | None:
-    """Adapters on one base take turns at the device, so each takes about as long as all would in a row."""
+    """Scale an estimate by the number of adapters on one base, which take turns at the device."""
     if estimate is None or sharers == 1:
         return estimate
     basis = f"{estimate.basis}; {sharers} adapters share the time"

@@ -1,3 +1,5 @@
+"""`manage.py runserver`, with gpufleet's own server in place of Django's."""
+
 from argparse import ArgumentParser
 from typing import Any
 
