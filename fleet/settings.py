@@ -145,7 +145,7 @@ MIDDLEWARE = [
     "fleet.accounts.audit.remember_address",
     "fleet.accounts.sso.sign_in_by_header",
     # Ahead of the CSRF check, which reads the body: an anonymous upload is refused unread.
-    "fleet.accounts.middleware.LoginRequired",
+    "fleet.accounts.auth.LoginRequired",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",

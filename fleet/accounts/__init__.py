@@ -1,1 +1,1 @@
-"""People and their tokens."""
+"""Users, their tokens and logins, and the audit trail."""

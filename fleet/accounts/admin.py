@@ -1,3 +1,5 @@
+"""The admin pages for users and tokens."""
+
 from django.contrib import admin, messages
 from django.contrib.auth.admin import UserAdmin
 from django.contrib.auth.models import Group
@@ -6,8 +8,7 @@ from django.http import HttpRequest
 
 from fleet.accounts import audit, tokens
 from fleet.accounts.auth import person
-from fleet.accounts.models import AuditEntry, Token, User
-from fleet.core.admin import ReadOnlyAdmin
+from fleet.accounts.models import Token, User
 
 admin.site.unregister(Group)
 
@@ -31,13 +32,10 @@ class PersonAdmin(UserAdmin):  # type: ignore[type-arg]
 
 @admin.register(Token)
 class TokenAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """Deleting a token revokes it. People make their own, on their account page."""
+    """Lists tokens, and revokes one by deleting it. Users make their own on the account page."""
 
     list_display = ("name", "user", "kind", "created_at", "expires_at")
     readonly_fields = ("user", "kind", "created_at")
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
-
-
-admin.site.register(AuditEntry, ReadOnlyAdmin, list_display=("at", "username", "address", "text"))

@@ -22,6 +22,8 @@ def record(by: User | None, text: str) -> None:
 
 
 def remember_address(view: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
+    """Make the client's address available to `record` during each request. This is a middleware."""
+
     def middleware(request: HttpRequest) -> HttpResponse:
         token = _address.set(request.META.get("REMOTE_ADDR", "")[:64])
         try:
@@ -45,7 +47,7 @@ def _logged_out(user: User | None, **_: Any) -> None:
 
 @receiver(signals.user_login_failed)
 def _failed_to_log_in(credentials: dict[str, Any], request: HttpRequest | None = None, **_: Any) -> None:
-    """A name that nobody has may be a password typed in the wrong box, so it is not kept."""
+    """Record a failed login. An unknown name is left out, as it may be a password in the wrong box."""
     if not getattr(request, "axes_locked_out", False):
         known = User.objects.filter(username=credentials.get("username", "")).first()
         record(None, f"A login as {known or 'an unknown person'} failed")

@@ -1,7 +1,8 @@
-"""Who is asking, and what they may do."""
+"""Authenticating requests, and checking the caller's role."""
 
 from typing import Any
 
+from django.contrib.auth.middleware import LoginRequiredMiddleware
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest
 from ninja.security import HttpBearer
@@ -13,7 +14,7 @@ VIEWERS_LOOK = "A viewer can look, and change nothing. Ask an admin to make you 
 
 
 class PersonAuth(HttpBearer):
-    """A token; or, for the pages' own requests, the login cookie."""
+    """Accepts a bearer token or, for the pages' own requests, the login cookie."""
 
     def __call__(self, request: HttpRequest) -> Any:
         if "Authorization" in request.headers:
@@ -29,17 +30,27 @@ class PersonAuth(HttpBearer):
 
 
 def person(request: HttpRequest) -> User:
+    """Return the authenticated user."""
     assert isinstance(request.user, User)
     return request.user
 
 
 def member(request: HttpRequest) -> User:
+    """Return the user, or raise `PermissionDenied` for a viewer."""
     if person(request).read_only:
         raise PermissionDenied(VIEWERS_LOOK)
     return person(request)
 
 
 def admin(request: HttpRequest) -> User:
+    """Return the user, or raise `PermissionDenied` unless they are an admin."""
     if not person(request).is_superuser:
         raise PermissionDenied("Only an admin may do this. Ask one, or use an admin's token.")
     return person(request)
+
+
+class LoginRequired(LoginRequiredMiddleware):
+    """Requires a login for every page that does not opt out. The API checks its own tokens."""
+
+    def process_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        return None if request.path.startswith("/api/") else super().process_view(request, *args, **kwargs)

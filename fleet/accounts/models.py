@@ -1,3 +1,5 @@
+"""Users, their tokens, and the entries of the audit trail."""
+
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +12,7 @@ from gpufleet.states import Role
 
 
 class User(AbstractUser):
-    """An admin is a superuser."""
+    """A person with an account. An admin is a superuser."""
 
     read_only = models.BooleanField("viewer", default=False, help_text="They can look, and change nothing.")
     max_priority = models.PositiveSmallIntegerField(

@@ -23,7 +23,7 @@ View = Callable[[HttpRequest], HttpResponse]
 
 def sign_in_by_header(view: View) -> View:
     def middleware(request: HttpRequest) -> HttpResponse:
-        name = _vouched_for(request)
+        name = _name_from_proxy(request)
         # A script with a token keeps no cookie, and would leave a new login behind at each request.
         if name and not request.path.startswith("/api/") and request.user.get_username().lower() != name:
             logout(request)
@@ -33,15 +33,16 @@ def sign_in_by_header(view: View) -> View:
     return middleware
 
 
-def _vouched_for(request: HttpRequest) -> str:
-    if settings.SSO_HEADER and constant_time_compare(
-        request.headers.get(SECRET_HEADER, ""), settings.SSO_SECRET
-    ):
+def _name_from_proxy(request: HttpRequest) -> str:
+    """Return the user name in the header, or an empty string if the proxy's secret is wrong."""
+    secret = request.headers.get(SECRET_HEADER, "")
+    if settings.SSO_HEADER and constant_time_compare(secret, settings.SSO_SECRET):
         return request.headers.get(settings.SSO_HEADER, "").strip().lower()
     return ""
 
 
 def _person(name: str) -> User:
+    """Return the active user with this name, adding them if they are new."""
     user = User.objects.filter(username__iexact=name).first()
     if user is None:
         try:

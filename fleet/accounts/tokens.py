@@ -23,7 +23,7 @@ def new_secret(prefix: str) -> str:
 
 
 def digest_of(secret: str) -> str:
-    """A fast hash is enough: the secrets are random, so there is nothing to guess."""
+    """Hash a secret. A fast hash is enough, as the secrets are random."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
@@ -34,19 +34,16 @@ def issue_token(user: User, name: str, expires_at: datetime | None = None) -> st
 
 
 def issue_login_link(user: User) -> str:
-    """The link's path. It works once, and replaces the person's earlier links."""
+    """Return the path of a new one-time login link, which replaces the user's earlier ones."""
     secret = new_secret("gfl")
     user.tokens.filter(kind=Token.Kind.LOGIN_LINK).delete()
-    user.tokens.create(
-        kind=Token.Kind.LOGIN_LINK,
-        name="login link",
-        digest=digest_of(secret),
-        expires_at=timezone.now() + LOGIN_LINK_LIFE,
-    )
+    expires_at, digest = timezone.now() + LOGIN_LINK_LIFE, digest_of(secret)
+    user.tokens.create(kind=Token.Kind.LOGIN_LINK, name="login link", digest=digest, expires_at=expires_at)
     return reverse("login-link", args=[secret])
 
 
 def user_of(secret: str) -> User | None:
+    """Return the user of a valid API token, and note that it was used."""
     token, now = _valid(secret, Token.Kind.API), timezone.now()
     if token and (token.last_used_at is None or now > token.last_used_at + NOTE_USE_EVERY):
         Token.objects.filter(pk=token.pk).update(last_used_at=now)
@@ -54,6 +51,7 @@ def user_of(secret: str) -> User | None:
 
 
 def spend_login_link(secret: str) -> User | None:
+    """Delete a valid login link, and return its user."""
     token = _valid(secret, Token.Kind.LOGIN_LINK)
     return token.user if token and Token.objects.filter(pk=token.pk).delete()[0] else None
 
@@ -65,10 +63,7 @@ def _valid(secret: str, kind: Token.Kind) -> Token | None:
 
 
 def login_url(request: HttpRequest, user: User) -> str:
-    """A command on the server's own host asks through loopback, for a browser that is elsewhere."""
+    """Issue a login link as a URL. A request over loopback gets the public URL, if one is set."""
     url = request.build_absolute_uri(path := issue_login_link(user))
-    return (
-        settings.PUBLIC_URL + path
-        if settings.PUBLIC_URL and is_loopback(urlsplit(url).hostname or "")
-        else url
-    )
+    is_local = is_loopback(urlsplit(url).hostname or "")
+    return settings.PUBLIC_URL + path if settings.PUBLIC_URL and is_local else url

@@ -1,3 +1,5 @@
+"""The URLs for logging in and out."""
+
 from django.contrib.auth.views import LoginView, LogoutView
 from django.urls import path
 

@@ -58,7 +58,7 @@ def show(user: User) -> schemas.Person:
 
 
 def add(by: User | None, new: NewPerson) -> User:
-    """With no password: they get in by a login link or through single sign-on."""
+    """Add a user with no password, who logs in by a link or through single sign-on."""
     with exclusive():
         if User.objects.filter(username__iexact=User.normalize_username(new.username)).exists():
             raise Refusal(f"username: {new.username} is taken; choose another")
@@ -76,14 +76,14 @@ def change(by: User, user: User, changes: Changes) -> None:
         if was_admin and not User.objects.filter(is_superuser=True, is_active=True).exists():
             raise Refusal(f"{user} is the last admin. Make someone else an admin first.")
         if changes.active is False:
-            _shut_out(user)
+            _revoke_access(user)
         said = ", ".join(f"{key} {value}" for key, value in changes.model_dump(exclude_none=True).items())
         audit.record(by, f"Changed {user}: {said or 'nothing'}")
         notify.changed(plan=True)
 
 
-def _shut_out(user: User) -> None:
-    """For good: switching them on again must not revive what a thief may have."""
+def _revoke_access(user: User) -> None:
+    """Delete the user's tokens and sessions, so that reactivating them restores no stolen one."""
     user.tokens.all().delete()
     for session in Session.objects.all():
         if session.get_decoded().get(SESSION_KEY) == str(user.pk):

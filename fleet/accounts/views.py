@@ -1,3 +1,5 @@
+"""Logging in by a one-time link."""
+
 from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth import login

@@ -1,3 +1,5 @@
+"""The routes for trained adapters."""
+
 import json
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -18,7 +20,7 @@ from fleet.core import notify, zips
 from fleet.core.errors import find
 from fleet.core.pagination import Paging, answers_with, responses
 from fleet.jobs.models import Job
-from fleet.serializers import job_serializer
+from fleet.serializers import from_row, job_serializer
 from gpufleet import schemas, trainer_versions
 from gpufleet.fields import Count, Slug, Strict, Text
 from gpufleet.spec import JobSpec
@@ -53,48 +55,36 @@ def show_adapter(adapter: Adapter, viewer: User) -> schemas.Adapter:
     settings, is_open, shown = adapter.job.parsed.adapter, adapter.job.is_open_to(viewer), {}
     if settings and is_open:  # A client of the first release reads these back strictly.
         shown = trainer_versions.without_unused(settings.model_dump(mode="json"), settings)
-    return schemas.Adapter(
-        id=adapter.pk,
-        name=adapter.name,
-        job_id=adapter.job_id,
+    return from_row(
+        schemas.Adapter,
+        adapter,
         owner=adapter.job.owner.username,
-        base_model=adapter.base_model,
-        rank=adapter.rank,
-        steps=adapter.steps,
-        first_loss=adapter.first_loss,
-        last_loss=adapter.last_loss,
-        val_loss=adapter.val_loss,
         base_revision=adapter.base_revision or None,
         data_sha256=adapter.data_sha256 or None if is_open else None,
         settings=shown,
         file_names=adapter.job.parsed.file_names if is_open else {},
-        kept_step=adapter.kept_step,
-        rows_skipped=adapter.rows_skipped,
-        rows_cut=adapter.rows_cut,
         data_remarks=adapter.data_remarks if is_open else [],
-        tags=adapter.tags,
         size_bytes=adapter.weights.size_bytes,
         sha256=adapter.weights.sha256,
-        created_at=adapter.created_at,
     )
 
 
 def any_adapter(adapter_id: int) -> Adapter:
-    return find(
-        adapters(), f"There is no adapter {adapter_id}. `gpufleet adapters` lists them.", pk=adapter_id
-    )
+    missing = f"There is no adapter {adapter_id}. `gpufleet adapters` lists them."
+    return find(adapters(), missing, pk=adapter_id)
 
 
 def own_adapter(
     request: HttpRequest, adapter_id: int, check: Callable[[HttpRequest, Job], Job] = lookup.owned
 ) -> Adapter:
+    """Find an adapter whose job passes `check`: by default, one that the caller owns."""
     adapter = any_adapter(adapter_id)
     check(request, adapter.job)
     return adapter
 
 
 def tagged(tag: str | None) -> QuerySet[Adapter]:
-    """A tag is a plain name, so it can be looked for in the list's JSON on any database."""
+    """Filter adapters by tag. A tag is a slug, so a search of the JSON text works on any database."""
     if not tag:
         return adapters()
     return adapters().annotate(text=Cast("tags", TextField())).filter(text__contains=json.dumps(tag.lower()))

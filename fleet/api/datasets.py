@@ -1,3 +1,5 @@
+"""The routes for named data sets, and their paths on the nodes."""
+
 from typing import Annotated, Any
 
 from django.db.models import QuerySet
@@ -12,6 +14,7 @@ from fleet.core.locking import exclusive
 from fleet.core.pagination import Paging, responses
 from fleet.inventory import invalidation
 from fleet.inventory.models import Dataset, Node
+from fleet.serializers import from_row
 from gpufleet import schemas
 from gpufleet.errors import InvalidInput
 from gpufleet.fields import DatasetName, Line, Strict, Text
@@ -40,12 +43,8 @@ def datasets() -> QuerySet[Dataset]:
 
 
 def show_dataset(dataset: Dataset) -> schemas.Dataset:
-    return schemas.Dataset(
-        name=dataset.name,
-        description=dataset.description,
-        variable=dataset_variable(dataset.name),
-        paths={one.node.name if one.node else EVERY_NODE: one.path for one in dataset.paths.all()},
-    )
+    paths = {one.node.name if one.node else EVERY_NODE: one.path for one in dataset.paths.all()}
+    return from_row(schemas.Dataset, dataset, variable=dataset_variable(dataset.name), paths=paths)
 
 
 @router.get("/datasets", response=responses(schemas.Page[schemas.Dataset]))
@@ -78,9 +77,8 @@ def set_dataset(request: HttpRequest, name: Path[DatasetName], body: Places) -> 
 def delete_dataset(request: HttpRequest, name: str) -> Status[None]:
     """Only the name goes. No file is touched."""
     by = admin(request)
-    find(
-        datasets(), f"There is no data set {name!r:.70}. `gpufleet datasets` lists them.", name=name.lower()
-    ).delete()
+    missing = f"There is no data set {name!r:.70}. `gpufleet datasets` lists them."
+    find(datasets(), missing, name=name.lower()).delete()
     invalidation.touch_all()
     audit.record(by, f"Removed the data set {name}")
     return Status(204, None)

@@ -1,4 +1,4 @@
-"""The routes that change the course of a job. Each answers with the job as it then is."""
+"""The routes that act on an existing job. Each returns the job's new state."""
 
 from typing import Any
 

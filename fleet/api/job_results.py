@@ -1,5 +1,6 @@
-"""The routes for what a job has produced."""
+"""The routes for a job's events, logs, metrics and files."""
 
+from functools import partial
 from typing import Any
 
 from django.http import FileResponse, Http404, HttpRequest, StreamingHttpResponse
@@ -12,12 +13,13 @@ from fleet.core.errors import Gone, find
 from fleet.core.pagination import Paging, answers_with, responses
 from fleet.jobs.models import Launch
 from fleet.jobs.storage import log_files
+from fleet.serializers import from_row
 from gpufleet import schemas
 from gpufleet.fields import MAX_ID, Line, Text
 from gpufleet.states import LaunchState
 
 router = Router(tags=["results"])
-_BYTES = answers_with("application/octet-stream")
+_BYTES, _ZIP = answers_with("application/octet-stream"), answers_with("application/zip")
 
 
 class Part(Schema):
@@ -68,8 +70,7 @@ class Folder(Files):
 @router.get("/jobs/{job_id}/events", response=responses(schemas.Page[schemas.Event]))
 def list_events(request: HttpRequest, job_id: int, query: Query[Paging]) -> dict[str, Any]:
     """What gpufleet has to say about the job, which is never mixed into its log."""
-    events = lookup.open_job(request, job_id).events.all()
-    return query.page(events, lambda event: schemas.Event.model_validate(event, from_attributes=True))
+    return query.page(lookup.open_job(request, job_id).events.all(), partial(from_row, schemas.Event))
 
 
 @router.get("/jobs/{job_id}/logs", response=responses(None), openapi_extra=answers_with("text/plain"))
@@ -120,12 +121,10 @@ def get_examples(request: HttpRequest, job_id: int, query: Query[Examples]) -> s
 @router.get("/jobs/{job_id}/artifacts", response=responses(schemas.Page[schemas.Artifact]))
 def list_artifacts(request: HttpRequest, job_id: int, query: Query[FilePage]) -> dict[str, Any]:
     found = lookup.files_of(lookup.open_job(request, job_id), query.attempt, query.checkpoint)
-    return query.page(found, lambda file: schemas.Artifact.model_validate(file, from_attributes=True))
+    return query.page(found, partial(from_row, schemas.Artifact))
 
 
-@router.get(
-    "/jobs/{job_id}/artifacts.zip", response=responses(None), openapi_extra=answers_with("application/zip")
-)
+@router.get("/jobs/{job_id}/artifacts.zip", response=responses(None), openapi_extra=_ZIP)
 def get_artifacts_zip(request: HttpRequest, job_id: int, query: Query[Folder]) -> StreamingHttpResponse:
     found = lookup.files_of(lookup.open_job(request, job_id), query.attempt, query.checkpoint)
     prefix = query.folder and query.folder.rstrip("/") + "/"

@@ -1,3 +1,5 @@
+"""The routes that submit, preview and list jobs."""
+
 import re
 from typing import Literal
 
@@ -34,12 +36,8 @@ class JobFilter(Paging):
     q: Line | None = Field(None, description="Part of a name, or an id.")
 
     def rows(self, viewer: User) -> QuerySet[Job]:
-        wanted: dict[str, object] = {
-            "state__in": self.state,
-            "owner__username": self.owner,
-            "project__name": self.project,
-        }
-        wanted |= {"sweep": self.sweep, "kind": self.kind}
+        wanted: dict[str, object] = {"state__in": self.state, "sweep": self.sweep, "kind": self.kind}
+        wanted |= {"owner__username": self.owner, "project__name": self.project}
         jobs = Job.objects.filter(**{lookup: value for lookup, value in wanted.items() if value})
         if not self.q:
             return jobs

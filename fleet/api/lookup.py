@@ -1,4 +1,4 @@
-"""Finding the job, attempt and launch that a request names."""
+"""Finding the job, attempt and launch that a request names, and checking the caller's access."""
 
 from typing import TypeVar
 
@@ -15,12 +15,14 @@ Row = TypeVar("Row", Job, Sweep)
 
 
 def any_job(job_id: int) -> Job:
+    """Return the job, whoever owns it, or raise `Http404`."""
     if not (found := 0 < job_id <= MAX_ID and job_serializer.load([job_id])):
         raise Http404(f"There is no job {job_id}. `gpufleet jobs` lists them.")
     return found[0]
 
 
 def open_job(request: HttpRequest, job_id: int) -> Job:
+    """Return the job if the caller may read it."""
     return readable(request, any_job(job_id))
 
 
@@ -43,7 +45,7 @@ def _checked(row: Row, allowed: bool, remedy: str) -> Row:
 
 
 def attempt_of(job: Job, number: int | None) -> Attempt | None:
-    """By default the latest, if there is any yet."""
+    """Return the attempt with this number; by default the latest, or None if there is none yet."""
     if number is None:
         return job.latest
     for attempt in job.attempts.all():
@@ -53,7 +55,7 @@ def attempt_of(job: Job, number: int | None) -> Attempt | None:
 
 
 def launch_of(job: Job, number: int | None, node: str | None) -> Launch | None:
-    """By default, on the attempt's first node."""
+    """Return the attempt's launch on this node; by default, on its first node."""
     attempt = attempt_of(job, number)
     launches = list(attempt.launches.all()) if attempt else []
     # A node that an elastic job lost and got back has had two launches.
@@ -61,9 +63,8 @@ def launch_of(job: Job, number: int | None, node: str | None) -> Launch | None:
         if not node or launch.node.name.lower() == node.lower():
             return launch
     if launches:
-        raise Http404(
-            f"node: {attempt} ran on {', '.join(launch.node.name for launch in launches)}; name one of those"
-        )
+        names = ", ".join(launch.node.name for launch in launches)
+        raise Http404(f"node: {attempt} ran on {names}; name one of those")
     return None
 
 

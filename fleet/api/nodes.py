@@ -1,3 +1,5 @@
+"""The routes for nodes, the inventory's import and export, and join tokens."""
+
 import json
 from typing import Annotated
 
@@ -45,13 +47,8 @@ class JoinRequest(Strict):
 
 
 def node_named(name: str) -> Node:
-    return find(
-        Node.objects.all(), f"There is no node {name!r:.70}. `gpufleet nodes` lists them.", name__iexact=name
-    )
-
-
-def _show(node: Node) -> schemas.Node:
-    return show_node(load_node(node))
+    missing = f"There is no node {name!r:.70}. `gpufleet nodes` lists them."
+    return find(Node.objects.all(), missing, name__iexact=name)
 
 
 @router.get("/nodes", response=responses(schemas.Page[schemas.Node]))
@@ -59,9 +56,8 @@ def list_nodes(request: HttpRequest, query: Query[NodePaging]) -> HttpResponse:
     """Retired nodes are left out."""
     page = query.page(Node.objects.filter(retired_at=None).only("pk"), lambda node: node.pk)
     items = ",".join(map(node_as_json, load_fleet(pk=page["items"])))
-    return HttpResponse(
-        f'{{"items":[{items}],"next":{json.dumps(page["next"])}}}', content_type="application/json"
-    )
+    body = f'{{"items":[{items}],"next":{json.dumps(page["next"])}}}'
+    return HttpResponse(body, content_type="application/json")
 
 
 @router.post(
@@ -77,16 +73,14 @@ def import_nodes(request: HttpRequest, dry_run: bool = False) -> schemas.ImportR
 )
 def export_nodes(request: HttpRequest, format: exporting.Format = "yaml") -> HttpResponse:
     admin(request)
-    return HttpResponse(
-        exporting.export(format),
-        content_type=f"{exporting.CONTENT_TYPES[format]}; charset=utf-8",
-        headers={"Content-Disposition": f'attachment; filename="inventory.{format}"'},
-    )
+    content_type = f"{exporting.CONTENT_TYPES[format]}; charset=utf-8"
+    headers = {"Content-Disposition": f'attachment; filename="inventory.{format}"'}
+    return HttpResponse(exporting.export(format), content_type=content_type, headers=headers)
 
 
 @router.get("/nodes/{name}", response=_NODE)
 def get_node(request: HttpRequest, name: str) -> schemas.Node:
-    return _show(node_named(name))
+    return show_node(load_node(node_named(name)))
 
 
 @router.post("/nodes/{name}/cordon", response=_NODE)

@@ -1,3 +1,5 @@
+"""The routes for notification destinations, and each user's subscription."""
+
 from typing import Any
 
 from django.http import HttpRequest
@@ -11,6 +13,7 @@ from fleet.core.locking import exclusive
 from fleet.core.pagination import Paging, responses
 from fleet.notifications import outbox, sending
 from fleet.notifications.models import Destination, Subscription
+from fleet.serializers import from_row
 from fleet.vault import cipher
 from gpufleet import schemas
 from gpufleet.fields import Names, Slug, Strict, Text
@@ -28,10 +31,6 @@ class Wishes(Strict):
     notify_on: Happenings = Field([], description="By default, succeeded and failed.")
 
 
-def show_destination(destination: Destination) -> schemas.Destination:
-    return schemas.Destination.model_validate(destination, from_attributes=True)
-
-
 def _named(name: str) -> Destination:
     missing = f"There is no destination {name!r:.70}. `gpufleet notify` lists them."
     return find(Destination.objects.all(), missing, name=name)
@@ -40,7 +39,7 @@ def _named(name: str) -> Destination:
 @router.get("/destinations", response=responses(schemas.Page[schemas.Destination]))
 def list_destinations(request: HttpRequest, query: Query[Paging]) -> dict[str, Any]:
     """Their URLs hold passwords, so no route gives one back."""
-    return query.page(Destination.objects.all(), show_destination)
+    return query.page(Destination.objects.all(), lambda row: from_row(schemas.Destination, row))
 
 
 @router.put("/destinations/{name}", response=responses(schemas.Destination))
@@ -55,7 +54,7 @@ def set_destination(request: HttpRequest, name: Path[Slug], body: Address) -> sc
         at_first = fields | {"seen_event_id": outbox.latest_event_id()}
         destination, _ = Destination.objects.update_or_create(fields, at_first, name=name)
         audit.record(by, f"Allowed notifications to {name} ({destination.service})")
-    return show_destination(destination)
+    return from_row(schemas.Destination, destination)
 
 
 @router.delete("/destinations/{name}", response=responses(None, 204))
@@ -69,10 +68,10 @@ def delete_destination(request: HttpRequest, name: str) -> Status[None]:
 @router.post("/destinations/{name}/test", response=responses(None, 204))
 def test_destination(request: HttpRequest, name: str) -> Status[None]:
     """Sends a message now, as if to you."""
-    by = member(request)
-    audit.record(by, f"Sent a test to {_named(name)}")
-    if trouble := sending.send(_named(name), by, "A test from gpufleet", f"{by} asked for it."):
-        raise Refusal(f"The test was not sent: {trouble}.")
+    by, destination = member(request), _named(name)
+    audit.record(by, f"Sent a test to {destination}")
+    if error := sending.send(destination, by, "A test from gpufleet", f"{by} asked for it."):
+        raise Refusal(f"The test was not sent: {error}.")
     return Status(204, None)
 
 

@@ -1,3 +1,5 @@
+"""The routes for projects, their quotas and their members."""
+
 from typing import Annotated, Any
 
 from django.core.exceptions import PermissionDenied
@@ -13,6 +15,7 @@ from fleet.core.errors import find
 from fleet.core.locking import exclusive
 from fleet.core.pagination import Paging, responses
 from fleet.jobs.models import Project
+from fleet.serializers import from_row
 from gpufleet import schemas
 from gpufleet.fields import Count, SizeMb, Slug, Strict
 from gpufleet.states import Role
@@ -57,15 +60,8 @@ def managed_project(request: HttpRequest, name: str) -> Project:
 
 
 def show_project(project: Project) -> schemas.Project:
-    return schemas.Project(
-        name=project.name,
-        members_only=project.members_only,
-        members={one.user.username: Role(one.role) for one in project.memberships.all()},
-        max_gpus=project.max_gpus,
-        max_cpus=project.max_cpus,
-        max_ram_mb=project.max_ram_mb,
-        max_jobs=project.max_jobs,
-    )
+    members = {one.user.username: one.role for one in project.memberships.all()}
+    return from_row(schemas.Project, project, members=members)
 
 
 @router.get("/projects", response=responses(schemas.Page[schemas.Project]))

@@ -1,3 +1,5 @@
+"""The routes for the usage report and Prometheus metrics."""
+
 from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router
 

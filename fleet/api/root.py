@@ -1,7 +1,6 @@
-"""The REST API: its routers, and how errors become answers."""
+"""The REST API's routers, and the mapping from exceptions to HTTP responses."""
 
 import logging
-import sys
 from typing import Any
 
 from django.contrib.auth.decorators import login_not_required
@@ -15,62 +14,45 @@ from ninja.operation import Operation
 
 import gpufleet
 from fleet.accounts.auth import PersonAuth
-from fleet.api import (
-    adapters,
-    datasets,
-    job_actions,
-    job_results,
-    jobs,
-    nodes,
-    notifications,
-    projects,
-    reports,
-    secrets,
-    sweeps,
-    tokens,
-    uploads,
-    users,
-)
+from fleet.api import reports
 from fleet.core.blobs import DISK_FULL
 from fleet.core.errors import NotAllowed, Refusal
 from fleet.workers import routes
 from gpufleet.errors import InvalidInput, UserError
 
 log = logging.getLogger(__name__)
-# Each with the prefix of its operation ids. Generated clients take their names from those, so they stay.
+# Each module of routes, with the prefix of its operation ids. Generated clients depend on those ids.
 _RESOURCES = {
-    jobs: "jobs_api",
-    job_actions: "jobs_steering_api",
-    job_results: "jobs_results_api",
-    uploads: "jobs_uploads_api",
-    sweeps: "jobs_sweeps_api",
-    adapters: "adapters_api",
-    nodes: "inventory_api",
-    datasets: "inventory_datasets_api",
-    secrets: "vault_api",
-    notifications: "notifications_api",
-    reports: "reports_api",
-    tokens: "accounts_api",
-    users: "accounts_people_api",
-    projects: "jobs_projects_api",
+    "jobs": "jobs_api",
+    "job_actions": "jobs_steering_api",
+    "job_results": "jobs_results_api",
+    "uploads": "jobs_uploads_api",
+    "sweeps": "jobs_sweeps_api",
+    "adapters": "adapters_api",
+    "nodes": "inventory_api",
+    "datasets": "inventory_datasets_api",
+    "secrets": "vault_api",
+    "notifications": "notifications_api",
+    "reports": "reports_api",
+    "tokens": "accounts_api",
+    "users": "accounts_people_api",
+    "projects": "jobs_projects_api",
 }
 
 
 class Api(NinjaAPI):
     def get_openapi_operation_id(self, operation: Operation) -> str:
         view = operation.view_func
-        return f"fleet_{_RESOURCES[sys.modules[view.__module__]]}_{view.__name__}"
+        return f"fleet_{_RESOURCES[view.__module__.removeprefix('fleet.api.')]}_{view.__name__}"
 
     def validation_error_from_error_contexts(self, error_contexts: list[Any]) -> Any:
-        errors = [
+        errors = []
+        for context in error_contexts:
             # A body's errors start with the name of the view's argument, which means nothing to the sender.
-            {
-                **error,
-                "loc": error["loc"][1:] if context.model.__ninja_param_source__ == "body" else error["loc"],
-            }
-            for context in error_contexts
-            for error in context.pydantic_validation_error.errors()
-        ]
+            skip = 1 if context.model.__ninja_param_source__ == "body" else 0
+            errors += [
+                {**one, "loc": one["loc"][skip:]} for one in context.pydantic_validation_error.errors()
+            ]
         found = InvalidInput.from_pydantic(errors).problems
         return InvalidInput(*((where or "body", what) for where, what in found))
 
@@ -82,7 +64,7 @@ api = Api(
 # First, as routes are tried in order, and most requests are workers'.
 api.add_router("/worker", routes.router)
 for resource in _RESOURCES:
-    api.add_router("", resource.router)
+    api.add_router("", f"fleet.api.{resource}.router")
 
 
 def _answer(status: int, detail: str, problems: tuple[tuple[str, str], ...] = ()) -> JsonResponse:
@@ -128,7 +110,7 @@ def no_such_route(request: HttpRequest, route: str) -> HttpResponse:
 
 @login_not_required
 def metrics(request: HttpRequest) -> HttpResponse:
-    """Where Prometheus looks by default."""
+    """Serve the Prometheus metrics at /metrics, where Prometheus looks by default."""
     if not PersonAuth()(request):
         return _on_error(request, AuthenticationError())
     return reports.get_prometheus_metrics(request)

@@ -1,3 +1,5 @@
+"""The routes for users' and projects' secrets."""
+
 from typing import Annotated, Any
 
 from django.db.models import Q, QuerySet
@@ -35,11 +37,10 @@ class Value(Strict):
 
 
 def secrets_of(user: User) -> QuerySet[Secret]:
-    """Those that their jobs could name."""
+    """Return the secrets that the user's jobs could name."""
     usable = Q(project__in=list(user.project_roles)) | Q(project__members_only=False)
-    return Secret.objects.filter(
-        Q(user=user) | (Q(project__isnull=False) if user.is_superuser else usable)
-    ).select_related("project")
+    of_projects = Q(project__isnull=False) if user.is_superuser else usable
+    return Secret.objects.filter(Q(user=user) | of_projects).select_related("project")
 
 
 def show_secret(secret: Secret) -> schemas.Secret:
@@ -58,11 +59,11 @@ def set_secret(
     request: HttpRequest, name: Path[SecretName], body: Value, query: Query[Whose]
 ) -> schemas.Secret:
     """A job that lists it under `secrets` gets it as a variable."""
-    holder = _holder(request, body.project or query.project)
+    owner = _owner(request, body.project or query.project)
     if len(body.value.strip()) < LEAST_CHARS or len(body.value.encode()) > MOST_BYTES:
         raise InvalidInput(("value", f"must be from {LEAST_CHARS} characters to 64 KiB long"))
     with exclusive():
-        secret, _ = Secret.objects.update_or_create({"sealed": cipher.seal(body.value)}, name=name, **holder)
+        secret, _ = Secret.objects.update_or_create({"sealed": cipher.seal(body.value)}, name=name, **owner)
         audit.record(person(request), f"Set the secret {secret}")
     return show_secret(secret)
 
@@ -70,11 +71,11 @@ def set_secret(
 @router.delete("/secrets/{name}", response=responses(None, 204))
 def delete_secret(request: HttpRequest, name: str, query: Query[Whose]) -> Status[None]:
     missing = f"There is no such secret {name!r:.70}. `gpufleet secrets` lists them."
-    secret = find(Secret.objects.filter(**_holder(request, query.project)), missing, name=name)
+    secret = find(Secret.objects.filter(**_owner(request, query.project)), missing, name=name)
     audit.record(person(request), f"Deleted the secret {secret}")
     secret.delete()
     return Status(204, None)
 
 
-def _holder(request: HttpRequest, project: str | None) -> dict[str, Any]:
+def _owner(request: HttpRequest, project: str | None) -> dict[str, Any]:
     return {"project": managed_project(request, project)} if project else {"user": member(request)}

@@ -1,3 +1,5 @@
+"""The routes for sweeps."""
+
 from typing import Any
 
 from django.http import HttpRequest
@@ -37,9 +39,8 @@ def any_sweep(sweep_id: int) -> Sweep:
 @router.post("/sweeps", response=responses(schemas.Sweep, 201))
 def submit_sweep(request: HttpRequest, spec: JobSpec, headers: Header[Once]) -> Status[schemas.Sweep]:
     """A job with a `sweep`."""
-    return Status(
-        201, show_sweep(submission.submit_sweep(person(request), spec, headers.key), person(request))
-    )
+    sweep = submission.submit_sweep(person(request), spec, headers.key)
+    return Status(201, show_sweep(sweep, person(request)))
 
 
 @router.get("/sweeps", response=responses(schemas.Page[schemas.Sweep]))

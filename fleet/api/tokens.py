@@ -1,3 +1,5 @@
+"""The routes for the caller's own account, tokens and login links."""
+
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +15,7 @@ from fleet.accounts.auth import person
 from fleet.accounts.models import Token, User
 from fleet.core.errors import find
 from fleet.core.pagination import Paging, responses
+from fleet.serializers import from_row
 from gpufleet import schemas
 from gpufleet.errors import InvalidInput
 from gpufleet.fields import Line, Seconds, Strict
@@ -37,13 +40,8 @@ def tokens_of(user: User) -> QuerySet[Token]:
 @router.get("/me", response=responses(schemas.Identity))
 def get_me(request: HttpRequest) -> schemas.Identity:
     user = person(request)
-    return schemas.Identity(
-        username=user.username,
-        admin=user.is_superuser,
-        role=user.role,
-        version=gpufleet.__version__,
-        server_time=timezone.now(),
-    )
+    server = {"version": gpufleet.__version__, "server_time": timezone.now()}
+    return from_row(schemas.Identity, user, admin=user.is_superuser, **server)
 
 
 @router.post("/login-links", response=responses(schemas.LoginLink, 201))
@@ -62,9 +60,7 @@ def change_me(request: HttpRequest, body: OwnChanges) -> schemas.Person:
 @router.get("/tokens", response=responses(schemas.Page[schemas.Token]))
 def list_tokens(request: HttpRequest, query: Query[Paging]) -> dict[str, Any]:
     """Your own."""
-    return query.page(
-        tokens_of(person(request)), lambda row: schemas.Token.model_validate(row, from_attributes=True)
-    )
+    return query.page(tokens_of(person(request)), lambda row: from_row(schemas.Token, row))
 
 
 @router.post("/tokens", response=responses(schemas.NewToken, 201))
@@ -75,8 +71,7 @@ def create_token(request: HttpRequest, body: TokenRequest) -> Status[schemas.New
     secret = tokens.issue_token(user, body.name[:100], now + timedelta(seconds=body.expires_in))
     row = user.tokens.get(digest=tokens.digest_of(secret))
     audit.record(user, f"Made the token {row.name}")
-    shown = schemas.Token.model_validate(row, from_attributes=True)
-    return Status(201, schemas.NewToken(**shown.model_dump(), token=secret))
+    return Status(201, from_row(schemas.NewToken, row, token=secret))
 
 
 @router.delete("/tokens/{token_id}", response=responses(None, 204))

@@ -1,3 +1,5 @@
+"""The routes that upload code and data sets, whole or resumably."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -50,8 +52,8 @@ def upload(request: HttpRequest) -> Status[schemas.Upload]:
         blocks = request.FILES.getlist(next(iter(request.FILES)))[0].chunks()
     else:
         blocks = blobs.body_blocks(request, settings.MAX_UPLOAD_BYTES)
-    with blobs.received(blocks) as arrival:
-        return Status(201, _register_upload(request, *arrival))
+    with blobs.received(blocks) as received:
+        return Status(201, _register_upload(request, *received))
 
 
 @router.get("/uploads/resumable", response=responses(resumable.Received))
@@ -66,21 +68,21 @@ def get_upload_progress(request: HttpRequest, whole: Query[resumable.Whole]) -> 
 def resume_upload(request: HttpRequest, rest: Query[resumable.Rest]) -> Status[schemas.Upload]:
     """The body is the file from `offset` on. What arrives before a break is kept for a day."""
     member(request)
-    arrived = None
+    path = None
     if not (rest.offset == rest.size and _has_uploaded(request, rest)):
-        arrived = resumable.receive(request, f"user-{person(request).pk}", rest, settings.MAX_UPLOAD_BYTES)
-    return Status(201, _register_upload(request, arrived, rest.sha256, rest.size))
+        path = resumable.receive(request, f"user-{person(request).pk}", rest, settings.MAX_UPLOAD_BYTES)
+    return Status(201, _register_upload(request, path, rest.sha256, rest.size))
 
 
 def _has_uploaded(request: HttpRequest, whole: resumable.Whole) -> bool:
     return Upload.objects.filter(pk=whole.sha256, size_bytes=whole.size, uploaders=person(request)).exists()
 
 
-def _register_upload(request: HttpRequest, arrived: Path | None, sha256: str, size: int) -> schemas.Upload:
+def _register_upload(request: HttpRequest, path: Path | None, sha256: str, size: int) -> schemas.Upload:
     # Under the lock, so that retention can't delete the file just before its row is there.
     with exclusive():
-        if arrived:
-            blobs.keep(arrived, sha256)
+        if path:
+            blobs.keep(path, sha256)
         elif not blobs.blob_path(sha256).exists():
             raise Refusal("offset: the server no longer has this file; send it from the start")
         Upload.register(sha256, size, person(request))

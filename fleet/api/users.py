@@ -1,3 +1,5 @@
+"""The admins' routes for users and the audit trail."""
+
 from typing import Any
 
 from django.db.models import QuerySet
@@ -8,6 +10,7 @@ from fleet.accounts import audit, tokens, users
 from fleet.accounts.auth import admin
 from fleet.accounts.models import AuditEntry, User
 from fleet.core.pagination import Paging, responses
+from fleet.serializers import from_row
 from gpufleet import schemas
 from gpufleet.fields import Line
 
@@ -54,13 +57,8 @@ def invite_user(request: HttpRequest, username: str) -> Status[schemas.Invitatio
 def list_audit_entries(request: HttpRequest, query: Query[AuditFilter]) -> dict[str, Any]:
     """Newest first."""
     admin(request)
-    return query.page(
-        query.rows(),
-        lambda row: schemas.AuditEntry.model_validate(row, from_attributes=True),
-        newest_first=True,
-    )
+    return query.page(query.rows(), lambda row: from_row(schemas.AuditEntry, row), newest_first=True)
 
 
 def _invite(request: HttpRequest, user: User) -> schemas.Invitation:
-    url = tokens.login_url(request, user)
-    return schemas.Invitation(**users.show(user).model_dump(), url=url)
+    return from_row(schemas.Invitation, users.show(user), url=tokens.login_url(request, user))

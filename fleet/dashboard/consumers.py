@@ -1,4 +1,4 @@
-"""The WebSocket behind the live pages. It only says what changed; the pages then fetch it as usual."""
+"""The WebSocket that tells open pages what changed. They then fetch the change over HTTP."""
 
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,12 +22,12 @@ class Changes(AsyncJsonWebsocketConsumer):  # type: ignore[misc]
             await self.close()
 
     async def receive(self, **_: Any) -> None:
-        """A page asks now and then, to notice a connection that died in silence."""
+        """Answer the ping by which a page detects a dead connection, and renew its subscription."""
         await self.channel_layer.group_add(notify.GROUP, self.channel_name)
         await self.send_json([])
 
     async def dispatch(self, message: dict[str, Any]) -> None:
-        """Channels would first go to a thread and tidy the database's connections, for every message."""
+        """Forward changes directly, as Channels would first close old database connections in a thread."""
         if message["type"] == "changed":
             await self.send_json(message["topics"])
         else:

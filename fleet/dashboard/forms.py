@@ -1,19 +1,16 @@
-"""The submit form. It only gathers text: `JobSpec` does the checking, as for the CLI and the API."""
+"""The submit form's fields. `tabs` turns their text into a `JobSpec`, which does the checking."""
 
 import re
 import uuid
-from typing import Any, get_args
+from typing import get_args
 
 from django import forms
 from pydantic import TypeAdapter, ValidationError
 
-from fleet.inventory.import_export.schema import parse_labels
-from gpufleet import textfiles
-from gpufleet.adapter_files import replace_names
+from fleet.dashboard.tabs import TABS, Tab
 from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
-from gpufleet.errors import InvalidInput, UserError
-from gpufleet.jobfile import read_job
-from gpufleet.spec import OF_A_HOLD, JobSpec, Resources
+from gpufleet.errors import InvalidInput
+from gpufleet.spec import JobSpec
 
 _UPLOADS = TypeAdapter(dict[str, dict[str, str]])
 # The adapter settings that are folded away until they are wanted, under their headings.
@@ -34,13 +31,20 @@ def _text(label: str, example: str = "", help_text: str = "") -> forms.CharField
     return forms.CharField(label=label, required=False, help_text=help_text, widget=widget)
 
 
+def _textarea(example: str, rows: int) -> forms.Textarea:
+    return forms.Textarea({"placeholder": example, "rows": rows, "spellcheck": "false"})
+
+
 def _lines(label: str, example: str, help_text: str) -> forms.CharField:
-    widget = forms.Textarea({"placeholder": example, "rows": 2, "spellcheck": "false"})
-    return forms.CharField(label=label, required=False, help_text=help_text, widget=widget)
+    return forms.CharField(label=label, required=False, help_text=help_text, widget=_textarea(example, 2))
+
+
+def _checkbox(label: str) -> forms.BooleanField:
+    return forms.BooleanField(label=label, required=False)
 
 
 def _choice(setting: str, label: str, **words: str) -> forms.ChoiceField:
-    """Offer an adapter setting's values. Its default comes first, and is sent as nothing."""
+    """Build a menu of an adapter setting's values, in which the default is sent as nothing."""
     field = AdapterSpec.model_fields[setting]
     choices = [
         ("" if one == field.default else one, words.get(one, one)) for one in get_args(field.annotation)
@@ -53,14 +57,7 @@ class SubmitForm(forms.Form):
         widget=forms.HiddenInput, required=False, max_length=64, initial=lambda: uuid.uuid4().hex
     )
     kind = forms.ChoiceField(
-        choices=[
-            ("command", "Command"),
-            ("adapter", "Adapter"),
-            ("hold", "Hold cards"),
-            ("file", "Job file"),
-        ],
-        initial="command",
-        widget=forms.RadioSelect,
+        choices=[(kind, tab.label) for kind, tab in TABS.items()], initial="command", widget=forms.RadioSelect
     )
     name = _text("Name", "optional")
     project = _text("Project", "default")
@@ -73,13 +70,7 @@ class SubmitForm(forms.Form):
         required=False,
         strip=False,
         help_text="YAML or JSON, as for gpufleet submit.",
-        widget=forms.Textarea(
-            {
-                "placeholder": "command: python train.py\nresources: {gpus: 1}",
-                "rows": 16,
-                "spellcheck": "false",
-            }
-        ),
+        widget=_textarea("command: python train.py\nresources: {gpus: 1}", rows=16),
     )
     code = forms.CharField(widget=forms.HiddenInput, required=False)
     git = forms.JSONField(widget=forms.HiddenInput, required=False)
@@ -134,10 +125,8 @@ class SubmitForm(forms.Form):
     seed = _text("Seed", "0")
     revision = _text("Model revision", "main")
     init_from = _text("Start from adapter", "none")
-    use_rslora = forms.BooleanField(required=False, label="rsLoRA: scale by the root of the rank")
-    gradient_checkpointing = forms.BooleanField(
-        required=False, label="Gradient checkpointing: less memory, more time"
-    )
+    use_rslora = _checkbox("rsLoRA: scale by the root of the rank")
+    gradient_checkpointing = _checkbox("Gradient checkpointing: less memory, more time")
 
     gpus = _text("GPUs", "0")
     vram = _text("VRAM per GPU", "whole card", "Such as 8GiB, or auto.")
@@ -156,13 +145,9 @@ class SubmitForm(forms.Form):
     sweep = _lines(
         "Sweep", "lr = 1e-4, 3e-4", "NAME = values, one a line: an adapter setting, or {NAME} in the command."
     )
-    early_stopping = forms.BooleanField(required=False, label="Stop the sweep's losers early")
-    preemptible = forms.BooleanField(
-        required=False, label="Preemptible: an urgent job may stop and requeue it"
-    )
-    wait_for_hardware = forms.BooleanField(
-        required=False, label="Queue it even if no node could fit it today"
-    )
+    early_stopping = _checkbox("Stop the sweep's losers early")
+    preemptible = _checkbox("Preemptible: an urgent job may stop and requeue it")
+    wait_for_hardware = _checkbox("Queue it even if no node could fit it today")
 
     def clean_uploads(self) -> dict[str, dict[str, str]]:
         try:
@@ -171,51 +156,25 @@ class SubmitForm(forms.Form):
             self.add_error(None, "The list of uploaded files is damaged. Load the page again.")
             return {}
 
-    def spec(self) -> JobSpec:
-        """Call after `is_valid`. Raises `InvalidInput`."""
-        given: dict[str, Any] = {
-            name: value for name, value in self.cleaned_data.items() if value and name != "key"
-        }
-        if given["kind"] == "file":
-            return _from_file(given)
-        if given["kind"] == "hold":
-            given = {
-                name: value for name, value in given.items() if name in (*OF_A_HOLD, *Resources.model_fields)
-            }
-        if "labels" in given:
-            try:
-                given["labels"] = parse_labels(given["labels"])
-            except ValueError as error:
-                raise InvalidInput(("labels", str(error))) from None
-        if "env" in given:
-            given["env"] = _variables(given["env"])
-        if "sweep" in given:
-            grid = _variables(given["sweep"], "sweep")
-            given["sweep"] = {
-                name: [one.strip() for one in values.split(",")] for name, values in grid.items()
-            }
-        if given["kind"] != "adapter":
-            given.pop("early_stopping", None)
-        if "after" in given:
-            given["after"] = given["after"].replace(",", " ").split()
-        if "command" in given:
-            given["command"] = given["command"].replace("\r\n", "\n")
-        given.pop("file", None)
-        uploads = given.pop("uploads", {})
-        resources = {name: given.pop(name) for name in Resources.model_fields if name in given}
-        adapter = {name: given.pop(name) for name in AdapterSpec.model_fields if name in given}
-        if given["kind"] == "adapter":
-            given |= {"adapter": _adapter(adapter), "command": None, "workdir": None}
-            _refer_to_uploads(given, uploads)
-            if "gpu_types" in resources and "gpus" not in resources:
-                resources.setdefault("vram", "auto")
-        return JobSpec.parse({**given, "resources": resources or None})
+    @property
+    def tab(self) -> Tab:
+        return TABS[self.cleaned_data["kind"]]
 
-    def blame(self, error: InvalidInput) -> None:
+    def spec(self) -> JobSpec:
+        """Return the job that a valid form describes, or raise `InvalidInput`."""
+        ignored = {"key", *(name for tab in TABS.values() if tab is not self.tab for name in tab.own_fields)}
+        given = {name: value for name, value in self.cleaned_data.items() if value and name not in ignored}
+        return self.tab.spec(given)
+
+    def spec_to_submit(self) -> JobSpec:
+        return self.tab.for_this_fleet(self.spec(), self.cleaned_data)
+
+    def add_errors(self, error: InvalidInput) -> None:
+        """Show each problem beside its field, or above the form if it has no visible field."""
         shown = {field.name for field in self.visible_fields()} - {"kind"}
         for where, what in error.problems:
             field = next((part for part in where.split(".") if part in shown), None)
-            if field and self.data.get("kind") != "file":
+            if field and self.tab.errors_by_field:
                 # A file's own name, at the start of a message about it, keeps its case.
                 text = re.sub(r"\badapter\.(\w+)", self._label_of, what)
                 self.add_error(field, text if field in FILE_SETTINGS else text[0].upper() + text[1:])
@@ -239,50 +198,3 @@ class SubmitForm(forms.Form):
 
 def _is_in_use(field: forms.BoundField) -> bool:
     return bool(field.value() or field.errors)
-
-
-def _adapter(given: dict[str, Any]) -> dict[str, Any]:
-    if "dataset" in given:
-        lines = [line.strip() for line in given["dataset"].splitlines() if line.strip()]
-        given["dataset"] = lines if len(lines) > 1 else lines[0]
-    if "epochs" in given and "steps" in given:
-        raise InvalidInput(("steps", "would override the epochs; clear one of the two"))
-    if "columns" in given:
-        given["columns"] = _columns(given["columns"])
-    return given
-
-
-def _columns(text: str) -> object:
-    """Read `question=q, answer=a`, or the `{question: q, answer: a}` of a job file."""
-    if not text.startswith("{") and all("=" in part for part in text.split(",")):
-        return {ours: theirs.strip() for ours, theirs in _variables(text.replace(",", "\n")).items()}
-    try:
-        return textfiles.load_document(text if text.startswith("{") else f"{{{text}}}")
-    except UserError:
-        raise InvalidInput(("columns", "can't be read; write question=my column, answer=my other")) from None
-
-
-def _refer_to_uploads(job: dict[str, Any], uploads: dict[str, dict[str, str]]) -> None:
-    """Put each upload's ref where its field shows its name, and keep the name beside it."""
-    for setting in FILE_SETTINGS:
-        refs = uploads.get(setting, {})
-        replace_names(job, setting, refs)
-        job["file_names"] = {ref: name for name, ref in refs.items()} | job.get("file_names", {})
-
-
-def _from_file(given: dict[str, Any]) -> JobSpec:
-    """A folder that was picked takes the place of the file's own `code`."""
-    picked = {"code": given["code"], "git": given.get("git"), "workdir": None} if "code" in given else {}
-    try:
-        return read_job(given.get("file", "").removeprefix("\ufeff"), **picked)
-    except InvalidInput:
-        raise
-    except UserError as error:
-        raise InvalidInput(("", f"In the job file, {error}")) from None
-
-
-def _variables(text: str, field: str = "env") -> dict[str, str]:
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    if bad := next((line for line in lines if "=" not in line), None):
-        raise InvalidInput((field, f"{bad!r:.60} has no =; write NAME=value"))
-    return {name.strip(): value for name, _, value in (line.partition("=") for line in lines)}

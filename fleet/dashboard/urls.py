@@ -1,3 +1,5 @@
+"""The URLs of the pages."""
+
 from django.urls import path
 from django.views.generic import RedirectView
 
@@ -6,7 +8,6 @@ from fleet.dashboard.views import (
     accuracy,
     adapters,
     administration,
-    examples,
     files,
     fleet,
     jobs,
@@ -27,7 +28,7 @@ urlpatterns = [
     path("jobs", jobs.queue, name="jobs"),
     path("jobs/<int:job_id>", jobs.job, name="job"),
     path("jobs/<int:job_id>/files", files.browse, name="files"),
-    path("jobs/<int:job_id>/examples", examples.examples, name="examples"),
+    path("jobs/<int:job_id>/examples", jobs.examples, name="examples"),
     path("submit", submit.submit, name="submit"),
     path("submit/preview", submit.preview, name="preview"),
     path("sweeps/<int:sweep_id>", sweeps.sweep, name="sweep"),

@@ -109,7 +109,7 @@ class JobKind:
         """Return its own fields of `schemas.Job`, by job, in a fixed number of queries."""
         return {}
 
-    def amend_standings(self, sweep: "Sweep", board: Mapping[int, schemas.Standing]) -> None:
+    def amend_standings(self, sweep: "Sweep", standings: Mapping[int, schemas.Standing]) -> None:
         """Set the kind's own fields in a sweep's leaderboard, which is keyed by job."""
 
     def files_shown(self, job: "Job") -> list[tuple[str, str]]:

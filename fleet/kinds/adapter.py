@@ -116,16 +116,15 @@ class Kind(JobKind):
         ids = dict(Adapter.objects.filter(job__in=jobs).values_list("job", "pk"))
         return {job.pk: {"adapter_id": ids.get(job.pk), "on_cpu": not job.request["gpus"]} for job in jobs}
 
-    def amend_standings(self, sweep: Sweep, board: Mapping[int, schemas.Standing]) -> None:
+    def amend_standings(self, sweep: Sweep, standings: Mapping[int, schemas.Standing]) -> None:
         """Link each job to its adapter. With `keep: best`, rank it by its best weights, not its last."""
         best = dict(Attempt.objects.filter(job__sweep=sweep).values_list("job", "metrics__best"))
         jobs = sweep.jobs.values_list("pk", "adapter", "adapter__val_loss", "spec__adapter__keep")
         for pk, adapter_id, kept_loss, keep in jobs:
-            board[pk].adapter_id = adapter_id
+            standings[pk].adapter_id = adapter_id
             if keep == "best":
-                board[pk].metrics |= (best.get(pk) or {}) | (
-                    {} if kept_loss is None else {"val_loss": kept_loss}
-                )
+                kept = {} if kept_loss is None else {"val_loss": kept_loss}
+                standings[pk].metrics |= (best.get(pk) or {}) | kept
 
     def files_shown(self, job: Job) -> list[tuple[str, str]]:
         labels = {"dataset": "Data", "eval_dataset": "Validates on", "chat_template": "Chat template"}

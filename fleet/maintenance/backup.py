@@ -25,6 +25,7 @@ _WITH_BLOBS = ("jobs_artifact", "jobs_upload")
 
 
 def back_up(target: Path) -> str:
+    """Write a backup to `target`, atomically, and return a summary for the user."""
     if target.exists():
         raise UserError(f"{target} exists already. Give a new file's name.")
     if connection.vendor == "sqlite" and not connection.settings_dict["NAME"].exists():
@@ -39,7 +40,7 @@ def back_up(target: Path) -> str:
                     partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
                 ) as zipped,
             ):
-                manifest = _fill(zipped)
+                manifest = _write_backup(zipped)
             partial.flush()
             os.fsync(partial.fileno())
             os.replace(partial.name, target)
@@ -54,8 +55,8 @@ def back_up(target: Path) -> str:
     return f"Wrote {target}, with {manifest}.\nIt holds the server's keys, so keep it private."
 
 
-def _fill(zipped: zipfile.ZipFile) -> backup_format.Manifest:
-    with _one_moment():
+def _write_backup(zipped: zipfile.ZipFile) -> backup_format.Manifest:
+    with _snapshot():
         made_at, migrations = timezone.now(), schema.applied()
         if not migrations:
             raise UserError("The database is empty. Set GPUFLEET_DATABASE_URL as the server has it.")
@@ -90,8 +91,8 @@ def _fill(zipped: zipfile.ZipFile) -> backup_format.Manifest:
 
 
 @contextlib.contextmanager
-def _one_moment() -> Iterator[None]:
-    """A transaction that only reads. Django's own would keep SQLite's writers waiting."""
+def _snapshot() -> Iterator[None]:
+    """Open a read-only transaction. Django's `atomic` would block SQLite's writers."""
     with connection.cursor() as cursor:
         if connection.vendor == "postgresql":
             cursor.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")

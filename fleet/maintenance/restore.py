@@ -24,25 +24,19 @@ from gpufleet.errors import UserError
 from gpufleet.files import relative_parts, write_private
 
 _ROWS_AT_ONCE = 500
+_DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValidationError, json.JSONDecodeError)
 
 
 def restore(source: Path, pause_queue: bool) -> str:
-    """The rows come last, in one transaction. So a restore that fails before then can be run again."""
+    """Restore a backup, and return a summary. Rows load last, so a run that fails can be repeated."""
     try:
         with zipfile.ZipFile(source) as zipped:
             manifest = _manifest_of(zipped)
-            _check_room(zipped, manifest)
+            _check_empty(zipped, manifest)
             _unpack(zipped)
             _migrate_to(manifest.migrations)
             _load(zipped, manifest)
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        KeyError,
-        ValidationError,
-        json.JSONDecodeError,
-    ) as error:
+    except _DAMAGED as error:
         cause = str(error).partition("\n")[0] or "it ends early"
         raise UserError(
             f"{source} is not a whole backup ({cause}). Give a file that `gpufleet backup` wrote."
@@ -80,26 +74,18 @@ def _manifest_of(zipped: zipfile.ZipFile) -> backup_format.Manifest:
 
 
 def _files_in(zipped: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
-    return [
-        entry for entry in zipped.infolist() if entry.filename.startswith("files/") and not entry.is_dir()
-    ]
+    return [one for one in zipped.infolist() if one.filename.startswith("files/") and not one.is_dir()]
 
 
-def _check_room(zipped: zipfile.ZipFile, manifest: backup_format.Manifest) -> None:
-    applied = schema.applied()
-    models = (
-        schema.models_after(applied).values() if applied and set(applied) <= set(manifest.migrations) else ()
-    )
-    if not set(applied) <= set(manifest.migrations) or any(QuerySet(model).exists() for model in models):
-        remedy = (
-            "Give a new --home"
-            if connection.vendor == "sqlite"
-            else "Create a new one for GPUFLEET_DATABASE_URL"
-        )
+def _check_empty(zipped: zipfile.ZipFile, manifest: backup_format.Manifest) -> None:
+    """Raise `UserError` if the database has been used, or the home holds another fleet's data."""
+    applied, is_sqlite = schema.applied(), connection.vendor == "sqlite"
+    is_newer = not set(applied) <= set(manifest.migrations)
+    if is_newer or (applied and any(QuerySet(one).exists() for one in schema.models_after(applied).values())):
+        remedy = "Give a new --home" if is_sqlite else "Create a new one for GPUFLEET_DATABASE_URL"
         raise UserError(f"The database is not empty. {remedy}, and restore before any server has used it.")
-    in_use = any(blobs.stored("").glob("*/*")) or (
-        connection.vendor != "sqlite" and (settings.HOME / "gpufleet.sqlite3").exists()
-    )
+    has_embedded = not is_sqlite and (settings.HOME / "gpufleet.sqlite3").exists()
+    in_use = has_embedded or any(blobs.stored("").glob("*/*"))
     if in_use and zipped.read("keys/secret_key").decode().strip() != settings.SECRET_KEY:
         raise UserError(f"{settings.HOME} holds another fleet's data. Give a new --home.")
 
@@ -124,14 +110,8 @@ def _unpack(zipped: zipfile.ZipFile) -> None:
 
 def _migrate_to(migrations: list[schema.Migration]) -> None:
     executor = MigrationExecutor(connection)
-    graph = executor.loader.graph
-    executor.migrate(
-        [
-            one
-            for one in migrations
-            if not any(later.key in migrations for later in graph.node_map[one].children)
-        ]
-    )
+    parents = {parent.key for one in migrations for parent in executor.loader.graph.node_map[one].parents}
+    executor.migrate([one for one in migrations if one not in parents])
 
 
 def _load(zipped: zipfile.ZipFile, manifest: backup_format.Manifest) -> None:
@@ -149,21 +129,16 @@ def _load(zipped: zipfile.ZipFile, manifest: backup_format.Manifest) -> None:
 
 
 def _load_table(zipped: zipfile.ZipFile, table: str, model: Any, cursor: Any) -> int:
-    """Not through the ORM, which would set each `auto_now_add` time anew."""
+    """Insert a table's rows and count them. The ORM would overwrite each `auto_now_add` time."""
     fields, count = model._meta.concrete_fields, 0
     columns = ", ".join(connection.ops.quote_name(field.column) for field in fields)
     statement = f'INSERT INTO "{table}" ({columns}) VALUES ({", ".join(["%s"] * len(fields))})'
     with zipped.open(f"tables/{table}.jsonl") as file:
         while batch := [json.loads(line) for line in islice(file, _ROWS_AT_ONCE)]:
-            cursor.executemany(
-                statement,
-                [
-                    [
-                        field.get_db_prep_save(field.to_python(row[field.attname]), connection)
-                        for field in fields
-                    ]
-                    for row in batch
-                ],
-            )
+            rows = [
+                [field.get_db_prep_save(field.to_python(row[field.attname]), connection) for field in fields]
+                for row in batch
+            ]
+            cursor.executemany(statement, rows)
             count += len(batch)
     return count

@@ -12,10 +12,10 @@ from django.utils import timezone
 from fleet import lifecycle
 from fleet.core import blobs, resumable
 from fleet.core.locking import exclusive
+from fleet.jobs.kind import KINDS, kind_named
 from fleet.jobs.models import Artifact, Job, Launch, Upload
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.jobs.storage import artifacts, log_files
-from gpufleet.adapter_spec import FILE_SETTINGS
 from gpufleet.spec import upload_digest
 from gpufleet.states import LaunchState
 from gpufleet.units import show_duration
@@ -40,7 +40,7 @@ def apply(now: datetime | None = None) -> None:
 
 
 def _batches(old: QuerySet[Any], key: str = "pk") -> Iterator[list[Any]]:
-    """Check each again under the lock: a job may just have been retried."""
+    """Yield the rows' keys in batches. Filter each again under the lock, as a job may have been retried."""
     ids = list(old.order_by().values_list(key, flat=True).distinct())
     return (ids[at : at + AT_ONCE] for at in range(0, len(ids), AT_ONCE))
 
@@ -54,10 +54,8 @@ def _expire_logs(before: datetime, when: str) -> None:
                 return
             found = list(old.filter(pk__in=batch).values_list("pk", "attempts__job"))
             Launch.objects.filter(pk__in=[pk for pk, _ in found]).update(log_deleted=True)
-            _tell(
-                {job_id for pk, job_id in found if log_files.size_of(pk, "log")},
-                f"Its log was deleted {when}.",
-            )
+            with_log = {job_id for pk, job_id in found if log_files.size_of(pk, "log")}
+            _add_notice(with_log, f"Its log was deleted {when}.")
             for pk, _ in found:
                 log_files.path_of(pk, "log").unlink(missing_ok=True)
                 log_files.path_of(pk, "setup").unlink(missing_ok=True)
@@ -65,20 +63,17 @@ def _expire_logs(before: datetime, when: str) -> None:
 
 def _expire_checkpoints(before: datetime, when: str) -> None:
     old = Artifact.objects.filter(launch__attempts__job__ended_at__lt=before)
-    _drop(
-        old.exclude(area__in=artifacts.RESULTS),
-        f"Its checkpoint was deleted {when}, so a retry starts afresh.",
-    )
+    notice = f"Its checkpoint was deleted {when}, so a retry starts afresh."
+    _drop(old.exclude(area__in=artifacts.RESULTS), notice)
 
 
 def _expire_artifacts(before: datetime, when: str) -> None:
-    """Not an adapter's, nor those that a waiting job is to read."""
-    spared = Job.objects.filter(
-        Q(adapter__isnull=False)
-        | Q(children__state__in=ACTIVE)
-        | Q(child_sweeps__in=Job.objects.filter(state__in=ACTIVE).values("sweep"))
-    )
-    old = Job.objects.filter(ended_at__lt=before).exclude(pk__in=spared.values("pk"))
+    """Delete old results, except those that an active job will read or that their kind keeps."""
+    active_sweeps = Job.objects.filter(state__in=ACTIVE).values("sweep")
+    spared = Q(children__state__in=ACTIVE) | Q(child_sweeps__in=active_sweeps)
+    for kind in KINDS:
+        spared |= kind_named(kind).keeps_results
+    old = Job.objects.filter(ended_at__lt=before).exclude(pk__in=Job.objects.filter(spared).values("pk"))
     results = Artifact.objects.filter(launch__attempts__job__in=old, area__in=artifacts.RESULTS)
     _drop(results, f"Its files were deleted {when}.")
 
@@ -87,17 +82,18 @@ def _drop(old: QuerySet[Artifact], notice: str) -> None:
     for batch in _batches(old, "launch__attempts__job"):
         with exclusive():
             found = old.filter(launch__attempts__job__in=batch)
-            _tell(set(found.values_list("launch__attempts__job", flat=True)) & set(batch), notice)
+            _add_notice(set(found.values_list("launch__attempts__job", flat=True)) & set(batch), notice)
             artifacts.drop(found)
 
 
 def _expire_uploads(before: datetime, _: str) -> None:
-    """Whatever makes a job need an upload renews its `used_at`, so none can slip in between."""
+    """Delete old uploads that no recent job names. A job that is queued meanwhile renews `used_at`."""
     old = Upload.objects.filter(used_at__lt=before)
     if not old.exists():
         return
     recent = Job.objects.filter(Q(state__in=ACTIVE) | Q(ended_at__gte=before))
-    rows = recent.values_list("spec__code", *(f"spec__adapter__{key}" for key in FILE_SETTINGS)).iterator()
+    lookups = [f"spec__{setting}" for kind in KINDS for setting in kind_named(kind).upload_settings]
+    rows = recent.values_list("spec__code", *lookups).iterator()
     named = (value if isinstance(value, list) else [value] for row in rows for value in row)
     needed = {upload_digest(str(reference)) for references in named for reference in references}
     for batch in _batches(old):
@@ -106,6 +102,6 @@ def _expire_uploads(before: datetime, _: str) -> None:
         artifacts.delete_unused(set(batch) - needed)
 
 
-def _tell(job_ids: Iterable[int | None], notice: str) -> None:
+def _add_notice(job_ids: Iterable[int | None], notice: str) -> None:
     for job_id in filter(None, job_ids):
         lifecycle.record(job_id, "notice", notice)

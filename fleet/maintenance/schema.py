@@ -16,6 +16,7 @@ def applied() -> list[Migration]:
 
 
 def check_known(migrations: list[Migration], whose: str) -> None:
+    """Raise `UserError` if a migration is from a later version."""
     if unknown := sorted(set(migrations) - set(MigrationLoader(None).graph.nodes)):
         raise UserError(
             f"{whose} is from a later gpufleet than this one (it has the migration {'.'.join(unknown[0])}). "
@@ -24,7 +25,7 @@ def check_known(migrations: list[Migration], whose: str) -> None:
 
 
 def models_after(migrations: list[Migration]) -> dict[str, Any]:
-    """By table."""
+    """Return the models as they are after these migrations, by table."""
     state = MigrationLoader(None).project_state(migrations)
     every = state.apps.get_models(include_auto_created=True)
     return {model._meta.db_table: model for model in every if not model._meta.proxy}

@@ -1,3 +1,5 @@
+"""Notification destinations, users' subscriptions, and the messages still to send."""
+
 from django.db import models
 from django.utils import timezone
 
@@ -5,7 +7,7 @@ from fleet.accounts.models import User
 
 
 class Destination(models.Model):
-    """Only an admin makes one, so nobody else can have the server call an address."""
+    """An Apprise URL. Only admins add them, so that nobody else can make the server call an address."""
 
     name = models.CharField(max_length=63, unique=True)
     service = models.CharField(max_length=100)
@@ -20,7 +22,7 @@ class Destination(models.Model):
 
 
 class Subscription(models.Model):
-    """What a person wants to hear of their jobs that say nothing of it themselves."""
+    """A user's default notifications, for jobs that set none of their own."""
 
     user = models.OneToOneField(User, models.CASCADE, primary_key=True, related_name="subscription")
     notify = models.JSONField(default=list, blank=True)
@@ -31,7 +33,7 @@ class Subscription(models.Model):
 
 
 class Message(models.Model):
-    """One that is still to be sent."""
+    """A notification that is still to be sent."""
 
     destination = models.ForeignKey(Destination, models.CASCADE, related_name="messages")
     job = models.ForeignKey("jobs.Job", models.CASCADE, related_name="+")

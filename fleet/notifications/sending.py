@@ -1,4 +1,4 @@
-"""Handing a message to Apprise. It is imported late, as it is large and many servers never need it."""
+"""Sending a message through Apprise, which is imported late as it is large and often unused."""
 
 import logging
 from urllib.parse import quote
@@ -19,6 +19,7 @@ def _filled(url: str, email: str, username: str) -> str:
 
 
 def service_of(url: str) -> str:
+    """Return the name of the URL's service, or raise `InvalidInput` if Apprise does not know it."""
     import apprise
 
     if (plugin := apprise.Apprise.instantiate(_filled(url, "ann@lab.example", "ann"))) is None:
@@ -28,7 +29,7 @@ def service_of(url: str) -> str:
 
 
 def send(destination: Destination, to: User, title: str, body: str, kind: str = "") -> str:
-    """Why it was not sent; empty if it was."""
+    """Send a message. Return why that failed, or an empty string."""
     import apprise
 
     if (url := cipher.unseal(destination.sealed_url)) is None:

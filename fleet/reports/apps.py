@@ -1,3 +1,5 @@
+"""Connecting the receiver that adds ended attempts to the daily usage."""
+
 from django.apps import AppConfig
 
 
@@ -5,4 +7,4 @@ class ReportsConfig(AppConfig):
     name = "fleet.reports"
 
     def ready(self) -> None:
-        from fleet.reports import daily_usage  # noqa: F401 (it connects a receiver)
+        from fleet.reports import daily_usage  # noqa: F401

@@ -1,4 +1,4 @@
-"""Dealing an attempt's time out over the days that it spans."""
+"""Adding an attempt's card time to the days that it spans."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ class Sums:
 
 
 def by_day(attempt: Attempt, until: datetime) -> Iterator[tuple[date, Sums]]:
+    """Yield each UTC day of the attempt, with its usage. A job's wait counts on its first day."""
     start = attempt.placed_at.astimezone(UTC)
     cards = attempt.card_seconds(until) / max(1e-6, (until - start).total_seconds())
     sums = Sums()
@@ -40,10 +41,8 @@ def by_day(attempt: Attempt, until: datetime) -> Iterator[tuple[date, Sums]]:
         midnight = datetime.combine(start.date() + timedelta(days=1), time(), UTC)
         sums.allocated_s = cards * max(0, (min(until, midnight) - start).total_seconds())
         if attempt.read_s:
-            sums.measured_s, sums.used_s = (
-                sums.allocated_s,
-                sums.allocated_s * attempt.busy_s / attempt.read_s,
-            )
+            sums.measured_s = sums.allocated_s
+            sums.used_s = sums.allocated_s * attempt.busy_s / attempt.read_s
         yield start.date(), sums
         if until <= midnight:
             return
@@ -54,11 +53,8 @@ def by_day(attempt: Attempt, until: datetime) -> Iterator[tuple[date, Sums]]:
 def add(attempt: Attempt, **_: object) -> None:
     """Add an attempt that has just ended to the sums of its days."""
     assert attempt.ended_at
-    whose = {
-        "user_id": attempt.job.owner_id,
-        "project_id": attempt.job.project_id,
-        "simulated": attempt.simulated,
-    }
+    job = attempt.job
+    whose = {"user_id": job.owner_id, "project_id": job.project_id, "simulated": attempt.simulated}
     for day, sums in by_day(attempt, attempt.ended_at):
         if row := sql.first(DailyUsage, day=day, **whose):
             sums.add(row)

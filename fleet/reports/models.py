@@ -1,3 +1,5 @@
+"""The table of daily usage."""
+
 from django.db import models
 
 from fleet.accounts.models import User

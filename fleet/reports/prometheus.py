@@ -21,7 +21,7 @@ _Sample = tuple[list[str], float | None]
 
 
 def _family(name: str, meaning: str, labels: list[str], samples: Iterable[_Sample]) -> Metric:
-    """What is unknown is left out."""
+    """Build a counter or a gauge, leaving out the samples whose value is unknown."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"gpufleet_{name}", meaning, labels=labels)
     for values, number in samples:
@@ -78,15 +78,11 @@ class _Fleet(Collector):
 
     def _usage(self) -> Iterator[Metric]:
         rows = usage.report(usage.Period(since=date.min, until=None), "project").rows
-        labelled = [([row.name, str(row.simulated).lower()], row) for row in rows]
-        for name, meaning, samples in (
-            ("allocated", "Card-seconds held.", [(k, row.allocated_gpu_hours * 3600) for k, row in labelled]),
-            (
-                "used",
-                "Those, times how busy.",
-                [(k, _times(row.used_gpu_hours, 3600)) for k, row in labelled],
-            ),
-        ):
+        for name, meaning in (("allocated", "Card-seconds held."), ("used", "Those, times how busy.")):
+            samples = (
+                ([row.name, str(row.simulated).lower()], _times(getattr(row, f"{name}_gpu_hours"), 3600))
+                for row in rows
+            )
             yield _family(f"gpu_{name}_seconds_total", meaning, ["project", "simulated"], samples)
 
 

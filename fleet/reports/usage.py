@@ -51,9 +51,8 @@ def report(period: Period, by: By) -> schemas.Usage:
     sums: list[Any] = [*(Sum(name) for name in _SUMMED), Max("longest_wait_s")]
     for name, simulated, *values in rows.values_list(_COLUMNS[by], "simulated").annotate(*sums):
         groups[str(name), simulated].add(daily_usage.Sums(*values))
-    for attempt in Attempt.objects.filter(state=JobState.RUNNING).select_related(
-        "job__owner", "job__project"
-    ):
+    running = Attempt.objects.filter(state=JobState.RUNNING).select_related("job__owner", "job__project")
+    for attempt in running:
         names = {"user": attempt.job.owner.username, "project": attempt.job.project.name}
         if (period.user or names["user"], period.project or names["project"]) == tuple(names.values()):
             for day, part in daily_usage.by_day(attempt, timezone.now()):

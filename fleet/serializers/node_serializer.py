@@ -1,26 +1,25 @@
 """Nodes as the API shows them."""
 
 from fleet.cluster.node_state import CardView, NodeView, once_per_view
+from fleet.serializers import from_row
 from gpufleet import schemas
 
 
 def show_node(view: NodeView) -> schemas.Node:
     node, reading = view.node, view.reading
-    return schemas.Node(
-        name=node.name,
+    return from_row(
+        schemas.Node,
+        node,
         state=view.state,
         reason=view.reason,
         enrolled=bool(node.credential_digest),
         address=node.facts.get("address") or node.host,
-        labels=node.labels,
-        slots=node.slots,
         cpus=view.cpus,
         cpu_pct=reading.cpu_pct if reading else None,
         ram_total_mb=view.ram_mb,
         ram_available_mb=reading.ram_available_mb if reading else None,
         disk_free_mb=reading.disk_free_mb if reading else None,
         enforcement=node.facts.get("enforcement"),
-        last_seen_at=node.last_seen_at,
         differences=view.differences,
         gpus=[_show_card(card) for card in view.cards],
     )
@@ -34,12 +33,11 @@ def node_as_json(view: NodeView) -> str:
 def _show_card(card: CardView) -> schemas.Gpu:
     gpu, reading = card.gpu, card.reading
     job_ids = {reservation.launch_id: reservation.launch.job.pk for reservation in card.reservations}
-    return schemas.Gpu(
+    return from_row(
+        schemas.Gpu,
+        gpu,
         uuid=gpu.uuid or None,
-        index=gpu.index,
-        type=gpu.type,
         memory_type="unified" if gpu.unified else "discrete",
-        vram_total_mb=gpu.vram_total_mb,
         vram_used_mb=card.used_mb,
         vram_usable_mb=card.usable_mb,
         vram_reserved_mb=card.reserved_mb,
@@ -51,16 +49,9 @@ def _show_card(card: CardView) -> schemas.Gpu:
         healthy=not card.problem,
         cordoned=bool(gpu.cordon_reason),
         reason=card.unavailable,
-        simulated=gpu.simulated,
         attributed=card.attributed,
         processes=[
-            schemas.GpuProcess(
-                pid=process.pid,
-                vram_mb=process.vram_mb,
-                user=process.user,
-                command=process.command,
-                job_id=job_ids.get(process.launch) if process.launch else None,
-            )
+            from_row(schemas.GpuProcess, process, job_id=process.launch and job_ids.get(process.launch))
             for process in card.processes
         ],
     )

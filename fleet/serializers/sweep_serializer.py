@@ -1,4 +1,4 @@
-"""A sweep's standings."""
+"""Sweeps and their leaderboards as the API shows them, and their losses for early stopping."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from uuid import UUID
 
 from fleet.accounts.models import User
 from fleet.inventory.models import Node
+from fleet.jobs.kind import kind_named
 from fleet.jobs.models import Attempt, Job, Sweep
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.planning import forecasts
@@ -17,32 +18,27 @@ from gpufleet import schemas
 from gpufleet.states import JobState
 
 _PREFERRED = ("val_loss", "eval_loss", "loss")
-_HIGHER_IS_BETTER = re.compile(
-    r"acc|f1|auc|bleu|rouge|reward|score|precision|recall|iou|map\b|r2\b", re.IGNORECASE
-)
+_CANNOT_WIN = (JobState.FAILED, JobState.CANCELLED)
+_HIGHER_IS_BETTER = re.compile(r"acc|f1|auc|bleu|rouge|reward|score|precision|recall|iou|map\b|r2\b", re.I)
 
 _PeerLosses = dict[str, dict[str, float]]
 
 
 def show_sweep(sweep: Sweep, viewer: User, sort: str | None = None) -> schemas.Sweep:
-    """`sort` is a metric, with a minus before it for the reverse of its usual order."""
+    """Serialize a sweep with its leaderboard. `sort` is a metric; a leading minus puts the worst first."""
     board = _standings(sweep) if sweep.is_open_to(viewer) else []
     names = list(dict.fromkeys(name for standing in board for name in standing.metrics))
     sort = sort or next((name for name in (*_PREFERRED, *names) if name in names), None)
     if sort:
         metric = sort.removeprefix("-")
         sign = (-1 if _HIGHER_IS_BETTER.search(metric) else 1) * (-1 if sort != metric else 1)
-        board.sort(
-            key=lambda one: (
-                _fell_out(one),
-                sign * one.metrics[metric] if metric in one.metrics else math.inf,
-            )
-        )
+        board.sort(key=lambda one: sign * one.metrics[metric] if metric in one.metrics else math.inf)
+        board.sort(key=lambda one: one.state in _CANNOT_WIN)
     return summarise([sweep], viewer)[0].model_copy(update={"sorted_by": sort, "leaderboard": board})
 
 
 def summarise(sweeps: list[Sweep], viewer: User) -> list[schemas.Sweep]:
-    """Without leaderboards, and in a fixed number of queries."""
+    """Serialize sweeps without their leaderboards, in a fixed number of queries."""
     states: dict[int, dict[int, str]] = defaultdict(dict)
     for sweep_id, pk, state in Job.objects.filter(sweep__in=sweeps).values_list("sweep", "pk", "state"):
         states[sweep_id][pk] = state
@@ -53,9 +49,7 @@ def summarise(sweeps: list[Sweep], viewer: User) -> list[schemas.Sweep]:
     return [
         schemas.Sweep(
             id=sweep.pk,
-            name=sweep.name
-            if sweep.spec.get("name") or sweep.is_open_to(viewer)
-            else f"sweep of {sweep.owner}",
+            name=sweep.name if sweep.spec.get("name") or sweep.pk in open_ids else f"sweep of {sweep.owner}",
             owner=sweep.owner.username,
             submitted_at=sweep.submitted_at,
             job_ids=sorted(states[sweep.pk]),
@@ -71,48 +65,31 @@ def summarise(sweeps: list[Sweep], viewer: User) -> list[schemas.Sweep]:
 
 
 def _standings(sweep: Sweep) -> list[schemas.Standing]:
-    """From plain values: a thousand jobs as models would take several times as long."""
+    """Build the leaderboard from plain values, as a thousand models would be several times slower."""
     attempts = Attempt.objects.filter(job__sweep=sweep).order_by("number")
-    reported = attempts.values_list("job", "progress", "metrics__latest", "metrics__best")
-    latest = {job: rest for job, *rest in reported}
-    columns = (
-        "pk",
-        "name",
-        "state",
-        "reason",
-        "params",
-        "adapter",
-        "adapter__val_loss",
-        "spec__adapter__keep",
-    )
-    board = []
-    for pk, name, state, reason, params, adapter_id, kept_loss, keep in sweep.jobs.order_by("pk").values_list(
-        *columns
-    ):
-        progress, metrics, best = latest.get(pk, ({}, {}, {}))
-        if keep == "best":  # It stands by the weights that it keeps, not by its last.
-            metrics = (metrics or {}) | (best or {}) | ({} if kept_loss is None else {"val_loss": kept_loss})
-        board.append(
-            schemas.Standing(
-                job_id=pk,
-                name=name,
-                state=state,
-                reason=reason or None,
-                params=params,
-                progress=job_serializer.show_progress(state, progress),
-                metrics=metrics or {},
-                adapter_id=adapter_id,
-            )
+    latest = {job: rest for job, *rest in attempts.values_list("job", "progress", "metrics__latest")}
+    jobs = sweep.jobs.order_by("pk").values_list("pk", "kind", "name", "state", "reason", "params")
+    board = {}
+    for pk, _, name, state, reason, params in jobs:
+        progress, metrics = latest.get(pk, ({}, {}))
+        board[pk] = schemas.Standing(
+            job_id=pk,
+            name=name,
+            state=state,
+            reason=reason or None,
+            params=params,
+            progress=job_serializer.show_progress(state, progress),
+            metrics=metrics or {},
+            **job_serializer.KIND_DEFAULTS,
         )
-    return board
-
-
-def _fell_out(standing: schemas.Standing) -> bool:
-    """A job that failed can't be the winner, whatever it last reported."""
-    return standing.state in (JobState.FAILED, JobState.CANCELLED)
+    for kind in {kind for _, kind, *_ in jobs}:
+        kind_named(kind).amend_standings(sweep, board)
+    return list(board.values())
 
 
 def _eta(etas: list[schemas.Eta]) -> schemas.Eta:
+    """Combine jobs' ETAs into the first start and the last finish."""
+
     def first(values: Iterable[float | None]) -> float | None:
         return min((value for value in values if value is not None), default=None)
 
@@ -130,7 +107,7 @@ def _eta(etas: list[schemas.Eta]) -> schemas.Eta:
 
 
 def peer_losses_on(node: Node) -> dict[UUID, _PeerLosses]:
-    """For each launch here whose sweep stops its losers: the sweep's losses at each rung."""
+    """Return its sweep's losses, by rung and job, for each launch on the node that may stop early."""
     early_stopping = node.launches.holding().filter(attempts__job__sweep__spec__early_stopping=True)
     sweep_of = dict(early_stopping.values_list("pk", "attempts__job__sweep"))
     losses: dict[int, _PeerLosses] = defaultdict(lambda: defaultdict(dict))

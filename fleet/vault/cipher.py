@@ -16,7 +16,7 @@ def seal(text: str) -> str:
 
 
 def unseal(sealed: str) -> str | None:
-    """None if it was sealed with another key."""
+    """Decrypt a value. Return None if it was encrypted with another key."""
     try:
         return _fernet().decrypt(sealed).decode()
     except InvalidToken:

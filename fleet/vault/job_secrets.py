@@ -10,7 +10,7 @@ from gpufleet.spec import JobSpec
 
 
 def values_for(owner: User, spec: JobSpec) -> dict[str, str]:
-    """The owner's own, or else the project's, for as long as the owner may submit to it."""
+    """Decrypt the secrets that a job names: its owner's, or else those of a project they may submit to."""
     if not spec.secrets:
         return {}
     rows = Secret.objects.filter(Q(user=owner) | Q(project__name=spec.project), name__in=spec.secrets)

@@ -1,3 +1,5 @@
+"""The table of encrypted secrets."""
+
 from django.db import models
 from django.db.models import Q
 
@@ -6,7 +8,7 @@ from fleet.jobs.models import Project
 
 
 class Secret(models.Model):
-    """A person's or a project's."""
+    """A secret of either a user or a project."""
 
     name = models.CharField(max_length=200)
     user = models.ForeignKey(User, models.CASCADE, null=True, blank=True, related_name="secrets")

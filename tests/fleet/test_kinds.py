@@ -8,7 +8,7 @@ from fleet.jobs.kind import KINDS, JobKind, kind_named
 
 TOP = Path(fleet.__file__).parent
 # The kinds themselves, the app of fine-tunes, and the form's tabs.
-OF_KINDS = ("kinds/", "adapters/", "dashboard/forms", "dashboard/clones.py", "dashboard/views/submit.py")
+OF_KINDS = ("kinds/", "adapters/", "dashboard/tabs.py")
 
 
 def test_every_kind_that_a_spec_may_have_is_a_module():

@@ -1,3 +1,5 @@
+"""The admin pages that edit and import nodes, join tokens and card speeds."""
+
 import base64
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -12,11 +14,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from fleet.accounts import auth
 from fleet.accounts.models import User
-from fleet.core.admin import LockedAdmin, ReadOnlyAdmin
+from fleet.core.admin import LockedAdmin
 from fleet.inventory import invalidation
 from fleet.inventory.import_export.importing import import_nodes
 from fleet.inventory.import_export.schema import Labels
-from fleet.inventory.models import CardSpeed, Dataset, DatasetPath, Gpu, JoinToken, Node, NodeEvent
+from fleet.inventory.models import CardSpeed, Gpu, JoinToken, Node
 from fleet.lifecycle import node_actions
 from gpufleet.errors import InvalidInput, UserError
 
@@ -62,6 +64,8 @@ class FoundCards(DeclaredCards):
 
 
 def _action(operation: Callable[[Node, User], None], description: str) -> Any:
+    """Wrap an operation on a node as an admin action."""
+
     def act(_: Any, request: HttpRequest, nodes: QuerySet[Node]) -> None:
         for node in nodes:
             try:
@@ -88,14 +92,8 @@ class NodeAdmin(LockedAdmin):
         "notes",
     )
     list_display = (
-        "name",
-        "host",
-        "online",
-        "labels_text",
-        "slots",
-        "cordon_reason",
-        "last_seen_at",
-        "retired_at",
+        *("name", "host", "online", "labels_text", "slots"),
+        *("cordon_reason", "last_seen_at", "retired_at"),
     )
     list_filter = ("online", ("retired_at", admin.EmptyFieldListFilter))
     search_fields = ("name", "host", "notes")
@@ -114,7 +112,7 @@ class NodeAdmin(LockedAdmin):
         return False
 
     def save_model(self, request: HttpRequest, node: Node, form: Any, change: bool) -> None:
-        # Only what the admin changed: the worker and the ledger write the other columns meanwhile.
+        # Only what the admin changed: heartbeats and the planner write the other columns meanwhile.
         node.save(update_fields=form.changed_data if change else None)
         invalidation.touch(node.pk, plan=True)
 
@@ -131,13 +129,11 @@ class NodeAdmin(LockedAdmin):
             gpu.save()
 
     def get_urls(self) -> list[URLPattern]:
-        return [
-            path("import", self.admin_site.admin_view(self.import_view), name="import-nodes"),
-            *super().get_urls(),
-        ]
+        importing = path("import", self.admin_site.admin_view(self.import_view), name="import-nodes")
+        return [importing, *super().get_urls()]
 
     def import_view(self, request: HttpRequest) -> HttpResponse:
-        """A file is first shown as a preview, which carries its bytes on to the confirmation."""
+        """Preview an uploaded file, or import the one that the preview's form sends back."""
         context = {**self.admin_site.each_context(request), "title": "Import nodes", "opts": self.opts}
         if request.method == "POST":
             upload = request.FILES.get("file")
@@ -157,7 +153,7 @@ class NodeAdmin(LockedAdmin):
 
 @admin.register(JoinToken)
 class JoinTokenAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """Deleting one revokes it. The "Add a node" page makes them."""
+    """Lists join tokens, and revokes one by deleting it. The "Add a node" page makes them."""
 
     list_display = ("id", "created_by", "created_at", "expires_at", "uses_left")
     readonly_fields = ("created_by", "created_at")
@@ -181,14 +177,3 @@ class CardSpeedAdmin(LockedAdmin):
     def delete_queryset(self, *args: Any) -> None:
         super().delete_queryset(*args)
         invalidation.touch_all()
-
-
-admin.site.register(NodeEvent, ReadOnlyAdmin, list_display=("at", "node", "text"), list_filter=("node",))
-admin.site.register(
-    Gpu,
-    ReadOnlyAdmin,
-    list_display=("node", "index", "type", "vram_total_mb", "found", "simulated", "missing", "cordon_reason"),
-    list_filter=("found", "simulated", "type"),
-)
-admin.site.register(Dataset, ReadOnlyAdmin, list_display=("name", "description"))
-admin.site.register(DatasetPath, ReadOnlyAdmin, list_display=("dataset", "node", "path"))

@@ -1,3 +1,5 @@
+"""The admin pages that cancel jobs and edit projects."""
+
 from typing import Any
 
 from django.contrib import admin
@@ -8,21 +10,7 @@ from fleet import lifecycle
 from fleet.accounts.auth import person
 from fleet.core import notify
 from fleet.core.admin import LockedAdmin, ReadOnlyAdmin
-from fleet.jobs.models import (
-    Artifact,
-    Attempt,
-    Decision,
-    Event,
-    Job,
-    Launch,
-    Membership,
-    MemoryEstimate,
-    Project,
-    Reservation,
-    Sweep,
-    Upload,
-    Usage,
-)
+from fleet.jobs.models import Job, Project
 
 
 @admin.register(Job)
@@ -48,19 +36,3 @@ class ProjectAdmin(LockedAdmin):
     def save_model(self, *args: Any) -> None:
         super().save_model(*args)
         notify.changed(plan=True)
-
-
-for model, columns in {
-    Attempt: ("job", "number", "state", "reason", "exit_code", "started_at", "ended_at", "simulated"),
-    Launch: ("id", "node", "state", "stop_reason", "reason", "exit_code"),
-    Reservation: ("launch", "gpu", "vram_mb", "whole"),
-    Decision: ("attempt", "__str__"),
-    Event: ("at", "job", "kind", "text"),
-    Artifact: ("path", "area", "launch", "size_bytes"),
-    Upload: ("sha256", "size_bytes", "uploaded_at"),
-    Sweep: ("id", "name", "owner", "submitted_at"),
-    MemoryEstimate: ("__str__", "answer", "peaks_mb", "created_at"),
-    Membership: ("project", "user", "role"),
-    Usage: ("user", "card_seconds", "at"),
-}.items():
-    admin.site.register(model, ReadOnlyAdmin, list_display=columns, ordering=["-pk"])

@@ -1,4 +1,4 @@
-"""Filters for sizes, times and memory bars. Unknown never looks like 0."""
+"""Template filters for sizes, times and memory bars. An unknown value never looks like 0."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -14,20 +14,12 @@ from scheduler import HAS
 register = template.Library()
 register.filter("size", units.show_size)
 register.filter("bytes", units.show_bytes)
-register.filter("counts", describe.counts)
-register.filter("number", describe.number)
-register.filter("label", sweeps.label)
-register.filter("as_text", sweeps.as_text)
-register.filter("commit", describe.commit)
-register.filter("exports", describe.exports)
-register.filter("quota", describe.quota)
-register.filter("exact_size", units.exact_size)
-register.filter("gain", describe.gain)
-register.filter("on_cpu", describe.on_cpu)
-register.filter("rows_lost", describe.rows_lost)
-register.filter("where", describe.where)
-register.filter("starts", describe.starts)
-register.filter("finishes", describe.finishes)
+for function in (
+    *(describe.commit, describe.counts, describe.exports, describe.finishes, describe.gain, describe.number),
+    *(describe.on_cpu, describe.quota, describe.rows_lost, describe.starts, describe.where),
+    *(sweeps.as_text, sweeps.label, units.exact_size),
+):
+    register.filter(function.__name__, function)
 
 
 @register.filter
@@ -52,6 +44,7 @@ def measure(value: float | Literal[""] | None, unit: str) -> str:
 
 @register.filter
 def asked(stored: dict[str, Any]) -> str:
+    """Describe a stored resource request in words."""
     try:
         request = to_scheduler.read_request(stored)
     except (KeyError, TypeError):
@@ -75,18 +68,8 @@ def asked(stored: dict[str, Any]) -> str:
 
 
 @register.filter
-def adapter_files(spec: dict[str, Any]) -> list[tuple[str, str]]:
-    """List a fine-tune's data sets and template under their labels, with uploads by name."""
-    labels = {"dataset": "Data", "eval_dataset": "Validates on", "chat_template": "Chat template"}
-    settings, names = spec.get("adapter", {}), spec.get("file_names", {})
-    return [
-        (label, describe.setting(settings[key], names)) for key, label in labels.items() if key in settings
-    ]
-
-
-@register.filter
 def segments(card: CardView) -> list[dict[str, Any]]:
-    """A card's memory from left to right. The parts add up to its total."""
+    """Split a card's memory into the parts of its bar, from left to right. They add up to its total."""
     total_mb = card.gpu.vram_total_mb
     if not total_mb:
         return []
@@ -105,7 +88,6 @@ def segments(card: CardView) -> list[dict[str, Any]]:
         size_mb = max(0, min(wanted_mb, left_mb))
         left_mb -= size_mb
         if size_mb:
-            found.append(
-                {"kind": kind, "label": label, "mb": size_mb, "percent": round(100 * size_mb / total_mb, 2)}
-            )
+            percent = round(100 * size_mb / total_mb, 2)
+            found.append({"kind": kind, "label": label, "mb": size_mb, "percent": percent})
     return found

@@ -1,3 +1,5 @@
+"""The page for a user's own password, tokens, secrets and notifications."""
+
 from django.contrib import messages
 from django.contrib.auth import update_session_auth_hash
 from django.contrib.auth.forms import PasswordChangeForm, SetPasswordForm

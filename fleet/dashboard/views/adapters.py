@@ -1,19 +1,19 @@
+"""The pages that list, show, compare and act on adapters."""
+
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
-from pydantic import ValidationError
 
 from fleet.accounts.auth import person
 from fleet.adapters import actions, registry
 from fleet.api import adapters as adapters_api
-from fleet.dashboard.views.filters import Window, is_id
+from fleet.dashboard.views.filters import Window, errors_as_messages, is_id
 from fleet.dashboard.views.live import render_live
 from fleet.dashboard.views.sweeps import CURVES
 from fleet.jobs.models import Job
 from fleet.serializers import job_serializer
 from gpufleet import describe
-from gpufleet.errors import InvalidInput, UserError
 
 PAGE_SIZE = 50
 TRIES_SHOWN = 5
@@ -38,21 +38,15 @@ def adapter(request: HttpRequest, adapter_id: int) -> HttpResponse:
     if context["own"]:
         children = Job.objects.select_related("owner", "project").filter(parents=row.job).order_by("-pk")[:50]
         tries = [job for job in children if actions.is_a_try(job) and job.is_open_to(user)][:TRIES_SHOWN]
-        context |= {
-            "tries": list(
-                zip(job_serializer.show_all(tries, user), map(actions.answers_of, tries), strict=True)
-            ),
-            "card": registry.card_of(row),
-        }
+        answered = zip(job_serializer.show_all(tries, user), map(actions.answers_of, tries), strict=True)
+        context |= {"tries": list(answered), "card": registry.card_of(row)}
     return render_live(request, "adapter", context, parts=("tries",))
 
 
 def compare(request: HttpRequest) -> HttpResponse:
     ids = [word for word in request.GET.getlist("id")[:CURVES] if is_id(word)]
-    found = [
-        adapters_api.show_adapter(row, person(request))
-        for row in adapters_api.adapters().filter(pk__in=ids).order_by("pk")
-    ]
+    rows = adapters_api.adapters().filter(pk__in=ids).order_by("pk")
+    found = [adapters_api.show_adapter(row, person(request)) for row in rows]
     if len(found) < 2:
         messages.error(request, "Tick two or more adapters to compare.")
         return redirect("adapters")
@@ -69,34 +63,25 @@ def compare(request: HttpRequest) -> HttpResponse:
 
 
 def _shortened(name: str) -> str:
-    """Keep both ends of a long name, as a sweep's adapters differ only in the last words."""
+    """Cut the middle out of a long name, as a sweep's adapters differ only in the last words."""
     return name if len(name) <= 44 else f"{name[:15]}…{name[-28:]}"
 
 
 @require_POST
 def act(request: HttpRequest, adapter_id: int) -> HttpResponse:
+    """Tag, try, merge or continue an adapter, as the form's `action` says."""
     row, form = adapters_api.own_adapter(request, adapter_id), request.POST
-    try:
+    with errors_as_messages(request):
         match form.get("action"):
             case "tag":
-                adapters_api.set_tags(
-                    request,
-                    adapter_id,
-                    adapters_api.Tags(tags=form.get("tags", "").replace(",", " ").split()),
-                )
+                tags = form.get("tags", "").replace(",", " ").split()
+                adapters_api.set_tags(request, adapter_id, adapters_api.Tags(tags=tags))
             case "try":
-                adapters_api.try_adapter(
-                    request,
-                    adapter_id,
-                    adapters_api.Prompt(prompt=form.get("prompt", "").replace("\r\n", "\n")),
-                )
+                prompt = form.get("prompt", "").replace("\r\n", "\n")
+                adapters_api.try_adapter(request, adapter_id, adapters_api.Prompt(prompt=prompt))
             case "merge":
                 return redirect(actions.submit(row, actions.merging(row), person(request)))
             case "continue":
                 changes = {name: form[name] for name in ("steps", "lr") if form.get(name)}
                 return redirect(actions.submit(row, actions.continuing(row, changes), person(request)))
-    except ValidationError as error:
-        messages.error(request, str(InvalidInput.from_pydantic(error.errors())))
-    except UserError as error:
-        messages.error(request, str(error))
     return redirect(row)

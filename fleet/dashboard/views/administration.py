@@ -3,7 +3,7 @@
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleet.accounts import users as persons
+from fleet.accounts import users
 from fleet.accounts.auth import admin, person
 from fleet.accounts.models import User
 from fleet.api import datasets as datasets_api
@@ -45,7 +45,7 @@ def datasets(request: HttpRequest) -> HttpResponse:
 def people(request: HttpRequest) -> HttpResponse:
     admin(request)
     page = Window.of(request, "people", User.objects.order_by("-is_active", "username"), 100)
-    context = {"pages": page, "people": list(map(persons.show, page.rows)), "roles": list(Role)}
+    context = {"pages": page, "people": list(map(users.show, page.rows)), "roles": list(Role)}
     return render_live(request, "people", context)
 
 

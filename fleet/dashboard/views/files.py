@@ -27,7 +27,7 @@ class Entry:
 
 
 def entries_in(files: QuerySet[Artifact], folder: str) -> list[Entry]:
-    """Folders first. `folder` is empty, or ends in a slash."""
+    """List a folder's entries, folders first. `folder` is empty, or ends in a slash."""
     found: dict[str, Entry] = {}
     for path, size_bytes in files.filter(path__startswith=folder).values_list("path", "size_bytes"):
         if path.startswith(folder):  # SQLite's match ignores case.
@@ -59,6 +59,7 @@ def browse(request: HttpRequest, job_id: int) -> HttpResponse:
 
 
 def _preview(file: Artifact) -> dict[str, object]:
+    """Return the template's context for an image or a text file, and nothing for other files."""
     with blob_path(file.sha256).open("rb") as source:
         head = source.read(PREVIEW_BYTES)
     if head.startswith(_IMAGES):

@@ -1,5 +1,7 @@
-"""Reading a list's filters from the address, and cutting it into pages."""
+"""Reading a page's filters and forms, and cutting its lists into pages."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,7 +10,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from pydantic import BaseModel, ValidationError
 
-from gpufleet.errors import InvalidInput
+from gpufleet.errors import InvalidInput, UserError
 
 F = TypeVar("F", bound=BaseModel)
 
@@ -17,8 +19,19 @@ def is_id(word: str) -> bool:
     return word.isascii() and word.isdigit() and len(word) < 18
 
 
+@contextmanager
+def errors_as_messages(request: HttpRequest) -> Iterator[None]:
+    """Catch a user's error, and show it on the next page."""
+    try:
+        yield
+    except ValidationError as error:
+        messages.error(request, str(InvalidInput.from_pydantic(error.errors())))
+    except UserError as error:
+        messages.error(request, str(error))
+
+
 def filters_of(request: HttpRequest, model: type[F], **fixed: Any) -> F:
-    """If they make no sense, the page says why, and shows everything."""
+    """Parse the query string into `model`. If it is invalid, show why, and apply only `fixed`."""
     given = {name: value for name, value in request.GET.items() if value and name in model.model_fields}
     try:
         return model.model_validate(given | fixed)
@@ -30,7 +43,7 @@ def filters_of(request: HttpRequest, model: type[F], **fixed: Any) -> F:
 
 @dataclass(frozen=True)
 class Window:
-    """One page of a list. Nothing counts the whole, which could take a read of every row."""
+    """One page of a list. The total is not counted, since that could read every row."""
 
     rows: list[Any]
     first: int
@@ -39,6 +52,7 @@ class Window:
 
     @classmethod
     def of(cls, request: HttpRequest, name: str, rows: QuerySet[Any, Any] | list[Any], size: int) -> "Window":
+        """Return the page whose number is in the query parameter `name`."""
         word = request.GET.get(name, "")
         number = max(1, min(int(word), 10**6)) if is_id(word) else 1
         found = list(rows[(number - 1) * size : number * size + 1])

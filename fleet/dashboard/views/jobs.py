@@ -1,16 +1,21 @@
+"""The pages for the queue, one job, and a job's training examples."""
+
 from typing import Any
 
 from django.db.models import F
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
 
 from fleet.accounts.auth import person
 from fleet.accounts.models import User
+from fleet.adapters.examples import preview_of, why_none
 from fleet.api import lookup
 from fleet.api.jobs import JobFilter
 from fleet.dashboard.views.files import entries_in
 from fleet.dashboard.views.filters import Window, filters_of
 from fleet.dashboard.views.live import render_live
 from fleet.dashboard.views.ranks import timelines
+from fleet.jobs.kind import kind_named
 from fleet.jobs.models import Job, Project
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.jobs.storage import log_files
@@ -36,18 +41,12 @@ def queue(request: HttpRequest) -> HttpResponse:
         name: Window.of(request, name, rows.values_list("pk", flat=True), PAGE_SIZE)
         for name, rows in groups.items()
     }
-    shown = {
-        job.id: job
-        for job in job_serializer.show_rows([pk for page in pages.values() for pk in page.rows], user)
-    }
+    ids = [pk for page in pages.values() for pk in page.rows]
+    shown = {job.id: job for job in job_serializer.show_rows(ids, user)}
+    counts = {name: groups[name].count() for name in ("running", "queued") if pages[name].rows}
     context = {
         "sections": [
-            {
-                "name": name,
-                "page": page,
-                "jobs": [shown[pk] for pk in page.rows],
-                "count": name != "ended" and groups[name].count(),
-            }
+            {"name": name, "page": page, "jobs": [shown[pk] for pk in page.rows], "count": counts.get(name)}
             for name, page in pages.items()
             if page.rows
         ],
@@ -71,14 +70,13 @@ def job(request: HttpRequest, job_id: int) -> HttpResponse:
         "acts": row.is_owned_by(user),
     }
     if shown.attempts and (parallel := shown.attempts[-1].parallel) and (attempt := row.latest):
-        context |= {
-            "parallel": parallel,
-            "ranks": timelines(parallel, attempt.metrics["moments"])[:RANKS_SHOWN],
-        }
+        ranks = timelines(parallel, attempt.metrics["moments"])
+        context |= {"parallel": parallel, "ranks": ranks[:RANKS_SHOWN]}
     if row.is_open_to(user):
         files = entries_in(lookup.files_of(row, None), "")
         context |= {
             "own": True,
+            "input_files": kind_named(row.kind).files_shown(row),
             "events": list(row.events.order_by("-pk")[:100])[::-1],
             "files": files[:FILES_SHOWN],
             "more_files": len(files[FILES_SHOWN:]),
@@ -92,8 +90,14 @@ def job(request: HttpRequest, job_id: int) -> HttpResponse:
     return render_live(request, "job", context, parts=("head", "side", "panel"))
 
 
+def examples(request: HttpRequest, job_id: int) -> HttpResponse:
+    job = lookup.open_job(request, job_id)
+    context = {"page": "job", "job": job, "data": preview_of(job), "why_none": why_none(job)}
+    return render(request, "dashboard/examples.html", context)
+
+
 def _last_lines(job: Job) -> list[str]:
-    """Of the part that failed first, or of its set-up if it got no further."""
+    """Return the end of the log of the launch that failed first, or of its set-up log."""
     launches = list(job.latest.launches.all()) if job.latest else []
     launch = next((one for one in launches if not one.stop_reason and one.reason != Reason.COMPLETED), None)
     if (launch := launch or next(iter(launches), None)) is None:

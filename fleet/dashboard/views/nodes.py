@@ -1,24 +1,24 @@
+"""The pages that show, operate and add nodes."""
+
 import shlex
 from typing import Any
 
-from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
-from pydantic import ValidationError
 
 from fleet.accounts.auth import admin, person
 from fleet.api.nodes import CardChoice, Cordon, Drain, node_named
 from fleet.cluster import alerts
 from fleet.cluster.node_cache import load_node
+from fleet.dashboard.views.filters import errors_as_messages
 from fleet.dashboard.views.live import render_live
 from fleet.inventory import enrolment, history
 from fleet.inventory.models import Node
 from fleet.lifecycle import node_actions
 from fleet.serializers import job_serializer
 from gpufleet.connection import is_loopback
-from gpufleet.errors import InvalidInput, UserError
 
 SPANS_S = {"15 min": 900, "3 h": 3 * 3600, "24 h": 86400, "7 d": 7 * 86400, "90 d": 90 * 86400}
 _PLAIN_OPERATIONS = {
@@ -33,14 +33,12 @@ def node(request: HttpRequest, name: str) -> HttpResponse:
     row = node_named(name)
     view = load_node(row)
     latest = row.launches.of_jobs().order_by("-placed_at").values_list("attempts__job", flat=True)[:15]
-    part = request.GET.get("part")
+    job_ids = [] if request.GET.get("part") == "live" else sorted(set(latest), reverse=True)
     context = {
         "view": view,
         "node": row,
         "concerns": alerts.concerns([view]),
-        "jobs": job_serializer.show_rows(sorted(set(latest), reverse=True), person(request))
-        if part != "live"
-        else [],
+        "jobs": job_serializer.show_rows(job_ids, person(request)),
         "events": row.events.order_by("-pk")[:15],
         "spans": SPANS_S,
         "has_lost_cards": any(card.gpu.missing for card in view.cards),
@@ -49,7 +47,7 @@ def node(request: HttpRequest, name: str) -> HttpResponse:
 
 
 def node_history(request: HttpRequest, name: str) -> HttpResponse:
-    """Past samples over `span` seconds, if that is given, and the latest reading."""
+    """Return the latest reading as JSON, with the samples of the last `?span=` seconds if given."""
     view = load_node(node_named(name))
     answer: dict[str, Any] = {
         "cards": [
@@ -67,9 +65,10 @@ def node_history(request: HttpRequest, name: str) -> HttpResponse:
 
 @require_POST
 def operate(request: HttpRequest, name: str) -> HttpResponse:
+    """Cordon, drain or otherwise change a node, as the form's `action` says."""
     user, row, form = admin(request), node_named(name), request.POST
     card, reason = {"gpu": form.get("gpu") or None}, {"reason": form.get("reason", "")}
-    try:
+    with errors_as_messages(request):
         match form.get("action", ""):
             case "cordon":
                 cordon = Cordon.model_validate(card | reason)
@@ -81,15 +80,12 @@ def operate(request: HttpRequest, name: str) -> HttpResponse:
                 node_actions.drain(row, user, drain.reason, drain.deadline)
             case action if action in _PLAIN_OPERATIONS:
                 _PLAIN_OPERATIONS[action](row, user)
-    except ValidationError as error:
-        messages.error(request, str(InvalidInput.from_pydantic(error.errors())))
-    except UserError as error:
-        messages.error(request, str(error))
     return redirect(row)
 
 
 @never_cache
 def add_node(request: HttpRequest) -> HttpResponse:
+    """Show how to add a node. A POST issues a join token, and shows the command that uses it."""
     user = admin(request)
     waiting = Node.objects.filter(credential_digest="", retired_at=None)
     context: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""A data-parallel attempt's ranks against time."""
+"""The chart of how each rank of a data-parallel attempt spent its time."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,7 +9,7 @@ from gpufleet import schemas
 
 @dataclass(frozen=True)
 class Slice:
-    """A stretch of one rank's time, in percent of the whole run and of the stretch."""
+    """An interval of one rank. Its position is in percent of the run; its activities, of the interval."""
 
     left: float
     width: float
@@ -18,6 +18,7 @@ class Slice:
 
 
 def timelines(parallel: schemas.Parallel, moments: list[Any]) -> list[tuple[schemas.Rank, list[Slice]]]:
+    """Return each rank's slices. `moments` holds times, each with the ranks' totals until then."""
     now = {str(one.rank): [one.compute_s, one.average_s, one.idle_s] for one in parallel.ranks}
     every: list[Any] = [[0, {}], *moments, [parallel.elapsed_s, now]]
     spans = list(pairwise(every))
@@ -29,12 +30,8 @@ def timelines(parallel: schemas.Parallel, moments: list[Any]) -> list[tuple[sche
             times = zip(after.get(str(rank.rank), ()), before.get(str(rank.rank), (0, 0, 0)), strict=False)
             spent = [max(0, late - early) for late, early in times]
             if sum(spent) > 0.02 and to_s > from_s:
-                shares = (
-                    from_s / whole_s,
-                    (to_s - from_s) / whole_s,
-                    spent[0] / sum(spent),
-                    spent[1] / sum(spent),
-                )
+                extent = (from_s / whole_s, (to_s - from_s) / whole_s)
+                shares = (*extent, spent[0] / sum(spent), spent[1] / sum(spent))
                 slices.append(Slice(*(round(100 * share, 1) for share in shares)))
         found.append((rank, slices))
     return found

@@ -1,3 +1,5 @@
+"""The usage report's page."""
+
 from datetime import timedelta
 from typing import Any
 
@@ -35,6 +37,7 @@ def reports(request: HttpRequest) -> HttpResponse:
 
 
 def _part(simulated: bool, days: schemas.Usage, *groups: schemas.Usage) -> dict[str, Any]:
+    """Return the totals, chart and tables for either the real cards or the simulated ones."""
     rows = [row for row in days.rows if row.simulated == simulated]
     jobs, known = sum(row.jobs for row in rows), [row for row in rows if row.used_gpu_hours is not None]
     bars = _bars(rows, days)
@@ -61,7 +64,7 @@ def _part(simulated: bool, days: schemas.Usage, *groups: schemas.Usage) -> dict[
 
 
 def _bars(rows: list[schemas.UsageRow], days: schemas.Usage) -> list[dict[str, Any]]:
-    """One for each day, or for each few days of a long period."""
+    """Return a bar for each day, or for every few days of a long period."""
     length = (days.until - days.since).days + 1
     step = -(-length // MOST_BARS)
     bars: list[dict[str, Any]] = [

@@ -1,3 +1,5 @@
+"""The pages for sweeps, and the data for charts of several jobs' metrics."""
+
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
 from fleet.accounts.auth import person
@@ -49,7 +51,7 @@ def sweeps(request: HttpRequest) -> HttpResponse:
 
 
 def curves(request: HttpRequest) -> HttpResponse:
-    """For each metric, each of the jobs' steps and values, thinned to what a chart can show."""
+    """Return steps and values as JSON, by metric and job, downsampled to what a chart can show."""
     ids = [int(word) for word in request.GET.get("jobs", "").split(",")[:CURVES] if is_id(word)]
     jobs = Job.objects.filter(pk__in=ids).prefetch_related("attempts__launches").order_by("pk")
     found = [job for job in jobs if job.is_open_to(person(request))]

@@ -1,4 +1,4 @@
-"""Cards against time: what ran, what runs, and what the forecast puts next."""
+"""The timeline page: past, running and forecast jobs on each card."""
 
 import time
 from collections import defaultdict
@@ -18,7 +18,6 @@ from fleet.cluster.node_cache import load_fleet
 from fleet.dashboard.views.fleet import NODES_SHOWN, node_window
 from fleet.dashboard.views.live import render_live
 from fleet.jobs.models import Attempt, Job
-from fleet.jobs.models.projects import Owned
 from gpufleet.states import JobState
 
 SPANS_S = {"10 min": 600, "1 h": 3600, "6 h": 6 * 3600, "24 h": 86400, "7 d": 7 * 86400}
@@ -39,15 +38,15 @@ class Bar:
     width: float = 0
     lane: int = 0
 
-    def html(self, name: str, owner: str) -> str:
-        """A template would take longer over a thousand of these than all else on the page."""
-        endless = self.end_s is None
+    def html(self, job: Job, viewer: User) -> str:
+        """Render the bar. A template would be too slow for a thousand of them."""
+        name, endless = job.name_for(viewer), self.end_s is None
         return format_html(
             '<a class="span {}" href="/jobs/{}" style="{}" title="{}">{}</a>',
             self.kind + " endless" * endless,
             self.job_id,
             f"left: {self.left:.2f}%; width: {self.width:.2f}%; --lane: {self.lane}",
-            f"#{self.job_id} {name}, {owner}: {self.kind}" + ", its end is unknown" * endless,
+            f"#{self.job_id} {name}, {job.owner}: {self.kind}" + ", its end is unknown" * endless,
             "✕ " * (self.kind == JobState.FAILED) + f"#{self.job_id} {name}",
         )
 
@@ -65,14 +64,17 @@ def timeline(request: HttpRequest) -> HttpResponse:
         bar.width = min(100, 100 * ((bar.end_s or float("inf")) - from_s) / span_s) - bar.left
         if place[0] in shown and bar.left < 100 and bar.width >= 0:
             bars[place].append(bar)
-    rows, names = [], _names({bar.job_id for found in bars.values() for bar in found}, person(request))
+    named = Job.objects.select_related("owner").only("name", "is_named", "project", "owner__username")
+    jobs = named.in_bulk({bar.job_id for found in bars.values() for bar in found})
+    rows, viewer = [], person(request)
     for view in nodes.rows:
         name = view.node.name
         cards = [(card.gpu, bars[name, card.gpu.index]) for card in view.cards]
         for gpu, found in cards + ([(None, bars[name, None])] if bars[name, None] or not cards else []):
             lanes = _assign_lanes(found)
-            drawn = SafeString("".join(bar.html(*names[bar.job_id]) for bar in found))
+            drawn = SafeString("".join(bar.html(jobs[bar.job_id], viewer) for bar in found))
             rows.append({"node": name, "gpu": gpu, "bars": drawn, "lanes": lanes})
+    unplaced = Q(forecast__places=[]) | Q(forecast={})
     context = {
         "rows": rows,
         "nodes": nodes,
@@ -83,60 +85,48 @@ def timeline(request: HttpRequest) -> HttpResponse:
         "ticks": [
             (100 * n / TICKS, datetime.fromtimestamp(from_s + span_s * n / TICKS, UTC)) for n in range(TICKS)
         ],
-        "unknown": Job.objects.filter(state=JobState.QUEUED)
-        .filter(Q(forecast__places=[]) | Q(forecast={}))
-        .count(),
+        "unknown": Job.objects.filter(unplaced, state=JobState.QUEUED).count(),
     }
     return render_live(request, "timeline", context)
 
 
 def _span_that_fits(now_s: float) -> int:
+    """Return the shortest span that is three times as long as the median running job."""
     running = Job.objects.filter(state=JobState.RUNNING).values_list("forecast", "started_at")[:MAX_JOBS]
     lengths = sorted((f.get("finish_p50") or now_s) - (at.timestamp() if at else now_s) for f, at in running)
     typical_s = lengths[len(lengths) // 2] if lengths else 0
     return next((span_s for span_s in SPANS_S.values() if span_s >= 3 * typical_s), max(SPANS_S.values()))
 
 
-def _names(ids: set[int], viewer: User) -> dict[int, tuple[str, str]]:
-    rows = Job.objects.filter(pk__in=ids).values_list(
-        "pk", "name", "is_named", "owner", "project", "owner__username"
-    )
-    return {
-        pk: (name if is_named or Owned.opens(viewer, owner_id, project_id) else f"job of {owner}", owner)
-        for pk, name, is_named, owner_id, project_id, owner in rows
-    }
-
-
 def _placed(nodes: list[int], from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
+    """Yield a bar for each card of each running or recently ended attempt on these nodes."""
     there = Attempt.objects.filter(launches__node__in=nodes)
     ended = there.filter(ended_at__gt=datetime.fromtimestamp(from_s, UTC)).order_by("-ended_at")
     running = there.filter(state=JobState.RUNNING).order_by()
     ids = [pk for rows in (running, ended) for pk in rows.values_list("pk", flat=True)[:MAX_JOBS]]
     card = Coalesce("launches__reservations__gpu__index", "launches__base_launch__reservations__gpu__index")
     columns = ("launches__node__name", "job", "state", "placed_at", "ended_at", "job__forecast__finish_p50")
-    for node, job_id, state, placed_at, ended_at, expected_s, index in Attempt.objects.filter(
-        pk__in=ids
-    ).values_list(*columns, card):
+    rows = Attempt.objects.filter(pk__in=ids).values_list(*columns, card)
+    for node, job_id, state, placed_at, ended_at, expected_s, index in rows:
         end_s = ended_at.timestamp() if ended_at else expected_s and max(expected_s, now_s)
         yield (node, index), Bar(job_id, state, placed_at.timestamp(), end_s)
 
 
 def _forecast(now_s: float) -> Iterator[tuple[_Place, Bar]]:
+    """Yield a bar for each card that a queued job is forecast to get."""
     queued = Job.objects.filter(state=JobState.QUEUED).order_by("forecast__start_p50")
     for pk, forecast in queued.values_list("pk", "forecast")[:MAX_JOBS]:
         for node, indices in forecast["places"] if forecast.get("start_p50") else []:
             for index in indices or [None]:
-                yield (
-                    (node, index),
-                    Bar(pk, "forecast", max(now_s, forecast["start_p50"]), forecast["finish_p50"]),
-                )
+                start_s = max(now_s, forecast["start_p50"])
+                yield (node, index), Bar(pk, "forecast", start_s, forecast["finish_p50"])
 
 
 def _assign_lanes(bars: list[Bar]) -> int:
-    """Jobs that share a card at the same time go one under the other. Returns the number of lanes."""
+    """Put bars that overlap into separate lanes, and return the number of lanes."""
     ends: list[float] = []
     for bar in sorted(bars, key=lambda bar: bar.left):
-        # Forecasts are stored to within 5%, so back-to-back jobs may overlap by a hair.
+        # Forecasts are stored to within 5%, so back-to-back jobs may overlap slightly.
         slack = 0.05 * max(0, bar.left - 100 * PAST_SHARE) + 0.2
         bar.lane = next((lane for lane, end in enumerate(ends) if end <= bar.left + slack), len(ends))
         ends[bar.lane : bar.lane + 1] = [bar.left + bar.width]

@@ -23,7 +23,7 @@ _COLUMNS = (
 
 
 def cards_of(node: Node) -> list[tuple[Gpu, Gpu]]:
-    """Each card to describe, with the row that holds its settings: the declared ones, or else those found."""
+    """Return the declared cards, or else the found ones, each with the row that holds its settings."""
     rows = [gpu for gpu in node.gpus.all() if not gpu.removed] if node.pk else []
     declared, found = [gpu for gpu in rows if not gpu.found], [gpu for gpu in rows if gpu.found]
     stand_ins = {card.pk: gpu for card, gpu in pair_up(declared, found)}

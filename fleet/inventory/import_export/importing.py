@@ -1,4 +1,4 @@
-"""Bringing the inventory in line with a file, all or nothing."""
+"""Updating the inventory from a file, all or nothing."""
 
 from django.db import transaction
 
@@ -23,7 +23,7 @@ _FIELDS = {
 
 
 def import_nodes(raw: bytes, by: User, dry_run: bool = False) -> schemas.ImportResult:
-    """Nodes that the file doesn't name are left alone. A dry run does the same work, and rolls it back."""
+    """Add or update the nodes that the file names. A dry run does the same work, and rolls it back."""
     inventory = read_inventory(raw)
     result = schemas.ImportResult(
         applied=not dry_run, created=[], updated={}, unchanged=[], notes=inventory.notes
@@ -68,6 +68,7 @@ def _check_uuids(inventory: Inventory, nodes: dict[str, Node]) -> None:
 
 
 def _apply(node: Node, entry: NodeEntry, by: User) -> list[str]:
+    """Update the node from its entry, and return the changes in words."""
     before, is_new = entry_of(node), node.pk is None
     changes = ["back from retirement"] if node.retired_at else []
     for key in (key for key in _FIELDS if key in entry.model_fields_set):
@@ -95,17 +96,14 @@ def _declared(node: Node) -> list[Gpu]:
 
 
 def _merged(card: CardEntry, before: list[CardEntry]) -> CardEntry:
-    """What an admin set on a card stays, unless the file says otherwise."""
-    kept = {
-        key: getattr(old, key)
-        for old in before
-        for key in ("usable_share", "speed")
-        if getattr(card, key) is None
-    }
+    """Fill in the card's share and speed from its earlier entry, where the file gives none."""
+    unset = [key for key in ("usable_share", "speed") if getattr(card, key) is None]
+    kept = {key: getattr(old, key) for old in before for key in unset}
     return CardEntry(**{**card.model_dump(), **kept})
 
 
 def _declare(node: Node, cards: list[CardEntry]) -> None:
+    """Replace the node's declared cards, and copy their settings to the matching found cards."""
     cordons = {gpu.index: gpu.cordon_reason for gpu in _declared(node)}
     Gpu.objects.filter(node=node, found=False).delete()
     Gpu.objects.bulk_create(
@@ -124,10 +122,8 @@ def _declare(node: Node, cards: list[CardEntry]) -> None:
     )
     if node.cards_found and cards:
         for card, found in cards_of(Node.objects.get(pk=node.pk)):
-            found.usable_share, found.speed = (
-                card.usable_share or found.usable_share,
-                card.speed or found.speed,
-            )
+            found.usable_share = card.usable_share or found.usable_share
+            found.speed = card.speed or found.speed
             found.save(update_fields=["usable_share", "speed"])
 
 

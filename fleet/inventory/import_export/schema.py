@@ -11,7 +11,7 @@ from gpufleet.units import MAX_SIZE_MB, parse_size
 
 
 def _mebibytes(value: object) -> object:
-    """A count of MiB, perhaps with its thousands grouped, or a size with a unit."""
+    """Parse a count of MiB, perhaps with its thousands grouped, or a size with a unit."""
     if not isinstance(value, str):
         return value
     text = value.strip()
@@ -24,17 +24,16 @@ def _mebibytes(value: object) -> object:
 
 
 def _decimal(value: object) -> object:
+    """Parse a percentage, or a number with a decimal comma."""
     if isinstance(value, str) and re.fullmatch(r"[0-9.,]+\s*%", value):
         return float(value.rstrip("% ").replace(",", ".")) / 100
-    return (
-        value.replace(",", ".")
-        if isinstance(value, str) and re.fullmatch("[0-9]+,[0-9]{1,2}", value)
-        else value
-    )
+    if isinstance(value, str) and re.fullmatch("[0-9]+,[0-9]{1,2}", value):
+        return value.replace(",", ".")
+    return value
 
 
 def parse_labels(value: object) -> object:
-    """`room=lab2;owner=ann` as a mapping. Commas, bars and line breaks separate too."""
+    """Parse `room=lab2;owner=ann` into a mapping. Commas, bars and line breaks separate too."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = ";".join(value)
     if not isinstance(value, str):

@@ -1,0 +1,152 @@
+"""The tabs of the submit form: how each turns the text of its fields into a job, and back."""
+
+from typing import Any
+
+from fleet.adapters import sizing
+from fleet.inventory.import_export.schema import parse_labels
+from gpufleet import describe, textfiles
+from gpufleet.adapter_files import replace_names
+from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
+from gpufleet.errors import InvalidInput, UserError
+from gpufleet.jobfile import read_job, with_changes
+from gpufleet.spec import OF_A_HOLD, JobSpec, Resources
+
+
+class Tab:
+    """The command tab, and the base of the others. `given` holds the fields' values."""
+
+    label = "Command"
+    own_fields: tuple[str, ...] = ()
+    """The fields that the other tabs must ignore."""
+    errors_by_field = True
+    """Whether an error is shown beside its field, rather than above the form."""
+
+    def spec(self, given: dict[str, Any]) -> JobSpec:
+        return JobSpec.parse(_parse_fields(given))
+
+    def settings_of(self, spec: JobSpec) -> dict[str, Any]:
+        """Return a job's settings under the names of the form's fields, to clone it."""
+        job = spec.to_json()
+        return {**job, **job.get("resources", {})}
+
+    def for_this_fleet(self, spec: JobSpec, given: dict[str, Any]) -> JobSpec:
+        """Add the defaults that depend on the fleet's hardware."""
+        return spec
+
+    def cpu_notice(self, spec: JobSpec, given: dict[str, Any]) -> str:
+        """Explain why the job would get no card, for a preview that warns of it."""
+        return describe.on_cpu(spec.to_json())
+
+
+class HoldTab(Tab):
+    label = "Hold cards"
+
+    def spec(self, given: dict[str, Any]) -> JobSpec:
+        return super().spec(
+            {name: given[name] for name in given if name in (*OF_A_HOLD, *Resources.model_fields)}
+        )
+
+
+class FileTab(Tab):
+    label, own_fields, errors_by_field = "Job file", ("file",), False
+
+    def spec(self, given: dict[str, Any]) -> JobSpec:
+        """Read the job file. A folder that was picked replaces the file's own `code`."""
+        picked = {"code": given["code"], "git": given.get("git"), "workdir": None} if "code" in given else {}
+        try:
+            return read_job(given.get("file", "").removeprefix("\ufeff"), **picked)
+        except InvalidInput:
+            raise
+        except UserError as error:
+            raise InvalidInput(("", f"In the job file, {error}")) from None
+
+
+class AdapterTab(Tab):
+    label, own_fields = "Adapter", (*AdapterSpec.model_fields, "uploads", "early_stopping")
+
+    def spec(self, given: dict[str, Any]) -> JobSpec:
+        job = _parse_fields(given)
+        job.update(command=None, workdir=None, file_names={})
+        adapter = job["adapter"] = {name: job.pop(name) for name in AdapterSpec.model_fields if name in job}
+        if "dataset" in adapter:
+            lines = _lines(adapter["dataset"])
+            adapter["dataset"] = lines if len(lines) > 1 else lines[0]
+        if "epochs" in adapter and "steps" in adapter:
+            raise InvalidInput(("steps", "would override the epochs; clear one of the two"))
+        if "columns" in adapter:
+            adapter["columns"] = _columns(adapter["columns"])
+        uploads = job.pop("uploads", {})
+        for setting in FILE_SETTINGS:  # A field shows an upload's name, and the job needs its ref.
+            refs = uploads.get(setting, {})
+            replace_names(job, setting, refs)
+            job["file_names"] = {ref: name for name, ref in refs.items()} | job["file_names"]
+        if "gpu_types" in given and "gpus" not in given:
+            job["resources"].setdefault("vram", "auto")
+        return JobSpec.parse(job)
+
+    def settings_of(self, spec: JobSpec) -> dict[str, Any]:
+        job, uploads = super().settings_of(spec), {}
+        for setting in FILE_SETTINGS:
+            used = f"{job['adapter'].get(setting)} {job.get('sweep')}"
+            uploads[setting] = {name: ref for ref, name in spec.file_names.items() if ref in used}
+            replace_names(job, setting, spec.file_names)
+        # Without this, the form would give a card to a fine-tune that ran on the CPU.
+        no_card = {"gpus": 0} if spec.resources else {}
+        return {**no_card, **job, **job["adapter"], "uploads": uploads}
+
+    def for_this_fleet(self, spec: JobSpec, given: dict[str, Any]) -> JobSpec:
+        """Ask for a card if the card fields were left empty and some node could give one."""
+        if given["gpus"] or spec.resources is None or spec.resources.gpus:
+            return spec
+        with_card = JobSpec.parse(with_changes(spec.to_json(), {"resources.vram": "auto"}))
+        return with_card if sizing.could_have_a_card(with_card) else spec
+
+    def cpu_notice(self, spec: JobSpec, given: dict[str, Any]) -> str:
+        if given["gpus"]:
+            return "It trains on the CPU, as GPUs is 0. For a card, leave GPUs empty."
+        return "It trains on the CPU, as no node that it may run on has a card."
+
+
+TABS = {"command": Tab(), "adapter": AdapterTab(), "hold": HoldTab(), "file": FileTab()}
+
+
+def _parse_fields(given: dict[str, Any]) -> dict[str, Any]:
+    """Parse the fields that the tabs share, and nest those of `resources`."""
+    job = dict(given)
+    if "labels" in job:
+        try:
+            job["labels"] = parse_labels(job["labels"])
+        except ValueError as error:
+            raise InvalidInput(("labels", str(error))) from None
+    if "env" in job:
+        job["env"] = _variables(job["env"])
+    if "sweep" in job:
+        grid = _variables(job["sweep"], "sweep")
+        job["sweep"] = {name: [one.strip() for one in values.split(",")] for name, values in grid.items()}
+    if "after" in job:
+        job["after"] = job["after"].replace(",", " ").split()
+    if "command" in job:
+        job["command"] = job["command"].replace("\r\n", "\n")
+    job["resources"] = {name: job.pop(name) for name in Resources.model_fields if name in job} or None
+    return job
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def _variables(text: str, field: str = "env") -> dict[str, str]:
+    lines = _lines(text)
+    if bad := next((line for line in lines if "=" not in line), None):
+        raise InvalidInput((field, f"{bad!r:.60} has no =; write NAME=value"))
+    return {name.strip(): value for name, _, value in (line.partition("=") for line in lines)}
+
+
+def _columns(text: str) -> object:
+    """Read `question=q, answer=a`, or the `{question: q, answer: a}` of a job file."""
+    if not text.startswith("{") and all("=" in part for part in text.split(",")):
+        return {ours: theirs.strip() for ours, theirs in _variables(text.replace(",", "\n")).items()}
+    try:
+        return textfiles.load_document(text if text.startswith("{") else f"{{{text}}}")
+    except UserError:
+        raise InvalidInput(("columns", "can't be read; write question=my column, answer=my other")) from None
