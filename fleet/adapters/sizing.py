@@ -42,12 +42,8 @@ def request_and_question(job: Job, hardware: Hardware) -> tuple[scheduler.Reques
         for view, node in zip(hardware.fleet, hardware.nodes, strict=True)
         if view.node.credential_digest and request.labels.items() <= node.labels.items()
     ]
-    cards = [
-        card
-        for view, node in trainers
-        for card in view.cards
-        if request.node in (None, node.name) and scheduler.type_matches(card.gpu.type, request.gpu_types)
-    ]
+    allowed = (card for view, node in trainers if request.node in (None, node.name) for card in view.cards)
+    cards = [card for card in allowed if scheduler.type_matches(card.gpu.type, request.gpu_types)]
     if job.parsed.resources is None:
         nodes = [node for _, node in trainers]
         choices = [replace(request, gpus=int(bool(cards)), cpus=n) for n in CPUS["cuda" if cards else "cpu"]]

@@ -32,10 +32,7 @@ class _Count:
 
 _nodes = _Count(Node.objects.filter(retired_at=None).exclude(credential_digest=""), every_s=5)
 _jobs = _Count(Job.objects.filter(state__in=ACTIVE), every_s=30)
-
-
-def enrolled_nodes() -> int:
-    return _nodes.get()
+enrolled_nodes = _nodes.get
 
 
 def is_large() -> bool:

@@ -34,11 +34,8 @@ def _labels_of(view: NodeView) -> dict[str, str]:
     """Return a node's labels. One that has not reported yet is taken to have all the software."""
     facts = view.node.facts
     is_current = trainer_versions.reported_in(facts) == trainer_versions.CURRENT
-    has = {
-        TRAINER: facts.get("can_train", True),
-        CURRENT_TRAINER: is_current,
-        CONTAINERS: facts.get("containers", True),
-    }
+    trains, containers = facts.get("can_train", True), facts.get("containers", True)
+    has = {TRAINER: trains, CURRENT_TRAINER: is_current, CONTAINERS: containers}
     return {**_as_labels(filter(has.get, has), view.datasets), **view.node.labels}
 
 

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 from django.conf import settings
 from django.core.files.storage import default_storage
@@ -21,6 +20,7 @@ from gpufleet.errors import InvalidInput
 from gpufleet.files import sync_folder
 from gpufleet.units import MIB, show_bytes
 
+_DELETION_LOCK = "deletion.lock"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 BINARY = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 
@@ -75,7 +75,7 @@ def received(blocks: Iterable[bytes]) -> Iterator[tuple[Path, str, int]]:
 @contextmanager
 def nothing_deleted() -> Iterator[None]:
     """Keep every stored file for now: a backup is reading them, or a new row is about to name one."""
-    with _deletion_lock() as lock:
+    with open(settings.HOME / _DELETION_LOCK, "a+") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         yield
 
@@ -83,7 +83,7 @@ def nothing_deleted() -> Iterator[None]:
 @contextmanager
 def deleting() -> Iterator[bool]:
     """Yield whether stored files may be deleted now. If so, `nothing_deleted` waits until the end."""
-    with _deletion_lock() as lock:
+    with open(settings.HOME / _DELETION_LOCK, "a+") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -91,10 +91,6 @@ def deleting() -> Iterator[bool]:
         else:
             may_delete = True
         yield may_delete
-
-
-def _deletion_lock() -> IO[str]:
-    return open(settings.HOME / "deletion.lock", "a+")
 
 
 def keep(file: Path, sha256: str) -> None:

@@ -131,13 +131,9 @@ def _name_lost_cards(cards: list[wire.CardReading], known: dict[str, Gpu]) -> No
 def _listed(gpu: Gpu, card: wire.CardReading) -> dict[str, object]:
     """Return the fields of a card that the driver lists."""
     idle = bool(gpu.booked_ppm) and _is_idle(card)
-    fields: dict[str, object] = {
-        "index": card.index,
-        "missing": False,
-        "removed": False,
-        "idle_since": (gpu.idle_since or timezone.now()) if idle else None,
-        "type": card.type or gpu.type or "unknown",
-    }
+    fields: dict[str, object] = {"index": card.index, "missing": False, "removed": False}
+    fields["idle_since"] = (gpu.idle_since or timezone.now()) if idle else None
+    fields["type"] = card.type or gpu.type or "unknown"
     if card.type:
         fields |= {"unified": card.unified, "mig_parent": card.mig_parent, "simulated": card.simulated}
     if card.vram_total_mb:

@@ -54,8 +54,8 @@ def preempt(job_id: int, detail: str) -> None:
     """Stop a job, and all that share its base launch, whose room is free only once they have gone."""
     with exclusive():
         base_launches = Launch.objects.holding().filter(attempts__job=job_id).values("base_launch")
-        fellows = Attempt.objects.filter(launches__base_launch__in=base_launches, state=RUNNING)
-        for victim in {job_id, *fellows.values_list("job", flat=True)}:
+        sharers = Attempt.objects.filter(launches__base_launch__in=base_launches, state=RUNNING)
+        for victim in {job_id, *sharers.values_list("job", flat=True)}:
             stop(victim, Reason.PREEMPTED, detail)
 
 

@@ -16,6 +16,7 @@ from gpufleet import wire
 
 log = logging.getLogger(__name__)
 STALE_AFTER_S = 10
+_Outbox = queue.SimpleQueue[tuple[str, str, str, float]]
 
 
 def send(task: str, launch: Launch) -> None:
@@ -33,23 +34,19 @@ def _after_commit(task: str, argument: str, node_id: int) -> None:
 
 
 @cache
-def _outbox() -> queue.SimpleQueue[tuple[str, str, str, float]]:
-    outbox: queue.SimpleQueue[tuple[str, str, str, float]] = queue.SimpleQueue()
+def _outbox() -> _Outbox:
+    outbox: _Outbox = queue.SimpleQueue()
     threading.Thread(target=_publish, args=[outbox], name="publisher", daemon=True).start()
     return outbox
 
 
-def _publish(outbox: queue.SimpleQueue[tuple[str, str, str, float]]) -> None:
+def _publish(outbox: _Outbox) -> None:
     app = Celery("gpufleet", fixups=[], set_as_current=False)
+    timeouts = {"socket_timeout": 5, "socket_connect_timeout": 5}
     app.conf.update(
         broker_url=settings.REDIS_URL or "gpufleet://server",
         broker_transport=None if settings.REDIS_URL else f"{longpoll.__name__}:Transport",
-        broker_transport_options={
-            "socket_timeout": 5,
-            "socket_connect_timeout": 5,
-            "max_retries": 1,
-            "priority_steps": [0],
-        },
+        broker_transport_options={**timeouts, "max_retries": 1, "priority_steps": [0]},
     )
     failing = False
     while True:

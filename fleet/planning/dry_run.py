@@ -28,12 +28,12 @@ def of(job: Job) -> schemas.Preview:
     parents = sorted(set(after) - set(sql.column(Job, "pk", pk=after, state=JobState.SUCCEEDED)))
     estimate = snapshots.shared().history.remaining(work, now_s, simulated, runs_code=job.handler.runs_code)
     waiting: dict[str, Any] = {"held": to_scheduler.waits_for(parents), "after": tuple(parents)}
-    newcomer = replace(to_scheduler.job_of(job, work), id=MAX_ID, estimate=estimate, **waiting)
+    new_job = replace(to_scheduler.job_of(job, work), id=MAX_ID, estimate=estimate, **waiting)
     if len(snapshot.queued) < LONG_QUEUE:
-        answer = scheduler.preview(snapshot, newcomer, now_s)
+        answer = scheduler.preview(snapshot, new_job, now_s)
         explanation, eta = answer.explanation, schemas.Eta.model_validate(answer.eta, from_attributes=True)
     else:
-        explanation, eta = _roughly(job, newcomer, snapshot, now_s)
+        explanation, eta = _roughly(job, new_job, snapshot, now_s)
     notes, learns_memory = [], job.handler.runs_code and not job.handler.sizes_itself
     if learns_memory and (learned := resource_requests.learned_memory(job, work.request, snapshot.nodes)):
         sizes = {"vram": learned.vram_mb, "ram": learned.ram_mb}
@@ -44,10 +44,10 @@ def of(job: Job) -> schemas.Preview:
 
 
 def _roughly(
-    job: Job, newcomer: scheduler.Job, snapshot: scheduler.Snapshot, now_s: float
+    job: Job, new_job: scheduler.Job, snapshot: scheduler.Snapshot, now_s: float
 ) -> tuple[scheduler.Explanation, schemas.Eta]:
     """Take the start from the job that this one would follow, as simulating a long queue takes seconds."""
-    plan = scheduler.plan(replace(snapshot, queued=(*snapshot.queued, newcomer)), now_s, explain=[MAX_ID])
+    plan = scheduler.plan(replace(snapshot, queued=(*snapshot.queued, new_job)), now_s, explain=[MAX_ID])
     starts = [start.explanation for start in plan.starts if start.job_id == MAX_ID]
     explanation = starts[0] if starts else plan.waits[0].explanation
     eta = schemas.Eta(start_p50_s=0, start_p90_s=0, basis="start: now")
@@ -56,12 +56,12 @@ def _roughly(
         queued = by_start.filter(state=JobState.QUEUED, forecast__start_p50__gt=0)
         ahead = queued.filter(Q(priority__gt=job.priority) | Q(priority=job.priority, owner=job.owner))
         like = ahead.last() or queued.first()
-        if like is None or newcomer.held or scheduler.check_fit(newcomer.request, snapshot.nodes):
+        if like is None or new_job.held or scheduler.check_fit(new_job.request, snapshot.nodes):
             return explanation, schemas.Eta(basis="it is worked out once the job is in the queue")
         known = forecasts.eta_of(like, now_s, in_full=False)
         basis = f"start: roughly, with job {like.pk}"
         eta = schemas.Eta(start_p50_s=known.start_p50_s, start_p90_s=known.start_p90_s, basis=basis)
-    if (run := newcomer.estimate) and eta.start_p50_s is not None:
+    if (run := new_job.estimate) and eta.start_p50_s is not None:
         eta.finish_p50_s, eta.basis = eta.start_p50_s + run.p50_s, f"{eta.basis}; run time: {run.basis}"
         eta.finish_p90_s = None if eta.start_p90_s is None else eta.start_p90_s + run.p90_s
     return explanation, eta

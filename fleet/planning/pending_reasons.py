@@ -23,9 +23,13 @@ class _Stored(NamedTuple):
     explanation: scheduler.Explanation
 
 
+_Groups = Mapping[scheduler.JobId, Group]
+_ByJob = dict[scheduler.JobId, _Stored]
+
+
 class PendingReasons:
     def __init__(self) -> None:
-        self._stored: dict[scheduler.JobId, _Stored] = {}
+        self._stored: _ByJob = {}
         """Longest ago first."""
         self._explained_all_s = 0.0
 
@@ -42,9 +46,7 @@ class PendingReasons:
         self._stored = {pk: one for pk, one in self._stored.items() if pk in queued}
         return None
 
-    def store(
-        self, snapshot: scheduler.Snapshot, shared: Mapping[scheduler.JobId, Group], plan: scheduler.Plan
-    ) -> None:
+    def store(self, snapshot: scheduler.Snapshot, shared: _Groups, plan: scheduler.Plan) -> None:
         """Write the reasons that have changed, each once for all the jobs that share it."""
         changed = self._changed(snapshot, shared, plan) if plan.waits else {}
         if not changed:
@@ -68,16 +70,13 @@ class PendingReasons:
             self._stored.pop(pk, None)
             self._stored[pk] = one
 
-    def _changed(
-        self, snapshot: scheduler.Snapshot, shared: Mapping[scheduler.JobId, Group], plan: scheduler.Plan
-    ) -> dict[scheduler.JobId, _Stored]:
+    def _changed(self, snapshot: scheduler.Snapshot, shared: _Groups, plan: scheduler.Plan) -> _ByJob:
         queued_s = {job.id: job.queued_s for job in snapshot.queued}
         changed = {}
         for wait in plan.waits:
             pk = wait.job_id
-            one = _Stored(
-                queued_s[pk], tuple(shared[pk].members) if pk in shared else (pk,), wait.explanation
-            )
+            job_ids = tuple(shared[pk].members) if pk in shared else (pk,)
+            one = _Stored(queued_s[pk], job_ids, wait.explanation)
             if one != self._stored.get(pk):
                 changed[pk] = one
         if len(changed) > MOST_WRITES:

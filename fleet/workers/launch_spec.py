@@ -50,9 +50,8 @@ def order_for(launch: Launch) -> wire.Order:
 
 
 def may_fetch(launch: Launch, sha256: str) -> bool:
-    if sha256 in launch.job.parsed.uploads:
-        return True
-    return any(file.sha256 == sha256 for file in _files(launch, sha256=sha256))
+    is_upload = sha256 in launch.job.parsed.uploads
+    return is_upload or any(file.sha256 == sha256 for file in _files(launch, sha256=sha256))
 
 
 def _files(launch: Launch, **which: str) -> list[wire.File]:
@@ -75,12 +74,8 @@ def _share(reservation: Reservation, gpu: Gpu) -> wire.CardShare:
     needs_free_mb = reservation.vram_mb
     if reservation.whole and not gpu.unified:
         needs_free_mb = max(0, min(needs_free_mb, (gpu.vram_total_mb or 0) - DESKTOP_MB))
-    return wire.CardShare(
-        uuid=gpu.uuid,
-        vram_mb=reservation.vram_mb or None,
-        whole=reservation.whole,
-        needs_free_mb=needs_free_mb,
-    )
+    vram_mb, whole = reservation.vram_mb or None, reservation.whole
+    return wire.CardShare(uuid=gpu.uuid, vram_mb=vram_mb, whole=whole, needs_free_mb=needs_free_mb)
 
 
 def _address(node: Node) -> str:

@@ -32,13 +32,13 @@ def memory_mb(request: scheduler.Request) -> int:
     return (0 if request.exclusive else request.vram_mb or 0) if request.gpus else request.ram_mb
 
 
-def fits_beside(newcomer: Sharing, attached: Sequence[Sharing], room_mb: int) -> bool:
+def fits_beside(joining: Sharing, attached: Sequence[Sharing], room_mb: int) -> bool:
     """Tell whether one more job fits, by the bare estimates: it may use the base launch's margin."""
-    known = [member.memory for member in (newcomer, *attached) if member.memory and member.memory.total_mb]
+    known = [member.memory for member in (joining, *attached) if member.memory and member.memory.total_mb]
     if len(known) <= len(attached):
         return False
     shared_mb = max(memory.weights_mb + memory.runtime_mb + memory.activations_mb for memory in known)
-    return shared_mb + sum(member.state_mb(0) for member in (newcomer, *attached)) <= room_mb
+    return shared_mb + sum(member.state_mb(0) for member in (joining, *attached)) <= room_mb
 
 
 def gather(
