@@ -28,7 +28,7 @@ def _threads(count: int) -> Any:
 
 # Each class of request has a pool, so that no number of slow downloads makes a node look offline, and the
 # process still shows as alive while the database keeps the others waiting.
-FORWARDED: dict[str, App] = {"heartbeats": _threads(4), "overviews": _threads(2)}
+FORWARDED: dict[str, App] = {"heartbeats": _threads(4), "overviews": _threads(3)}
 _ROUTES = [
     (re.compile(pattern), limit_bodies(app))
     for pattern, app in {

@@ -47,7 +47,5 @@ def book(view: NodeView, launch: Launch, allocation: Allocation) -> None:
 
 def release(launch: Launch) -> None:
     """Free a launch's cards."""
-    if not (launch.base_key or launch.attempt.request["gpus"]):
-        return
     for gpu_id, ppm in sql.values(Reservation, "gpu", "ppm", launch=launch.pk):
         sql.update(Gpu, {"pk": gpu_id}, booked_ppm=sql.Plus(-ppm), idle_since=None)

@@ -51,7 +51,7 @@ def _expire_logs(before: datetime, when: str) -> None:
     for batch in _batches(old):
         with exclusive(), blobs.deleting() as may_delete:
             if not may_delete:
-                return
+                continue
             found = list(old.filter(pk__in=batch).values_list("pk", "attempts__job"))
             Launch.objects.filter(pk__in=[pk for pk, _ in found]).update(log_deleted=True)
             with_log = {job_id for pk, job_id in found if log_files.size_of(pk, "log")}

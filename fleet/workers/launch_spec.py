@@ -21,7 +21,9 @@ def order_for(launch: Launch) -> wire.Order:
     attempt = launch.attempt
     job, nodes = attempt.job, attempt.request["nodes"]
     parts = list(attempt.launches.select_related("node")) if nodes > 1 or launch.base_key else [launch]
-    held = sql.select(Reservation, "gpu", launch=launch.pk) if attempt.request["gpus"] else []
+    held = (
+        sql.select(Reservation, "gpu", launch=launch.pk) if attempt.request["gpus"] or attempt.cards else []
+    )
     stops_early = job.sweep and job.sweep.spec.get("early_stopping")
     return wire.Order(
         job_id=job.pk,

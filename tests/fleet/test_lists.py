@@ -9,7 +9,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from fleet.cluster import node_cache
+from fleet.cluster import intervals, node_cache
 from fleet.jobs.storage import log_files
 from gpufleet import wire
 from tests.fleet.standins import card
@@ -30,7 +30,8 @@ def test_a_search_finds_names_and_ids_and_gives_no_private_command_away(api, hos
     assert f'id="job-{unnamed}"' in ann.page("/jobs?q=hunter&state=running&owner=ann")
 
 
-def test_the_number_of_queries_does_not_grow_with_the_jobs(api, host):
+def test_the_number_of_queries_does_not_grow_with_the_jobs(api, host, monkeypatch):
+    monkeypatch.setattr(intervals._Count, "get", lambda count: 0)  # These count again when a timer says so.
     node = host(cards=[card(0), card(1)], cpus=64)
     paths = [
         "/",
