@@ -50,7 +50,7 @@ _reading = threading.Lock()
 
 
 def load_fleet(*, fresh: bool = False, **which: Any) -> list[NodeView]:
-    """By default, every node that is not retired; `which` is a condition as in `fleet.core.sql`.
+    """Read the nodes that meet `which`, a condition as in `fleet.core.sql`; by default all not retired.
 
     Unless `fresh`, readings may lag in a large fleet.
     The views are shared, and must not be changed. Under the lock they are the caller's own, to book on.
@@ -76,7 +76,7 @@ def load_node(node: Node) -> NodeView:
 
 
 def forget() -> None:
-    """For tests, which put one database in the place of another."""
+    """Empty the cache, for tests that put one database in the place of another."""
     _kept.clear()
     _used_s.clear()
 
@@ -112,15 +112,13 @@ def _read(nodes: list[Node], touched: Collection[int]) -> dict[int, _Kept]:
 
 
 def _read_holdings(nodes: list[Node], now_s: float) -> dict[int, _Holdings]:
-    """In a fixed number of queries. The revisions were read first, so a change meanwhile is not missed."""
+    """Read cards and launches. The revisions were read first, so a change meanwhile is not missed."""
     data, gpus = datasets.names_by_node(), sql.select(Gpu, node=[node.pk for node in nodes], removed=False)
     speeds = _type_speeds() if gpus else {}
-    found = {
-        node.pk: _Holdings(
-            node.revision, now_s + KEEP_S * (1 + node.pk % 100 / 100), data[node.pk] | data[None]
-        )
-        for node in nodes
-    }
+    found = {}
+    for node in nodes:
+        expires_s = now_s + KEEP_S * (1 + node.pk % 100 / 100)
+        found[node.pk] = _Holdings(node.revision, expires_s, data[node.pk] | data[None])
     for gpu in sorted(gpus, key=lambda gpu: (gpu.index, gpu.pk)):
         speed = gpu.speed or speeds.get(scheduler.canonical_type(gpu.type)) or scheduler.table_speed(gpu.type)
         found[gpu.node_id].gpus.append((gpu, speed))

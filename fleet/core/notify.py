@@ -28,11 +28,6 @@ def changed(*topics: str, plan: bool = False) -> None:
         before_commit(_tell_planner)
 
 
-def wake_planner() -> None:
-    replan.set()
-    reforecast.set()
-
-
 def _tell_pages(topics: set[str]) -> None:
     transaction.on_commit(lambda: _topics.update(topics))
 
@@ -42,7 +37,8 @@ def _tell_planner(_: object) -> None:
         with connection.cursor() as cursor:
             cursor.execute(f"NOTIFY {PLANNER_CHANNEL}")
     else:
-        transaction.on_commit(wake_planner)
+        transaction.on_commit(replan.set)
+        transaction.on_commit(reforecast.set)
 
 
 async def broadcast(page_pause_s: Callable[[], float]) -> None:

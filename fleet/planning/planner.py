@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import scheduler
@@ -11,7 +12,6 @@ from fleet.cluster.node_cache import load_fleet
 from fleet.cluster.node_state import NodeView, once_per_view
 from fleet.core import notify, sql
 from fleet.core.locking import exclusive
-from fleet.inventory.models import Node
 from fleet.jobs.kind import JobKind
 from fleet.jobs.models import Job, Launch
 from fleet.jobs.models.launches import HOLDING
@@ -23,7 +23,7 @@ from gpufleet.states import JobState
 
 # So that nobody waits long for the lock.
 STARTS_AT_ONCE = 8
-_Placements = Mapping[int, dict[str, Any]]
+_Placements = Mapping[scheduler.JobId, dict[str, Any]]
 _Groups = Mapping[scheduler.JobId, Group]
 _Parts = list[tuple[NodeView, scheduler.Allocation]]
 
@@ -66,12 +66,10 @@ def _kinds_on(view: NodeView) -> set[JobKind]:
 
 
 def _commit(plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups, now_s: float) -> bool:
-    """True if part of the plan no longer held, and was left out."""
+    """Carry the plan out. Return whether part of it no longer held, and was left out."""
     simulated = to_scheduler.simulated_cards(snapshot.nodes) if plan.starts else frozenset()
-    placements = {
-        int(start.job_id): to_scheduler.placement_of(start.explanation, simulated).model_dump()
-        for start in plan.starts
-    }
+    placed = {one.job_id: to_scheduler.placement_of(one.explanation, simulated) for one in plan.starts}
+    placements = {job_id: placement.model_dump() for job_id, placement in placed.items()}
     alone = [start for start in plan.starts if start.job_id not in groups]
     held = True
     for at in range(0, len(alone), STARTS_AT_ONCE):
@@ -93,7 +91,7 @@ def _views(starts: list[scheduler.Start], *names: str) -> dict[str, NodeView]:
 
 
 def _parts(start: scheduler.Start, views: dict[str, NodeView]) -> _Parts:
-    """Empty if one of its nodes has been retired."""
+    """Pair each of a start's allocations with its node. Empty if one has been retired."""
     known = all(allocation.node in views for allocation in start.allocations)
     return [(views[part.node], part) for part in start.allocations if known]
 
@@ -104,7 +102,7 @@ def _start(starts: list[scheduler.Start], placements: _Placements, now_s: float)
         views = _views(starts)
         for start in starts:
             pk, parts = int(start.job_id), _parts(start, views)
-            placed = lifecycle.Placed(pk, placements[pk], _quote(pk, parts, now_s))
+            placed = lifecycle.Placed(pk, placements[pk], _quote(parts, now_s, pk))
             held &= bool(parts) and lifecycle.start(placed, parts)
     return held
 
@@ -116,36 +114,25 @@ def _attach(
     starts = [start for start in plan.starts if start.job_id in groups]
     left = [job.id for job in snapshot.queued if job.id not in placements and not job.held]
     keys = {key for group in groups.values() for key in group.first.base_keys}
-    with_base_launches = sql.column(Launch, "node", state=HOLDING, base_key=keys)
-    if not (starts or with_base_launches):
+    loaded_on = sql.column(Launch, "node__name", state=HOLDING, base_key=keys)
+    if not (starts or loaded_on):
         return True
     held, waiting_keys = True, {groups[pk].first.key if pk in groups else "" for pk in left}
     with exclusive():
-        views = _views(starts, *sql.column(Node, "name", pk=with_base_launches))
+        views = _views(starts, *loaded_on)
 
         def attacher(group: Group, parts: _Parts) -> Attacher:
-            return Attacher(
-                views, bool(waiting_keys - {group.first.key}), lambda pk: _quote(pk, parts, now_s)
-            )
+            return Attacher(views, bool(waiting_keys - {group.first.key}), partial(_quote, parts, now_s))
 
         for start in starts:
-            group, parts, placement = (
-                groups[start.job_id],
-                _parts(start, views),
-                placements[int(start.job_id)],
-            )
+            group, parts, placement = groups[start.job_id], _parts(start, views), placements[start.job_id]
             held &= bool(parts) and attacher(group, parts).start(group, start.allocations[0], placement)
         for group in (groups[pk] for pk in left if pk in groups):
             attacher(group, []).join(group)
     return held
 
 
-def _quote(job_id: int, parts: _Parts, now_s: float) -> scheduler.Estimate | None:
-    """How long the job is expected to run on these cards."""
+def _quote(parts: _Parts, now_s: float, job_id: int) -> scheduler.Estimate | None:
+    """Estimate how long the job will run on these nodes' cards."""
     chosen = (reservations.cards_of(view).get(use.index) for view, part in parts for use in part.cards)
-    cards = [card for card in chosen if card]
-    simulated, speed = (
-        any(card.gpu.simulated for card in cards),
-        min((card.speed for card in cards), default=None),
-    )
-    return snapshots.shared().run_time(job_id, now_s, simulated, speed)
+    return snapshots.shared().run_time(job_id, now_s, [card for card in chosen if card])

@@ -7,7 +7,7 @@ from django.conf import settings
 
 import scheduler
 from fleet.cluster import fair_share, to_scheduler
-from fleet.cluster.node_state import NodeView
+from fleet.cluster.node_state import CardView, NodeView
 from fleet.core import sql
 from fleet.jobs.kind import JobKind
 from fleet.jobs.models import Project
@@ -19,7 +19,7 @@ from fleet.planning.shared_base.grouping import Group
 
 
 class Snapshots:
-    """Safe to share between threads."""
+    """Keeps the queue and the running jobs between snapshots. Safe to share between threads."""
 
     def __init__(self) -> None:
         self.history = RunHistory()
@@ -36,9 +36,9 @@ class Snapshots:
     def take(
         self, fleet: list[NodeView], now_s: float, re_estimate: int = 0, caught_up: bool = False
     ) -> tuple[scheduler.Snapshot, dict[scheduler.JobId, Group]]:
-        """New jobs always get an estimate; up to `re_estimate` queued and as many running get a newer one.
+        """Take a snapshot. Up to `re_estimate` queued jobs, and as many running, get a newer estimate.
 
-        Of adapter jobs that will share a base, only the first is in the snapshot; its group has them all.
+        Of jobs that will share a base, only the first is in the snapshot; its group has them all.
         """
         nodes = to_scheduler.nodes_of(fleet)
         self.history.catch_up()
@@ -62,18 +62,13 @@ class Snapshots:
         )
         return snapshot, groups
 
-    def run_time(
-        self, job_id: int, now_s: float, simulated: bool, speed: float | None
-    ) -> scheduler.Estimate | None:
-        """Estimate how long a queued job would run on cards of this speed."""
-        known = self._queued.known.get(job_id)
-        return (
-            self.history.remaining(
-                known.work, now_s, simulated, speed=speed, runs_code=known.handler.runs_code
-            )
-            if known
-            else None
-        )
+    def run_time(self, job_id: int, now_s: float, cards: list[CardView]) -> scheduler.Estimate | None:
+        """Estimate how long a queued job would run on these cards."""
+        if not (known := self._queued.known.get(job_id)):
+            return None
+        simulated, runs_code = any(card.gpu.simulated for card in cards), known.handler.runs_code
+        speed = min((card.speed for card in cards), default=None)
+        return self.history.remaining(known.work, now_s, simulated, speed=speed, runs_code=runs_code)
 
 
 @cache

@@ -25,15 +25,9 @@ async def run_in_every_process() -> None:
 def start_planning() -> None:
     """Start the loops that decide. They run in one process at a time, and stand by in the others."""
     planner = Planner()
+    timing: dict[str, Any] = {"every_s": 2, "rest": lambda: planner.rest, "longest_rest_s": 2.5}
     loops = [
-        Loop(
-            "planner",
-            planner.run_once,
-            every_s=2,
-            wake=notify.replan,
-            rest=lambda: planner.rest,
-            longest_rest_s=2.5,
-        ),
+        Loop("planner", planner.run_once, wake=notify.replan, **timing),
         Loop("deadline check", timeouts.TimeoutWatch().check, every_s=1),
         Loop("notifier", outbox.run_once, every_s=1),
     ]

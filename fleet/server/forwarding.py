@@ -4,6 +4,7 @@ Threads share one interpreter, so people's calls would wait for heartbeats and l
 """
 
 import asyncio
+import os
 import pickle
 import socket
 from functools import partial
@@ -42,6 +43,12 @@ async def _ask(address: str, scope: Scope, body: dict[str, Any]) -> list[dict[st
             writer.close()
     except (OSError, EOFError, pickle.UnpicklingError):
         return []
+
+
+def listen(folder: str, name: str) -> socket.socket:
+    """Open the socket of the process `name`. It is found by descriptor, so no other folder stands in."""
+    addresses[name] = f"/proc/self/fd/{os.open(folder, os.O_PATH)}/{name}"
+    return socket.create_server(addresses[name], family=socket.AF_UNIX, backlog=2048)
 
 
 async def serve(listener: socket.socket, app: App) -> None:

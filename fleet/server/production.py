@@ -5,7 +5,6 @@ import gc
 import importlib
 import logging
 import os
-import socket
 import tempfile
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -38,34 +37,26 @@ def serve(options: Options, processes: int) -> None:
     database.close_pool()
     gc.freeze()
 
-    def answer_requests() -> None:
-        http_server.serve(opened.listener, lambda: None, options.tls_cert, options.tls_key)
-
-    def work(
-        niceness: int, start: Callable[[], None] | None, *serving: Callable[[], Awaitable[None]]
-    ) -> None:
+    def work(niceness: int, start: Callable[[], Awaitable[None] | None]) -> None:
         async def run() -> None:
-            await asyncio.gather(background.run_in_every_process(), *(serve() for serve in serving))
+            await asyncio.gather(background.run_in_every_process(), start() or asyncio.sleep(0))
 
         opened.listener.close()
         os.nice(niceness)
-        if start:
-            start()
         asyncio.run(run())
 
     roles = [partial(work, 0, background.start_planning), partial(work, 19, background.start_forecasting)]
     with tempfile.TemporaryDirectory(prefix="gpufleet-") as folder:
         for name, app in asgi.FORWARDED.items():
-            forwarding.addresses[name] = os.path.join(folder, name)
-            listener = socket.create_server(forwarding.addresses[name], family=socket.AF_UNIX, backlog=2048)
-            roles.append(partial(work, 0, None, partial(forwarding.serve, listener, app)))
+            roles.append(partial(work, 0, partial(forwarding.serve, forwarding.listen(folder, name), app)))
+        answer = partial(http_server.serve, opened.listener, lambda: None, options.tls_cert, options.tls_key)
         print(greeting, flush=True)
-        Children([*roles, *[answer_requests] * processes]).keep_running()
+        Children([*roles, *[answer] * processes]).keep_running()
     log.info("Stopped. Running jobs go on, and are picked up at the next start.")
 
 
 def _check_redis() -> None:
-    """A Redis that is away only slows the fleet, so the server starts all the same."""
+    """Refuse a wrong login. A Redis that is away only slows the fleet, so that is only a warning."""
     timeouts: dict[str, Any] = {"socket_timeout": 5, "socket_connect_timeout": 5}
     try:
         with redis.Redis.from_url(settings.REDIS_URL, **timeouts) as ours:

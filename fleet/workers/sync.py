@@ -28,12 +28,11 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
     # Reports on launches that aren't this node's, or that have ended, change nothing.
     launches = _live_on(node)
     reports = {report.id: report for report in message.launches}
-    arrived = {one.pk: ingest_logs.store(one, reports[one.pk]) for one in launches if one.pk in reports}
-    if not _take_as_routine(node, machine, message, launches, arrived):
-        launches = _take_under_lock(node, machine, message, arrived)
-    peer_losses = (
-        sweep_serializer.peer_losses_on(node) if any(launch.base_launch_id for launch in launches) else {}
-    )
+    told = {one.pk: ingest_logs.store(one, reports[one.pk]) for one in launches if one.pk in reports}
+    if not _take_as_routine(node, machine, message, launches, told):
+        launches = _take_under_lock(node, machine, message, told)
+    shares_a_base = any(launch.base_launch_id for launch in launches)
+    peer_losses = sweep_serializer.peer_losses_on(node) if shares_a_base else {}
     return wire.SyncReply(
         interval_s=intervals.interval_s(),
         least_gap_s=intervals.least_gap_s(),
@@ -41,7 +40,7 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
         # An older worker would need keys that a node's login can't reach. It polls the server instead.
         broker_url=redis_acl.url_for(node) if message.protocol >= wire.OWN_LOGIN_SINCE else None,
         launches=[
-            _wanted(launch, arrived.get(launch.pk), peer_losses.get(launch.pk, {}))
+            _wanted(launch, told.get(launch.pk), peer_losses.get(launch.pk, {}))
             for launch in launches
             if launch.state != LaunchState.ENDED
         ],
@@ -57,14 +56,8 @@ def _live_on(node: Node) -> list[Launch]:
     return launches
 
 
-def _wanted(
-    launch: Launch, ingested: Ingested | None, peer_losses: dict[str, dict[str, float]]
-) -> wire.Wanted:
-    sizes = (
-        ingested.sizes
-        if ingested
-        else {name: log_files.size_of(launch.pk, name) for name in log_files.STREAMS}
-    )
+def _wanted(launch: Launch, told: Ingested | None, peer_losses: dict[str, dict[str, float]]) -> wire.Wanted:
+    sizes = told.sizes if told else {name: log_files.size_of(launch.pk, name) for name in log_files.STREAMS}
     return wire.Wanted(
         id=launch.pk,
         stop=Reason(launch.stop_reason) if launch.stop_reason else None,
@@ -76,15 +69,16 @@ def _wanted(
 
 
 def _take_as_routine(
-    node: Node, machine: str, message: wire.Sync, launches: list[Launch], arrived: dict[UUID, Ingested]
+    node: Node, machine: str, message: wire.Sync, launches: list[Launch], told: dict[UUID, Ingested]
 ) -> bool:
+    """Store a sync that changes no state, without the lock. Return False if it does need the lock."""
     if (
         message.answers
-        or any(_changes_state(launch, arrived[launch.pk]) for launch in launches if launch.pk in arrived)
+        or any(_changes_state(launch, told[launch.pk]) for launch in launches if launch.pk in told)
         or not discovery.is_routine(node, machine, message.facts, message.reading)
     ):
         return False
-    found = ingest_metrics.take(node, message.reading, launches, arrived)
+    found = ingest_metrics.take(node, message.reading, launches, told)
     if found.lose_nodes:
         return False
     try:
@@ -107,17 +101,17 @@ def _changes_state(launch: Launch, ingested: Ingested) -> bool:
 
 
 def _take_under_lock(
-    node: Node, machine: str, message: wire.Sync, arrived: dict[UUID, Ingested]
+    node: Node, machine: str, message: wire.Sync, told: dict[UUID, Ingested]
 ) -> list[Launch]:
     with locking.exclusive():
         [fresh] = sql.select(Node, pk=node.pk)
         launches = _live_on(fresh)
-        found = ingest_metrics.take(fresh, message.reading, launches, arrived)
+        found = ingest_metrics.take(fresh, message.reading, launches, told)
         if fresh.credential_digest == node.credential_digest:
             discovery.record(fresh, machine, message.facts, message.reading)
         found.store()
-        for launch in [one for one in launches if one.pk in arrived and _changes_state(one, arrived[one.pk])]:
-            _apply(launch, arrived[launch.pk])
+        for launch in [one for one in launches if one.pk in told and _changes_state(one, told[one.pk])]:
+            _apply(launch, told[launch.pk])
         memory_estimates.take_answers(fresh, message.answers)
     return launches
 
@@ -146,9 +140,7 @@ def _take_notices(launch: Launch, report: wire.LaunchReport) -> None:
     if report.stuck and not launch.stuck:
         texts["stuck"] = f"Its cards on {launch.node} are quarantined: {report.stuck}."
         launch.node.note(f"Job {launch.job.pk} won't end, so its cards are quarantined: {report.stuck}.")
-    served = (
-        Attempt.objects.filter(launches__base_launch=launch) if launch.base_key else launch.attempts.all()
-    )
+    served = Attempt.objects.filter(**{"launches__base_launch" if launch.base_key else "launches": launch})
     for attempt in () if launch.abandoned else served.filter(state=JobState.RUNNING):
         for text in texts.values():
             lifecycle.record(attempt.job_id, "notice", text)

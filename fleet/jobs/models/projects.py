@@ -57,11 +57,7 @@ class Owned:
 
     def is_open_to(self, user: User) -> bool:
         """Tell whether the user may see its settings, log, metrics and files."""
-        return self.opens(user, self.owner_id, self.project_id)
-
-    @staticmethod
-    def opens(user: User, owner_id: int, project_id: int) -> bool:
-        return user.is_superuser or user.pk == owner_id or project_id in user.project_roles
+        return user.is_superuser or user.pk == self.owner_id or self.project_id in user.project_roles
 
     def is_owned_by(self, user: User) -> bool:
         """Tell whether the user may do what runs code in the owner's name."""
