@@ -28,7 +28,7 @@ def _threads(count: int) -> Any:
 
 # Each class of request has a pool, so that no number of slow downloads makes a node look offline, and the
 # process still shows as alive while the database keeps the others waiting.
-FORWARDED: dict[str, App] = {"heartbeats": _threads(4), "overviews": _threads(3)}
+FORWARDED: dict[str, App] = {"heartbeats": _threads(4), "overviews": _threads(3), "previews": _threads(2)}
 _ROUTES = [
     (re.compile(pattern), limit_bodies(app))
     for pattern, app in {
@@ -36,9 +36,10 @@ _ROUTES = [
             "heartbeats", FORWARDED["heartbeats"]
         ),
         rf"\w+ {API}/worker/": _threads(10),
-        rf"GET (/|/jobs|/timeline|({API})?/metrics|{API}/nodes)$|POST ({API}/jobs|/submit)/preview$": (
-            forwarding.to("overviews", FORWARDED["overviews"])
+        rf"GET (/|/jobs|/timeline|({API})?/metrics|{API}/nodes)$": forwarding.to(
+            "overviews", FORWARDED["overviews"]
         ),
+        rf"POST ({API}/jobs|/submit)/preview$": forwarding.to("previews", FORWARDED["previews"]),
         r"\w+ /healthz$": _threads(1),
         r"\w+ /readyz$": _threads(1),
         "": _threads(24),

@@ -128,7 +128,7 @@ class Run:
     def _usage(self) -> tuple[Counter[str], Counter[str]]:
         """CPU seconds and MiB, by part. The server starts the processes with a role of their own first."""
         cpu_s, mb = Counter[str](), Counter[str]()
-        planner, forecaster, heartbeats, overviews, *_ = sorted(
+        planner, forecaster, heartbeats, overviews, previews, *_ = sorted(
             psutil.Process(self._lab.server.popen.pid).children(), key=lambda one: one.pid
         )
         for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
@@ -139,6 +139,7 @@ class Run:
                     forecaster: "forecaster",
                     heartbeats: "heartbeats",
                     overviews: "overviews",
+                    previews: "previews",
                     psutil.Process(): "load",
                 }.get(process, part)
                 cpu_s[part] += sum(process.cpu_times()[:4])

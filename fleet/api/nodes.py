@@ -12,8 +12,7 @@ from fleet.cluster.node_cache import load_fleet, load_node
 from fleet.core import blobs
 from fleet.core.errors import find
 from fleet.core.pagination import Paging, answers_with, responses
-from fleet.inventory import enrolment
-from fleet.inventory.import_export import exporting, importing
+from fleet.inventory import enrolment, exporting, importing
 from fleet.inventory.models import Node
 from fleet.lifecycle import node_actions
 from fleet.serializers.node_serializer import node_as_json, show_node

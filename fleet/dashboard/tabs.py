@@ -3,11 +3,11 @@
 from typing import Any
 
 from fleet.adapters import sizing
-from fleet.inventory.import_export.schema import parse_labels
 from gpufleet import describe, textfiles
 from gpufleet.adapter_files import replace_names
 from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
 from gpufleet.errors import InvalidInput, UserError
+from gpufleet.inventory.schema import parse_labels
 from gpufleet.jobfile import read_job, with_changes
 from gpufleet.spec import OF_A_HOLD, JobSpec, Resources
 

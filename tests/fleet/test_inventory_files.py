@@ -9,9 +9,9 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fleet.inventory.import_export.parsing import read_inventory
 from fleet.inventory.models import Gpu, Node, NodeEvent
 from gpufleet.errors import InvalidInput
+from gpufleet.inventory.parsing import read_inventory
 from tests.fleet.standins import card
 
 TABLE = """\

@@ -16,11 +16,11 @@ from fleet.accounts import auth
 from fleet.accounts.models import User
 from fleet.core.admin import LockedAdmin
 from fleet.inventory import invalidation
-from fleet.inventory.import_export.importing import import_nodes
-from fleet.inventory.import_export.schema import Labels
+from fleet.inventory.importing import import_nodes
 from fleet.inventory.models import CardSpeed, Gpu, JoinToken, Node
 from fleet.lifecycle import node_actions
 from gpufleet.errors import InvalidInput, UserError
+from gpufleet.inventory.schema import Labels
 
 
 class LabelsField(forms.CharField):

@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fleet.inventory.import_export.schema import CardEntry, NodeEntry
 from gpufleet import tables, textfiles
 from gpufleet.errors import InvalidInput, UserError
+from gpufleet.inventory.schema import CardEntry, NodeEntry
 from gpufleet.units import MIB
 
 MAX_BYTES = 4 * MIB

@@ -10,9 +10,9 @@ import yaml
 
 from fleet.core.spreadsheets import as_cell
 from fleet.inventory.declared_vs_found import pair_up
-from fleet.inventory.import_export.schema import CardEntry, NodeEntry
 from fleet.inventory.models import Gpu, Node
 from gpufleet.errors import InvalidInput
+from gpufleet.inventory.schema import CardEntry, NodeEntry
 
 Format = Literal["yaml", "json", "csv"]
 CONTENT_TYPES = {"yaml": "application/yaml", "json": "application/json", "csv": "text/csv"}

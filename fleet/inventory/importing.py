@@ -5,12 +5,12 @@ from django.db import transaction
 from fleet.accounts.models import User
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
-from fleet.inventory.import_export.exporting import cards_of, entry_of
-from fleet.inventory.import_export.parsing import Inventory, read_inventory
-from fleet.inventory.import_export.schema import CardEntry, NodeEntry
+from fleet.inventory.exporting import cards_of, entry_of
 from fleet.inventory.models import Gpu, Node
 from gpufleet import schemas
 from gpufleet.errors import InvalidInput
+from gpufleet.inventory.parsing import Inventory, read_inventory
+from gpufleet.inventory.schema import CardEntry, NodeEntry
 
 _FIELDS = {
     "host": "host",

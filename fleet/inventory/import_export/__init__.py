@@ -1,1 +1,0 @@
-"""Importing and exporting the inventory as YAML, JSON or CSV."""

@@ -1,0 +1,1 @@
+"""Reading inventory files: YAML, JSON or CSV."""
