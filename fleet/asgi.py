@@ -3,13 +3,13 @@
 import asyncio
 import os
 import re
+from functools import partial
 from typing import Any
 
-from a2wsgi import WSGIMiddleware
 from django.core.wsgi import get_wsgi_application
 
-from fleet.core.body_limits import App, Receive, Scope, Send, limit_bodies
-from fleet.server import forwarding
+from fleet.core.body_limits import STREAMED, App, Receive, Scope, Send, limit_bodies
+from fleet.server import forwarding, thread_pools
 from gpufleet.connection import API
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleet.settings")
@@ -20,13 +20,8 @@ from fleet.dashboard.consumers import sockets  # noqa: E402
 from fleet.messaging import longpoll  # noqa: E402
 from fleet.server import background  # noqa: E402
 
-
-def _threads(count: int) -> Any:
-    """Run Django on a pool of threads. Its ASGI handler would spool an upload before checking who sent it."""
-    return WSGIMiddleware(_django, workers=count)
-
-
-# Each class of request has a pool, so that no number of slow downloads makes a node look offline, and the
+_threads = partial(thread_pools.pool, _django)
+# Each class of request has a pool, so that no flood of one kind makes a node look offline, and the
 # process still shows as alive while the database keeps the others waiting.
 FORWARDED: dict[str, App] = {"heartbeats": _threads(4), "overviews": _threads(3), "previews": _threads(2)}
 _ROUTES = [
@@ -35,6 +30,7 @@ _ROUTES = [
         rf"POST {API}/worker/(sync|launches/[^/]+/claim)$": forwarding.to(
             "heartbeats", FORWARDED["heartbeats"]
         ),
+        rf"(PUT|POST) ({STREAMED.pattern})": thread_pools.upload_pool(_django),
         rf"\w+ {API}/worker/": _threads(10),
         rf"GET (/|/jobs|/timeline|({API})?/metrics|{API}/nodes)$": forwarding.to(
             "overviews", FORWARDED["overviews"]
@@ -57,7 +53,8 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "websocket.close"})
     else:
         request = f"{scope['method']} {scope['path']}"
-        await next(app for pattern, app in _ROUTES if pattern.match(request))(scope, receive, send)
+        app = next(app for pattern, app in _ROUTES if pattern.match(request))
+        await thread_pools.with_streams(app, scope, receive, send)
 
 
 async def _lifespan(receive: Receive, send: Send) -> None:

@@ -5,12 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Self
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
-from gpufleet import adapter_files, schemas, transfer
+from gpufleet import adapter_files, downloading, schemas
 from gpufleet.connection import find_connection
-from gpufleet.errors import UserError
-from gpufleet.files import relative_parts
 from gpufleet.jobfile import read_job_file
 from gpufleet.session import Session
 from gpufleet.spec import JobSpec, upload_digest
@@ -86,9 +84,11 @@ class Client(Session):
     def cancel(self, job_id: int) -> schemas.Job:
         return self._act(job_id, "cancel")
 
-    def retry(self, job_id: int) -> schemas.Job:
-        """Queue a failed or cancelled job again. It goes on from its checkpoint."""
-        return self._act(job_id, "retry")
+    def retry(self, job_id: int, *, fresh: bool = False, without: Sequence[str] = ()) -> schemas.Job:
+        """Queue a failed or cancelled job again: from what it saved, `without` some paths, or `fresh`."""
+        return self._act(
+            job_id, "retry", fresh=fresh, without=[without] if isinstance(without, str) else without
+        )
 
     def rerun(self, job_id: int, changes: Mapping[str, Any] | None = None) -> schemas.Job:
         """Submit a copy of a job. Keys may be dotted: `{"resources.vram": "16GiB", "code": "."}`."""
@@ -140,10 +140,11 @@ class Client(Session):
         attempt: int | None = None,
         node: str | None = None,
         setup: bool = False,
+        rank: int | None = None,
     ) -> bytes:
         """Fetch up to 4 MiB of a log, from `offset`. Below zero, that counts from the end."""
         params = {"offset": offset, "attempt": attempt, "node": node, "setup": setup, "limit": 4 * 1024**2}
-        return self.request("GET", f"/jobs/{job_id}/logs", params=params).content
+        return self.request("GET", f"/jobs/{job_id}/logs", params=params | {"rank": rank}).content
 
     def search_log(
         self,
@@ -153,9 +154,10 @@ class Client(Session):
         attempt: int | None = None,
         node: str | None = None,
         setup: bool = False,
+        rank: int | None = None,
     ) -> Iterator[schemas.LogLine]:
-        path = f"/jobs/{job_id}/logs/search"
-        return self.items(schemas.LogLine, path, q=text, attempt=attempt, node=node, setup=setup, limit=1000)
+        which = {"attempt": attempt, "node": node, "rank": rank, "setup": setup}
+        return self.items(schemas.LogLine, f"/jobs/{job_id}/logs/search", q=text, limit=1000, **which)
 
     def metrics(self, job_id: int, *, attempt: int | None = None) -> Iterator[dict[str, Any]]:
         return self._listed(f"/jobs/{job_id}/metrics", {"attempt": attempt, "limit": 10_000})
@@ -179,26 +181,16 @@ class Client(Session):
         attempt: int | None = None,
         checkpoint: bool = False,
     ) -> list[Path]:
-        """Save its files in `out`: all, or only these files and folders."""
-        if not (files := self.artifacts(job_id, attempt=attempt, checkpoint=checkpoint)):
-            when = "" if self.job(job_id).state.ended else " yet"
-            raise UserError(
-                f"Job {job_id} has no files{when}. Those in $GPUFLEET_OUTPUT_DIR are sent when it ends."
-            )
-        files = [
-            file for file in files if any(Path(file.path).is_relative_to(path) for path in paths or ["."])
-        ]
-        if not files:
-            raise UserError(f"Job {job_id} has no {', '.join(paths)}. Leave the paths out to get everything.")
-        which = urlencode(
-            {"checkpoint": str(checkpoint).lower(), **({"attempt": attempt} if attempt else {})}
-        )
-        targets = [Path(out, *relative_parts(file.path)) for file in files]
-        for file, target in zip(files, targets, strict=True):
-            with self._bar(file.path) as on_progress:
-                url = f"/jobs/{job_id}/artifacts/{quote(file.path)}?{which}"
-                transfer.download(self.http, url, target, file.sha256, transfer.for_a_minute(), on_progress)
-        return targets
+        """Save its files in `out`: all, or only these files and folders. Any still on a node are fetched."""
+        return downloading.download(self, job_id, Path(out), paths, attempt, checkpoint, self._bar)
+
+    def fetch(self, job_id: int, *, attempt: int | None = None) -> schemas.Job:
+        """Have the files that an attempt left on its nodes sent to the server. This does not wait."""
+        return self.call(schemas.Job, "POST", f"/jobs/{job_id}/fetch", params={"attempt": attempt})
+
+    def delete_files(self, job_id: int) -> schemas.Job:
+        """Delete an ended job's artifacts and checkpoint from the server."""
+        return self.call(schemas.Job, "DELETE", f"/jobs/{job_id}/artifacts")
 
     def sweep(self, sweep_id: int, *, sort: str | None = None) -> schemas.Sweep:
         return self.call(schemas.Sweep, "GET", f"/sweeps/{sweep_id}", params={"sort": sort})

@@ -47,6 +47,8 @@ class Connection:
             base_url=self.url + API,
             headers={"Authorization": f"Bearer {self.token}"},
             timeout=httpx2.Timeout(timeout_s, connect=10),
+            # A worker's heartbeat must never wait for a connection behind its jobs' transfers.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
             verify=self._trust(local),
             trust_env=not local,
         )
@@ -115,6 +117,20 @@ class ApiError(UserError):
 class Unreachable(UserError):
     """The server did not answer, or failed. Trying again later may work."""
 
+    status: int | None = None
+    """The HTTP status, if there was an answer."""
+
+    @property
+    def is_outage(self) -> bool:
+        """Tell whether waiting should cure it, unlike a failure that this one request causes."""
+        return self.status != 500
+
+
+def failure(text: str, status: int) -> Unreachable:
+    error = Unreachable(text)
+    error.status = status
+    return error
+
 
 def send(http: httpx2.Client, request: httpx2.Request, stream: bool = False) -> httpx2.Response:
     try:
@@ -123,8 +139,8 @@ def send(http: httpx2.Client, request: httpx2.Request, stream: bool = False) -> 
         advice = "Pass its certificate with --ca-cert." if "CERTIFICATE" in str(error) else "Is it running?"
         server = f"{request.url.scheme}://{request.url.netloc.decode()}"
         raise Unreachable(f"Can't reach the server at {server} ({error or 'timed out'}). {advice}") from None
-    if response.status_code >= 500:
-        raise Unreachable(str(ApiError(response)))
+    if response.status_code >= 500 or response.status_code == 408:
+        raise failure(str(ApiError(response)), response.status_code)
     if not response.is_success:
         raise ApiError(response)
     return response

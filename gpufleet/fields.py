@@ -54,6 +54,14 @@ def is_assigned(variable: str) -> bool:
     return variable.startswith("GPUFLEET_") or variable in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
+def is_deeper(value: object, levels: int) -> bool:
+    """Tell whether lists and mappings are nested more than `levels` deep."""
+    if not isinstance(value, list | dict):
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return not levels or any(is_deeper(part, levels - 1) for part in parts)
+
+
 def _secret_name(text: str) -> str:
     # It is not quoted, as it may be the value, typed in the wrong place.
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", text) or is_assigned(text):

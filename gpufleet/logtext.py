@@ -15,3 +15,9 @@ def plain_line(raw: bytes) -> str:
 
 def last_lines(tail: bytes, count: int = 12) -> list[str]:
     return [plain_line(line)[:500] for line in tail.rstrip().split(b"\n")[-count:]] if tail.strip() else []
+
+
+def last_exception(tail: bytes) -> str:
+    """Return the last line that names a Python exception, or ""."""
+    lines = reversed(last_lines(tail, 200))
+    return next((line for line in lines if re.match(r"(\[rank\d+\]: )?[\w.]*(Error|Exception)\b", line)), "")

@@ -5,6 +5,7 @@ import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -16,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from gpufleet import sweeps, units
+from gpufleet import output_patterns, sweeps, units
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.ddp_spec import DdpSpec
 from gpufleet.environment_spec import EnvironmentSpec
@@ -37,12 +38,14 @@ from gpufleet.fields import (
     Strict,
     Text,
     is_assigned,
+    is_deeper,
 )
 from gpufleet.sweeps import Grid, Point
 
 UPLOAD_PREFIX = "upload:"
 # Linux refuses a longer argument or environment entry.
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1
+MAX_DEPTH = 32
 
 DATASET_PREFIX = "dataset:"
 HOLD_S = 4 * 3600
@@ -161,6 +164,10 @@ class JobSpec(Strict):
     command: list[Text] | Text | None = Field(None, description="A list runs as it is; a string runs in sh.")
     code: Text | None = Field(None, description="upload:<sha256> of a tar archive; the working directory.")
     workdir: Text | None = Field(None, max_length=4000)
+    outputs: Annotated[list[Annotated[Line, AfterValidator(output_patterns.check)]], AS_LIST] | None = Field(
+        None, max_length=100, description="Keep only these of the files that it writes in its own folder."
+    )
+    resume_workdir: bool = Field(False, description="Those files come back in its next attempt.")
     env: dict[Text, Text] = Field({}, max_length=1000)
     git: Git | None = Field(None, description="Where `code` came from. The CLI fills it in.")
     environment: EnvironmentSpec | None = None
@@ -238,6 +245,17 @@ class JobSpec(Strict):
         used = f"{data.get('adapter')} {data.get('sweep')}"
         return {**data, "file_names": {ref: name for ref, name in names.items() if ref in used} or None}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_shallow(cls, data: Any) -> Any:
+        """Refuse deep nesting. Being the last of its kind here, this runs before the others."""
+        for key, value in data.items() if isinstance(data, dict) else ():
+            if is_deeper(value, MAX_DEPTH):
+                raise InvalidField(
+                    (f"{key!a:.60}".strip("'"), f"is nested over {MAX_DEPTH} deep; flatten it")
+                )
+        return data
+
     def variants(self) -> list[tuple[Point, Self]]:
         """List the jobs of a sweep, each with its own values."""
         found = []
@@ -299,6 +317,7 @@ class JobSpec(Strict):
             raise InvalidField(("command", f"can't be used with kind {self.kind}; remove it"))
         getattr(self, f"_check_{self.kind}")()
         self._check_surroundings()
+        self._check_outputs()
         if self.max_parallel and not self.sweep:
             raise InvalidField(("max_parallel", "is for a sweep; add one, or remove it"))
         if self.min_nodes and self.min_nodes > (self.resources or Resources()).nodes:
@@ -329,6 +348,17 @@ class JobSpec(Strict):
             raise InvalidField(
                 ("workdir", "must be an absolute path on the hosts; use code to send a folder")
             )
+
+    def _check_outputs(self) -> None:
+        for key in ["outputs"] * bool(self.outputs) + ["resume_workdir"] * self.resume_workdir:
+            if self.workdir:
+                raise InvalidField(
+                    (key, "has no use with workdir, whose files stay where they are; remove it")
+                )
+            if self.adapter:
+                raise InvalidField((key, "has no use in a fine-tune, which keeps its own files; remove it"))
+        if self.resume_workdir and self.outputs == []:
+            raise InvalidField(("resume_workdir", "has nothing to bring back, as outputs is []; remove one"))
 
     def _check_hold(self) -> None:
         """Refuse settings that would run anything, since a hold may be placed on any node."""

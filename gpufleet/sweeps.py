@@ -12,8 +12,10 @@ from typing import Any
 
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.errors import InvalidField
+from gpufleet.units import MIB
 
 MAX_JOBS = 1000
+MAX_BYTES = 32 * MIB
 _OF_THE_WHOLE_SWEEP = ("sweep", "early_stopping", "max_parallel")
 _REQUIRED = ("base_model", "dataset", "entry")
 # Other settings are checked against these.
@@ -39,9 +41,15 @@ def checked(job: _Job) -> _Job:
     if not 0 < count <= MAX_JOBS:
         raise InvalidField(("sweep", f"makes {count:,} jobs; give values that make 1 to {MAX_JOBS:,}"))
     try:
-        json.dumps(sweep, allow_nan=False)
-    except (ValueError, TypeError, RecursionError):
+        text = json.dumps(sweep, allow_nan=False, ensure_ascii=False)
+    except (ValueError, TypeError):
         raise InvalidField(("sweep", "has a value that is no text or finite number; quote it")) from None
+    if re.search(r"\\u0000|[\ud800-\udfff]", text.replace("\\\\", "")):
+        raise InvalidField(("sweep", "holds a NUL or a broken Unicode character; remove it"))
+    repeated = len(str({**job, "sweep": None})) + max(len(str(point)) for point in _points(sweep))
+    if count * repeated > MAX_BYTES:
+        advice = "put long texts in a file under code"
+        raise InvalidField(("sweep", f"makes over {MAX_BYTES // MIB} MiB of settings in all; {advice}"))
     job = copy.deepcopy({**job, "sweep": sweep})
     for key in dict.fromkeys(key for point in _points(sweep) for key in point):
         if not (_path(job, key) or any(f"{{{key}}}" in text for text in _texts(job))):
@@ -66,6 +74,8 @@ def expand(job: _Job) -> Iterator[tuple[Point, _Job]]:
             one["command"] = filled_command(one["command"], point)
         if "env" in one:
             one["env"] = {name: filled(value, point) for name, value in one["env"].items()}
+        if "outputs" in one:
+            one["outputs"] = [filled(pattern, point) for pattern in one["outputs"]]
         if name := one.get("name"):
             named = filled(name, shown)
             one["name"] = (named if named != name else f"{name} {label(shown)}")[:200]

@@ -1,12 +1,17 @@
 """Reading text files as people really save them."""
 
 import json
+import math
 import re
+from itertools import chain
 from typing import Any
 
 import yaml
 
 from gpufleet.errors import UserError
+from gpufleet.units import MIB
+
+MAX_EXPANDED_BYTES = 16 * MIB
 
 
 def decode(raw: bytes) -> str:
@@ -30,10 +35,29 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _expanded_size(node, {}) > min(MAX_EXPANDED_BYTES, MIB + 200 * node.end_mark.index):
+            raise UserError(
+                "its aliases (*name) expand to over 1 MiB and 200 times the file's size, or to over "
+                f"{MAX_EXPANDED_BYTES // MIB} MiB; write the values out, or use fewer aliases within aliases"
+            )
+        return super().construct_document(node)
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         _unique([(key.value, key.start_mark.line + 1) for key, _ in node.value], with_lines=True)
         return node
+
+
+def _expanded_size(node: yaml.Node, known: dict[yaml.Node, float]) -> float:
+    """Return about how many bytes a node would take with its aliases written out."""
+    if isinstance(node, yaml.ScalarNode):
+        return len(node.value) + 4
+    if node not in known:
+        known[node] = math.inf  # For one that holds itself.
+        parts = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[node] = 4 + sum(_expanded_size(part, known) for part in parts)
+    return known[node]
 
 
 def _unique(pairs: list[tuple[Any, Any]], with_lines: bool = False) -> dict[str, Any]:

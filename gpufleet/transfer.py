@@ -9,12 +9,15 @@ from typing import IO
 
 import httpx2
 
-from gpufleet.connection import ApiError, Unreachable, send
+from gpufleet.connection import ApiError, Unreachable, failure, send
 from gpufleet.units import MIB
 
 # Below this size, sending a file again is quicker than asking how much of it the server has.
 ASK_FROM_BYTES = 4 * MIB
 PATIENCE_S = 60
+NO_ROOM = 507
+# Before it takes the rest of a file, the server hashes what it has, at least this fast.
+HASHED_BYTES_PER_S = 20 * MIB
 
 # Called with the bytes done and the bytes in all.
 OnProgress = Callable[[int, int], None]
@@ -43,13 +46,17 @@ def upload(
     file: IO[bytes],
     keep_trying: KeepTrying,
     on_progress: OnProgress | None = None,
+    sha256: str | None = None,
 ) -> httpx2.Response:
-    file.seek(0)
-    digest = hashlib.sha256()
-    while block := file.read(MIB):
-        digest.update(block)
-    size = file.tell()
-    whole: dict[str, str | int] = {"sha256": digest.hexdigest(), "size": size}
+    """Upload a file, or the rest of it. Give its `sha256`, if known, to spare reading it twice."""
+    if sha256 is None:
+        file.seek(0)
+        digest = hashlib.sha256()
+        while block := file.read(MIB):
+            digest.update(block)
+        sha256 = digest.hexdigest()
+    size = file.seek(0, os.SEEK_END)
+    whole: dict[str, str | int] = {"sha256": sha256, "size": size}
 
     def blocks() -> Iterator[bytes]:
         while block := file.read(min(MIB, size - file.tell())):
@@ -65,11 +72,13 @@ def upload(
             file.seek(offset)
             headers = {"Content-Length": str(size - offset), "Content-Type": "application/octet-stream"}
             params = {**whole, "offset": offset}
-            return send(
-                http, http.build_request("PUT", url, params=params, content=blocks(), headers=headers)
+            timeout = httpx2.Timeout(PATIENCE_S + offset / HASHED_BYTES_PER_S, connect=10)
+            put = http.build_request(
+                "PUT", url, params=params, content=blocks(), headers=headers, timeout=timeout
             )
+            return send(http, put)
         except Unreachable as error:
-            if "CERTIFICATE" in str(error) or not keep_trying():
+            if "CERTIFICATE" in str(error) or error.status == NO_ROOM or not keep_trying():
                 raise
 
 
@@ -92,7 +101,7 @@ def download(
                 if hashlib.file_digest(file, "sha256").hexdigest() == sha256:
                     break
             partial.unlink()
-            raise Unreachable(f"{target.name} arrived damaged. Try again.")
+            raise failure(f"{target.name} arrived damaged. Try again.", 500)
         except Unreachable:
             if not keep_trying():
                 raise

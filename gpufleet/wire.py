@@ -4,7 +4,8 @@ Unknown fields are ignored and new ones have defaults, so the two sides may diff
 `PROTOCOL` rises only when that is not enough, and a server also serves workers of the one before.
 """
 
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, TypeVar
 from uuid import UUID
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -14,6 +15,7 @@ from gpufleet.fields import Slug
 from gpufleet.states import LaunchState, Reason
 from gpufleet.trainer_config import Answer, Question
 
+T = TypeVar("T")
 PROTOCOL = 2
 # From this protocol on, a worker can use a Redis login that reaches its own queue alone.
 OWN_LOGIN_SINCE = 2
@@ -22,6 +24,7 @@ STOP_TASK = "gpufleet.stop"
 SYNC_TASK = "gpufleet.sync"
 MACHINE_HEADER = "X-Gpufleet-Machine"
 POLL_S = 25
+MAX_METRICS_LINE = 64 * 1024
 
 
 def _clean(limit: int) -> BeforeValidator:
@@ -34,9 +37,29 @@ def _clean(limit: int) -> BeforeValidator:
 Short = Annotated[str, _clean(200)]
 Sentence = Annotated[str, _clean(2000)]
 # The areas that a launch's files go to. EXAMPLES holds one file: a fine-tune's data as its model sees it.
-OUTPUT, EXAMPLES = "output", "examples"
+OUTPUT, WORKDIR, EXAMPLES = "output", "workdir", "examples"
 # A checkpoint's files gather in an area of their own, which is sealed once all have arrived.
-AREA_PATTERN = f"^({OUTPUT}|{EXAMPLES}|draft-[0-9a-f]{{12}})$"
+AREA_PATTERN = f"^({OUTPUT}|{WORKDIR}|{EXAMPLES}|draft-[0-9a-f]{{12}})$"
+# A launch's drafts sort by age. This one is its checkpoint folder as the job left it.
+LAST_DRAFT = "draft-ffffffffffff"
+# Files up to this size travel many to a request.
+SMALL_FILE_BYTES = 256 * 1024
+BATCH_FILES, BATCH_BYTES = 500, 2 * 1024**2
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+def in_batches(items: Iterable[T], size_of: Callable[[T], int], most_bytes: int) -> Iterator[list[T]]:
+    """Group files so that each group has BATCH_FILES at most, and ends once it has `most_bytes`."""
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == BATCH_FILES or size >= most_bytes:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def queue_name(node_id: int) -> str:
@@ -120,6 +143,7 @@ class HostFacts(Message):
     version: Short
     enforcement: Short
     can_train: bool = True
+    keeps_workdir: bool = Field(False, description="It sends manifests, and so keeps working folders.")
     trainer_version: int = Field(trainer_versions.FIRST, ge=trainer_versions.FIRST)
     containers: Short = Field("", description="Docker or Podman, if it has one.")
     models: list[Short] = Field([], max_length=1000, description="The base models in its cache.")
@@ -145,6 +169,14 @@ class Ending(Message):
     duration_s: float | None = None
 
 
+class Kept(Message):
+    """The files of a launch that were not sent, and stay on its host."""
+
+    files: int = Field(ge=0)
+    size_bytes: int = Field(ge=0)
+    for_s: float = Field(ge=0, le=1e10)
+
+
 class LaunchReport(Message):
     id: UUID
     state: LaunchState
@@ -154,6 +186,7 @@ class LaunchReport(Message):
     setup: Chunk = Chunk(offset=0, size=0)
     notices: list[Notice] = []
     ending: Ending | None = None
+    kept: Kept | None = None
     stuck: Sentence = ""
     ram_mb: int | None = None
     peak_ram_mb: int | None = None
@@ -193,6 +226,8 @@ class SyncReply(Message):
     broker_url: str | None = Field(description="None if the server is its own broker.")
     launches: list[Wanted] = Field(description="All that the node should have. Any other is stopped.")
     estimate_requests: list[EstimateRequest] = []
+    takes_manifests: bool = False
+    fetches: list[UUID] = Field([], description="Ended launches whose kept files someone has asked for.")
 
 
 class Claim(Message):
@@ -211,8 +246,46 @@ class CardShare(Message):
 
 
 class File(Message):
-    path: str = Field(description="Within the launch's work folder.")
-    sha256: str
+    path: str = Field(max_length=1200, description="In an order, within the launch's work folder.")
+    sha256: Sha256
+    size: int | None = Field(None, ge=0, lt=2**62)
+    executable: bool = False
+    modified_ns: int | None = Field(None, ge=0, lt=2**63)
+    link: str = Field("", max_length=1000, description="Where it leads, if it is a symbolic link.")
+    real_path: str = Field("", max_length=4000, description="Percent-encoded, if `path` had to be escaped.")
+    borrowed: bool = Field(False, description="Another node of the job wrote it.")
+
+
+class Manifest(Message):
+    """A batch of an area's files. The server registers those whose bytes it has, or finds in `contents`."""
+
+    files: list[File] = Field(max_length=BATCH_FILES)
+    contents: list[bytes] = Field([], max_length=BATCH_FILES)
+    bytes_to_come: int = Field(0, ge=0, description="In the first batch: the size of the whole area.")
+
+
+class Hashes(Message):
+    hashes: list[Sha256] = Field(max_length=BATCH_FILES)
+
+
+class Contents(Message):
+    contents: list[bytes]
+
+
+class Seal(Message):
+    files: int | None = Field(None, description="How many the area has. A worker of 0.1.0 doesn't say.")
+    folder: Short = Field("", description="Of a checkpoint that is sent while the job runs: its subfolder.")
+
+
+class GangOutcome(Message):
+    failed: bool | None = Field(description="None while other parts still run.")
+
+
+class Fetched(Message):
+    """Ends a fetch of kept files."""
+
+    left: Kept | None
+    problem: Sentence = ""
 
 
 class Order(Message):
@@ -242,6 +315,8 @@ class Order(Message):
     secrets: dict[str, str] = Field({}, repr=False)
     datasets: dict[str, str] = Field({}, description="Where each lies on this node.")
     file_names: dict[str, str] = Field({}, description="By ref, the name that an uploaded file had.")
+    workdir_limit_bytes: int = 10 * 1024**3
+    keep_on_host_s: float = 14 * 86400
 
     @property
     def ram_cap_mb(self) -> int | None:

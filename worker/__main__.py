@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from gpufleet.errors import UserError
-from gpufleet.files import lock_home
+from gpufleet.files import lock_home, raise_open_file_limit
 from worker import systemd
 from worker.agent import Agent, Refused
 from worker.client import Server, enrol
@@ -33,6 +33,7 @@ def start(options: dict[str, Any]) -> None:
     logging.basicConfig(format=f"%(asctime)s {settings.name}: %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.WARNING if options.get("quiet") else logging.INFO)
     lock_home(home, "worker")
+    raise_open_file_limit()
     for warning in check_accounts(settings, home):
         log.warning(warning)
     if settings.mps:

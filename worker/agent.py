@@ -1,10 +1,12 @@
 """The sync loop: report this host's state to the server, then make the host match the reply."""
 
+import contextlib
 import importlib.util
 import logging
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from uuid import UUID
 
@@ -17,10 +19,12 @@ from worker.context import Context
 from worker.devices import vram
 from worker.environments import containers
 from worker.host import containment, model_cache
-from worker.launch import staging, status_reports
+from worker.launch import kept_files, staging, status_reports
+from worker.launch.kept_files import KeptFiles
 from worker.launch.runner import Launch
 from worker.memory_estimator import Estimator
 from worker.supervisor.folder import LaunchFolder, now_s, record_contact
+from worker.supervisor.processes import Process
 
 log = logging.getLogger(__name__)
 RETRY_S = 1.0
@@ -32,16 +36,30 @@ class Refused(UserError):
     """The server won't have this worker, and trying again won't help."""
 
 
+@contextlib.contextmanager
+def _apart(launch: Launch) -> Iterator[None]:
+    """Keep an error in handling one launch from the sync, which renews every lease on this host."""
+    try:
+        yield
+    except Exception as error:
+        launch.complain(error)
+
+
 class Agent:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._folder = context.home / "launches"
         self._folder.mkdir(mode=0o711, exist_ok=True)
         self._lock = threading.Lock()
-        self._launches = {
-            UUID(path.name): Launch(context, UUID(path.name), LaunchFolder(path))
-            for path in self._folder.glob("????????-????-????-????-????????????")
-        }
+        self._launches: dict[UUID, Launch] = {}
+        for path in self._folder.glob("????????-????-????-????-????????????"):
+            try:
+                self._launches[UUID(path.name)] = Launch(context, UUID(path.name), LaunchFolder(path))
+            except (OSError, ValueError) as error:
+                log.warning("Can't read %s, so it is set aside: %s", path, error)
+                path.rename(path.with_suffix(".damaged"))
+        self._kept = KeptFiles(context)
+        (context.home / "trash").mkdir(mode=0o700, exist_ok=True)
         self._wanted: dict[UUID, wire.Wanted] = {}
         self._interval_s, self._least_gap_s = RETRY_S, 0.0
         self._facts_sent: wire.HostFacts | None = None
@@ -55,10 +73,13 @@ class Agent:
         """Wait until the server accepts this worker as its node, then resume the launches on disk."""
         while (reply := self._try_sync(act=False)) is None:
             time.sleep(RETRY_S)
+        if not reply.takes_manifests:
+            raise Refused("The server is older than this worker. Upgrade gpufleet on the server first.")
         self._facts = self._read_facts()
         for launch in self._snapshot():
             launch.begin()
-        staging.remove_tree(self.context.home / "trash")
+        for path in self.context.home.glob("trash/*"):
+            threading.Thread(target=staging.remove_tree, args=[path], daemon=True).start()
         return reply
 
     def run(self) -> None:
@@ -121,6 +142,8 @@ class Agent:
         answers = self._estimator.answers()
         if now_s() > self._facts_due_s:
             self._facts = self._read_facts()
+            with contextlib.suppress(OSError):
+                self._kept.expire()
         # The lease counts from before the request, so it ends here no later than the server thinks.
         sent_s = now_s()
         facts, self._facts_sent = None if self._facts is self._facts_sent else self._facts, None
@@ -132,40 +155,47 @@ class Agent:
         self._wanted = {wanted.id: wanted for wanted in reply.launches}
         self._apply_reply(launches, reports, act)
         self._estimator.want(reply.estimate_requests)
+        self._kept.fetch(reply.fetches)
         record_contact(self.context.contact_file, sent_s)
         return reply
 
     def _apply_reply(self, launches: list[Launch], reports: list[wire.LaunchReport], act: bool) -> None:
         for launch in launches:
             if launch.id not in self._wanted:
-                launch.discard()
-        for report in reports:
+                with _apart(launch):
+                    launch.discard()
+        for launch, report in zip(launches, reports, strict=False):
             wanted = self._wanted.get(report.id)
             if wanted is None and report.state == LaunchState.ENDED:
-                self._forget(report.id)
+                with _apart(launch):
+                    self._forget(launch)
             elif wanted and status_reports.has_more_to_send(report, wanted):
                 self.context.wake.set()
         for wanted in self._wanted.values():
             if act:
                 self.launch(wanted.id)
             if known := self._launches.get(wanted.id):
-                known.set_peer_losses(wanted.peer_losses)
-                if wanted.stop:
-                    known.stop(wanted.stop)
+                with _apart(known):
+                    known.set_peer_losses(wanted.peer_losses)
+                    if wanted.stop:
+                        known.stop(wanted.stop)
 
-    def _forget(self, launch_id: UUID) -> None:
-        """Delete a launch's folder, by a rename first, so that a crash can't leave half a launch to rerun."""
-        trash = self.context.home / "trash" / f"{launch_id}.{time.time_ns()}"
-        trash.parent.mkdir(mode=0o700, exist_ok=True)
+    def _forget(self, launch: Launch) -> None:
+        """Delete an ended launch's folder, or keep it if it has files that were not sent."""
         with self._lock:
-            self._launches[launch_id].folder.path.rename(trash)
-            del self._launches[launch_id]
-        threading.Thread(target=staging.remove_tree, args=[trash], daemon=True).start()
+            del self._launches[launch.id]
+            with contextlib.suppress(FileNotFoundError):
+                if launch.kept:
+                    job_id = launch.order.job_id if launch.order else 0
+                    kept_files.keep(self.context.home, launch.folder, job_id, launch.kept.for_s)
+                else:
+                    staging.move_to_trash(self.context.home, launch.folder.path)
 
     def _read_host(self, launches: list[Launch]) -> wire.HostReading:
-        alive = {
-            launch: process for launch in launches if not launch.ending and (process := launch.supervisor())
-        }
+        alive: dict[Launch, Process] = {}
+        for launch in launches:
+            with _apart(launch):
+                alive |= {launch: process} if not launch.ending and (process := launch.supervisor()) else {}
         return self.context.host.read(
             supervisors={process.pid: launch.id for launch, process in alive.items()},
             running={launch.id: launch.order for launch in alive if launch.order},
@@ -179,6 +209,7 @@ class Agent:
             version=gpufleet.__version__,
             enforcement=containment.describe(self.context.cgroups),
             can_train=all(importlib.util.find_spec(name) for name in ("torch", "transformers", "peft")),
+            keeps_workdir=True,
             trainer_version=trainer_versions.CURRENT,
             containers=Path(containers.engine() or "").name,
             models=model_cache.cached(settings),

@@ -13,7 +13,6 @@ import httpx2
 from gpufleet import transfer, wire
 from gpufleet.connection import ApiError, Connection, Unreachable, clean_url, send
 from gpufleet.errors import UserError
-from gpufleet.transfer import KeepTrying
 from worker.supervisor.processes import boot_id
 
 M = TypeVar("M", bound=wire.Message)
@@ -101,15 +100,38 @@ class Server:
         messages: list[object] = send(self.http, request).json()
         return messages
 
-    def fetch(self, launch: UUID, sha256: str, target: Path, keep_trying: KeepTrying) -> None:
-        transfer.download(self.http, f"/worker/launches/{launch}/blobs/{sha256}", target, sha256, keep_trying)
+    def gang_has_failed(self, launch: UUID) -> bool | None:
+        return _post(self.http, f"/worker/launches/{launch}/outcome", wire.Message(), wire.GangOutcome).failed
 
-    def deliver(self, launch: UUID, area: str, path: str, file: IO[bytes], keep_trying: KeepTrying) -> None:
-        transfer.upload(self.http, f"/worker/launches/{launch}/files/{area}/{quote(path)}", file, keep_trying)
+    def fetch(self, launch: UUID, sha256: str, target: Path) -> None:
+        """Download a file, or the rest of it. After a break, call again."""
+        transfer.download(
+            self.http, f"/worker/launches/{launch}/blobs/{sha256}", target, sha256, lambda: False
+        )
 
-    def seal(self, launch: UUID, area: str) -> None:
-        """Make the files of this area the launch's checkpoint."""
-        _post(self.http, f"/worker/launches/{launch}/checkpoints/{area}", wire.Message(), wire.Message)
+    def fetch_small(self, launch: UUID, hashes: list[str]) -> list[bytes]:
+        return _post(
+            self.http, f"/worker/launches/{launch}/blobs", wire.Hashes(hashes=hashes), wire.Contents
+        ).contents
+
+    def offer(self, launch: UUID, area: str, manifest: wire.Manifest) -> list[str]:
+        """Send a manifest. Return the hashes of the contents that the server lacks."""
+        return _post(self.http, f"/worker/launches/{launch}/manifests/{area}", manifest, wire.Hashes).hashes
+
+    def deliver(self, launch: UUID, area: str, path: str, file: IO[bytes], sha256: str | None = None) -> None:
+        """Upload a file, or the rest of it. After a break, call again."""
+        url = f"/worker/launches/{launch}/files/{area}/{quote(path)}"
+        transfer.upload(self.http, url, file, lambda: False, sha256=sha256)
+
+    def seal(self, launch: UUID, area: str, seal: wire.Seal) -> None:
+        """Say that an area is whole. A draft then becomes the launch's checkpoint."""
+        _post(self.http, f"/worker/launches/{launch}/checkpoints/{area}", seal, wire.Message)
+
+    def discard(self, launch: UUID, draft: str) -> None:
+        send(self.http, self.http.build_request("DELETE", f"/worker/launches/{launch}/checkpoints/{draft}"))
+
+    def fetched(self, launch: UUID, result: wire.Fetched) -> None:
+        _post(self.http, f"/worker/launches/{launch}/fetched", result, wire.Message)
 
     def local_address(self) -> str:
         """Return this host's address on the route to the server. A UDP connect sends nothing."""

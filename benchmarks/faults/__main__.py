@@ -22,22 +22,28 @@ from typing import Any
 import httpx2
 
 from benchmarks.faults.audit import Audit
-from benchmarks.faults.rig import FAULTS, HOSTS, Rig
+from benchmarks.faults.rig import FAULTS, HOSTS, OPEN_FILES, Rig
 
 FAULT_EVERY_S = 3.5
 HEAL_WITHIN_S = 900
 
 
 def draw_job(chance: random.Random) -> dict[str, Any]:
-    """Of 0 to 40 s. One in twenty fails by itself, and one in twenty takes two nodes."""
+    """Of 0 to 40 s. One in twenty fails by itself, one in twenty takes two nodes, and some fail once."""
     lines = chance.choices([0, 2, 8, 24, 80], [30, 30, 25, 10, 5])[0]
     code = 3 if chance.random() < 0.05 else 0
     resources = chance.choice([{}, {"gpus": 1}, {"vram": "10GiB"}, {"vram": "10GiB"}])
-    script = Path(__file__).with_name("job.sh")
+    retries = 0 if code else chance.choice([0, 50])
+    files, fails_once = (
+        chance.choices([2, 2 * OPEN_FILES], [98, 2])[0],
+        int(retries > 0 and chance.random() < 0.2),
+    )
+    words = [Path(__file__).with_name("job.sh"), lines, chance.choice([1, 80, 5000]), files, fails_once, code]
     return {
-        "command": ["sh", str(script), str(lines), str(chance.choice([1, 80, 5000])), str(code)],
+        "command": ["sh", *map(str, words)],
         "resources": resources | ({"nodes": 2} if chance.random() < 0.05 and not code else {}),
-        "retries": 0 if code else chance.choice([0, 50]),
+        "retries": retries,
+        "resume_workdir": chance.random() < 0.5,
         "grace": 2,
     }
 

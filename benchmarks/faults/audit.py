@@ -1,5 +1,7 @@
 """What the server says of each job, against what the jobs themselves wrote down."""
 
+import hashlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from benchmarks.faults.rig import Rig
 # A frozen attempt that was replaced may run for this long after its host wakes.
 STOP_ON_WAKING_S = 5
 SHARES_PER_CARD = 2
+FAILED_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Run:
     job: int
     attempt: int
     host: str
+    rank: int
+    name: str
     cards: list[str]
     began_s: float
     last_s: float
@@ -27,13 +32,36 @@ class Run:
     def read(cls, path: Path) -> "Run":
         output, (job, attempt, _) = path.read_bytes(), path.name.split(".")
         lines = [line.split() for line in output.decode().splitlines()]
-        began, host, cards = lines[0]
+        began, host, cards, rank = lines[0]
         indices = [index for index in cards.removeprefix("cards=").split(",") if index]
-        return cls(int(job), int(attempt), host, indices, float(began), float(lines[-1][0]), output)
+        return cls(
+            int(job),
+            int(attempt),
+            host,
+            int(rank),
+            path.name,
+            indices,
+            float(began),
+            float(lines[-1][0]),
+            output,
+        )
+
+    @property
+    def saves(self) -> list[str]:
+        return re.findall(r"saved (\S+)", self.output.decode())
 
     @property
     def finished(self) -> bool:
         return self.output.endswith(b" finished\n")
+
+
+def _hash(mark: str, size: int) -> str:
+    return hashlib.sha256(mark.ljust(size).encode()).hexdigest()
+
+
+def _files_of(job: int, save: str, rank: int, count: int) -> dict[str, str]:
+    sizes = {f"{rank}-{number + 1}": 400 for number in range(count)} | {f"{rank}-large": 300000}
+    return {f"checkpoint/{save}/{name}": _hash(f"{job} {save} {name}", size) for name, size in sizes.items()}
 
 
 class Audit:
@@ -49,11 +77,12 @@ class Audit:
         while page["next"]:
             page = self._lab.get("/jobs", limit=500, cursor=page["next"])
             jobs += page["items"]
+        jobs = [job for job in jobs if job["id"] != self._rig.large_job]
         if sorted(job["id"] for job in jobs) != sorted(self._sent):
             yield f"{len(self._sent)} jobs were acknowledged, and the server has {len(jobs)}"
         for job in jobs:
             runs = [run for run in self._runs if run.job == job["id"]]
-            for check in (self._result, self._starts, self._logs):
+            for check in (self._result, self._starts, self._logs, self._given):
                 yield from (f"job {job['id']}: {finding}" for finding in check(job, runs))
         yield from self._bookings()
         for node in self._lab.get("/nodes")["items"]:
@@ -70,10 +99,48 @@ class Audit:
         parts = [run for run in runs if run.attempt == last and run.finished]
         if len(parts) != sent["resources"].get("nodes", 1):
             yield "its accepted attempt did not really finish"
-        paths = [file["path"] for file in self._lab.get(f"/jobs/{job['id']}/artifacts")["items"]]
-        results = [self._lab.http.get(f"/jobs/{job['id']}/artifacts/{path}").text for path in paths]
-        if results != [f"{last}\n"] * len(parts):
-            yield f"its results are {results}, and attempt {last} was accepted"
+        stored = self._lab.files(job["id"])
+        for run in parts:
+            top, mark = f"rank-{run.rank}/" * bool(run.rank), f"{run.job} {last} {run.host}"
+            written = {"result": mark.ljust(60 * int(sent["command"][3])), "workdir/model": mark.ljust(1000)}
+            written |= {
+                f"workdir/state-{run.rank}": f"{run.job} {save}".ljust(2000) for save in run.saves[-1:]
+            }
+            for path, text in written.items():
+                self.counts["bytes of artifacts compared"] += len(text)
+                if stored.pop(top + path, None) != text.encode():
+                    yield f"its {top}{path} is not what attempt {last} wrote"
+        if strays := [path for path in stored if not (sent["resume_workdir"] and "state-" in path)]:
+            yield f"it has files that attempt {last} did not write: {strays}"
+
+    def _given(self, job: dict[str, Any], runs: list[Run]) -> Iterator[str]:
+        """Check the checkpoint and the working folder that each later attempt started with."""
+        sent = self._sent[job["id"]]
+        for run in [run for run in runs if run.attempt > 1]:
+            given = {
+                path: sha256
+                for sha256, path in map(str.split, (self._rig.given / run.name).read_text().splitlines())
+            }
+            for save in [path.split("/")[1] for path in given if path.endswith("manifest.json")]:
+                ranks = [
+                    n
+                    for n in (0, 1)
+                    if given[f"checkpoint/{save}/manifest.json"] == _hash(f"{run.job} {n}", 1)
+                ]
+                wrote = _files_of(run.job, save, ranks[0], int(sent["command"][4])) if ranks else {"": ""}
+                self.counts["checkpoints compared"] += 1
+                if not wrote.items() <= given.items():
+                    yield f"attempt {run.attempt} was given a mixed or partial {save}"
+            before = [one for one in runs if one.attempt == run.attempt - 1 and one.saves]
+            previous = job["attempts"][run.attempt - 2]
+            is_orderly = (previous["reason"], previous["exit_code"]) == ("exit_code", FAILED_ONCE)
+            for one in before if is_orderly and len(previous["nodes"]) == 1 else ():
+                wrote = _files_of(run.job, one.saves[-1], one.rank, int(sent["command"][4]))
+                if sent["resume_workdir"]:
+                    wrote[f"code/state-{one.rank}"] = _hash(f"{run.job} {one.saves[-1]}", 2000)
+                self.counts["last saves that had to come back"] += 1
+                if not wrote.items() <= given.items():
+                    yield f"attempt {run.attempt} did not get {one.saves[-1]} back"
 
     def _starts(self, job: dict[str, Any], runs: list[Run]) -> Iterator[str]:
         if len({(run.attempt, run.host) for run in runs}) != len(runs):

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import random
+import resource
 import signal
 import struct
 import subprocess
+import tempfile
 import threading
 import time
 from collections import defaultdict
@@ -14,13 +16,14 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import netns, services
+from tests.support import disks, netns, services, stalls
 from tests.support.lab import Lab, Process
 
 HOSTS = ("ash", "birch", "cedar", "damson")
 CARDS = 4
+OPEN_FILES = 256
 SERVER = "server"
-TIMING = {"GPUFLEET_OFFLINE_AFTER": "3s", "GPUFLEET_LEASE": "8s"}
+TIMING = {"GPUFLEET_OFFLINE_AFTER": "3s", "GPUFLEET_LEASE": "8s", "GPUFLEET_STALL_TIMEOUT": "15s"}
 _Fault = Iterator[None]
 
 
@@ -31,7 +34,9 @@ def uptime_s() -> float:
 class Rig:
     def __init__(self, folder: Path, exits: contextlib.ExitStack) -> None:
         self.folder, self.truth, self._exits = folder, folder / "truth", exits
+        self.given = folder / "truth.given"
         self.truth.mkdir()
+        self.given.mkdir()
         self.frozen: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self.crashes: list[str] = []
         self._down: set[Process] = set()
@@ -41,7 +46,11 @@ class Rig:
         self._network = exits.enter_context(netns.Network(1 + len(HOSTS)))
         netns.enter(self._network.namespaces[0])
         address = self._network.address(0)
-        self._stack = exits.enter_context(services.stack(address))
+        self._database_disk = Path(exits.enter_context(tempfile.TemporaryDirectory()))
+        exits.enter_context(disks.small_disk(self._database_disk, 400))
+        self._stack = exits.enter_context(
+            services.stack(address, "-c", "max_wal_size=64MB", within=self._database_disk)
+        )
         env = self._stack.env | TIMING | self._equip(SERVER)
         self.lab = exits.enter_context(Lab(folder, "--host", address, env=env, command="server"))
         for name in HOSTS:
@@ -49,15 +58,14 @@ class Rig:
                 name,
                 *("--cpus", 16, "--simulate", ",".join(["rtx-4090:24564"] * CARDS)),
                 env=self._equip(name) | {"HOST": name, "TRUTH": str(self.truth)},
-                prefix=self._network.prefix(_place(name)),
+                prefix=[*self._network.prefix(_place(name)), "prlimit", f"--nofile={OPEN_FILES}"],
             )
+        self.large_job = self.lab.run("head -c 8000000 /dev/zero > large")["id"]
 
     def _equip(self, name: str) -> dict[str, str]:
         """Give it a disk and a clock of its own."""
         home, clock = self.folder / name, self.folder / f"{name}.clock"
-        home.mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=300m,mode=755", name, home], check=True)
-        self._exits.callback(subprocess.run, ["umount", "--lazy", home])
+        self._exits.enter_context(disks.small_disk(home, 600 if name == SERVER else 300))
         clock.write_bytes(bytes(8))
         return {"LD_PRELOAD": str(self.folder / "clock.so"), "CLOCK_ERROR_FILE": str(clock)}
 
@@ -122,10 +130,44 @@ class Rig:
 
     @contextlib.contextmanager
     def disk_full(self, name: str, _: random.Random) -> _Fault:
-        filler = self.folder / name / "filler"
-        subprocess.run(["dd", "if=/dev/zero", f"of={filler}", "bs=1M"], capture_output=True)
+        filler = disks.fill(self.folder / name)
         yield
         filler.unlink()
+
+    @contextlib.contextmanager
+    def database_disk_full(self, _: str, __: random.Random) -> _Fault:
+        """PostgreSQL stops if its write-ahead log has no room, and is then started again."""
+        filler = disks.fill(self._database_disk)
+        yield
+        filler.unlink()
+        time.sleep(1)
+        if self._stack.database.has_ended:
+            self._stack.database.start()
+
+    @contextlib.contextmanager
+    def clients_stalled(self, _: str, __: random.Random) -> _Fault:
+        with contextlib.ExitStack() as clients:
+            with contextlib.suppress(OSError):
+                path = f"/jobs/{self.large_job}/artifacts/workdir/large"
+                clients.enter_context(stalls.stalled_downloads(self.lab, path, 60))
+            yield
+
+    @contextlib.contextmanager
+    def clients_silent(self, _: str, __: random.Random) -> _Fault:
+        with contextlib.ExitStack() as clients:
+            with contextlib.suppress(OSError):
+                clients.enter_context(stalls.dead_uploads(self.lab, 40))
+            yield
+
+    @contextlib.contextmanager
+    def few_files(self, name: str, chance: random.Random) -> _Fault:
+        """Leave a worker only a few more descriptors than it has open."""
+        worker = psutil.Process(self.lab.workers[name].popen.pid)
+        time.sleep(2)  # It may have just been started, and has yet to load its libraries.
+        worker.rlimit(resource.RLIMIT_NOFILE, (worker.num_fds() + chance.choice([2, 6]), OPEN_FILES))
+        yield
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.rlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
 
     @contextlib.contextmanager
     def clock_wrong(self, name: str, chance: random.Random) -> _Fault:
@@ -159,6 +201,10 @@ FAULTS: dict[
     "host frozen": (Rig.asleep, HOSTS, "processes", [5, 25, 25]),
     "host's disk full": (Rig.disk_full, HOSTS, "disk", [5, 12]),
     "server's disk full": (Rig.disk_full, (SERVER,), "disk", [5, 12]),
+    "PostgreSQL's disk full": (Rig.database_disk_full, ("PostgreSQL",), "processes", [5, 12]),
+    "downloads stalled": (Rig.clients_stalled, (SERVER,), "downloads", [10, 25]),
+    "uploads silent": (Rig.clients_silent, (SERVER,), "uploads", [10, 25]),
+    "worker short of open files": (Rig.few_files, HOSTS, "processes", [5, 12]),
     "host's clock wrong": (Rig.clock_wrong, HOSTS, "clock", [10, 25]),
     "server's clock wrong": (Rig.clock_wrong, (SERVER,), "clock", [5, 15]),
 }

@@ -1,6 +1,6 @@
 """The routes that act on an existing job. Each returns the job's new state."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from django.http import HttpRequest
 from ninja import Header, Router, Status
@@ -13,7 +13,7 @@ from fleet.api.jobs import Once, get_job
 from fleet.core.pagination import responses
 from fleet.jobs.models import Job
 from gpufleet import jobfile, schemas
-from gpufleet.fields import Count, Seconds, Strict, Text
+from gpufleet.fields import AS_LIST, Count, Seconds, Strict, Text
 from gpufleet.spec import JobSpec
 
 router = Router(tags=["jobs"])
@@ -34,7 +34,14 @@ class Rerun(Strict):
     )
 
 
-_UNCHANGED = Rerun()
+class Retry(Strict):
+    fresh: bool = Field(False, description="Start with neither its checkpoint nor its working folder.")
+    without: Annotated[list[Text], AS_LIST] = Field(
+        [], max_length=100, description="Saved files or folders to leave out, such as workdir/out/step-90."
+    )
+
+
+_UNCHANGED, _AS_IT_WAS = Rerun(), Retry()
 
 
 def _managed(request: HttpRequest, job_id: int) -> Job:
@@ -68,9 +75,9 @@ def set_priority(request: HttpRequest, job_id: int, body: Priority) -> schemas.J
 
 
 @router.post("/jobs/{job_id}/retry", response=_JOB)
-def retry_job(request: HttpRequest, job_id: int) -> schemas.Job:
-    """Queue a failed or cancelled job again. It goes on from its checkpoint."""
-    lifecycle.retry(lookup.owned(request, lookup.any_job(job_id)), person(request))
+def retry_job(request: HttpRequest, job_id: int, body: Retry = _AS_IT_WAS) -> schemas.Job:
+    """Queue a failed or cancelled job again. It goes on from what it saved."""
+    lifecycle.retry(lookup.owned(request, lookup.any_job(job_id)), person(request), body.fresh, body.without)
     return get_job(request, job_id)
 
 

@@ -1,18 +1,23 @@
 """The routes for a job's events, logs, metrics and files."""
 
+import stat
 from functools import partial
 from typing import Any
 
 from django.http import FileResponse, Http404, HttpRequest, StreamingHttpResponse
 from ninja import Field, Query, Router, Schema
 
+from fleet.accounts.auth import member, person
 from fleet.adapters import examples
 from fleet.api import lookup
+from fleet.api.jobs import get_job
 from fleet.core import blobs, zips
-from fleet.core.errors import Gone, find
+from fleet.core.errors import Gone, Refusal, find
 from fleet.core.pagination import Paging, answers_with, responses
 from fleet.jobs.models import Launch
 from fleet.jobs.storage import log_files
+from fleet.lifecycle import deliveries
+from fleet.maintenance import retention
 from fleet.serializers import from_row
 from gpufleet import schemas
 from gpufleet.fields import MAX_ID, Line, Text
@@ -25,13 +30,14 @@ _BYTES, _ZIP = answers_with("application/octet-stream"), answers_with("applicati
 class Part(Schema):
     attempt: int | None = Field(None, ge=1, description="By default, the latest.")
     node: Line | None = Field(None, description="For a job on several nodes; by default, the first.")
+    rank: int | None = Field(None, ge=0, description="The place in the attempt's `nodes`, where one repeats.")
 
 
 class Log(Part):
     setup: bool = Field(False, description="The log of building its environment.")
 
     def find(self, request: HttpRequest, job_id: int) -> tuple[Launch | None, log_files.Stream]:
-        launch = lookup.launch_of(lookup.open_job(request, job_id), self.attempt, self.node)
+        launch = lookup.launch_of(lookup.open_job(request, job_id), self.attempt, self.node, self.rank)
         if launch and launch.log_deleted:
             raise Gone(f"The log of job {job_id} has been deleted for its age. GPUFLEET_KEEP_LOGS sets that.")
         return (launch and launch.holder, "setup") if self.setup else (launch, "log")
@@ -54,8 +60,11 @@ class Examples(Schema):
     attempt: int | None = Field(None, ge=1, description="By default, the latest that has any.")
 
 
-class Files(Schema):
+class OfAttempt(Schema):
     attempt: int | None = Field(None, ge=1, description="By default, the latest.")
+
+
+class Files(OfAttempt):
     checkpoint: bool = Field(False, description="The checkpoint folder of an attempt that did not succeed.")
 
 
@@ -100,7 +109,7 @@ def search_log(request: HttpRequest, job_id: int, query: Query[LogSearch]) -> di
 @router.get("/jobs/{job_id}/metrics", response=responses(schemas.Metrics))
 def get_metrics(request: HttpRequest, job_id: int, query: Query[MetricsRange]) -> schemas.Metrics:
     """The objects that the job appended to its metrics file, in order."""
-    launch = lookup.launch_of(lookup.open_job(request, job_id), query.attempt, query.node)
+    launch = lookup.launch_of(lookup.open_job(request, job_id), query.attempt, query.node, query.rank)
     if launch is None:
         return schemas.Metrics(items=[], next=None, end="0")
     complete = launch.state == LaunchState.ENDED
@@ -121,7 +130,24 @@ def get_examples(request: HttpRequest, job_id: int, query: Query[Examples]) -> s
 @router.get("/jobs/{job_id}/artifacts", response=responses(schemas.Page[schemas.Artifact]))
 def list_artifacts(request: HttpRequest, job_id: int, query: Query[FilePage]) -> dict[str, Any]:
     found = lookup.files_of(lookup.open_job(request, job_id), query.attempt, query.checkpoint)
-    return query.page(found, partial(from_row, schemas.Artifact))
+    return query.page(found, lambda one: from_row(schemas.Artifact, one, link=one.link * one.is_only_a_link))
+
+
+@router.delete("/jobs/{job_id}/artifacts", response=responses(schemas.Job))
+def delete_artifacts(request: HttpRequest, job_id: int) -> schemas.Job:
+    """Delete every attempt's artifacts and the checkpoint, for good. The job must have ended."""
+    retention.delete_files(lookup.manageable(request, lookup.any_job(job_id)), person(request))
+    return get_job(request, job_id)
+
+
+@router.post("/jobs/{job_id}/fetch", response=responses(schemas.Job))
+def fetch_kept_files(request: HttpRequest, job_id: int, query: Query[OfAttempt]) -> schemas.Job:
+    """Have the files in an attempt's `kept` sent to the server. They are artifacts once that is empty."""
+    user, job = member(request), lookup.open_job(request, job_id)
+    if (attempt := lookup.attempt_of(job, query.attempt)) is None:
+        raise Refusal(f"Job {job_id} has not run yet, so it has no files.")
+    deliveries.ask_for_kept(attempt, user)
+    return get_job(request, job_id)
 
 
 @router.get("/jobs/{job_id}/artifacts.zip", response=responses(None), openapi_extra=_ZIP)
@@ -131,7 +157,9 @@ def get_artifacts_zip(request: HttpRequest, job_id: int, query: Query[Folder]) -
     blobs = {path: sha256 for path, sha256 in found.values_list("path", "sha256") if path.startswith(prefix)}
     if not blobs:
         raise Http404(f"Job {job_id} has no such files. GET /jobs/{job_id}/artifacts lists them.")
-    return zips.send(blobs, f"job-{job_id}.zip")
+    modes = dict.fromkeys(found.filter(executable=True).values_list("path", flat=True), 0o755)
+    modes |= {one.path: stat.S_IFLNK | 0o777 for one in found.exclude(link="") if one.is_only_a_link}
+    return zips.send(blobs, f"job-{job_id}.zip", modes)
 
 
 @router.get("/jobs/{job_id}/artifacts/{path:path}", response=responses(None), openapi_extra=_BYTES)

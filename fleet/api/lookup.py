@@ -8,6 +8,7 @@ from django.http import Http404, HttpRequest
 
 from fleet.accounts.auth import member, person
 from fleet.jobs.models import Artifact, Attempt, Job, Launch, Sweep
+from fleet.jobs.storage.artifacts import CHECKPOINT, LISTED
 from fleet.serializers import job_serializer
 from gpufleet.fields import MAX_ID
 
@@ -54,21 +55,24 @@ def attempt_of(job: Job, number: int | None) -> Attempt | None:
     raise Http404(f"attempt: job {job.pk} has had {len(job.attempts.all())}, so there is no attempt {number}")
 
 
-def launch_of(job: Job, number: int | None, node: str | None) -> Launch | None:
-    """Return the attempt's launch on this node; by default, on its first node."""
+def launch_of(job: Job, number: int | None, node: str | None, rank: int | None = None) -> Launch | None:
+    """Return the attempt's launch on this node, or with this rank; by default, its first."""
     attempt = attempt_of(job, number)
     launches = list(attempt.launches.all()) if attempt else []
     # A node that an elastic job lost and got back has had two launches.
     for launch in reversed(launches) if node else launches:
-        if not node or launch.node.name.lower() == node.lower():
+        if rank in (None, launch.rank) and (not node or launch.node.name.lower() == node.lower()):
             return launch
     if launches:
-        names = ", ".join(launch.node.name for launch in launches)
-        raise Http404(f"node: {attempt} ran on {names}; name one of those")
+        names = ", ".join(f"{launch.node.name} (rank {launch.rank})" for launch in launches)
+        raise Http404(f"{'node' if rank is None else 'rank'}: {attempt} ran on {names}; name one of those")
     return None
 
 
 def files_of(job: Job, number: int | None, checkpoint: bool = False) -> QuerySet[Artifact]:
+    """Find an attempt's artifacts, by default the latest's; or the checkpoint, whichever attempt saved it."""
+    if checkpoint and number is None:
+        return Artifact.objects.filter(launch__attempts__job=job, area=CHECKPOINT)
     attempt = attempt_of(job, number)
     launches = [launch.pk for launch in attempt.launches.all()] if attempt else []
-    return Artifact.objects.filter(launch__in=launches, area="checkpoint" if checkpoint else "output")
+    return Artifact.objects.filter(launch__in=launches, area__in=[CHECKPOINT] if checkpoint else LISTED)

@@ -11,11 +11,12 @@ from django.views.decorators.csrf import csrf_exempt
 from ninja import NinjaAPI
 from ninja.errors import AuthenticationError, HttpError
 from ninja.operation import Operation
+from psycopg.errors import DiskFull
 
 import gpufleet
 from fleet.accounts.auth import PersonAuth
 from fleet.api import reports
-from fleet.core.blobs import DISK_FULL
+from fleet.core import disk, symptoms
 from fleet.core.errors import NotAllowed, Refusal
 from fleet.workers import routes
 from gpufleet.errors import InvalidInput, UserError
@@ -91,10 +92,12 @@ def _on_error(request: HttpRequest, error: Any) -> HttpResponse:
             return _answer(403, str(error))
         case Http404():
             return _answer(404, str(error))
-        case OSError() if error.errno in DISK_FULL:
-            return _answer(507, "The server's disk is full. Ask an admin to free some space, then try again.")
+        case OSError() if error.errno in disk.DISK_FULL:
+            return _answer(507, f"{disk.explain(error)} Ask an admin to free some space, then try again.")
         case OperationalError() | InterfaceError():
             log.warning("The database did not take a request: %s", error)
+            if isinstance(error.__cause__, DiskFull):
+                symptoms.note("database-full")
             return _answer(503, "The server's database is away, or its disk is full. Try again in a moment.")
     raise error
 

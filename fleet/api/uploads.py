@@ -1,6 +1,6 @@
 """The routes that upload code and data sets, whole or resumably."""
 
-from pathlib import Path
+from functools import partial
 from typing import Annotated
 
 from django.conf import settings
@@ -8,8 +8,7 @@ from django.http import HttpRequest
 from ninja import Field, Query, Router, Schema, Status
 
 from fleet.accounts.auth import member, person
-from fleet.core import blobs, resumable
-from fleet.core.errors import Refusal
+from fleet.core import blobs, disk, resumable
 from fleet.core.locking import exclusive
 from fleet.core.pagination import responses
 from fleet.jobs.models import Upload
@@ -46,20 +45,22 @@ def upload(request: HttpRequest) -> Status[schemas.Upload]:
     """The body is the file: a tar archive of code, or a data set. A form with one file works too."""
     member(request)
     if request.content_type == "multipart/form-data":
-        blobs.body_length(request, settings.MAX_UPLOAD_BYTES)
+        disk.check_room(blobs.body_length(request, settings.MAX_UPLOAD_BYTES))
         if len(request.FILES) != 1:
             raise InvalidInput(("body", "must hold exactly one file; or send the file itself as the body"))
         blocks = request.FILES.getlist(next(iter(request.FILES)))[0].chunks()
     else:
         blocks = blobs.body_blocks(request, settings.MAX_UPLOAD_BYTES)
-    with blobs.received(blocks) as received:
-        return Status(201, _register_upload(request, *received))
+    with blobs.received(blocks) as (path, sha256, size), blobs.nothing_deleted():
+        blobs.keep(path, sha256)
+        return Status(201, _register_upload(request, sha256, size))
 
 
 @router.get("/uploads/resumable", response=responses(resumable.Received))
 def get_upload_progress(request: HttpRequest, whole: Query[resumable.Whole]) -> resumable.Received:
     """How much of this file the server has from you."""
-    return resumable.received(f"user-{person(request).pk}", whole, _has_uploaded(request, whole))
+    has_it = _has_uploaded(request, whole) and blobs.blob_path(whole.sha256).exists()
+    return resumable.progress(f"user-{person(request).pk}", whole, has_it, settings.MAX_UPLOAD_BYTES)
 
 
 @router.put(
@@ -67,23 +68,16 @@ def get_upload_progress(request: HttpRequest, whole: Query[resumable.Whole]) -> 
 )
 def resume_upload(request: HttpRequest, rest: Query[resumable.Rest]) -> Status[schemas.Upload]:
     """The body is the file from `offset` on. What arrives before a break is kept for a day."""
-    member(request)
-    path = None
-    if not (rest.offset == rest.size and _has_uploaded(request, rest)):
-        path = resumable.receive(request, f"user-{person(request).pk}", rest, settings.MAX_UPLOAD_BYTES)
-    return Status(201, _register_upload(request, path, rest.sha256, rest.size))
+    sender, has_it = f"user-{member(request).pk}", partial(_has_uploaded, request, rest)
+    with resumable.receiving(request, sender, rest, settings.MAX_UPLOAD_BYTES, has_it):
+        return Status(201, _register_upload(request, rest.sha256, rest.size))
 
 
 def _has_uploaded(request: HttpRequest, whole: resumable.Whole) -> bool:
     return Upload.objects.filter(pk=whole.sha256, size_bytes=whole.size, uploaders=person(request)).exists()
 
 
-def _register_upload(request: HttpRequest, path: Path | None, sha256: str, size: int) -> schemas.Upload:
-    # Under the lock, so that retention can't delete the file just before its row is there.
+def _register_upload(request: HttpRequest, sha256: str, size: int) -> schemas.Upload:
     with exclusive():
-        if path:
-            blobs.keep(path, sha256)
-        elif not blobs.blob_path(sha256).exists():
-            raise Refusal("offset: the server no longer has this file; send it from the start")
         Upload.register(sha256, size, person(request))
     return schemas.Upload(ref=UPLOAD_PREFIX + sha256, sha256=sha256, size_bytes=size)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from django.utils import timezone
 
 from fleet.cluster.node_state import CardView, NodeView, once_per_view
-from gpufleet.states import NodeState
-from gpufleet.units import show_duration, show_size
+from fleet.core import disk, symptoms
+from fleet.jobs.models import Job
+from gpufleet.states import JobState, NodeState
+from gpufleet.units import MIB, show_duration, show_size
 
 # Less than this is what a desktop takes.
 FOREIGN_FROM_MB = 1024
@@ -17,6 +19,7 @@ LOW_DISK_MB = 2048
 @dataclass(frozen=True)
 class Concern:
     node: str
+    """Empty for the server."""
     serious: bool
     what: str
     remedy: str
@@ -27,6 +30,32 @@ def concerns(fleet: list[NodeView]) -> list[Concern]:
     # An offline node's view stays the same, while the length of its silence does not.
     found = [one for view in fleet for one in (_kept(view) if view.node.online else _concerns(view))]
     return sorted(found, key=lambda concern: not concern.serious)
+
+
+def of_server() -> list[Concern]:
+    stuck = "has had requests waiting for over 10 s for a thread."
+    remedy = "Check its load, its disk and its database."
+    return of_storage() + [Concern("", True, stuck, remedy)] * symptoms.is_present("threads-stuck")
+
+
+def of_storage() -> list[Concern]:
+    """List what is wrong with the room for files and rows on the server."""
+    found, room_mb = [], disk.room_bytes() // MIB
+    remedy = "Free some space: gpufleet delete-files JOB deletes a job's."
+    waiting = Job.objects.filter(state=JobState.RUNNING).exclude(detail="").order_by("pk")
+    if ids := ", ".join(map(str, waiting.values_list("pk", flat=True)[:10])):
+        found.append(
+            Concern("", True, f"has no room for the files of these jobs, which wait: {ids}.", remedy)
+        )
+    if room_mb <= 0:
+        found.append(Concern("", True, "has a full disk, so it takes no more files.", remedy))
+    elif room_mb < LOW_DISK_MB:
+        found.append(Concern("", False, f"has room for only {show_size(room_mb)} more of files.", remedy))
+    if symptoms.is_present("database-full"):
+        found.append(
+            Concern("", True, "can't write to PostgreSQL, whose disk is full.", "Free some space there.")
+        )
+    return found
 
 
 def _concerns(view: NodeView) -> list[Concern]:

@@ -15,6 +15,7 @@ from gpufleet.states import LaunchState, NodeState
 
 TRAINER = "the trainer"
 CURRENT_TRAINER = "an up-to-date worker"
+KEEPS_WORKDIR = "a worker that keeps working folders"
 CONTAINERS = "Docker or Podman"
 _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types", "labels", "node")
 
@@ -23,7 +24,8 @@ def needs_of(job: Job) -> dict[str, str]:
     """Return what the job's node must have, as labels."""
     spec = job.parsed
     containers = [CONTAINERS] if spec.environment and spec.environment.image else []
-    return _as_labels(job.handler.required_labels(spec) + containers, spec.all_datasets)
+    keeps = [KEEPS_WORKDIR] if spec.outputs or spec.resume_workdir else []
+    return _as_labels(job.handler.required_labels(spec) + containers + keeps, spec.all_datasets)
 
 
 def _as_labels(software: Iterable[str], datasets: Iterable[str]) -> dict[str, str]:
@@ -36,6 +38,7 @@ def _labels_of(view: NodeView) -> dict[str, str]:
     is_current = trainer_versions.reported_in(facts) == trainer_versions.CURRENT
     trains, containers = facts.get("can_train", True), facts.get("containers", True)
     has = {TRAINER: trains, CURRENT_TRAINER: is_current, CONTAINERS: containers}
+    has[KEEPS_WORKDIR] = not facts or facts.get("keeps_workdir")
     return {**_as_labels(filter(has.get, has), view.datasets), **view.node.labels}
 
 

@@ -1,13 +1,12 @@
 """Streaming request bodies into the file store, and files out of it."""
 
-import errno
 import fcntl
 import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from django.conf import settings
@@ -15,13 +14,15 @@ from django.core.files.storage import default_storage
 from django.http import FileResponse, HttpRequest, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
+from fleet.core import disk
 from fleet.core.errors import LengthRequired, OutOfRange, TooLarge
 from gpufleet.errors import InvalidInput
 from gpufleet.files import sync_folder
 from gpufleet.units import MIB, show_bytes
 
 _DELETION_LOCK = "deletion.lock"
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+# A stalled download holds up to two of these in memory.
+SENT_AT_ONCE = 128 * 1024
 BINARY = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 
 
@@ -30,7 +31,7 @@ def stored(name: str) -> Path:
 
 
 def blob_path(sha256: str) -> Path:
-    return stored(f"blobs/{sha256[:2]}/{sha256}")
+    return Path(f"{settings.MEDIA_ROOT}/blobs/{sha256[:2]}/{sha256}")
 
 
 def body_length(request: HttpRequest, limit: int) -> int:
@@ -46,6 +47,7 @@ def body_length(request: HttpRequest, limit: int) -> int:
 def body_blocks(request: HttpRequest, limit: int) -> Iterator[bytes]:
     left = body_length(request, limit)
     while left:
+        disk.check_room(left)
         if not (block := request.read(min(MIB, left))):
             raise InvalidInput(("body", "ended before its Content-Length; send it again"))
         left -= len(block)
@@ -94,10 +96,27 @@ def deleting() -> Iterator[bool]:
 
 
 def keep(file: Path, sha256: str) -> None:
-    """Move a file into the store, durably."""
-    blob_path(sha256).parent.mkdir(parents=True, exist_ok=True)
-    os.replace(file, blob_path(sha256))
-    sync_folder(blob_path(sha256).parent)
+    """Give a whole, synced file its name in the store, durably. Call within `nothing_deleted`."""
+    sync_folder(_link(file, sha256))
+
+
+def keep_small(contents: Mapping[str, bytes]) -> None:
+    """Store contents under their SHA-256, durably. Call within `nothing_deleted`."""
+    folders = set()
+    for sha256, data in contents.items():
+        with received([data]) as (file, _, _):
+            folders.add(_link(file, sha256))
+    for folder in folders:
+        sync_folder(folder)
+
+
+def _link(file: Path, sha256: str) -> Path:
+    """Link a file into the store, unless the same bytes are there already. Return its folder there."""
+    path = blob_path(sha256)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        os.link(file, path)
+    return path.parent
 
 
 def send_blob(request: HttpRequest, sha256: str, filename: str) -> FileResponse:
@@ -110,7 +129,7 @@ def send_blob(request: HttpRequest, sha256: str, filename: str) -> FileResponse:
     file = blob_path(sha256).open("rb")
     file.seek(start)
     response = FileResponse(file, content_type="application/octet-stream", status=206 if start else 200)
-    response.block_size = MIB
+    response.block_size = SENT_AT_ONCE
     response["Accept-Ranges"], response["ETag"] = "bytes", f'"{sha256}"'
     if start:
         response["Content-Range"] = f"bytes {start}-{size - 1}/{size}"

@@ -1,9 +1,12 @@
 """Limits on request bodies, applied before a thread is spent on them."""
 
+import asyncio
 import json
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
+
+from django.conf import settings
 
 from gpufleet.units import MIB, show_bytes
 
@@ -20,8 +23,9 @@ _LIMITS = {
     "/api/v1/uploads/selection": 16 * MIB,
     "/admin/inventory/node/import": 16 * MIB,
 }
+_MANIFEST, _MANIFEST_LIMIT = re.compile(r"/api/v1/worker/launches/[^/]+/manifests/"), 8 * MIB
 # These check the sender first, then the length, and stream the body to disk.
-_STREAMED = re.compile(r"/api/v1/uploads(/resumable)?$|/api/v1/worker/launches/[^/]+/files/")
+STREAMED = re.compile(r"/api/v1/uploads(/resumable)?$|/api/v1/worker/launches/[^/]+/files/")
 
 
 def header(scope: Scope, name: str) -> str:
@@ -36,21 +40,46 @@ async def answer_json(send: Send, status: int, data: object) -> None:
     await send({"type": "http.response.body", "body": body})
 
 
+def _giving_up_on_silence(receive: Receive, send: Send) -> tuple[Receive, Send]:
+    """Treat a client whose body stops coming as gone, and close its connection after the answer."""
+    is_silent = False
+
+    async def receive_in_time() -> dict[str, Any]:
+        nonlocal is_silent
+        try:
+            async with asyncio.timeout(settings.STALL_TIMEOUT_S):
+                return await receive()
+        except TimeoutError:
+            is_silent = True
+            return {"type": "http.disconnect"}
+
+    async def send_and_close(message: dict[str, Any]) -> None:
+        if is_silent and "headers" in message:
+            message = {**message, "status": 408, "headers": [*message["headers"], (b"connection", b"close")]}
+        await send(message)
+
+    return receive_in_time, send_and_close
+
+
 def limit_bodies(app: App) -> App:
     """Wrap `app` so that it gets a body whole, and one that is over its limit is answered with 413."""
 
     async def limited(scope: Scope, receive: Receive, send: Send) -> None:
         # WSGI can't tell X_User from X-User, so the first could pass for a header that a proxy has set.
         scope = {**scope, "headers": [pair for pair in scope["headers"] if b"_" not in pair[0]]}
-        if _STREAMED.match(scope["path"]):
+        receive, send = _giving_up_on_silence(receive, send)
+        if scope["method"] in ("PUT", "POST") and STREAMED.match(scope["path"]):
             await app(scope, receive, send)
             return
-        limit = _LIMITS.get(scope["path"], DEFAULT_LIMIT)
+        limit = (
+            _MANIFEST_LIMIT if _MANIFEST.match(scope["path"]) else _LIMITS.get(scope["path"], DEFAULT_LIMIT)
+        )
         too_large = int(header(scope, "content-length") or 0) > limit
         body, more = bytearray(), True
         while more and not too_large:
             message = await receive()
             if message["type"] == "http.disconnect":
+                await answer_json(send, 408, {"detail": "body: stopped coming; send it again", "errors": []})
                 return
             body += message.get("body", b"")
             more, too_large = message.get("more_body", False), len(body) > limit

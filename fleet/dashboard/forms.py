@@ -145,6 +145,8 @@ class SubmitForm(forms.Form):
     sweep = _lines(
         "Sweep", "lr = 1e-4, 3e-4", "NAME = values, one a line: an adapter setting, or {NAME} in the command."
     )
+    outputs = _text("Files to keep", "all that it writes", "Patterns within its folder, such as out/, *.pt.")
+    resume_workdir = _checkbox("Resume: a new attempt gets back what it wrote in its folder")
     early_stopping = _checkbox("Stop the sweep's losers early")
     preemptible = _checkbox("Preemptible: an urgent job may stop and requeue it")
     wait_for_hardware = _checkbox("Queue it even if no node could fit it today")
@@ -192,8 +194,10 @@ class SubmitForm(forms.Form):
 
     @property
     def has_more_options(self) -> bool:
-        names = ("node", "labels", "nodes", "priority", "retries", "after", "notify", "env")
-        return any(_is_in_use(self[name]) for name in (*names, "preemptible", "wait_for_hardware"))
+        names = ("node", "labels", "nodes", "priority", "retries", "after", "notify", "env", "outputs")
+        return any(
+            _is_in_use(self[name]) for name in (*names, "resume_workdir", "preemptible", "wait_for_hardware")
+        )
 
 
 def _is_in_use(field: forms.BoundField) -> bool:

@@ -66,7 +66,7 @@ class AdapterTab(Tab):
 
     def spec(self, given: dict[str, Any]) -> JobSpec:
         job = _parse_fields(given)
-        job.update(command=None, workdir=None, file_names={})
+        job.update(command=None, workdir=None, outputs=None, resume_workdir=None, file_names={})
         adapter = job["adapter"] = {name: job.pop(name) for name in AdapterSpec.model_fields if name in job}
         if "dataset" in adapter:
             lines = _lines(adapter["dataset"])

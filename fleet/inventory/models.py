@@ -52,6 +52,9 @@ class Node(models.Model):
     credential_digest = models.CharField(max_length=64, blank=True, db_index=True)
     machine = models.CharField(max_length=200, blank=True, help_text="Tells the worker from a copy of it.")
     facts = models.JSONField(default=dict, blank=True)
+    fetches = models.JSONField(
+        default=list, editable=False, help_text="Launches whose kept files are wanted."
+    )
     reading = models.JSONField(default=dict, blank=True)
     last_seen_at = models.DateTimeField(null=True, blank=True)
     cards_found = models.BooleanField(default=False)

@@ -39,6 +39,10 @@ class JobKind:
     """Whether everyone may see its default name."""
     sizes_itself: ClassVar[bool] = False
     """Whether `size` chooses its memory, by the whole fleet. If not, `vram: auto` goes by earlier runs."""
+    keeps_workdir: ClassVar[bool] = True
+    """Whether it runs its owner's code, which may write in its own folder."""
+    saves_shards: ClassVar[bool] = True
+    """Whether each node may save a part of its state that the others need."""
     notify_on: ClassVar[tuple[str, ...]] = ()
     """In place of its owner's usual events."""
     panel: ClassVar[str] = ""
@@ -91,7 +95,8 @@ class JobKind:
 
     def spec_for(self, job: "Job", node: "Node") -> dict[str, Any]:
         """Return the spec as that node's worker must get it."""
-        return {key: value for key, value in job.spec.items() if key != "file_names"}
+        unknown = () if node.facts.get("keeps_workdir") else ("outputs", "resume_workdir")
+        return {key: value for key, value in job.spec.items() if key not in ("file_names", *unknown)}
 
     def inputs(self, job: "Job") -> Mapping[str, Sequence["Artifact"]]:
         """Return further files for the job, by their folder under `inputs`."""

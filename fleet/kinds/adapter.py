@@ -28,6 +28,7 @@ _SHARED = {"project", "code", "workdir", "env", "secrets", "environment", "resou
 
 class Kind(JobKind):
     name_is_public, sizes_itself, panel = True, True, "dashboard/_examples_panel.html"
+    keeps_workdir = saves_shards = False
     upload_settings = tuple(f"adapter__{setting}" for setting in FILE_SETTINGS)
     keeps_results = Q(adapter__isnull=False)
 

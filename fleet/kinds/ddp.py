@@ -11,6 +11,8 @@ def trainer_labels(spec: JobSpec) -> list[str]:
 
 
 class Kind(JobKind):
+    saves_shards = False
+
     def default_name(self, spec: JobSpec) -> str:
         assert spec.ddp and spec.ddp.entry
         return spec.ddp.entry[:60]

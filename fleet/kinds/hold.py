@@ -15,6 +15,7 @@ from gpufleet.states import JobState
 
 class Kind(JobKind):
     runs_code, name_is_public, notify_on = False, True, ("started",)
+    keeps_workdir = False
 
     def default_name(self, spec: JobSpec) -> str:
         return "held by hand"

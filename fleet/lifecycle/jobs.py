@@ -145,7 +145,7 @@ def _wake_dependants(job: Job) -> None:
 
 def requeue(job_id: int, was: JobState, note: str, **changes: Any) -> None:
     unchanged = Job.objects.filter(pk=job_id, state=was)
-    if unchanged.update(state=QUEUED, queued_at=timezone.now(), forecast={}, **changes):
+    if unchanged.update(state=QUEUED, queued_at=timezone.now(), forecast={}, **{"detail": ""} | changes):
         record(job_id, "requeued", note)
 
 

@@ -1,5 +1,6 @@
 """A launch's states: from its claim to its end, and stopping it on the way."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -11,10 +12,11 @@ from fleet.core.errors import Gone, Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.jobs.models import Attempt, Job, Launch
+from fleet.jobs.storage import log_files, resuming
 from fleet.lifecycle.jobs import RUNNING, conclude, record
 from fleet.messaging import publisher
-from gpufleet import wire
-from gpufleet.states import LaunchState, Reason
+from gpufleet import logtext, wire
+from gpufleet.states import JobState, LaunchState, Reason
 
 
 def claim(launch: Launch, nonce: str) -> None:
@@ -22,12 +24,31 @@ def claim(launch: Launch, nonce: str) -> None:
     with exclusive():
         if not _advance(launch, LaunchState.PREPARING, nonce=nonce):
             launch.refresh_from_db()
-        elif not launch.base_key and (notice := launch.job.handler.on_claim(launch)):
-            record(launch.job.pk, "notice", notice)
+        elif not launch.base_key:
+            for notice in filter(None, _notices_at_start(launch)):
+                record(launch.job.pk, "notice", notice)
     if launch.state == LaunchState.ENDED:
         raise Gone("This launch has ended.")
     if launch.nonce != nonce:
         raise Refusal("The worker has lost its record of this launch, so how it ended is unknown.")
+
+
+def _notices_at_start(launch: Launch) -> Iterator[str]:
+    job = launch.job
+    yield job.handler.on_claim(launch)
+    if job.handler.keeps_workdir and not (launch.node.facts.get("keeps_workdir") or job.parsed.workdir):
+        yield (
+            f"{launch.node} has an older worker, which keeps only the files in $GPUFLEET_OUTPUT_DIR, and "
+            "deletes the job's own folder. An admin can upgrade it."
+        )
+    if launch.rank == 0 and launch.attempt.number > 1:
+        yield from resuming.notices(launch)
+    if launch.rank == 0 and job.parsed.after:
+        parents = {"attempts__job__in": job.parsed.after, "attempts__state": JobState.SUCCEEDED}
+        for pk in set(
+            Launch.objects.filter(**parents, kept__files__gt=0).values_list("attempts__job", flat=True)
+        ):
+            yield f"Job {pk} left some files on its node, so they are not among this job's inputs."
 
 
 def stop(job_id: int, reason: Reason, detail: str) -> None:
@@ -133,7 +154,19 @@ def ended(launch: Launch) -> None:
     """Record that the server has all that the launch produced, and conclude its attempt if it is the last."""
     with exclusive():
         if _advance(launch, LaunchState.ENDED):
+            if launch.abandoned and launch.is_dispensable:
+                _name_crash(launch)
             _conclude_attempts(launch)
+
+
+def _name_crash(launch: Launch) -> None:
+    """Say why a part that its peers gave up was gone, if its log or its exit code shows a crash."""
+    tail = log_files.tail(launch.pk, "log", logtext.TAIL_BYTES)
+    cause = logtext.last_exception(tail)
+    if cause or launch.reason not in (Reason.COMPLETED, launch.stop_reason):
+        said = f"crashed: {cause}" if cause else f"ended with code {launch.exit_code}."
+        where = f"`gpufleet logs {launch.job.pk} --attempt {launch.attempt.number} --rank {launch.rank}`"
+        record(launch.job.pk, "notice", f"Its part on {launch.node} {said} Its log: {where}")
 
 
 def fail_results(launch: Launch, reason: Reason, detail: str) -> None:

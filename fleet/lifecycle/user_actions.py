@@ -1,5 +1,7 @@
 """What a person does to a job after submitting it."""
 
+from collections.abc import Sequence
+
 from django.utils import timezone
 
 from fleet.accounts import audit
@@ -8,10 +10,12 @@ from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.jobs.models import Job, Launch
+from fleet.jobs.models.jobs import ACTIVE
+from fleet.jobs.storage import resuming
 from fleet.lifecycle import jobs, permissions
 from fleet.lifecycle.jobs import AFRESH, ENDED_BADLY, QUEUED, RUNNING, record
-from fleet.lifecycle.launches import stop
-from gpufleet.states import JobState, Reason
+from fleet.lifecycle.launches import stop, unassign
+from gpufleet.states import JobState, LaunchState, Reason
 from gpufleet.units import MAX_DURATION_S, exact_duration, show_duration
 
 
@@ -41,19 +45,21 @@ def set_paused(job: Job, by: User, paused: bool) -> None:
         job.refresh_from_db()
         if job.paused == paused:
             return
-        queued = Job.objects.filter(pk=job.pk, state=QUEUED)
+        queued = Job.objects.filter(pk=job.pk, state__in=[QUEUED] if paused else ACTIVE)
         if not queued.update(paused=paused, queued_at=timezone.now(), forecast={}):
             raise Refusal(f"Job {job.pk} is {job.state}. Only a queued job can be paused.")
         _note(job, by, "Paused" if paused else "Resumed")
 
 
 def pause_queue() -> int:
-    """Pause every queued job, after a restore. Return how many were not paused already."""
+    """Pause every job after a restore. One that was running goes on if it still is, but won't start again."""
     with exclusive():
-        ids = list(Job.objects.filter(state=QUEUED, paused=False).values_list("pk", flat=True))
-        Job.objects.filter(state=QUEUED).update(paused=True, forecast={})
+        ids = list(Job.objects.filter(state__in=ACTIVE, paused=False).values_list("pk", flat=True))
+        Job.objects.filter(state__in=ACTIVE).update(paused=True, forecast={})
         for job_id in ids:
             record(job_id, "notice", "Paused, as it may have run since the backup that was restored.")
+        for launch in Launch.objects.filter(state=LaunchState.PENDING).order_by("base_key"):
+            unassign(launch, Reason.HANDED_BACK, "It had not started when the backup was made.")
     return len(ids)
 
 
@@ -70,7 +76,7 @@ def set_priority(job: Job, by: User, priority: int) -> None:
             _note(job, by, f"Priority changed from {job.priority} to {priority}")
 
 
-def retry(job: Job, by: User) -> None:
+def retry(job: Job, by: User, fresh: bool = False, without: Sequence[str] = ()) -> None:
     """Queue a failed or cancelled job again, with fresh retries and the jobs cancelled for its sake."""
     with exclusive():
         job.refresh_from_db()
@@ -80,7 +86,9 @@ def retry(job: Job, by: User) -> None:
         if parent := Job.objects.filter(pk__in=job.parsed.after, state__in=ENDED_BADLY).first():
             raise Refusal(f"Job {job.pk} runs after job {parent.pk}, which did not succeed. Retry that one.")
         audit.record(by, f"Retried job {job.pk}")
-        jobs.requeue_with_descendants(job, f"Queued again by {by}.", **AFRESH)
+        left_out = resuming.leaving_out(job, fresh, list(without))
+        how = ", to start fresh" if fresh else f", without {', '.join(without)}" if without else ""
+        jobs.requeue_with_descendants(job, f"Queued again by {by}{how}.", left_out=left_out, **AFRESH)
 
 
 def release(job: Job, by: User) -> None:

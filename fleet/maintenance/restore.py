@@ -1,6 +1,7 @@
 """`gpufleet restore`: bring the database to the backup's schema, load it, and migrate on from there."""
 
 import json
+import math
 import os
 import shutil
 import zipfile
@@ -14,16 +15,20 @@ from django.core.management import call_command
 from django.core.management.color import no_style
 from django.db import DatabaseError, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
-from django.db.models import QuerySet
+from django.db.models import Max, QuerySet
+from django.utils import timezone
 from pydantic import ValidationError
 
 from fleet import lifecycle
+from fleet.adapters.models import Adapter
 from fleet.core import blobs
+from fleet.jobs.models import Job, Sweep
 from fleet.maintenance import backup_format, schema
 from gpufleet.errors import UserError
 from gpufleet.files import relative_parts, write_private
 
 _ROWS_AT_ONCE = 500
+_LEAST_ID_GAP = 10_000
 _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValidationError, json.JSONDecodeError)
 
 
@@ -56,10 +61,28 @@ def restore(source: Path, pause_queue: bool) -> str:
         ) from None
     said = [f"Restored the state of {manifest.made_at:%Y-%m-%d %H:%M} UTC, with {manifest}."]
     if pause_queue:
-        said.append(f"Paused {lifecycle.pause_queue()} queued job(s). `gpufleet resume` lets them go.")
+        said.append(
+            f"Paused {lifecycle.pause_queue()} queued or running job(s). `gpufleet resume` lets them go."
+        )
+        said.append(f"New ids skip {_skip_ids(manifest):,}, so that none is given out a second time.")
     if "keys/vault_key" not in zipped.namelist():
         said.append("Its secrets need the GPUFLEET_VAULT_KEY that the server had.")
     return "\n".join(said)
+
+
+def _skip_ids(manifest: backup_format.Manifest) -> int:
+    """Pass over the ids that may have been given out since the backup: 10,000, and one for each second."""
+    age_s = max(0, (timezone.now() - manifest.made_at).total_seconds())
+    gap = _LEAST_ID_GAP * (1 + math.ceil(age_s / _LEAST_ID_GAP))
+    with transaction.atomic(), connection.cursor() as cursor:
+        for model in (Job, Sweep, Adapter):
+            table, last = model._meta.db_table, model.objects.aggregate(last=Max("pk"))["last"] or 0
+            if connection.vendor == "postgresql":
+                cursor.execute("SELECT setval(pg_get_serial_sequence(%s, 'id'), %s)", [table, last + gap])
+            else:
+                cursor.execute("DELETE FROM sqlite_sequence WHERE name = %s", [table])
+                cursor.execute("INSERT INTO sqlite_sequence VALUES (%s, %s)", [table, last + gap])
+    return gap
 
 
 def _manifest_of(zipped: zipfile.ZipFile) -> backup_format.Manifest:

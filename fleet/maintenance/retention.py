@@ -10,7 +10,10 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from fleet import lifecycle
+from fleet.accounts import audit
+from fleet.accounts.models import User
 from fleet.core import blobs, resumable
+from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.jobs.kind import KINDS, kind_named
 from fleet.jobs.models import Artifact, Job, Launch, Upload
@@ -19,6 +22,7 @@ from fleet.jobs.storage import artifacts, log_files
 from gpufleet.spec import upload_digest
 from gpufleet.states import LaunchState
 from gpufleet.units import show_duration
+from gpufleet.wire import WORKDIR
 
 # So that the lock is never held for long.
 AT_ONCE = 50
@@ -39,10 +43,10 @@ def apply(now: datetime | None = None) -> None:
     SessionStore.clear_expired()
 
 
-def _batches(old: QuerySet[Any], key: str = "pk") -> Iterator[list[Any]]:
+def _batches(old: QuerySet[Any], key: str = "pk", at_once: int = AT_ONCE) -> Iterator[list[Any]]:
     """Yield the rows' keys in batches. Filter each again under the lock, as a job may have been retried."""
     ids = list(old.order_by().values_list(key, flat=True).distinct())
-    return (ids[at : at + AT_ONCE] for at in range(0, len(ids), AT_ONCE))
+    return (ids[at : at + at_once] for at in range(0, len(ids), at_once))
 
 
 def _expire_logs(before: datetime, when: str) -> None:
@@ -67,13 +71,37 @@ def _expire_checkpoints(before: datetime, when: str) -> None:
     _drop(old.exclude(area__in=artifacts.RESULTS), notice)
 
 
-def _expire_artifacts(before: datetime, when: str) -> None:
-    """Delete old results, except those that an active job will read or that their kind keeps."""
+def _needed_jobs() -> QuerySet[Job]:
+    """Find the jobs whose results an active job will read, or that their kind keeps."""
     active_sweeps = Job.objects.filter(state__in=ACTIVE).values("sweep")
     spared = Q(children__state__in=ACTIVE) | Q(child_sweeps__in=active_sweeps)
     for kind in KINDS:
         spared |= kind_named(kind).keeps_results
-    old = Job.objects.filter(ended_at__lt=before).exclude(pk__in=Job.objects.filter(spared).values("pk"))
+    return Job.objects.filter(spared)
+
+
+def delete_files(job: Job, by: User) -> None:
+    """Delete an ended job's artifacts and checkpoint, a batch at a time."""
+    files = Artifact.objects.filter(launch__attempts__job=job)
+    for number, batch in enumerate(
+        _batches(files, at_once=artifacts.DELETED_AT_ONCE) if files.exists() else [[]]
+    ):
+        with exclusive():
+            if Job.objects.filter(pk=job.pk, state__in=ACTIVE).exists():
+                raise Refusal(f"Job {job.pk} has not ended. Cancel it first.")
+            if _needed_jobs().filter(pk=job.pk).exists():
+                raise Refusal(
+                    f"The files of job {job.pk} are a registered adapter, or the inputs of an active job."
+                )
+            if batch and not number:
+                _add_notice([job.pk], f"Its files were deleted by {by}.")
+                audit.record(by, f"Deleted the files of job {job.pk}")
+                Launch.objects.filter(attempts__job=job).update(sealed={})
+            artifacts.drop(Artifact.objects.filter(pk__in=batch))
+
+
+def _expire_artifacts(before: datetime, when: str) -> None:
+    old = Job.objects.filter(ended_at__lt=before).exclude(pk__in=_needed_jobs().values("pk"))
     results = Artifact.objects.filter(launch__attempts__job__in=old, area__in=artifacts.RESULTS)
     _drop(results, f"Its files were deleted {when}.")
 
@@ -83,6 +111,7 @@ def _drop(old: QuerySet[Artifact], notice: str) -> None:
         with exclusive():
             found = old.filter(launch__attempts__job__in=batch)
             _add_notice(set(found.values_list("launch__attempts__job", flat=True)) & set(batch), notice)
+            Launch.objects.filter(pk__in=found.filter(area=WORKDIR).values("launch")).update(sealed={})
             artifacts.drop(found)
 
 

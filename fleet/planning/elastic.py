@@ -26,7 +26,7 @@ def give_up_lost_nodes(attempt: Attempt) -> None:
     """Abandon the launches that their peers have shut out, whose work can no longer reach the model."""
     lost = lost_nodes(attempt.metrics) if attempt.job.parsed.min_nodes else []
     for launch in attempt.launches.holding().filter(rank__in=lost, rank__gt=0, stop_reason=""):
-        lifecycle.abandon(launch, "Its peers stopped hearing from it, and shut it out.")
+        lifecycle.abandon(launch, "Its peers lost touch with it, and go on without it.")
 
 
 def short_of_nodes(fleet: list[NodeView]) -> list[Attempt]:

@@ -30,6 +30,7 @@ class _Location:
     cards: list[tuple[Gpu, schemas.AttemptCard]] = field(default_factory=list)
     sharers: set[int] = field(default_factory=set)
     preparing: bool = False
+    kept: list[schemas.KeptFiles] = field(default_factory=list)
 
 
 def load(ids: Sequence[int]) -> list[Job]:
@@ -68,7 +69,7 @@ def show_all(found: list[Job], viewer: User, with_candidates: bool = True) -> li
 
 
 def _locations(attempt_ids: list[int]) -> dict[int, _Location]:
-    columns = ("rank", "id", "node__name", "base_launch", "state", "base_launch__state")
+    columns = ("rank", "id", "node__name", "base_launch", "state", "base_launch__state", "kept")
     rows = sql.values(
         Launch.attempts.through, *(f"launch__{name}" for name in columns), "attempt", attempt=attempt_ids
     )
@@ -80,11 +81,13 @@ def _locations(attempt_ids: list[int]) -> dict[int, _Location]:
     for one in sql.select(Reservation, "gpu", launch={*(row[1] for row in rows), *bases}):
         held[one.launch_id].append(one)
     found: dict[int, _Location] = defaultdict(_Location)
-    for _, pk, node, base, state, base_state, attempt_id in sorted(rows, key=itemgetter(0)):
+    for _, pk, node, base, state, base_state, kept, attempt_id in sorted(rows, key=itemgetter(0)):
         place = found[attempt_id]
         place.nodes.append(node)
         place.sharers |= sharers[base]
         place.preparing |= (base_state or state) == LaunchState.PREPARING
+        if kept.get("until", 0) > time.time():
+            place.kept.append(schemas.KeptFiles(node=node, **{"fetching": False} | kept))
         for one in sorted(held[base or pk], key=lambda one: one.gpu.index):
             card = from_row(
                 schemas.AttemptCard, one.gpu, node=node, vram_mb=one.vram_mb or None, whole=one.whole
@@ -102,6 +105,7 @@ def _show(job: Job, attempts: list[tuple[Attempt, _Location]], viewer: User, **m
         project=job.project.name,
         owner=job.owner.username,
         reason=job.reason or None,
+        paused=job.paused and job.state == JobState.QUEUED,
         detail=job.detail if is_open else "",
         progress=show_progress(job.state, latest.progress if latest else {}),
         attempts=[_show_attempt(job, attempt, place, is_open) for attempt, place in attempts],
@@ -134,6 +138,7 @@ def _show_attempt(job: Job, attempt: Attempt, place: _Location, is_open: bool) -
         reason=attempt.reason or None,
         detail=attempt.detail if is_open else "",
         nodes=place.nodes,
+        kept=place.kept if is_open else [],
         gpus=[card for _, card in place.cards],
         setting_up=place.preparing and "environment" in job.spec and not attempt.ended_at,
         parallel=attempt.metrics.get("parallel"),

@@ -5,20 +5,23 @@ from typing import Any
 from django.conf import settings
 
 from fleet.cluster import intervals
-from fleet.core import leader_election, notify
+from fleet.core import disk, leader_election, notify
 from fleet.core.periodic import Loop
 from fleet.inventory import history
+from fleet.jobs.storage import artifacts
 from fleet.lifecycle import timeouts
 from fleet.maintenance import retention
 from fleet.messaging import redis_acl
 from fleet.notifications import outbox
 from fleet.planning import forecasts, gpu_speeds
 from fleet.planning.planner import Planner
+from fleet.server import thread_pools
 
 
 async def run_in_every_process() -> None:
     """Write the readings that this process has taken, and tell open pages of its changes, for ever."""
     Loop("history writer", history.flush, every_s=history.FINEST_S / 2).start()
+    Loop("watch on the thread pools", thread_pools.tell_if_stuck, every_s=1).start()
     await notify.broadcast(intervals.last_page_pause_s)
 
 
@@ -37,6 +40,8 @@ def start_planning() -> None:
             Loop("trimmer of Redis queues", redis_acl.trim_queues, every_s=60),
         ]
     _start(loops, leader_election.PLANNING)
+    # Not among those, as the lead is kept in the database, which may need the space first.
+    Loop("keeper of the ballast", disk.keep_ballast, every_s=1).start()
 
 
 def start_forecasting() -> None:
@@ -46,6 +51,7 @@ def start_forecasting() -> None:
         Loop("forecaster", forecasts.refresh, wake=notify.reforecast, **timing),
         Loop("history roll-up", history.roll_up, every_s=60),
         Loop("learner of speeds", gpu_speeds.learn, every_s=600),
+        Loop("deleter of files", artifacts.delete_put_off, every_s=5),
         Loop("retention", retention.apply, every_s=3600),
     ]
     _start(loops, leader_election.FORECASTING)

@@ -22,7 +22,11 @@ def admin_client(url: str, tls_cert: str | None) -> tuple[User, Connection]:
         admin = admins.order_by("pk").first() or _first_admin()
         token = tokens.issue_token(admin, "client.json of the server")
     client = Connection(url, token, tls_cert and str(Path(tls_cert).resolve()))
-    client.save(path)
+    try:
+        if client != saved:
+            client.save(path)
+    except OSError as error:
+        print(f"Warning: {path} could not be written ({error.strerror}), so it is out of date.")
     try:
         client.save(saved_path("local"))
         if (login := Connection.load(saved_path("login"))) and login.url != url:

@@ -1,5 +1,6 @@
 """Serving the ASGI application with uvicorn."""
 
+import asyncio
 import errno
 import os
 import signal
@@ -7,13 +8,17 @@ import socket
 import ssl
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import uvicorn
 from django.conf import settings
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from fleet.core import blobs
 from fleet.messaging import longpoll
 from gpufleet.errors import UserError
+from gpufleet.files import raise_open_file_limit
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -26,6 +31,12 @@ def listen(host: str, port: int) -> socket.socket:
             raise UserError(f"Port {port} is in use. {advice}") from None
         raise UserError(f"Can't listen on {host}, port {port} ({error}). Check --host and --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Connections inherit these. The kernel holds little for a client that stops reading, and then drops it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * settings.STALL_TIMEOUT_S))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, blobs.SENT_AT_ONCE)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    raise_open_file_limit()
     return listener
 
 
@@ -38,6 +49,30 @@ def check_certificate(cert: str | None, key: str | None) -> None:
     except OSError as error:
         advice = "Give a PEM certificate and its plain key."
         raise UserError(f"Can't use {cert} with {key} ({error}). {advice}") from None
+
+
+class _Protocol(HttpToolsProtocol):
+    """Closes a connection that never finishes a request's headers, which uvicorn would keep for ever."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._hang_up = partial(
+            asyncio.get_running_loop().call_later, settings.STALL_TIMEOUT_S, transport.abort
+        )
+        self._deadline = self._hang_up()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        if self._deadline.cancelled():
+            self._deadline = self._hang_up()
+
+    def on_headers_complete(self) -> None:
+        self._deadline.cancel()
+        super().on_headers_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
 
 
 class _Server(uvicorn.Server):
@@ -62,6 +97,7 @@ def serve(
     """Serve until SIGTERM or Ctrl-C, then exit the process."""
     config = uvicorn.Config(
         "fleet.asgi:application",
+        http=_Protocol,
         lifespan="on",
         log_config=None,
         access_log=False,

@@ -14,6 +14,7 @@ from django.db import DatabaseError, connection
 import scheduler
 from fleet.accounts import tokens
 from fleet.accounts.models import User
+from fleet.core import disk, symptoms
 from fleet.core.leader_election import own_session
 from fleet.maintenance import schema
 from fleet.server import http_server
@@ -51,6 +52,8 @@ class Opened:
 def open_up(options: Options) -> Opened:
     """Check the options, start listening, migrate the database, and find or make an admin."""
     _check(options)
+    disk.keep_ballast()
+    symptoms.set_up()
     # Made now, so that a backup by another account does not come to own it.
     (settings.HOME / "deletion.lock").touch()
     listener = http_server.listen(options.host, options.port)

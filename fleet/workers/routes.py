@@ -1,5 +1,8 @@
 """The routes that workers call. They are gpufleet's own protocol, so OpenAPI leaves them out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Any, TypeVar
 from uuid import UUID
 
@@ -10,22 +13,25 @@ from ninja import Path, Query, Router
 from pydantic import BaseModel, ValidationError
 
 from fleet import lifecycle
-from fleet.core import blobs, resumable
-from fleet.core.errors import Unauthorized
+from fleet.core import blobs, disk, resumable
+from fleet.core.errors import TooLarge, Unauthorized
 from fleet.inventory import enrolment
 from fleet.inventory.models import Node
 from fleet.jobs.models import Launch
 from fleet.jobs.models.launches import LIVE, with_jobs
-from fleet.jobs.storage import artifacts
+from fleet.jobs.storage import artifacts, checkpoints
+from fleet.lifecycle import deliveries
 from fleet.messaging import redis_acl
-from fleet.workers import launch_spec, sync
+from fleet.workers import launch_files, launch_spec, sync
 from gpufleet import __version__, schemas, wire
 from gpufleet.errors import InvalidInput
 from gpufleet.files import relative_parts
+from gpufleet.states import LaunchState
 
 M = TypeVar("M", bound=wire.Message)
 router = Router()
 Area = Annotated[str, Path(pattern=wire.AREA_PATTERN)]
+Saved = Annotated[str, Path(pattern=f"^({wire.WORKDIR}|draft-[0-9a-f]{{12}})$")]
 _FILE = "/launches/{launch_id}/files/{area}/{path:path}"
 
 
@@ -45,11 +51,13 @@ def _node(request: HttpRequest) -> Node:
     return node
 
 
-def _launch(request: HttpRequest, launch_id: UUID) -> Launch:
-    """A node's credential reaches its own live launches, and nothing else."""
+def _launch(request: HttpRequest, launch_id: UUID, may_have_ended: bool = False) -> Launch:
+    """Find one of the node's own launches. Its credential reaches nothing else."""
     node = _node(request)
     enrolment.check_machine(node, request.headers.get(wire.MACHINE_HEADER, ""))
-    launch = next(iter(with_jobs(pk=launch_id, node=node.pk, state=LIVE)), None)
+    launch = next(
+        iter(with_jobs(pk=launch_id, node=node.pk, state=list(LaunchState) if may_have_ended else LIVE)), None
+    )
     if launch is None:
         raise Http404("This node has no such launch.")
     launch.node = node
@@ -105,39 +113,94 @@ def ready(request: HttpRequest, launch_id: UUID) -> HttpResponse:
     return _write(wire.Readiness(waiting_for=[part.node.name for part in parts if not part.ready]))
 
 
+@router.post("/launches/{launch_id}/outcome", **_INTERNAL)
+def gang_outcome(request: HttpRequest, launch_id: UUID) -> HttpResponse:
+    """Tell a part that has exited 0 whether another has failed, so that its checkpoint is needed."""
+    launch = _launch(request, launch_id)
+    runs_on = launch.attempt.launches.holding().filter(abandoned=False).exclude(pk=launch.pk).exists()
+    launch.attempt.refresh_from_db()
+    return _write(wire.GangOutcome(failed=True if launch.attempt.reason else None if runs_on else False))
+
+
 @router.get("/launches/{launch_id}/blobs/{sha256}", **_INTERNAL)
 def get_blob(request: HttpRequest, launch_id: UUID, sha256: str) -> FileResponse:
-    if not launch_spec.may_fetch(_launch(request, launch_id), sha256):
+    if not launch_files.may_fetch(_launch(request, launch_id), [sha256]):
         raise Http404("This launch's job needs no such file.")
     return blobs.send_blob(request, sha256, sha256)
+
+
+@router.post("/launches/{launch_id}/blobs", **_INTERNAL)
+def get_small_blobs(request: HttpRequest, launch_id: UUID) -> HttpResponse:
+    launch, hashes = _launch(request, launch_id), _read(request, wire.Hashes).hashes
+    if not launch_files.may_fetch(launch, hashes):
+        raise Http404("This launch's job needs no such file.")
+    paths = [blobs.blob_path(sha256) for sha256 in hashes]
+    if sum(path.stat().st_size for path in paths) > 2 * wire.BATCH_BYTES:
+        raise TooLarge("hashes: these files are too large for one answer; ask for fewer")
+    return _write(wire.Contents(contents=[path.read_bytes() for path in paths]))
+
+
+@contextmanager
+def _sending(request: HttpRequest, launch_id: UUID) -> Iterator[Launch]:
+    """Yield a launch that may send files. If there is no room, it is told to wait, or to keep them."""
+    launch = _launch(request, launch_id, may_have_ended=str(launch_id) in _node(request).fetches)
+    try:
+        yield launch
+    except OSError as error:
+        if error.errno in disk.DISK_FULL and not deliveries.wait_for_room(launch, disk.explain(error)):
+            raise TooLarge(disk.explain(error)) from None
+        raise
+
+
+@router.post("/launches/{launch_id}/manifests/{area}", **_INTERNAL)
+def post_manifest(request: HttpRequest, launch_id: UUID, area: Area) -> HttpResponse:
+    with _sending(request, launch_id) as launch:
+        manifest = _read(request, wire.Manifest)
+        missing = (
+            [] if checkpoints.is_closed(launch, area) else artifacts.add_manifest(launch, area, manifest)
+        )
+    deliveries.found_room(launch)
+    return _write(wire.Hashes(hashes=missing))
 
 
 @router.get(_FILE, response=resumable.Received, **_INTERNAL)
 def get_progress(
     request: HttpRequest, launch_id: UUID, area: str, path: str, whole: Query[resumable.Whole]
 ) -> resumable.Received:
-    launch = _launch(request, launch_id)
-    return resumable.received(launch.pk.hex, whole, _has_sent(launch, whole))
+    with _sending(request, launch_id) as launch:
+        return resumable.progress(launch.pk.hex, whole, _has_sent(launch, whole), settings.MAX_ARTIFACT_BYTES)
 
 
 @router.put(_FILE, **_INTERNAL)
 def put_file(
     request: HttpRequest, launch_id: UUID, area: Area, path: str, rest: Query[resumable.Rest]
 ) -> HttpResponse:
-    launch = _launch(request, launch_id)
-    relative_parts(path)
-    arrived = None
-    if not (rest.offset == rest.size and _has_sent(launch, rest)):
-        arrived = resumable.receive(request, launch.pk.hex, rest, settings.MAX_ARTIFACT_BYTES)
-    artifacts.add(launch, area, path, rest, arrived)
+    with _sending(request, launch_id) as launch:
+        relative_parts(path)
+        has_it = partial(_has_sent, launch, rest)
+        with resumable.receiving(request, launch.pk.hex, rest, settings.MAX_ARTIFACT_BYTES, has_it):
+            artifacts.add(launch, area, path, rest)
     return _write(wire.Message())
 
 
 def _has_sent(launch: Launch, whole: resumable.Whole) -> bool:
-    return launch.artifacts.filter(sha256=whole.sha256, size_bytes=whole.size).exists()
+    return artifacts.sizes_of(launch, [whole.sha256]).get(whole.sha256) == whole.size
 
 
-@router.post("/launches/{launch_id}/checkpoints/draft-{draft}", **_INTERNAL)
-def seal_checkpoint(request: HttpRequest, launch_id: UUID, draft: str) -> HttpResponse:
-    artifacts.seal(_launch(request, launch_id), f"draft-{draft}")
+@router.post("/launches/{launch_id}/checkpoints/{area}", **_INTERNAL)
+def seal(request: HttpRequest, launch_id: UUID, area: Saved) -> HttpResponse:
+    with _sending(request, launch_id) as launch:
+        checkpoints.seal(launch, area, _read(request, wire.Seal))
+    return _write(wire.Message())
+
+
+@router.delete("/launches/{launch_id}/checkpoints/{area}", **_INTERNAL)
+def discard_draft(request: HttpRequest, launch_id: UUID, area: Saved) -> HttpResponse:
+    checkpoints.discard(_launch(request, launch_id), area)
+    return _write(wire.Message())
+
+
+@router.post("/launches/{launch_id}/fetched", **_INTERNAL)
+def fetched(request: HttpRequest, launch_id: UUID) -> HttpResponse:
+    deliveries.fetched(_launch(request, launch_id, may_have_ended=True), _read(request, wire.Fetched))
     return _write(wire.Message())

@@ -3,7 +3,10 @@
 Most change no state. Those are routine, and wait for nothing. The rest take the lock.
 """
 
+import logging
 from uuid import UUID
+
+from django.db import InterfaceError, OperationalError
 
 from fleet import lifecycle
 from fleet.adapters import memory_estimates
@@ -14,12 +17,15 @@ from fleet.inventory.models import Node
 from fleet.jobs.models import Attempt, Launch
 from fleet.jobs.models.launches import LIVE, with_jobs
 from fleet.jobs.storage import log_files
+from fleet.lifecycle import deliveries
 from fleet.messaging import redis_acl
 from fleet.serializers import sweep_serializer
 from fleet.workers import ingest_logs, ingest_metrics
 from fleet.workers.ingest_logs import Ingested
 from gpufleet import wire
 from gpufleet.states import JobState, LaunchState, Reason
+
+log = logging.getLogger(__name__)
 
 
 def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
@@ -29,8 +35,13 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
     launches = _live_on(node)
     reports = {report.id: report for report in message.launches}
     told = {one.pk: ingest_logs.store(one, reports[one.pk]) for one in launches if one.pk in reports}
-    if not _take_as_routine(node, machine, message, launches, told):
-        launches = _take_under_lock(node, machine, message, told)
+    try:
+        if not _take_as_routine(node, machine, message, launches, told):
+            launches = _take_under_lock(node, machine, message, told)
+    except (OperationalError, InterfaceError):
+        raise
+    except Exception:
+        launches = _take_one_by_one(node, machine, message, told)
     shares_a_base = any(launch.base_launch_id for launch in launches)
     peer_losses = sweep_serializer.peer_losses_on(node) if shares_a_base else {}
     return wire.SyncReply(
@@ -45,6 +56,8 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
             if launch.state != LaunchState.ENDED
         ],
         estimate_requests=memory_estimates.estimate_requests_of(node),
+        takes_manifests=True,
+        fetches=node.fetches,
     )
 
 
@@ -116,6 +129,34 @@ def _take_under_lock(
     return launches
 
 
+def _take_one_by_one(
+    node: Node, machine: str, message: wire.Sync, told: dict[UUID, Ingested]
+) -> list[Launch]:
+    """Take each report in its own transaction, so that one that raises harms only its own launch."""
+    bare = message.model_copy(update={"answers": {}})
+    for pk, ingested in told.items():
+        try:
+            _take_under_lock(node, machine, bare, {pk: ingested})
+        except (OperationalError, InterfaceError):
+            raise
+        except Exception as error:
+            if ingested.report.state == LaunchState.ENDED:
+                log.exception("The end of launch %s could not be recorded, so it fails.", pk)
+                _fail(pk, ingest_logs.SERVER_FAULT.format(type(error).__name__))
+    return _take_under_lock(node, machine, message, {})
+
+
+def _fail(launch_id: UUID, detail: str) -> None:
+    try:
+        with locking.exclusive():
+            [launch] = with_jobs("node", pk=launch_id)
+            lifecycle.fail_results(launch, Reason.NODE_FAULT, detail)
+            lifecycle.exited(launch, wire.Ending(reason=Reason.NODE_FAULT, detail=detail))
+            lifecycle.ended(launch)
+    except Exception:
+        log.exception("Launch %s could not be ended.", launch_id)
+
+
 def _apply(launch: Launch, ingested: Ingested) -> None:
     report = ingested.report
     if launch.state == LaunchState.PENDING:
@@ -125,12 +166,26 @@ def _apply(launch: Launch, ingested: Ingested) -> None:
     if report.age_s is not None and launch.state == LaunchState.PREPARING:
         lifecycle.started(launch, report.age_s)
     _take_notices(launch, report)
-    if report.ending:
-        lifecycle.exited(launch, report.ending)
-    if report.ending and ingested.complete:
-        if ingested.flaw:
-            lifecycle.fail_results(launch, *ingested.flaw)
-        lifecycle.ended(launch)
+    if not report.ending:
+        return
+    lifecycle.exited(launch, report.ending)
+    flaw = ingested.flaw
+    if launch.reason == Reason.COMPLETED != report.ending.reason:
+        # It exited 0, but its worker then lost its folder, and with it the files that were not sent yet.
+        flaw = report.ending.reason, report.ending.detail
+    if ingested.lacks_room:
+        if deliveries.wait_for_room(launch, "The server's disk has no room for its log."):
+            return
+        lifecycle.record(
+            launch.job.pk, "notice", "The end of its log is lost: the server had no room for it."
+        )
+    elif not ingested.complete:
+        return
+    if flaw and not launch.abandoned:
+        lifecycle.fail_results(launch, *flaw)
+    if report.kept:
+        deliveries.note_kept(launch, report.kept)
+    lifecycle.ended(launch)
 
 
 def _take_notices(launch: Launch, report: wire.LaunchReport) -> None:

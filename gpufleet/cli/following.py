@@ -82,7 +82,9 @@ class Follower:
         attempt: int | None = None,
         node: str | None = None,
         offset: int = 0,
+        rank: int | None = None,
     ) -> None:
+        self._rank = rank
         self._client, self._job_id, self._log, self._node = client, job_id, log, node
         self._pinned = attempt is not None
         self._attempt = attempt or 0
@@ -133,7 +135,9 @@ class Follower:
                 )
 
     def _copy_log(self) -> None:
-        while data := self._client.log(self._job_id, self._offset, attempt=self._attempt, node=self._node):
+        while data := self._client.log(
+            self._job_id, self._offset, attempt=self._attempt, node=self._node, rank=self._rank
+        ):
             self._offset += len(data)
             if self._log.isatty():
                 self._hide_bar()

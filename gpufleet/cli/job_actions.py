@@ -1,12 +1,13 @@
 """Commands for cancelling, retrying, pausing and otherwise changing submitted jobs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gpufleet.cli.local_programs import pairs
-from gpufleet.cli.options import JobId, JobIds, Json, Wait, connect
+from gpufleet.cli.options import Attempt, JobId, JobIds, Json, Wait, connect
 from gpufleet.errors import UserError
 from gpufleet.states import JobState
 
@@ -48,9 +49,30 @@ def cancel(job_ids: JobIds, as_json: Json = False) -> None:
 
 
 @app.command()
-def retry(job_ids: JobIds, as_json: Json = False) -> None:
-    """Queue failed or cancelled jobs again. They go on from their checkpoints."""
-    each(job_ids, connect().retry, lambda _: "is queued again", as_json)
+def retry(
+    job_ids: JobIds,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start with nothing that it saved.")] = False,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Leave this saved file or folder out. Repeatable."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Queue failed or cancelled jobs again. They go on from what they saved."""
+    again = partial(connect().retry, fresh=fresh, without=without or [])
+    each(job_ids, again, lambda _: "is queued again", as_json)
+
+
+@app.command()
+def fetch(job_ids: JobIds, attempt: Attempt = None, as_json: Json = False) -> None:
+    """Have the files that jobs left on their nodes sent to the server, which keeps them."""
+    each(job_ids, partial(connect().fetch, attempt=attempt), lambda _: "is having its files sent", as_json)
+
+
+@app.command()
+def delete_files(job_ids: JobIds, as_json: Json = False) -> None:
+    """Delete ended jobs' artifacts and checkpoints from the server, for good."""
+    each(job_ids, connect().delete_files, lambda _: "has no files on the server now", as_json)
 
 
 @app.command()

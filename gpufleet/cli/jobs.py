@@ -83,6 +83,7 @@ def status(
         ("Job", f"{job.id} {job.name}, of {job.owner} in {job.project}"),
         ("State", job.state),
         ("Reason", job.reason and f"{job.reason.label}. {job.detail}"),
+        ("Waits", job.detail if job.detail and job.state == JobState.RUNNING else None),
         ("Exit code", job.exit_code),
         ("Placement", job.placement.summary),
         ("Device", describe.on_cpu(job.spec) if job.on_cpu else None),
@@ -99,8 +100,13 @@ def status(
         facts = [
             f"{attempt.reason.label if attempt.reason else attempt.state} on {describe.where(attempt)}",
             *(f"peak {name} {show_size(mb)}" for name, mb in peaks.items() if mb),
+            *(kept.in_words() for kept in attempt.kept),
         ]
         rows.append((f"Attempt {attempt.number}", ", ".join(facts)))
+        if len(set(attempt.nodes)) < len(attempt.nodes):
+            rows.append(
+                ("Its logs", ", ".join(f"--rank {at}: {node}" for at, node in enumerate(attempt.nodes)))
+            )
     if parallel := job.attempts[-1].parallel if job.attempts else None:
         for rank in parallel.ranks:
             doing = f"{rank.samples_per_s:,.1f} samples a second, {rank.share:.0%} of the work"

@@ -29,6 +29,9 @@ def logs(
     setup: Annotated[bool, typer.Option("--setup", help="The log of building its environment.")] = False,
     attempt: Attempt = None,
     node: Annotated[str | None, typer.Option(help="For a job on several nodes.")] = None,
+    rank: Annotated[
+        int | None, typer.Option(min=0, help="One part of such a job, as `gpufleet status` numbers them.")
+    ] = None,
 ) -> None:
     """Print a job's output."""
     from gpufleet.cli.following import Follower
@@ -39,20 +42,20 @@ def logs(
             "--follow goes with neither --grep nor --setup. Pipe it through grep, or run it again."
         )
     if grep:
-        for line in client.search_log(job_id, grep, attempt=attempt, node=node, setup=setup):
+        for line in client.search_log(job_id, grep, attempt=attempt, node=node, setup=setup, rank=rank):
             print(line.text)
         return
     if tail is not None:
-        params = {"offset": -4 * 1024**2, "attempt": attempt, "node": node, "setup": setup}
+        params = {"offset": -4 * 1024**2, "attempt": attempt, "node": node, "rank": rank, "setup": setup}
         end = client.request("GET", f"/jobs/{job_id}/logs", params=params)
         pieces = end.content.removesuffix(b"\n").split(b"\n")
         skipped = sum(len(piece) + 1 for piece in pieces[: max(0, len(pieces) - tail)])
         offset = int(end.headers["X-Log-Offset"]) + min(skipped, len(end.content))
     if follow:
-        Follower(client, job_id, sys.stdout.buffer, attempt, node, offset).follow()
+        Follower(client, job_id, sys.stdout.buffer, attempt, node, offset, rank).follow()
         return
     attempt = attempt or len(client.job(job_id).attempts) or None
-    while data := client.log(job_id, offset, attempt=attempt, node=node, setup=setup):
+    while data := client.log(job_id, offset, attempt=attempt, node=node, setup=setup, rank=rank):
         offset += sys.stdout.buffer.write(data)
 
 
@@ -78,14 +81,24 @@ def files(
 ) -> None:
     """List a job's artifacts."""
     from gpufleet.cli import output
+    from gpufleet.downloading import NO_FILES, kept_on_nodes
     from gpufleet.units import show_bytes
 
+    client = connect()
     output.print_list(
-        connect().artifacts(job_id, attempt=attempt, checkpoint=checkpoint),
+        client.artifacts(job_id, attempt=attempt, checkpoint=checkpoint),
         as_json,
-        lambda file: {"PATH": file.path, "SIZE": show_bytes(file.size_bytes)},
-        "It has none. Those in $GPUFLEET_OUTPUT_DIR are sent when it ends.",
+        lambda file: {
+            "PATH": file.path + f" -> {file.link}" * bool(file.link),
+            "SIZE": show_bytes(file.size_bytes),
+        },
+        f"It has none. {NO_FILES}",
     )
+    job = client.job(job_id)
+    for kept in kept_on_nodes(job, attempt):
+        output.remark(f"Also {kept.in_words()}. `gpufleet download` fetches them.")
+    if len(job.attempts) > 1 and not (attempt or checkpoint):
+        output.remark(f"This is attempt {len(job.attempts)}. --attempt lists an earlier one's files.")
 
 
 @app.command()

@@ -36,6 +36,16 @@ def run(
     project: Text = None,
     code: Annotated[Text, typer.Option(metavar="DIR", help="Send this folder, and run in it.")] = None,
     workdir: Annotated[Text, typer.Option(metavar="DIR", help="Run in this folder on the hosts.")] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="Keep only these files of its folder; '' keeps none. Repeatable."
+        ),
+    ] = None,
+    resume_workdir: Annotated[
+        bool,
+        typer.Option("--resume-workdir", help="What it wrote in its folder comes back in a new attempt."),
+    ] = False,
     env: Annotated[
         list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Repeatable.")
     ] = None,
@@ -103,6 +113,8 @@ def run(
         "silence_limit": silence_limit,
         "grace": grace,
         "workdir": workdir and str(Path(workdir).absolute()),
+        "outputs": list(filter(None, outputs)) if outputs else None,
+        "resume_workdir": resume_workdir or None,
         "env": pairs("--env", env) if env else None,
         "preemptible": preemptible or None,
         "wait_for_hardware": wait_for_hardware or None,

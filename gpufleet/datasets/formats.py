@@ -75,7 +75,7 @@ def _format_of(head: str, shapes: Shapes, name: str) -> str:
     if any(re.match(r'[\s\[]*\{\s*("|$)', line) for line in first_lines):  # Under a title or a comment.
         return "json"
     has_one_column = re.match(r'\s*"?[^\W\d]\w{0,40}"?\n[^\n]', head)
-    is_table = has_one_column or any(_is_table(first_lines, one) for one in tables.DELIMITERS)
+    is_table = bool(has_one_column) or any(_is_table(first_lines, one) for one in tables.DELIMITERS)
     return "csv" if is_table else "text"
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from gpufleet.schemas.common import Page
 from gpufleet.states import JobState, Reason
-from gpufleet.units import show_size
+from gpufleet.units import show_bytes, show_size
 
 
 class Candidate(BaseModel):
@@ -116,6 +116,22 @@ class Parallel(BaseModel):
     lost_nodes: list[Annotated[int, Field(ge=0, le=10**9)]] = []
 
 
+class KeptFiles(BaseModel):
+    """Files that were not sent, and stay on a node for a time."""
+
+    node: str
+    files: int
+    size_bytes: int
+    until: datetime
+    fetching: bool
+
+    def in_words(self) -> str:
+        amount = f"{self.files:,} file{'s' * (self.files != 1)} ({show_bytes(self.size_bytes)})"
+        if self.fetching:
+            return f"{amount} being fetched from {self.node}"
+        return f"{amount} kept on {self.node} until {self.until:%Y-%m-%d %H:%M} UTC"
+
+
 class Attempt(BaseModel):
     number: int
     state: JobState
@@ -133,6 +149,7 @@ class Attempt(BaseModel):
     parallel: Parallel | None = None
     shared_with: list[int] = Field([], description="The other jobs on its copy of the base model.")
     setting_up: bool = Field(False, description="Its environment is being built, or its image pulled.")
+    kept: list[KeptFiles] = []
 
 
 class Hold(BaseModel):
@@ -224,6 +241,8 @@ class Artifact(BaseModel):
     path: str
     size_bytes: int
     sha256: str
+    link: str = Field("", description="Where it leads, if it is a link to a folder. That is its content too.")
+    executable: bool = False
 
 
 class Adapter(BaseModel):

@@ -1,5 +1,6 @@
 """Backup and restore, and moving between the embedded database and PostgreSQL."""
 
+import contextlib
 import json
 import zipfile
 
@@ -95,3 +96,32 @@ def test_a_damaged_or_later_backup_is_refused_and_the_home_then_takes_a_whole_on
     assert "is not a whole backup" in restore(changed("jobs_attempt.jsonl", lambda _: b"")).stderr
     assert "Upgrade gpufleet" in restore(changed("manifest.json", from_later)).stderr
     assert "jobs: 1," in restore(backup).stdout
+
+
+@pytest.mark.parametrize("command", ["up", "server"])
+def test_after_a_paused_restore_nothing_runs_again_and_no_id_is_given_out_twice(tmp_path, command):
+    with contextlib.ExitStack() as exits, Lab(tmp_path / "first") as first:
+        worker = first.add_worker("birch")
+        job = first.submit(f"echo ran >> {tmp_path / 'runs'}; echo on; {gate(tmp_path / 'go')}", retries=2)
+        first.printed(job, "on")
+        worker.kill()
+        unclaimed = first.submit(f"echo ran >> {tmp_path / 'runs'}")
+        first.wait_for(unclaimed, lambda job: job["attempts"])
+        first.cli("backup", tmp_path / "1.zip", "--home", first.home)
+        worker.start()
+        (tmp_path / "go").touch()
+        assert {first.ended(one)["state"] for one in (job, unclaimed)} == {"succeeded"}
+        later = first.run("true")["id"]
+        until(lambda: not first.launches_on("birch"))
+        first.server.kill()
+
+        env = exits.enter_context(services.stack()).env if command == "server" else {}
+        first.cli(
+            "restore", tmp_path / "1.zip", "--home", tmp_path / "second" / "server", "--pause-queue", env=env
+        )
+        with Lab(
+            tmp_path / "second", "--port", first.url.rpartition(":")[2], env=env, command=command
+        ) as second:
+            for one in (job, unclaimed):
+                second.wait_for(one, lambda job: job["state"] == "queued" and job["paused"])
+            assert second.run("true")["id"] > later and (tmp_path / "runs").read_text() == "ran\nran\n"

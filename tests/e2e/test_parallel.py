@@ -139,3 +139,26 @@ def test_an_elastic_job_outlives_a_frozen_host_is_given_another_and_resumes_with
     assert int(lab.printed(job, r"Resuming from the checkpoint at step (\d+)", attempt=2)[1]) > 0
     lab.cli("cancel", job)
     assert lab.ended(job)["state"] == "cancelled"
+
+
+def test_a_rank_that_crashes_keeps_its_log_when_its_node_rejoins(lab, browser, tmp_path):
+    crash = f"""if os.environ["NODE_RANK"] == "1" and os.path.exists("{tmp_path / "crash"}"):
+            raise ValueError("a bad batch")
+        time.sleep"""
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "paced.py").write_text("import os" + PACED.replace("time.sleep", crash))
+    ddp = {"entry": "paced.py:build", "steps": 10**6, "min_nodes": 1}
+    job = submit(lab, tmp_path / "code", resources={"nodes": 2}, ddp=ddp, grace=2)
+    lab.wait_for(job, lambda job: len(ranks_of(job)) == 2, 180)
+    (tmp_path / "crash").touch()
+    [_, node, again] = lab.wait_for(job, lambda job: len(job["attempts"][0]["nodes"]) == 3)["attempts"][0][
+        "nodes"
+    ]
+    assert node == again and "ValueError: a bad batch" in lab.events(job)
+    assert f"--rank 1: {node}" in lab.cli("status", job).stdout
+    assert ["a bad batch" in lab.cli("logs", job, "--rank", rank).stdout for rank in (1, 2)] == [True, False]
+    page = log_in(browser, lab)
+    page.goto(f"/jobs/{job}")
+    page.select_option("#part", label=f"Attempt 1 on {node}")
+    expect(page.locator("#log")).to_contain_text("a bad batch")
+    lab.cli("cancel", job)

@@ -115,7 +115,7 @@ def test_a_process_that_dies_is_replaced(lab):
     before = parent.children()
     for child in before:
         child.kill()
-    until(lambda: len(set(parent.children()) - set(before)) == len(before) == 5)
+    until(lambda: len(set(parent.children()) - set(before)) == len(before) == 7)
     assert lab.run("echo again")["log"] == "again\n"
 
 
@@ -169,10 +169,8 @@ def test_with_a_long_queue_other_processes_answer_previews_and_the_reads_of_the_
         assert all("4100 queued" in visitor.get("/").text for _ in range(3))
         assert "No such jobs" in visitor.get("/jobs", params={"q": "é & ?"}).text
     assert httpx2.get(lab.url, trust_env=False).status_code == 302
-    assert (
-        psutil.Process([line for line in logged(lab.server) if line.get("route") == "/"][-2]["pid"]).nice()
-        > 0
-    )
+    answered_by = {line.get("route"): line["pid"] for line in logged(lab.server)}
+    assert len({answered_by[route] for route in ("/", "/api/v1/jobs/preview", "/api/v1/sweeps")}) == 3
 
 
 def test_behind_a_tls_proxy_djangos_deployment_checks_are_clean(lab):

@@ -5,11 +5,12 @@ import hashlib
 import pytest
 
 from fleet.core import blobs
+from fleet.jobs.storage import artifacts
 
 
 @pytest.fixture
 def running(api, host, monkeypatch):
-    monkeypatch.setattr("django.db.transaction.on_commit", lambda work: work())
+    monkeypatch.setattr("django.db.transaction.on_commit", lambda work, robust=False: work())
     node, job = host(), api.submit()
     node.start()
     return node, job
@@ -19,13 +20,14 @@ def is_stored(data):
     return blobs.blob_path(hashlib.sha256(data).hexdigest()).exists()
 
 
-def test_a_checkpoint_that_was_replaced_during_an_upload_goes_with_the_next_one(running):
+def test_a_checkpoint_that_was_replaced_during_an_upload_goes_soon_after(running):
     node, job = running
     node.checkpoint(job, {"model": b"first"})
     with blobs.nothing_deleted():
         node.checkpoint(job, {"model": b"second"})
     assert is_stored(b"first")
     node.checkpoint(job, {"model": b"third"})
+    artifacts.delete_put_off()
     assert [is_stored(data) for data in (b"first", b"second", b"third")] == [False, False, True]
 
 

@@ -85,7 +85,13 @@ def world(api, host, person):
     node.start()
     send_examples(node, trained, PRIVATE)
     succeed(node, trained, data_remarks=[PRIVATE])
-    node.end(failed, "exit_code", detail=PRIVATE, log=PRIVATE.encode())
+    node.end(
+        failed,
+        "exit_code",
+        detail=PRIVATE,
+        log=PRIVATE.encode(),
+        kept={"files": 1, "size_bytes": 1, "for_s": 60},
+    )
     node.report(job, log=PRIVATE.encode(), metrics=b'{"%s": 1}\n' % PRIVATE.encode())
     node.put(job, "result", PRIVATE.encode())
     sweep = owner.post(
@@ -108,7 +114,7 @@ def world(api, host, person):
         "secret": "x",
         "path": "result",
         "area": "output",
-        "draft": "0" * 12,
+        "draft": "draft-" + "0" * 12,
         "sha256": code.partition(":")[2],
         "whole": f"sha256={hashlib.sha256(b'{}').hexdigest()}&size=2",
     }

@@ -81,9 +81,10 @@ def _body(part):
 
 
 def _inputs(route):
-    given = route.get("parameters", [])
-    properties = {one["name"]: one["schema"] for one in given} | {"body": _body(route.get("requestBody", {}))}
-    return {"properties": properties, "required": [one["name"] for one in given if one.get("required")]}
+    given, body = route.get("parameters", []), route.get("requestBody", {})
+    properties = {one["name"]: one["schema"] for one in given} | ({"body": _body(body)} if body else {})
+    required = [one["name"] for one in given if one.get("required")] + ["body"] * bool(body.get("required"))
+    return {"properties": properties, "required": required}
 
 
 def _answers(route):

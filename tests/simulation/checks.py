@@ -9,6 +9,7 @@ from fleet.jobs.models import Artifact, Job, Launch, Reservation
 from fleet.jobs.models.launches import HOLDING, LIVE
 from fleet.jobs.storage import log_files
 from fleet.serializers.node_serializer import show_node
+from tests.simulation import files
 
 # The only ways in which a job may fail that did not fail by itself, and what must have befallen its fleet.
 _EXCUSED = {
@@ -78,6 +79,8 @@ def all_is_accounted_for(acknowledged, lives, mishaps):
         assert log_files.tail(life.launch, "log", 10**6) == life.output, (
             f"the log of {life.launch} is not whole"
         )
+    for life in lives:
+        files.check_results(life)
     by_launch = {life.launch: life for life in lives}
     for job in jobs:
         attempts = list(job.attempts.all())
@@ -85,7 +88,7 @@ def all_is_accounted_for(acknowledged, lives, mishaps):
         assert accepted == (attempts[-1:] if job.state == "succeeded" else []), f"job {job.pk}: {accepted}"
         for launch in accepted[0].launches.all() if accepted else ():
             assert by_launch[launch.pk].exit_code == 0, f"job {job.pk} did not really succeed"
-            result = blobs.blob_path(Artifact.objects.get(launch=launch).sha256).read_text()
+            result = blobs.blob_path(Artifact.objects.get(launch=launch, area="output").sha256).read_text()
             assert result == str(launch.pk), f"job {job.pk} has another attempt's result"
         charged = [one for one in attempts if one.started_at and one.reason not in ("preempted", "drained")]
         assert len(charged) <= 1 + job.parsed.retries + job.revived, f"job {job.pk} ran too often"

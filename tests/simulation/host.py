@@ -2,7 +2,6 @@
 
 import collections
 import errno
-import hashlib
 import itertools
 import os
 import signal
@@ -15,7 +14,7 @@ from django.http import HttpResponse
 from fleet.core.resumable import Rest
 from fleet.workers import routes
 from gpufleet import wire
-from tests.simulation import checks, world
+from tests.simulation import checks, files, world
 from tests.simulation.server import LONGEST_DELAY_S, request_of
 from worker.agent import Agent
 from worker.context import Context
@@ -26,6 +25,7 @@ from worker.supervisor.main import Supervisor
 
 CARD_MB = 24000
 TICK_S = 2
+SAVE_EVERY = 4
 
 
 @dataclass
@@ -36,6 +36,9 @@ class Life:
     launch: UUID
     order: wire.Order
     output: bytes = b""
+    saves: list[dict[str, bytes]] = field(default_factory=list)
+    workdir: dict[str, bytes] = field(default_factory=dict)
+    results: dict[str, bytes] = field(default_factory=dict)
     exit_code: int | None = None
     over: bool = False
     excuses: set[str] = field(default_factory=set)
@@ -66,22 +69,41 @@ class Calls:
         world.now.sleep(2)
         return wire.Readiness.model_validate_json(self._call(routes.ready, b"", launch)).waiting_for
 
-    def fetch(self, launch, sha256, target, keep_trying):
+    def gang_has_failed(self, launch):
+        world.now.sleep(2)
+        return wire.GangOutcome.model_validate_json(self._call(routes.gang_outcome, b"", launch)).failed
+
+    def fetch(self, launch, sha256, target):
         def download(request):
             with routes.get_blob(request, launch, sha256).file_to_stream as file:
                 return HttpResponse(file.read())
 
-        target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(self._call(download, b""))
 
-    def deliver(self, launch, area, path, file, keep_trying):
+    def fetch_small(self, launch, hashes):
+        answer = self._call(routes.get_small_blobs, wire.Hashes(hashes=hashes), launch)
+        return wire.Contents.model_validate_json(answer).contents
+
+    def offer(self, launch, area, manifest):
+        return wire.Hashes.model_validate_json(
+            self._call(routes.post_manifest, manifest, launch, area)
+        ).hashes
+
+    def deliver(self, launch, area, path, file, sha256):
         data = os.pread(file.fileno(), 1000, 0)
-        whole = Rest(sha256=hashlib.sha256(data).hexdigest(), size=len(data))
-        self._call(routes.put_file, data, launch, area, path, whole)
+        self._call(routes.put_file, data, launch, area, path, Rest(sha256=sha256, size=len(data)))
+
+    def seal(self, launch, area, seal):
+        self._call(routes.seal, seal, launch, area)
+
+    def discard(self, launch, draft):
+        self._call(routes.discard_draft, b"", launch, draft)
 
 
 class SteadyAgent(Agent):
-    _FACTS = wire.HostFacts(hostname="h", address="10.0.0.1", version="0", enforcement="watching")
+    _FACTS = wire.HostFacts(
+        hostname="h", address="10.0.0.1", version="0", enforcement="watching", keeps_workdir=True
+    )
 
     def _read_facts(self):
         return self._FACTS
@@ -218,7 +240,9 @@ class Host:
             return
         real = Supervisor(folder, run, {})
         try:
-            folder.write("started", {"boot_id": self.boot_id, "pid": one.pid, "at_s": now_s()})
+            folder.write(
+                "started", {"boot_id": self.boot_id, "pid": one.pid, "start_ticks": 0, "at_s": now_s()}
+            )
             if cause := real._cause_to_stop():
                 ending = {"reason": cause[0], "detail": cause[1]}
             else:
@@ -231,6 +255,7 @@ class Host:
         """The job's command is `work SECONDS EXIT_CODE`."""
         life = Life(self, UUID(folder.path.name), one.order)
         checks.may_start(life, self.lives)
+        files.check_start(life, folder, self.lives)
         self.lives.append(life)
         world.now.note(f"job {life.order.job_id} attempt {life.order.attempt} starts on {self.name}")
         if life.order.lease_s and self.weather.strikes("long partition"):
@@ -242,6 +267,8 @@ class Host:
                 line = f"{life.launch} {left_s:.2f}\n".encode()
                 life.output += line
                 real.log.add(line)
+                if life.output.count(b"\n") % SAVE_EVERY == 1:
+                    files.save(life, folder, len(life.saves))
                 one.signalled.wait(min(TICK_S, left_s))
                 one.signalled.clear()
                 left_s -= TICK_S
@@ -252,7 +279,7 @@ class Host:
                 world.now.sleep(world.now.chance.uniform(0, real.run["grace_s"]))
                 return {"reason": cause[0], "detail": cause[1], "exit_code": 143}
             (folder.output / "result").write_text(str(life.launch))
-            life.exit_code = code
+            life.results, life.exit_code = files.read(folder.output), code
             return {"reason": "exit_code" if code else "completed", "exit_code": code}
         finally:
             life.over = True

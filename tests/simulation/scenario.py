@@ -95,6 +95,7 @@ class Scenario:
             "preemptible": chance.random() < 0.2,
             "priority": chance.choice([10, 50, 90]),
             "after": self.acknowledged[-1:] if chance.random() < 0.15 else [],
+            "resume_workdir": chance.random() < 0.5,
             "grace": 2,
         }
         send = partial(submission.submit, self.admin, JobSpec.parse(spec), f"key {number}")

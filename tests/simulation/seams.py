@@ -16,11 +16,12 @@ from fleet.cluster import intervals
 from fleet.core import locking
 from fleet.messaging import publisher
 from fleet.planning import run_history, snapshots
+from gpufleet import wire
 from gpufleet.hostmemory import Memory
 from tests.simulation import world
 from tests.simulation.host import TICK_S, Held
 from worker import agent
-from worker.launch import artifact_uploader, runner, supervision
+from worker.launch import artifact_uploader, file_sender, kept_files, runner, staging, supervision
 from worker.supervisor import processes
 from worker.supervisor.folder import LaunchFolder
 
@@ -56,7 +57,7 @@ def replace():
     os.urandom = lambda size: world.now.chance.randbytes(min(size, 16)).ljust(size)
     os.fsync = lambda _: None
     logging.getLogger().handlers = [_NothingIsSwallowed()]
-    for module in (agent, runner, artifact_uploader, snapshots, run_history):
+    for module in (agent, runner, artifact_uploader, kept_files, staging, snapshots, run_history):
         module.threading = world.threading
     _replace_for_server()
     _replace_for_hosts()
@@ -82,7 +83,9 @@ class _CheckedPlanner(scheduler.Planner):
 
 def _replace_for_hosts():
     agent.OUTPUT_POLL_S = agent.RETRY_S = TICK_S
-    artifact_uploader.LOOK_EVERY_S = 1000
+    artifact_uploader.LOOK_EVERY_S = 3 * TICK_S
+    wire.SMALL_FILE_BYTES = staging.SMALL_FILE_BYTES = 200
+    file_sender.TINY_BYTES = 50
     runner.read_memory = lambda: Memory(64000, 60000)
     supervision.lock = lambda folder: Held(_host().locks[folder.path])
     supervision.spawn = lambda folder, held, secrets: _host().spawn(folder, held)

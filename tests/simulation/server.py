@@ -16,7 +16,7 @@ from fleet.lifecycle import timeouts
 from fleet.planning import resource_requests, snapshots
 from fleet.planning.planner import Planner
 from gpufleet import wire
-from gpufleet.connection import ApiError, Unreachable
+from gpufleet.connection import ApiError, Unreachable, failure
 from gpufleet.errors import UserError
 from tests.simulation import world
 
@@ -107,7 +107,7 @@ class Server:
         if not answered.wait(TIMEOUT_S):
             raise Unreachable("Timed out.")
         if isinstance(answer := answers[0], ApiError):
-            raise Unreachable(str(answer)) if answer.status >= 500 else answer
+            raise failure(str(answer), answer.status) if answer.status >= 500 else answer
         return answer
 
     def _copies(self, host):

@@ -12,6 +12,7 @@ BUGS = {
     "no-idempotency": 0,
     "blind-append": 0,
     "no-release": 0,
+    "one-file-short": 0,
     "stale-nodes": 0,
 }
 

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx2
 import psutil
@@ -151,6 +152,18 @@ class Lab:
 
     def log(self, job_id, **params):
         return self._checked(self.http.get(f"/jobs/{job_id}/logs", params=params)).content
+
+    def files(self, job_id, **params):
+        """Each artifact's bytes, by its path."""
+        listed = self.get(f"/jobs/{job_id}/artifacts", limit=1000, **params)["items"]
+        url = f"/jobs/{job_id}/artifacts/{{}}"
+        return {
+            one["path"]: self.http.get(url.format(quote(one["path"])), params=params).content
+            for one in listed
+        }
+
+    def launches_on(self, name):
+        return list((self.folder / name / "launches").iterdir())
 
     def events(self, job_id):
         return "\n".join(event["text"] for event in self.get(f"/jobs/{job_id}/events")["items"])

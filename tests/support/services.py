@@ -30,8 +30,12 @@ class Service:
         )
         until(lambda: subprocess.run(self._probe, capture_output=True).returncode == 0, self._argv[0])
 
+    @property
+    def has_ended(self):
+        return self._process.poll() is not None
+
     def kill(self):
-        children = psutil.Process(self._process.pid).children(recursive=True)
+        children = [] if self.has_ended else psutil.Process(self._process.pid).children(recursive=True)
         self._process.kill()
         self._process.wait()
         for child in children:
@@ -45,9 +49,9 @@ class Service:
 
 
 @contextlib.contextmanager
-def postgresql(*settings):
+def postgresql(*settings, within=None):
     initdb, host, port = program("initdb", "postgresql"), "127.0.0.1", free_port()
-    folder = Path(tempfile.mkdtemp(prefix="gpufleet-postgresql-"))
+    folder = Path(tempfile.mkdtemp(prefix="gpufleet-postgresql-", dir=within))
     options = {"cwd": folder}
     if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
         nobody = pwd.getpwnam("nobody")
@@ -98,8 +102,8 @@ class Stack(NamedTuple):
 
 
 @contextlib.contextmanager
-def stack(redis_host="127.0.0.1"):
-    with postgresql() as database, redis(redis_host) as broker:
+def stack(redis_host="127.0.0.1", *settings, within=None):
+    with postgresql(*settings, within=within) as database, redis(redis_host) as broker:
         yield Stack(
             database, broker, {"GPUFLEET_DATABASE_URL": database.url, "GPUFLEET_REDIS_URL": broker.url}
         )

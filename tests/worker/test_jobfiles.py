@@ -11,7 +11,7 @@ def test_a_jobs_link_or_pipe_cant_make_the_worker_read_for_it(tmp_path):
     (output / "outward").symlink_to(tmp_path / "credential")
     (output / "inward").symlink_to("plain")
     os.mkfifo(output / "pipe")
-    opened = {path.name: jobfiles.open_inside(path, output, None) for path in jobfiles.walk(output)}
+    opened = {name: jobfiles.open_inside(output / name, output, None) for name, _ in jobfiles.walk(output)}
     assert {name: file and file.read() for name, file in opened.items()} == {
         "plain": b"result",
         "inward": b"result",

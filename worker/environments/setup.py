@@ -135,7 +135,7 @@ class Setup:
 def expire(home: Path, keep_s: float) -> None:
     """Delete the environments that no job has started in for long, unless one is still running there."""
     runs = (LaunchFolder(path).read("run") or {} for path in home.glob("launches/*"))
-    in_use = {run.get("env", {}).get("VIRTUAL_ENV") for run in runs}
+    in_use = {env.get("VIRTUAL_ENV") for run in runs if isinstance(env := run.get("env"), dict)}
     for ready in home.glob("environments/*/*/ready"):
         prefix = ready.parent
         with contextlib.suppress(OSError):

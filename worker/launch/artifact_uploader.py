@@ -1,27 +1,35 @@
 """Sending a job's files to the server: checkpoints and examples while it runs, and the rest at its end."""
 
 import contextlib
+import itertools
 import logging
 import os
-import secrets
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 from uuid import UUID
 
 from gpufleet import wire
-from gpufleet.connection import ApiError, Unreachable
+from gpufleet.connection import ApiError
 from gpufleet.errors import UserError
+from gpufleet.units import show_bytes, show_duration
+from worker import kinds
 from worker.context import Context
-from worker.launch import jobfiles
+from worker.launch import jobfiles, workdir
+from worker.launch.file_listing import Entry, LeftOut, Listing, Tally
+from worker.launch.file_sender import FileSender
+from worker.launch.live_checkpoints import LiveCheckpoints
 from worker.supervisor.folder import LaunchFolder
 
 log = logging.getLogger(__name__)
-
 LOOK_EVERY_S = 1.0
-MANIFEST = "manifest.json"
+AFTER_A_FAILURE_S = 10.0
+_UNLESS_KNOWN = {name: field.default for name, field in wire.Order.model_fields.items()} | {
+    "nodes": 1,
+    "rank": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -29,106 +37,197 @@ class ArtifactUploader:
     context: Context
     launch: UUID
     folder: LaunchFolder
+    order: wire.Order | None
+    """None if the record of it is damaged."""
     job_uid: int | None
-    unwanted: threading.Event
+    add_notice: Callable[[str, str], None]
+
+    @property
+    def _spec(self) -> dict[str, Any]:
+        return self.order.spec if self.order else {}
+
+    def _setting(self, name: str) -> Any:
+        return getattr(self.order, name, _UNLESS_KNOWN[name])
+
+    @cached_property
+    def _baseline(self) -> dict[str, list[int]]:
+        return self.folder.read("baseline") or {}
+
+    def _listing(self, name: str, **options: Any) -> Listing:
+        first_work = self.context.home / "launches" / str(self.launch) / "work"
+        return Listing(self.folder.work / name, self.folder.work, first_work, **options)
+
+    def _checkpoint(self) -> Listing:
+        """List the checkpoint folder, less what other nodes saved and this one has not changed."""
+        return self._listing(
+            "checkpoint",
+            wanted=lambda path, info: self._baseline.get(f"checkpoint/{path}") != jobfiles.version_of(info),
+        )
+
+    def _sender(self, pause: Callable[[float, int], bool], waits_for_room: bool) -> FileSender:
+        return FileSender(
+            self.context.server, self.launch, self.folder.path, self.job_uid, pause, waits_for_room
+        )
 
     @contextlib.contextmanager
     def uploading_in_background(self) -> Iterator[None]:
-        """Upload new checkpoints and examples during the block. None is sealed after it has ended."""
-        over, sealing = threading.Event(), threading.Lock()
+        """Upload new checkpoints and examples during the block."""
+        over = threading.Event()
+        sender = self._sender(lambda s, _: over.wait(s) if s else over.is_set(), waits_for_room=False)
 
         def keep_uploading() -> None:
+            checkpoints = None
             while not over.wait(LOOK_EVERY_S):
-                self._upload_examples(over)
                 try:
-                    self._upload_newest_checkpoint(over, sealing)
+                    checkpoints = checkpoints or LiveCheckpoints(
+                        self.folder, self._checkpoint(), sender, self.add_notice
+                    )
+                    self._upload_examples(sender)
+                    checkpoints.send_newest()
                 except (OSError, UserError) as error:
                     log.debug("A checkpoint was not sent: %s", error)
+                    over.wait(0 if isinstance(error, FileNotFoundError) else AFTER_A_FAILURE_S)
+                except Exception:
+                    log.exception("Launch %s sends no more checkpoints while it runs.", self.launch)
+                    self.add_notice("no_checkpoints", "Its checkpoints can't be sent until it ends.")
+                    break
 
         threading.Thread(target=keep_uploading, name=f"checkpoints-{self.launch}", daemon=True).start()
         try:
             yield
         finally:
-            with sealing:
-                over.set()
+            over.set()
 
-    def _upload_examples(self, given_up: threading.Event) -> None:
+    def _upload_examples(self, sender: FileSender) -> None:
         """Send a fine-tune's rendered examples, if the trainer has written any since they were last sent."""
-        path, top = self.folder.examples, self.folder.data
         with contextlib.suppress(OSError, UserError):
-            if not (file := jobfiles.open_inside(path, top, self.job_uid)):
+            if not (file := jobfiles.open_inside(self.folder.examples, self.folder.data, self.job_uid)):
                 return
             with file:
                 info = os.fstat(file.fileno())
-                version = {"ns": info.st_mtime_ns, "size": info.st_size}
-                if version != self.folder.read("examples") and (
-                    self._send(wire.EXAMPLES, top, path, file, given_up) or not given_up.is_set()
+                if (version := {"ns": info.st_mtime_ns, "size": info.st_size}) != self.folder.read(
+                    "examples"
                 ):
+                    with contextlib.suppress(ApiError):
+                        sender.persistently(
+                            lambda: sender.server.deliver(
+                                self.launch, wire.EXAMPLES, self.folder.examples.name, file
+                            )
+                        )
                     self.folder.write("examples", version, durable=False)
 
-    def _upload_newest_checkpoint(self, over: threading.Event, sealing: threading.Lock) -> None:
-        top = self.folder.checkpoint
-        sealed = [(path.stat().st_mtime_ns, path.parent) for path in top.glob(f"[!.]*/{MANIFEST}")]
-        sealed_ns, newest = max(sealed, default=(0, top))
-        # One that is older than the start came from the server.
-        last = self.folder.read("shipped") or {"ns": (self.folder.path / "started.json").stat().st_mtime_ns}
-        if sealed_ns <= last["ns"]:
-            return
-        area = _new_draft()
-        with contextlib.ExitStack() as held:
-            # All are opened first, as the job may delete this checkpoint for a newer one at any time.
-            files = {
-                path: held.enter_context(file)
-                for path in jobfiles.walk(newest)
-                if (file := jobfiles.open_inside(path, top, self.job_uid))
-            }
-            whole = (newest / MANIFEST).exists()
-            if whole and all(self._send(area, top, path, file, over) for path, file in files.items()):
-                with sealing:
-                    if not over.is_set():
-                        self.context.server.seal(self.launch, area)
-        self.folder.write("shipped", {"ns": sealed_ns}, durable=False)
+    def deliver(self, completed: bool, pause: Callable[[float, int], bool], fetching: bool = False) -> Tally:
+        """Send the output and working folders, and the checkpoint if it is needed. Return what was not sent.
 
-    def deliver(self, with_checkpoint: bool) -> str:
-        """Send the output folder and, if asked, the checkpoint folder. Return a notice of unsent files."""
-        self._upload_examples(self.unwanted)
-        areas = {wire.OUTPUT: self.folder.output}
-        if with_checkpoint and any(jobfiles.walk(self.folder.checkpoint)):
-            areas[_new_draft()] = self.folder.checkpoint
-        refused = []
-        for area, top in areas.items():
-            for path in jobfiles.walk(top):
-                with jobfiles.open_inside(path, top, self.job_uid) or contextlib.nullcontext() as file:
-                    if not (file and self._send(area, top, path, file, self.unwanted)):
-                        refused.append(path.relative_to(self.folder.work).as_posix())
-            while area != wire.OUTPUT and not self.unwanted.is_set():
-                with contextlib.suppress(Unreachable, ApiError):
-                    self.context.server.seal(self.launch, area)
-                    break
-                self.unwanted.wait(1)
-        if not refused or self.unwanted.is_set():
-            return ""
-        kept = self.context.home / "kept" / str(self.launch)
-        kept.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for top in areas.values():
-            top.rename(kept / top.name)
-        return (
-            f"{len(refused)} of its files were not sent: links out of the folder, special files, or over "
-            f"the size limit ({', '.join(refused[:5])}). They are kept on the node, in {kept}."
+        With `fetching`, someone has asked for what was kept, so no limit applies.
+        """
+        sender, left_out = self._sender(pause, waits_for_room=not fetching), LeftOut()
+        if not fetching:
+            self._upload_examples(sender)
+        output = self._listing("output")
+        sender.send(wire.OUTPUT, output.entries(left_out), _bytes_in(output.entries), left_out.unsent)
+        self._send_workdir(sender, completed, fetching, left_out)
+        self._send_checkpoint(sender, completed, left_out)
+        for key, tally, what in (
+            ("files_skipped", left_out.empty, "have no content of their own, and were left out"),
+            ("files_renamed", left_out.renamed, "would have had another's name once escaped"),
+        ):
+            if tally.files:
+                self.add_notice(key, f"{tally.files:,} of its files {what}: {tally}.")
+        return left_out.unsent
+
+    def keep(self, unsent: Tally) -> wire.Kept | None:
+        """Tell the job of the files that stay on this host, if there are any."""
+        if not unsent.files:
+            return None
+        for_s, job_id = self._setting("keep_on_host_s"), self.order.job_id if self.order else "JOB"
+        self.add_notice(
+            "files_kept",
+            f"{unsent.files:,} of its files ({show_bytes(unsent.size_bytes)}) were not sent. They stay on "
+            f"{self.context.settings.name} for {show_duration(for_s)}, in {self.context.home / 'kept'}, and "
+            f"`gpufleet fetch {job_id}` or `download` brings them: {unsent}.",
         )
+        return wire.Kept(files=unsent.files, size_bytes=unsent.size_bytes, for_s=for_s)
 
-    def _send(self, area: str, top: Path, path: Path, file: BinaryIO, given_up: threading.Event) -> bool:
-        name = os.fsencode(path.relative_to(top)).decode(errors="backslashreplace").replace("\n", "\\n")
-        while not given_up.is_set():
-            try:
-                self.context.server.deliver(self.launch, area, name, file, lambda: not given_up.wait(1))
-                return True
-            except (Unreachable, ApiError) as error:
-                if isinstance(error, ApiError) and error.status in (413, 422):
-                    break
-                given_up.wait(1)
-        return False
+    def _send_workdir(self, sender: FileSender, completed: bool, fetching: bool, left_out: LeftOut) -> None:
+        names = (f"workdir~{count}" if count > 1 else "workdir" for count in itertools.count(1))
+        name = next(name for name in names if not os.path.lexists(self.folder.output / name))
+        listing = self._listing("code", prefix=f"{name}/", copies_linked=False)
+        has_baseline = self.order is None or "workdir_limit_bytes" in self.order.model_fields_set
+        found = workdir.Workdir(listing, self._baseline if has_baseline else None, self._spec.get("outputs"))
+        sizes = [entry.size for entry in found.entries(LeftOut())]
+        if sizes and name != "workdir":
+            self.add_notice(
+                "workdir_renamed", f"Its output has a workdir, so its own folder is under {name}/."
+            )
+        resumes = self._spec.get("resume_workdir")
+        # Like a checkpoint, a folder that another attempt may go on from has no limit.
+        may_resume = resumes and (not completed or self._setting("nodes") != 1)
+        limit_bytes = sum(sizes) if fetching or may_resume else self._setting("workdir_limit_bytes")
+        before, entries = (
+            left_out.unsent.files,
+            workdir.within_limit(found.entries(left_out), sizes, limit_bytes, left_out),
+        )
+        sent = sender.send(wire.WORKDIR, entries, min(sum(sizes), limit_bytes), left_out.unsent)
+        if resumes and left_out.unsent.files == before:
+            with contextlib.suppress(UserError):  # The next attempt's events say so.
+                sender.persistently(
+                    lambda: sender.server.seal(self.launch, wire.WORKDIR, wire.Seal(files=sent))
+                )
+        if found.unmatched and found.passed_over and completed and not self._setting("rank"):
+            self._spare_unnamed(sender, found, fetching, left_out)
+
+    def _spare_unnamed(
+        self, sender: FileSender, found: workdir.Workdir, fetching: bool, left_out: LeftOut
+    ) -> None:
+        """Keep what `outputs` passed over, as a pattern that matches nothing is likely to be misspelt."""
+        named = {entry.name for entry in found.entries(LeftOut())}
+        others = (
+            entry for entry in replace(found, patterns=None).entries(LeftOut()) if entry.name not in named
+        )
+        if fetching:
+            sender.send(wire.WORKDIR, others, 0, left_out.unsent)
+        for entry in others:
+            left_out.unsent.add(
+                entry.name, f"not in outputs, whose {min(found.unmatched)} matched nothing", entry.size
+            )
+
+    def _send_checkpoint(self, sender: FileSender, completed: bool, left_out: LeftOut) -> None:
+        listing, is_gang, own = self._checkpoint(), self._setting("nodes") != 1, LeftOut()
+        count = sum(1 for _ in listing.entries(own)) + own.unsent.files
+        if not (count or is_gang):
+            return
+        before = left_out.unsent.files
+        try:
+            if count and completed and not (is_gang and self._gang_has_failed(sender)):
+                if not kinds.named(self._spec.get("kind", "command")).needs_trainer:
+                    what = (
+                        f"The {count:,} file(s) in $GPUFLEET_CHECKPOINT_DIR are deleted, as it has succeeded."
+                    )
+                    self.add_notice("checkpoint_deleted", what)
+                return
+            sent = sender.send(
+                wire.LAST_DRAFT, listing.entries(left_out), _bytes_in(listing.entries), left_out.unsent
+            )
+            if left_out.unsent.files == before:
+                sender.persistently(
+                    lambda: sender.server.seal(self.launch, wire.LAST_DRAFT, wire.Seal(files=sent))
+                )
+                return
+        except UserError as error:
+            for entry in listing.entries(LeftOut()):
+                left_out.unsent.add(entry.name, str(error), entry.size)
+        if count:
+            self.add_notice(
+                "checkpoint_kept", "Its last checkpoint did not arrive whole, so the one before stands."
+            )
+
+    def _gang_has_failed(self, sender: FileSender) -> bool:
+        """Wait for the other parts to end. If one fails, the next attempt needs this part's checkpoint."""
+        while (failed := sender.persistently(lambda: sender.server.gang_has_failed(self.launch))) is None:
+            sender.pause(0.5, 0)
+        return failed
 
 
-def _new_draft() -> str:
-    return f"draft-{secrets.token_hex(6)}"
+def _bytes_in(entries: Callable[[LeftOut], Iterator[Entry]]) -> int:
+    return sum(entry.size for entry in entries(LeftOut()))

@@ -7,6 +7,7 @@ worker simply runs every launch again from the top.
 import contextlib
 import logging
 import secrets
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -20,21 +21,31 @@ from gpufleet.errors import UserError
 from gpufleet.hostmemory import read_memory
 from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
+from gpufleet.units import parse_duration
 from worker import kinds
 from worker.context import Context
 from worker.environments import setup
 from worker.host.accounts import Account, account_for
 from worker.kinds.base import StagedLaunch
-from worker.launch import admission, staging, supervision
+from worker.launch import admission, jobfiles, live_checkpoints, saved_state, staging, supervision, workdir
 from worker.launch.artifact_uploader import ArtifactUploader
+from worker.launch.file_listing import Tally
+from worker.launch.metrics_file import MetricsFile
 from worker.launch.process_spec import ProcessSpec
 from worker.launch.supervision import NotStarted
 from worker.supervisor import processes
-from worker.supervisor.folder import LaunchFolder
+from worker.supervisor.cgroups import Cgroup
+from worker.supervisor.folder import LaunchFolder, last_contact_s, now_s
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 JOIN_TIMEOUT_S = 600.0
+TRIES = 3
+# How long after its grace a stopped job may still run before the worker kills it.
+LATE_S = 10.0
+STRAY_GRACE_S = 5.0
+# A cancelled job stops trying to send its files after this many failures, if syncs do get through.
+TRIES_ONCE_CANCELLED = 10
 
 
 class Launch:
@@ -42,15 +53,17 @@ class Launch:
         self.context = context
         self.id = launch_id
         self.folder = folder
-        saved = folder.read("order")
-        self.order = wire.Order.model_validate(saved) if saved else None
-        self.job_uid: int | None = ((folder.read("run") or {}).get("account") or {}).get("uid")
+        self.order, self.job_uid = saved_state.order_in(folder), saved_state.uid_in(folder)
+        self.metrics = MetricsFile(folder, self.add_notice)
+        self.kept: wire.Kept | None = None
         self.notices: dict[str, str] = {}
         self.peak_vram_mb: int | None = None
         self.stuck = ""
         self.ending: dict[str, Any] | None = None
         self.finished = threading.Event()
-        self._stop: dict[str, Any] | None = folder.read("stop")
+        self._stop = saved_state.stop_in(folder)
+        self._kill_at_s: float | None = None
+        self._last_complaint, self._has_spawned = "", False
         self._peer_losses: dict[str, dict[str, float]] = {}
         self._stop_lock = threading.Lock()
         self._interrupted = threading.Event()
@@ -64,8 +77,24 @@ class Launch:
         with self._stop_lock:
             self._stop = self._stop or {"reason": reason.value, "detail": detail}
             self._interrupted.set()
-            for folder in (self.folder, self.folder.setup):
-                supervision.ask_to_stop(folder, self._stop)
+            is_first, self._kill_at_s = (
+                not self._kill_at_s,
+                self._kill_at_s or now_s() + self._grace_s() + LATE_S,
+            )
+            if self.ending:
+                return
+            if self.folder.setup.path.exists():
+                supervision.ask_to_stop(self.folder.setup, self._stop)
+            is_asked = supervision.ask_to_stop(self.folder, self._stop)
+            # Its supervisor should do this, but a damaged folder can keep it from hearing.
+            if now_s() > self._kill_at_s or (is_first and not is_asked):
+                processes.send(
+                    processes.marked_with(str(self.id)), signal.SIGTERM if is_first else signal.SIGKILL
+                )
+
+    def _grace_s(self) -> float:
+        grace = self.order.spec.get("grace") if self.order else None
+        return JobSpec.model_fields["grace"].default if grace is None else parse_duration(grace)
 
     def discard(self) -> None:
         """Stop the launch and send none of its results, as the server no longer wants it."""
@@ -78,6 +107,12 @@ class Launch:
             self.notices[key] = text
             self.context.wake.set()
 
+    def complain(self, error: Exception) -> None:
+        """Log an error in handling this launch, unless it is the same as the last."""
+        if repr(error) != self._last_complaint:
+            log.warning("Launch %s hit an error; the others go on.", self.id, exc_info=error)
+        self._last_complaint = repr(error)
+
     def set_peer_losses(self, peer_losses: dict[str, dict[str, float]]) -> None:
         if peer_losses != self._peer_losses:
             with contextlib.suppress(OSError):
@@ -88,30 +123,70 @@ class Launch:
         return supervision.supervisor_of(self.folder)
 
     def _run(self) -> None:
-        while not self.finished.is_set():
+        self.ending = self._with_retries(self._run_to_exit, self._outlast_damage)
+        self.kept = self._with_retries(self._deliver, self._keep_all)
+        self.finished.set()
+        self.context.wake.set()
+
+    def _with_retries(self, step: Callable[[], T], instead: Callable[[Exception], T]) -> T:
+        """Try a step a few times, and then do without it. The host's own shortages are waited out."""
+        errors: list[Exception] = []
+        while True:
             try:
-                self.ending = self.ending or self._run_to_exit()
-                self._deliver()
-                self.finished.set()
-            except Exception:
-                log.exception("Launch %s hit an error; trying again.", self.id)
-                time.sleep(5)
-            self.context.wake.set()
+                return step() if len(errors) < TRIES else instead(errors[-1])
+            except Exception as error:
+                self.complain(error)
+                errors = errors[-TRIES:] + [error] * (getattr(error, "errno", None) not in jobfiles.SHORTAGES)
+                time.sleep(1)
 
     def _run_to_exit(self) -> dict[str, Any]:
         with supervision.lock(self.folder) as held:
-            if not self.folder.has("started") and not self.folder.has("exit"):
+            if not (self._has_spawned or self.folder.has("started") or self.folder.has("exit")):
                 try:
                     supervision.spawn(self.folder, held, self._prepare().secrets)
+                    self._has_spawned = True
                 except NotStarted as refusal:
+                    # It may be running all the same, if this worker has lost its record of it.
+                    self._end_processes()
                     return self._record(refusal.ending)
         with self._uploader().uploading_in_background(), supervision.lock(self.folder):
-            ending = self.folder.read("exit") or self._record(
-                supervision.clean_up(self.folder, str(self.id), lambda why: setattr(self, "stuck", why))
+            ending = saved_state.ending_in(self.folder) or self._record(
+                supervision.clean_up(self.folder, str(self.id), self._set_stuck)
             )
-        if cgroup := supervision.cgroup_of(self.folder):
-            cgroup.remove()
+        self._remove_cgroup()
         return ending
+
+    def _outlast_damage(self, error: Exception) -> dict[str, Any]:
+        """Wait for the end of a job whose folder is no use, by watching its processes."""
+        has_run = self._has_spawned or self.folder.has("started")
+        while processes.marked_with(str(self.id)):
+            has_run = True
+            time.sleep(1)
+        time.sleep(1)
+        self._end_processes()
+        if not has_run:
+            return {
+                "reason": Reason.NODE_FAULT.value,
+                "detail": f"The node could not use its folder: {error}.",
+            }
+        with contextlib.suppress(OSError):
+            if ending := saved_state.ending_in(self.folder):
+                return ending
+        return {"reason": Reason.SUPERVISOR_LOST.value, "detail": supervision.DAMAGED}
+
+    def _cgroup(self) -> Cgroup | None:
+        return Cgroup(**self.context.cgroups.child(str(self.id))) if self.context.cgroups else None
+
+    def _end_processes(self) -> None:
+        supervision.end_processes(str(self.id), self._cgroup(), self._set_stuck, STRAY_GRACE_S)
+        self._remove_cgroup()
+
+    def _remove_cgroup(self) -> None:
+        if cgroup := supervision.cgroup_of(self.folder) or self._cgroup():
+            cgroup.remove()
+
+    def _set_stuck(self, why: str) -> None:
+        self.stuck = why
 
     def _record(self, ending: dict[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(OSError):
@@ -128,8 +203,12 @@ class Launch:
             if self.folder.setup.path.exists():
                 supervision.lock(self.folder.setup).close()  # A build from before a restart uses the code.
             argv, cwd = self._stage(order, spec, account)
+            restored, borrowed = staging.restored_paths(order)
+            order.files = []
             process = ProcessSpec(self.context, self.folder, order, spec, account, self.add_notice, argv, cwd)
             process.set_up()
+            workdir.record_baseline(self.folder, restored, borrowed)
+            live_checkpoints.note_restored(self.folder)
             cards = self._admit(order, spec)
             # A replacement has a rank past those of the first nodes, and waits for nobody.
             if order.nodes > 1 and order.rank < order.nodes:
@@ -154,13 +233,15 @@ class Launch:
         """Put the launch's files in its folder. Return its command line and working directory."""
 
         def fetch(sha256: str, target: Path) -> None:
-            server, pause = self.context.server, self._interrupted.wait
-            self._retrying(lambda: server.fetch(self.id, sha256, target, lambda: not pause(1)))
+            self._retrying(lambda: self.context.server.fetch(self.id, sha256, target))
+
+        def fetch_small(hashes: list[str]) -> list[bytes]:
+            return self._retrying(lambda: self.context.server.fetch_small(self.id, hashes))
 
         base = LaunchFolder(self.folder.path.with_name(str(order.base_launch)))
         while order.base_launch and not base.has("started"):
             self._retrying(lambda: self._interrupted.wait(0.05))
-        cwd = staging.stage(fetch, self.folder, order, spec)
+        cwd = staging.stage(fetch, fetch_small, self.folder, order, spec)
         staged = StagedLaunch(order, spec, self.folder, base if order.base_launch else None, account, fetch)
         argv = kinds.named(spec.kind).prepare(staged)
         if account:
@@ -175,16 +256,19 @@ class Launch:
         except ApiError as refusal:
             reason = Reason.SETUP_FAILED if refusal.status == 422 else Reason.SUPERVISOR_LOST
             raise NotStarted(reason, str(refusal)) from None
-        self.folder.write("order", order.model_dump(mode="json", exclude={"secrets"}), durable=False)
+        self.folder.write("order", order.model_dump(mode="json", exclude={"secrets", "files"}), durable=False)
         return order
 
     def _retrying(self, call: Callable[[], T]) -> T:
         """Repeat `call` through a server outage, unless the launch is stopped meanwhile."""
+        failures = 0
         while not self._stop:
             try:
                 return call()
-            except Unreachable:
-                self._interrupted.wait(1)
+            except Unreachable as error:
+                if (failures := failures + (not error.is_outage)) > 2 * TRIES:
+                    raise
+                self._interrupted.wait(1 + failures)
         raise NotStarted(Reason(self._stop["reason"]), self._stop["detail"])
 
     def _admit(self, order: wire.Order, spec: JobSpec) -> list[wire.CardReading]:
@@ -220,12 +304,38 @@ class Launch:
             self._interrupted.wait(0.2)
 
     def _uploader(self) -> ArtifactUploader:
-        return ArtifactUploader(self.context, self.id, self.folder, self.job_uid, self._unwanted)
+        return ArtifactUploader(self.context, self.id, self.folder, self.order, self.job_uid, self.add_notice)
 
-    def _deliver(self) -> None:
+    def _deliver(self) -> wire.Kept | None:
+        """Send the job's files. Return what stays on this host."""
         assert self.ending
-        if self.folder.has("started") and not self.folder.has("delivered"):
-            if notice := self._uploader().deliver(with_checkpoint=self.ending["reason"] != Reason.COMPLETED):
-                self.add_notice("files_kept", notice)
-            with contextlib.suppress(OSError):
-                self.folder.write("delivered", {}, durable=False)
+        # A launch that never started has nothing of its own, and its folder may be half filled.
+        if (
+            not self.folder.has("started")
+            and self.ending["reason"] != Reason.COMPLETED
+            and not self.folder.log.exists()
+        ):
+            return None
+        if (done := self.folder.read("delivered")) is not None:
+            self.notices |= done.get("notices", {})
+            return saved_state.parsed(wire.Kept, done.get("kept"))
+        uploader = self._uploader()
+        kept = uploader.keep(uploader.deliver(self.ending["reason"] == Reason.COMPLETED, self._pause))
+        with contextlib.suppress(OSError):
+            done = {"kept": kept and kept.model_dump(), "notices": self.notices.copy()}
+            self.folder.write("delivered", done, durable=bool(kept))
+        return kept
+
+    def _pause(self, seconds: float, failures: int) -> bool:
+        """Sleep between two tries at sending. Return whether to give up."""
+        is_cancelled = self._stop and self._stop["reason"] == Reason.CANCELLED
+        if is_cancelled and failures >= TRIES_ONCE_CANCELLED and self._is_in_contact():
+            return True
+        return self._unwanted.wait(seconds) if seconds else self._unwanted.is_set()
+
+    def _is_in_contact(self) -> bool:
+        return now_s() < last_contact_s(self.context.contact_file) + LATE_S
+
+    def _keep_all(self, error: Exception) -> wire.Kept | None:
+        (unsent := Tally()).add("its folder", f"{type(error).__name__}; the worker's log has the rest")
+        return self._uploader().keep(unsent)

@@ -1,23 +1,31 @@
 """Putting a job's code, data and checkpoint in its folder."""
 
+import contextlib
+import hashlib
 import os
 import shutil
+import subprocess
+import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import unquote_to_bytes
 
 from gpufleet.errors import UserError
-from gpufleet.files import relative_parts
+from gpufleet.files import MAX_STORED_PATH_CHARS, make_links, relative_parts
 from gpufleet.spec import JobSpec, upload_digest
-from gpufleet.wire import Order
+from gpufleet.wire import BATCH_BYTES, SMALL_FILE_BYTES, File, Order, in_batches
 from worker.host.accounts import Account
 from worker.launch.archives import unpack
 from worker.supervisor.folder import LaunchFolder
 
 Fetch = Callable[[str, Path], None]
 """Downloads the file with a SHA-256 to a path."""
+FetchSmall = Callable[[list[str]], list[bytes]]
 
 
-def stage(fetch: Fetch, folder: LaunchFolder, order: Order, spec: JobSpec) -> Path:
+def stage(fetch: Fetch, fetch_small: FetchSmall, folder: LaunchFolder, order: Order, spec: JobSpec) -> Path:
     """Fill the launch's work folder afresh, even after a crash. Return the job's working directory."""
     remove_tree(folder.work)
     folder.work.mkdir(mode=0o700)
@@ -29,8 +37,7 @@ def stage(fetch: Fetch, folder: LaunchFolder, order: Order, spec: JobSpec) -> Pa
         fetch(digest, archive)
         unpack(archive, folder.code)
         archive.unlink()
-    for file in order.files:
-        fetch(file.sha256, folder.work.joinpath(*relative_parts(file.path)))
+    _restore(fetch, fetch_small, folder, order.files)
     if spec.workdir and not os.path.isdir(spec.workdir):
         raise UserError(
             f"workdir {spec.workdir} is no folder on this node. Pin a node that has it, or use code."
@@ -41,6 +48,61 @@ def stage(fetch: Fetch, folder: LaunchFolder, order: Order, spec: JobSpec) -> Pa
                 f"The data set {name} is not at {place} on this node. An admin can correct its path."
             )
     return Path(spec.workdir or folder.code)
+
+
+def _path_of(file: File) -> str:
+    path = os.fsdecode(unquote_to_bytes(file.real_path)) if file.real_path else file.path
+    return "/".join(relative_parts(path, MAX_STORED_PATH_CHARS))
+
+
+def restored_paths(order: Order) -> tuple[set[str], set[str]]:
+    """Return the paths, within `work`, of the files that this node saved, and of those that others did."""
+    paths = {_path_of(file): file.borrowed for file in order.files}
+    return {path for path in paths if not paths[path]}, {path for path in paths if paths[path]}
+
+
+def _restore(fetch: Fetch, fetch_small: FetchSmall, folder: LaunchFolder, files: list[File]) -> None:
+    """Put saved files and inputs in place, over the code. Each content is fetched once; links come last."""
+    alike: dict[str, list[File]] = defaultdict(list)
+    for file in sorted(files, key=lambda file: not file.borrowed):
+        alike[file.sha256] += [] if file.link else [file]
+    sizes = {sha256: same[0].size for sha256, same in alike.items() if same}
+    small = {sha256: size for sha256, size in sizes.items() if size is not None and size <= SMALL_FILE_BYTES}
+    for hashes in in_batches(small, small.__getitem__, BATCH_BYTES):
+        for sha256, data in zip(hashes, fetch_small(hashes), strict=True):
+            if hashlib.sha256(data).hexdigest() != sha256:
+                raise UserError(f"The server's copy of {alike[sha256][0].path} is damaged.")
+            for file in alike[sha256]:
+                (path := _cleared(folder, file)).write_bytes(data)
+                _set_details(path, file)
+    for sha256 in sorted(sizes.keys() - small.keys()):
+        first, *others = alike[sha256]
+        fetch(sha256, source := _cleared(folder, first))
+        _set_details(source, first)
+        for file in others:
+            _set_details(Path(shutil.copyfile(source, _cleared(folder, file))), file)
+    make_links({_cleared(folder, file): file.link for file in files if file.link}, folder.work)
+
+
+def _cleared(folder: LaunchFolder, file: File) -> Path:
+    """Return a file's place, with real folders above it and nothing in it."""
+    *parents, name = _path_of(file).split("/")
+    path = folder.work
+    for part in parents:
+        path /= part
+        if path.is_symlink() or not path.is_dir():
+            path.unlink(missing_ok=True)
+            path.mkdir()
+    path /= name
+    remove_tree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+    return path
+
+
+def _set_details(path: Path, file: File) -> None:
+    if file.executable:
+        path.chmod(0o755)
+    if file.modified_ns is not None:  # Scripts find their newest save by its time.
+        os.utime(path, ns=(now_ns := time.time_ns(), min(file.modified_ns, now_ns)))
 
 
 def _is_absent(path: str) -> bool:
@@ -60,11 +122,16 @@ def change_owner(folder: LaunchFolder, account: Account) -> None:
 
 
 def remove_tree(path: Path) -> None:
-    """Remove a folder, including subfolders that a job left read-only."""
-    shutil.rmtree(path, ignore_errors=True)
-    if path.exists():
-        for parent, folders, _ in os.walk(path):
-            for inner in (Path(parent, name) for name in folders):
-                if not inner.is_symlink():
-                    inner.chmod(0o700)
+    """Remove a folder, including subfolders that a job left read-only, or nested beyond Python's stack."""
+    with contextlib.suppress(RecursionError):
         shutil.rmtree(path, ignore_errors=True)
+    if os.path.lexists(path):
+        script = '[ -L "$0" ] || chmod -R u+rwX "$0"; rm -rf "$0"'
+        subprocess.run(["/bin/sh", "-c", script, path], stderr=subprocess.DEVNULL)
+
+
+def move_to_trash(home: Path, path: Path) -> None:
+    """Delete a folder in the background, by a rename first, so that no crash leaves half of it in place."""
+    (home / "trash").mkdir(mode=0o700, exist_ok=True)
+    trash = path.rename(home / "trash" / f"{path.name}.{time.time_ns()}")
+    threading.Thread(target=remove_tree, args=[trash], daemon=True).start()

@@ -14,7 +14,7 @@ from worker.launch.runner import Launch
 from worker.supervisor.folder import now_s
 
 SYNC_BUDGET_BYTES = 4 * MIB
-MAX_METRICS_BYTES = 64 * MIB
+FIRST_CHUNK_BYTES = 16 * 1024
 
 
 def state_of(launch: Launch) -> LaunchState:
@@ -49,7 +49,31 @@ def has_more_to_send(report: wire.LaunchReport, wanted: wire.Wanted) -> bool:
 def report_all(launches: list[Launch], wanted: dict[UUID, wire.Wanted]) -> list[wire.LaunchReport]:
     """Report each launch, with each stream going on from the offset that the server last named."""
     budget = SYNC_BUDGET_BYTES // max(1, 2 * len(launches))
-    return [_report(launch, wanted.get(launch.id), budget) for launch in launches]
+    reports = []
+    for launch in launches:
+        try:
+            reports.append(_report(launch, wanted.get(launch.id), budget))
+        except Exception as error:
+            launch.complain(error)
+            reports.append(
+                _bare_report(launch, may_end=getattr(error, "errno", None) not in jobfiles.SHORTAGES)
+            )
+    return reports
+
+
+def _bare_report(launch: Launch, may_end: bool) -> wire.LaunchReport:
+    """Report what is known of a launch without reading its folder."""
+    state, nothing = state_of(launch), wire.Chunk(offset=0, size=0)
+    return wire.LaunchReport(
+        id=launch.id,
+        state=LaunchState.EXITED if state == LaunchState.ENDED and not may_end else state,
+        log=nothing,
+        metrics=nothing,
+        notices=[wire.Notice(key=key, text=text) for key, text in launch.notices.copy().items()],
+        ending=wire.Ending(**launch.ending) if launch.ending else None,
+        kept=launch.kept,
+        stuck=launch.stuck,
+    )
 
 
 def _report(launch: Launch, wanted: wire.Wanted | None, budget: int) -> wire.LaunchReport:
@@ -58,13 +82,15 @@ def _report(launch: Launch, wanted: wire.Wanted | None, budget: int) -> wire.Lau
     folder = launch.folder
     status = folder.read("status") or {}
     started = folder.read("started")
-    log_offset, metrics_offset = (wanted.log_offset, wanted.metrics_offset) if wanted else (None, None)
-    log = _chunk(jobfiles.open_inside(folder.log, folder.path, None), log_offset, budget)
+    log = _chunk(
+        jobfiles.open_inside(folder.log, folder.path, None), wanted.log_offset if wanted else None, budget
+    )
     metrics_file = jobfiles.open_inside(folder.metrics, folder.work, launch.job_uid)
-    metrics = _chunk(metrics_file, metrics_offset, budget, MAX_METRICS_BYTES)
+    if wanted:
+        metrics = launch.metrics.chunk(metrics_file, wanted.metrics_offset, budget, bool(launch.ending))
+    else:
+        metrics = _chunk(metrics_file, None, 0)  # Its size alone, until the server names an offset.
     notices = {**launch.notices, **status.get("notices", {})}
-    if metrics.size == MAX_METRICS_BYTES:
-        notices["metrics_cut"] = "Only the first 64 MiB of the metrics file are kept. Report less often."
     return wire.LaunchReport(
         id=launch.id,
         state=state,
@@ -80,6 +106,7 @@ def _report(launch: Launch, wanted: wire.Wanted | None, budget: int) -> wire.Lau
         ending=wire.Ending(**launch.ending)
         if launch.ending and state.order >= LaunchState.EXITED.order
         else None,
+        kept=launch.kept,
         stuck=launch.stuck or status.get("stuck", ""),
         ram_mb=status.get("ram_mb"),
         peak_ram_mb=status.get("peak_ram_mb"),
@@ -87,15 +114,14 @@ def _report(launch: Launch, wanted: wire.Wanted | None, budget: int) -> wire.Lau
     )
 
 
-def _chunk(file: BinaryIO | None, offset: int | None, budget: int, cap: int | None = None) -> wire.Chunk:
+def _chunk(file: BinaryIO | None, offset: int | None, budget: int) -> wire.Chunk:
     """Read a stream's next chunk. Until the server names an offset, read only a little, from the start."""
     if file is None:
         return wire.Chunk(offset=0, size=0)
     with file:
         size = os.fstat(file.fileno()).st_size
-        size = min(size, cap or size)
         if offset is None:
-            offset, budget = 0, min(budget, 16 * 1024)
+            offset, budget = 0, min(budget, FIRST_CHUNK_BYTES)
         return wire.Chunk(
             offset=offset, data=os.pread(file.fileno(), max(0, min(budget, size - offset)), offset), size=size
         )

@@ -1,5 +1,6 @@
 """The worker's side of a supervisor: starting one, asking it to stop, and cleaning up if it dies."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -19,6 +20,7 @@ from worker.supervisor.cgroups import Cgroup
 from worker.supervisor.folder import LaunchFolder, private
 
 STUCK_AFTER_S = 5.0
+DAMAGED = "Its folder on the node was damaged or deleted, so how it ended is unknown."
 
 _SERVE = "import sys; sys.path.append(sys.argv[1]); from worker.supervisor.starter import serve; serve()"
 _PACKAGES = str(Path(__file__).parents[2])
@@ -79,38 +81,59 @@ def supervisor_of(folder: LaunchFolder) -> processes.Process | None:
     return processes.identified(started) if started else None
 
 
-def ask_to_stop(folder: LaunchFolder, request: dict[str, Any]) -> None:
-    if folder.has("stop") or not folder.path.exists():
-        return
+def ask_to_stop(folder: LaunchFolder, request: dict[str, Any]) -> bool:
+    """Tell a folder's supervisor to stop its job. Return False if there is no way to reach it."""
+    if folder.read("stop") == request:
+        return True
     try:
         folder.write("stop", request, durable=False)
         number = signal.SIGUSR1
     except OSError:
-        number = signal.SIGTERM  # The disk is full. This stops the job too.
+        number = signal.SIGTERM  # The disk is full, or the folder damaged. This stops the job too.
     if supervisor := supervisor_of(folder):
         processes.send([supervisor], number)
+    return bool(supervisor) or number == signal.SIGUSR1
 
 
 def cgroup_of(folder: LaunchFolder) -> Cgroup | None:
-    arguments = (folder.read("run") or {}).get("cgroup")
-    return Cgroup(**arguments) if arguments else None
+    try:
+        return Cgroup(**(folder.read("run") or {})["cgroup"])
+    except (KeyError, TypeError):
+        return None
+
+
+def end_processes(
+    launch_id: str, cgroup: Cgroup | None, on_stuck: Callable[[str], None], grace_s: float = 0
+) -> None:
+    """End whatever still runs of a launch, with no help from its folder, and wait until it is gone."""
+
+    def left() -> list[processes.Process]:
+        return [*processes.marked_with(launch_id), *(cgroup.members() if cgroup else [])]
+
+    kill_at_s = time.monotonic() + grace_s
+    if grace_s:
+        processes.send(set(left()), signal.SIGTERM)
+    while found := left():
+        if time.monotonic() >= kill_at_s:
+            processes.send(found, signal.SIGKILL)
+        if time.monotonic() > kill_at_s + STUCK_AFTER_S:
+            on_stuck(f"process {found[0].pid} did not end on SIGKILL")
+        time.sleep(0.1)
+    on_stuck("")
 
 
 def clean_up(folder: LaunchFolder, launch_id: str, on_stuck: Callable[[str], None]) -> dict[str, Any]:
     """Kill what is left of a job whose supervisor left no exit status, and return the job's ending."""
-    started = folder.read("started")
-    errors = folder.path / "supervisor.err"
-    final_output = "".join(errors.read_text(errors="replace").splitlines()[-1:]) if errors.exists() else ""
-    if not folder.has("started"):
+    started, final_output = folder.read("started"), ""
+    with contextlib.suppress(OSError):
+        final_output = "".join((folder.path / "supervisor.err").read_text(errors="replace").splitlines()[-1:])
+    end_processes(launch_id, cgroup_of(folder), on_stuck)
+    if folder.has("run") and not folder.has("started"):
         return {"reason": Reason.NODE_FAULT.value, "detail": f"Its supervisor did not start. {final_output}"}
-    if not started or started["boot_id"] != processes.boot_id():
+    if not started:
+        return {"reason": Reason.SUPERVISOR_LOST.value, "detail": DAMAGED}
+    if started["boot_id"] != processes.boot_id():
         return {"reason": Reason.NODE_LOST.value, "detail": "The host restarted while it ran."}
-    cgroup, since_s = cgroup_of(folder), time.monotonic()
-    while left := [*processes.marked_with(launch_id), *(cgroup.members() if cgroup else [])]:
-        processes.send(left, signal.SIGKILL)
-        if time.monotonic() > since_s + STUCK_AFTER_S:
-            on_stuck(f"process {left[0].pid} did not end on SIGKILL")
-        time.sleep(0.1)
     while problem := processes.run_cleanup(folder.read("run") or {}):
         on_stuck(problem)
         time.sleep(1)

@@ -7,9 +7,11 @@ started.json   written before the job starts, so that it never starts twice
 status.json    memory use and notices while it runs
 stop.json      the worker's request to stop
 exit.json      written once every process is gone
-shipped.json   the last checkpoint that the server was sent while it ran
+baseline.json  the files that it started with, which are sent only if they change
+shipped.json   the checkpoints that need not be sent while it runs
+metrics.json   where the stream of metrics goes on after the job wrote its file anew
 examples.json  which version of a fine-tune's rendered examples the server was sent
-delivered.json the server has its files
+delivered.json the server has its files, but for those that are to be kept here
 rivals.json    the losses of the other jobs of its sweep, for early stopping
 log            standard output and error
 setup/         the same again, for the supervisor that builds its environment
@@ -25,6 +27,15 @@ from pathlib import Path
 from typing import Any
 
 _SPARE_BYTES = 16384
+_DAMAGE = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+_NEEDED: dict[str, dict[str, Any]] = {
+    "nonce": {"nonce": str},
+    "started": {"boot_id": str, "pid": int, "start_ticks": int, "at_s": int | float},
+    "status": {"notices": dict, "stuck": str},
+    "stop": {"reason": str, "detail": str},
+    "shipped": {"saves": dict},
+    "metrics": {"base": int},
+}
 
 
 def now_s() -> float:
@@ -56,12 +67,15 @@ class LaunchFolder:
         return os.path.exists(f"{self.path}/{name}.json")
 
     def read(self, name: str) -> dict[str, Any] | None:
+        """Return a record, or None if it is missing or damaged."""
         try:
-            with open(f"{self.path}/{name}.json", "rb", buffering=0) as file:
-                data: dict[str, Any] = json.loads(file.read())
-        except (FileNotFoundError, ValueError):
+            with open(f"{self.path}/{name}.json", "rb", buffering=0, opener=_at_once) as file:
+                data = json.loads(file.read() or b"")
+        except (ValueError, RecursionError, *_DAMAGE):
             return None
-        return data
+        needed = _NEEDED.get(name, {}).items()
+        is_whole = isinstance(data, dict) and all(isinstance(data.get(key), kind) for key, kind in needed)
+        return data if is_whole else None
 
     def write(self, name: str, data: dict[str, Any], durable: bool = True) -> None:
         partial = f"{self.path}/{name}.partial"
@@ -93,14 +107,19 @@ class LaunchFolder:
             os.truncate(self.path / "spare", _SPARE_BYTES)
 
     def write_exit(self, ending: dict[str, Any]) -> None:
-        (self.path / "spare").unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (self.path / "spare").unlink()
         while True:
             try:
                 return self.write("exit", ending)
-            except FileNotFoundError:
+            except _DAMAGE:
                 raise
             except OSError:
                 time.sleep(1)
+
+
+def _at_once(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 def private(path: str, flags: int) -> int:

@@ -60,7 +60,7 @@ def asked(stored: dict[str, Any]) -> str:
         *(
             key if value == HAS else f"{key}={value}"
             for key, value in request.labels.items()
-            if key not in (to_scheduler.TRAINER, to_scheduler.CURRENT_TRAINER)
+            if key not in (to_scheduler.TRAINER, to_scheduler.CURRENT_TRAINER, to_scheduler.KEEPS_WORKDIR)
         ),
         request.node and f"on {request.node}",
     ]

@@ -7,10 +7,12 @@ from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import render
 
+from fleet.accounts.auth import person
 from fleet.api import lookup
 from fleet.core.blobs import blob_path
-from fleet.dashboard.views.filters import Window
+from fleet.dashboard.views.filters import Window, is_id
 from fleet.jobs.models import Artifact
+from fleet.serializers.job_serializer import show_job
 
 PREVIEW_BYTES = 256 * 1024
 # SVG is left out: it can hold script, so it is shown as text.
@@ -40,12 +42,22 @@ def entries_in(files: QuerySet[Artifact], folder: str) -> list[Entry]:
 def browse(request: HttpRequest, job_id: int) -> HttpResponse:
     job, path = lookup.open_job(request, job_id), request.GET.get("path", "").replace("\0", "")
     checkpoint = request.GET.get("checkpoint") == "true"
-    files, parts = lookup.files_of(job, None, checkpoint), path.split("/")
+    number = None if checkpoint or not is_id(request.GET.get("attempt", "")) else int(request.GET["attempt"])
+    files, parts, attempt = (
+        lookup.files_of(job, number, checkpoint),
+        path.split("/"),
+        lookup.attempt_of(job, number),
+    )
+    attempts = show_job(job, person(request)).attempts
     context: dict[str, object] = {
         "page": "job",
         "job": job,
         "path": path,
         "checkpoint": str(checkpoint).lower(),
+        "which": f"checkpoint={str(checkpoint).lower()}" + f"&attempt={number}" * bool(number),
+        "attempts": attempts,
+        "attempt": attempts[attempt.number - 1] if attempt else None,
+        "deletes": job.is_managed_by(person(request)) and not job.active,
         "trail": [(name, "/".join(parts[: at + 1]) + "/") for at, name in enumerate(parts[:-1])],
         "name": parts[-1],
     }

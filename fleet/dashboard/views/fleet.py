@@ -51,7 +51,7 @@ def fleet(request: HttpRequest) -> HttpResponse:
         "counts": {state.value: Job.objects.filter(state=state).count() for state in ACTIVE},
         "my_next": min(starts, key=lambda job: job.eta.start_p50_s or 0, default=None),
         "i_am_waiting": bool(mine),
-        "concerns": alerts.concerns(views),
+        "concerns": alerts.of_server() + alerts.concerns(views),
         "jobs": jobs[: len(first)],
     }
     return render_live(request, "fleet", context)

@@ -80,6 +80,9 @@ def job(request: HttpRequest, job_id: int) -> HttpResponse:
             "events": list(row.events.order_by("-pk")[:100])[::-1],
             "files": files[:FILES_SHOWN],
             "more_files": len(files[FILES_SHOWN:]),
+            "earlier_attempts": [
+                one.number for one in shown.attempts[:-1] if lookup.files_of(row, one.number).exists()
+            ],
             "has_checkpoint": lookup.files_of(row, None, checkpoint=True).exists(),
             "last_lines": _last_lines(row) if row.state == JobState.FAILED else [],
             "parents": sorted(row.parsed.after)[:20],

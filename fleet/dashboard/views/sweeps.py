@@ -6,15 +6,14 @@ from fleet.accounts.auth import person
 from fleet.api import sweeps as sweeps_api
 from fleet.dashboard.views.filters import Window, is_id
 from fleet.dashboard.views.live import render_live
+from fleet.jobs.metrics import samples
 from fleet.jobs.models import Job, Sweep
-from fleet.jobs.storage import log_files
 from fleet.serializers.sweep_serializer import show_sweep, summarise
 from gpufleet.sweeps import label
 
 CURVES = 16
 COLUMNS = 6
 POINTS = 400
-MOST_READ = 20_000
 
 
 def sweep(request: HttpRequest, sweep_id: int) -> HttpResponse:
@@ -58,13 +57,9 @@ def curves(request: HttpRequest) -> HttpResponse:
     series: dict[str, dict[int, list[tuple[float, float]]]] = {}
     for job in found:
         launch = job.latest and next(iter(job.latest.launches.all()), None)
-        points = log_files.sample_metrics(launch.pk, MOST_READ) if launch else []
+        points = samples.points_of(launch.pk) if launch else []
         for name in job.latest.metrics.get("latest", ()) if job.latest else ():
-            pairs = [
-                (log_files.number(point, "step") or number, value)
-                for number, point in enumerate(points, start=1)
-                if (value := log_files.number(point, name)) is not None
-            ]
+            pairs = [(point.get("step", number), point[name]) for number, point in points if name in point]
             series.setdefault(name, {})[job.pk] = pairs[:: -(len(pairs) // POINTS + 1)][::-1]
     labels = {job.pk: f"#{job.pk} {label(job.params) or job.name[:30]}" for job in found}
     return JsonResponse({"labels": labels, "series": series})

@@ -1,5 +1,7 @@
 """The rows that name stored files: what people upload, and what jobs write."""
 
+import hashlib
+
 from django.db import models
 from django.utils import timezone
 
@@ -33,16 +35,25 @@ class Upload(models.Model):
 
 
 class Artifact(models.Model):
-    """A file from a launch's output or checkpoint folder."""
+    """A file from a launch's output, working or checkpoint folder."""
 
     launch = models.ForeignKey(Launch, models.CASCADE, related_name="artifacts")
-    area = models.CharField(max_length=20, help_text="output, checkpoint, or a checkpoint's draft.")
+    area = models.CharField(max_length=20, help_text="output, workdir, checkpoint, or a checkpoint's draft.")
     path = models.CharField(max_length=1100)
     sha256 = models.CharField(max_length=64, db_index=True)
     size_bytes = models.BigIntegerField()
+    executable = models.BooleanField(default=False)
+    modified_ns = models.BigIntegerField(null=True, blank=True)
+    link = models.TextField(blank=True, help_text="Where it leads, if it is a symbolic link.")
+    real_path = models.TextField(blank=True, help_text="Percent-encoded, if its path had to be escaped.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["launch", "area", "path"], name="artifact_once")]
 
     def __str__(self) -> str:
         return self.path
+
+    @property
+    def is_only_a_link(self) -> bool:
+        """Tell whether its content is the link's text. A link to a file has that file's content instead."""
+        return bool(self.link) and self.sha256 == hashlib.sha256(self.link.encode()).hexdigest()

@@ -94,6 +94,9 @@ class Job(Owned, models.Model):
     retries_used = models.PositiveIntegerField(default=0)
     revived = models.BooleanField(default=False, help_text="It was queued again after a node failed it.")
     avoid = models.JSONField(default=dict, blank=True, help_text="Node names, each with a Unix time.")
+    left_out = models.JSONField(
+        default=dict, blank=True, help_text="Paths not to bring back, each up to the attempt that it names."
+    )
 
     submitted_at = models.DateTimeField(default=timezone.now)
     queued_at = models.DateTimeField(default=timezone.now)
@@ -157,6 +160,11 @@ class Job(Owned, models.Model):
     @property
     def has_retries_left(self) -> bool:
         return self.retries_used < self.parsed.retries
+
+    @property
+    def merges_files(self) -> bool:
+        """Tell whether each of its nodes gets what the others saved. In an elastic job, one saves for all."""
+        return bool(self.request["nodes"] > 1 and self.handler.saves_shards and not self.parsed.min_nodes)
 
     def name_for(self, user: User) -> str:
         return self.name if self.is_named or self.is_open_to(user) else f"job of {self.owner}"

@@ -75,6 +75,10 @@ class Launch(models.Model):
     ram_used_mb = models.PositiveIntegerField(null=True, blank=True)
     log_deleted = models.BooleanField(default=False, help_text="By retention.")
     notices = models.JSONField(default=list, blank=True, help_text="The keys of those already recorded.")
+    sealed = models.JSONField(
+        default=dict, blank=True, help_text="Areas that are whole, with their subfolders."
+    )
+    kept = models.JSONField(default=dict, blank=True, help_text="What it left on its host, and until when.")
 
     objects = Launches.as_manager()
 

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -11,14 +10,13 @@ from uuid import UUID
 
 from django.conf import settings
 
-from fleet.core.blobs import DISK_FULL
+from fleet.core import blobs, disk
 from gpufleet import logtext, schemas, wire
 from gpufleet.files import sync_folder
 from gpufleet.units import MIB
 
 Stream = Literal["log", "setup", "metrics"]
 STREAMS: tuple[Stream, ...] = ("log", "setup", "metrics")
-MAX_METRICS_LINE = 64 * 1024
 SEARCHED_AT_ONCE = 32 * MIB
 AROUND_A_MATCH = 1000
 
@@ -42,7 +40,8 @@ def append(launch: UUID, stream: Stream, chunk: wire.Chunk, final: bool) -> tupl
     """
     size = size_of(launch, stream)
     new = chunk.data[size - chunk.offset :] if chunk.offset <= size else b""
-    if not new and not (final and size):
+    # Logs may use half of the reserve, so that a disk that is full of files does not hide them.
+    if len(new) > disk.room_bytes(spared=0.5) if new else not (final and size):
         return size, False
     try:
         if not size:
@@ -55,7 +54,7 @@ def append(launch: UUID, stream: Stream, chunk: wire.Chunk, final: bool) -> tupl
                 os.fsync(file.fileno())
                 sync_folder(path_of(launch, stream).parent)
     except OSError as error:
-        if error.errno not in DISK_FULL or not new:
+        if error.errno not in disk.DISK_FULL or not new:
             raise
         return size, False
     return size + written, bool(written)
@@ -66,7 +65,7 @@ def read(launch: UUID, stream: Stream, offset: int, length: int) -> Iterator[byt
         return
     with open(path_of(launch, stream), "rb", buffering=0) as file:
         file.seek(offset)
-        while length > 0 and (block := file.read(min(MIB, length))):
+        while length > 0 and (block := file.read(min(blobs.SENT_AT_ONCE, length))):
             length -= len(block)
             yield block
 
@@ -111,8 +110,8 @@ def read_metrics(
         return points, offset, False
     with path_of(launch, "metrics").open("rb") as file:
         file.seek(offset)
-        while line := file.readline(MAX_METRICS_LINE):
-            if not (line.endswith(b"\n") or complete or len(line) == MAX_METRICS_LINE):
+        while line := file.readline(wire.MAX_METRICS_LINE):
+            if not (line.endswith(b"\n") or complete or len(line) == wire.MAX_METRICS_LINE):
                 break
             if len(points) == limit:
                 return points, offset, True
@@ -120,17 +119,6 @@ def read_metrics(
             if (point := parse_point(line)) is not None:
                 points.append(point)
     return points, offset, False
-
-
-def sample_metrics(launch: UUID, most: int) -> list[dict[str, Any]]:
-    """Return about `most` points from all over the file, with all of any rare kind, such as evaluations."""
-    lines = b"".join(read(launch, "metrics", 0, size_of(launch, "metrics"))).splitlines()
-    by_fields: dict[int, list[int]] = defaultdict(list)
-    for number, line in enumerate(lines):
-        by_fields[hash(tuple(line.split(b'"')[1::2][:8]))].append(number)
-    share = max(1, most // max(1, len(by_fields)))
-    kept = sorted(number for same in by_fields.values() for number in same[:: -(len(same) // share + 1)])
-    return [point for number in kept[:most] if (point := parse_point(lines[number])) is not None]
 
 
 def parse_point(line: bytes) -> dict[str, Any] | None:

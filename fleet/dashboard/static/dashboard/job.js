@@ -14,15 +14,16 @@ function wanted() {
   const { dataset } = document.getElementById("job-heading");
   const parts = dataset.parts.split(" ").filter(Boolean);
   for (const part of parts.slice(choice.length)) {
-    const [attempt, node] = part.split(":");
-    choice.add(new Option(`Attempt ${attempt} on ${node}`, part));
+    const [attempt, rank, node] = part.split(":");
+    const isBack = parts.slice(0, parts.indexOf(part)).some((one) => one.startsWith(`${attempt}:`) && one.endsWith(`:${node}`));
+    choice.add(new Option(`Attempt ${attempt} on ${node}${isBack ? `, rejoined as rank ${rank}` : ""}`, part));
   }
   choice.hidden = parts.length < 2;
   if (!parts.length) return "";
   if (!picked.has(choice)) choice.value = parts.find((part) => parseInt(part) === parseInt(parts.at(-1)));
   if (!picked.has(stages) && !stages.hidden) stages.querySelector(`[value=${dataset.stage}]`).checked = true;
-  const [attempt, node] = choice.value.split(":");
-  return String(new URLSearchParams({ attempt, node, setup: stages.querySelector(":checked").value === "setup" }));
+  const [attempt, rank] = choice.value.split(":");
+  return String(new URLSearchParams({ attempt, rank, setup: stages.querySelector(":checked").value === "setup" }));
 }
 
 const refresh = watch([`job.${job}`], async () => {

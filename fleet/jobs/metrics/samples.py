@@ -1,0 +1,81 @@
+"""An even sample of a metrics file, for charts. A refresh reads only the lines that are new."""
+
+import re
+import threading
+from dataclasses import dataclass, field
+from functools import lru_cache
+from uuid import UUID
+
+from fleet.jobs.storage import log_files
+from gpufleet import wire
+
+MOST_OF_A_KIND = 800
+MOST_KINDS = 32
+MOST_NUMBERS = 64
+LAUNCHES_KEPT = 128
+_KEY = re.compile(rb'"([^"]*)"\s*:')
+
+Point = tuple[int, dict[str, float]]
+"""A line's number, counted from 1, and its numbers."""
+
+
+@dataclass
+class _Kind:
+    """Every `stride`th of the lines that have the same keys, and the last of them."""
+
+    seen: int = 0
+    stride: int = 1
+    points: list[Point] = field(default_factory=list)
+    last: tuple[int, bytes] = (0, b"")
+
+    def add(self, number: int, line: bytes) -> None:
+        if not self.seen % self.stride:
+            self.points.append(_parse(number, line))
+            if len(self.points) > MOST_OF_A_KIND:
+                self.points, self.stride = self.points[::2], 2 * self.stride
+        self.seen, self.last = self.seen + 1, (number, line)
+
+
+@dataclass
+class _Sample:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    offset: int = 0
+    lines: int = 0
+    kinds: dict[tuple[bytes, ...], _Kind] = field(default_factory=dict)
+
+
+@lru_cache(maxsize=LAUNCHES_KEPT)
+def _sample_of(launch: UUID) -> _Sample:
+    return _Sample()
+
+
+def points_of(launch: UUID) -> list[Point]:
+    """Return points from all over the file, with all of any rare kind, such as evaluations."""
+    sample, unfinished = _sample_of(launch), b""
+    with sample.lock:
+        new_bytes = log_files.size_of(launch, "metrics") - sample.offset
+        for block in log_files.read(launch, "metrics", sample.offset, new_bytes):
+            *lines, unfinished = (unfinished + block).split(b"\n")
+            for line in lines:
+                _add(sample, line)
+            if len(unfinished) > wire.MAX_METRICS_LINE:
+                sample.offset, unfinished = sample.offset + len(unfinished), b""
+        kinds = sample.kinds.values()
+        points = dict(point for kind in kinds for point in (*kind.points, _parse(*kind.last)))
+        return sorted((points | dict([_parse(sample.lines + 1, unfinished)])).items())
+
+
+def _add(sample: _Sample, line: bytes) -> None:
+    sample.offset += len(line) + 1
+    if keys := tuple(_KEY.findall(line, 0, 200)[:8]):
+        sample.lines += 1
+        if keys not in sample.kinds:
+            keys = keys if len(sample.kinds) < MOST_KINDS else ()
+            sample.kinds.setdefault(keys, _Kind())
+        sample.kinds[keys].add(sample.lines, line)
+
+
+def _parse(number: int, line: bytes) -> Point:
+    point = log_files.parse_point(line) or {}
+    names = ["step", *list(point)[:MOST_NUMBERS]]
+    return number, {name: value for name in names if (value := log_files.number(point, name)) is not None}

@@ -1,0 +1,82 @@
+"""Saving a job's artifacts in a local folder."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote, urlencode
+
+from gpufleet import schemas, transfer
+from gpufleet.connection import ApiError
+from gpufleet.errors import UserError
+from gpufleet.files import MAX_STORED_PATH_CHARS, make_links, relative_parts
+from gpufleet.states import NodeState
+from gpufleet.uploading import Bar
+
+if TYPE_CHECKING:
+    from gpufleet.client import Client
+
+POLL_S = 0.5
+NO_FILES = "What it writes in its own folder or in $GPUFLEET_OUTPUT_DIR is sent when an attempt ends."
+
+
+def kept_on_nodes(job: schemas.Job, attempt: int | None) -> list[schemas.KeptFiles]:
+    """List what an attempt, by default the latest, has left on its nodes."""
+    number = attempt or len(job.attempts)
+    return [kept for one in job.attempts if one.number == number for kept in one.kept]
+
+
+def download(
+    client: "Client",
+    job_id: int,
+    out: Path,
+    paths: Sequence[str],
+    attempt: int | None,
+    checkpoint: bool,
+    bar: Bar,
+) -> list[Path]:
+    """Save the files. If some are on a node and can't be fetched, save the rest and raise `UserError`."""
+    listed, problem = client.artifacts(job_id, attempt=attempt, checkpoint=checkpoint), ""
+    has_all = paths and {file.path for file in listed}.issuperset(paths)
+    if not has_all and kept_on_nodes(client.job(job_id), attempt):
+        with bar("Fetching files from its nodes"):
+            problem = _fetch_and_wait(client, job_id, attempt)
+        listed = client.artifacts(job_id, attempt=attempt, checkpoint=checkpoint)
+    files = [file for file in listed if any(Path(file.path).is_relative_to(path) for path in paths or ["."])]
+    if not files:
+        raise UserError(problem or _why_none(client.job(job_id), paths if listed else ()))
+    which = urlencode({"checkpoint": str(checkpoint).lower(), **({"attempt": attempt} if attempt else {})})
+    targets = {Path(out, *relative_parts(file.path, MAX_STORED_PATH_CHARS)): file for file in files}
+    for target, file in targets.items():
+        if not file.link:
+            with bar(file.path) as on_progress:
+                url = f"/jobs/{job_id}/artifacts/{quote(file.path)}?{which}"
+                transfer.download(client.http, url, target, file.sha256, transfer.for_a_minute(), on_progress)
+            if file.executable:
+                target.chmod(target.stat().st_mode | 0o100)
+    make_links({target: file.link for target, file in targets.items() if file.link}, out)
+    if problem:
+        raise UserError(f"Saved {len(targets):,} file(s) in {out}, but not all. {problem}")
+    return list(targets)
+
+
+def _fetch_and_wait(client: "Client", job_id: int, attempt: int | None) -> str:
+    """Bring an attempt's kept files to the server. Return what went wrong, or ""."""
+    try:
+        job = client.fetch(job_id, attempt=attempt)
+    except ApiError as refusal:
+        return str(refusal)
+    while fetching := [kept for kept in kept_on_nodes(job, attempt) if kept.fetching]:
+        if client.call(schemas.Node, "GET", f"/nodes/{fetching[0].node}").state == NodeState.OFFLINE:
+            return f"{fetching[0].node} has gone offline. It sends the files once it is back."
+        time.sleep(POLL_S)
+        job = client.job(job_id)
+    *_, last = client.items(schemas.Event, f"/jobs/{job_id}/events", limit=1000)
+    return last.text if kept_on_nodes(job, attempt) or "could not" in last.text else ""
+
+
+def _why_none(job: schemas.Job, paths: Sequence[str]) -> str:
+    if paths:
+        return f"Job {job.id} has no {', '.join(paths)}. Leave the paths out to get everything."
+    earlier = " Name an earlier attempt for its files." * (len(job.attempts) > 1)
+    return f"Job {job.id} has no files{'' if job.state.ended else ' yet'}. {NO_FILES}{earlier}"
