@@ -59,7 +59,7 @@ def check_start(life, folder, lives):
     )
     for old in last if in_order else ():
         shards = {path: data for path, data in old.saves[-1].items() if path[-1] != "n"}
-        assert shards.items() <= got.items(), f"job {order.job_id} lost its last checkpoint"
+        assert shards.items() <= got.items(), f"job {order.job_id} got {sorted(got)}, not {sorted(shards)}"
         if order.spec.get("resume_workdir"):
             assert _own(workdir, old.order.rank) == old.workdir, f"job {order.job_id} lost its working folder"
         life.host.weather.count("save checked after a restart")

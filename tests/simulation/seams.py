@@ -68,6 +68,7 @@ def _replace_for_server():
     # No thread gives way inside a transaction, so each is alone already.
     locking._sqlite_turn = contextlib.nullcontext()
     publisher._outbox = lambda: world.now.server
+    intervals.enrolled_nodes = lambda: len(world.now.server.hosts)
     intervals.least_gap_s = lambda: 5
     intervals.list_lag_s = lambda: 0 if world.now.server.weather.is_calm else 20
 

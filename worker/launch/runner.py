@@ -210,16 +210,18 @@ class Launch:
             workdir.record_baseline(self.folder, restored, borrowed)
             live_checkpoints.note_restored(self.folder)
             cards = self._admit(order, spec)
+            self.folder.write("run", process.describe(cards), durable=False)
+            self.folder.set_aside_space()
             # A replacement has a rank past those of the first nodes, and waits for nobody.
             if order.nodes > 1 and order.rank < order.nodes:
                 builds = spec.environment and spec.environment.needs_setup
                 self._wait_for_peers(JOIN_TIMEOUT_S + (setup.TIME_LIMIT_S if builds else 0))
-            self.folder.write("run", process.describe(cards), durable=False)
-            self.folder.set_aside_space()
             return order
         except UserError as error:
             raise NotStarted(Reason.SETUP_FAILED, str(error)) from None
         except OSError as error:
+            if error.errno in jobfiles.SHORTAGES:
+                raise
             raise NotStarted(Reason.NODE_FAULT, f"The node could not set it up: {error}.") from None
         except NotStarted:
             raise
@@ -256,7 +258,9 @@ class Launch:
         except ApiError as refusal:
             reason = Reason.SETUP_FAILED if refusal.status == 422 else Reason.SUPERVISOR_LOST
             raise NotStarted(reason, str(refusal)) from None
-        self.folder.write("order", order.model_dump(mode="json", exclude={"secrets", "files"}), durable=False)
+        # After a power cut, only these settings still matter: they say which files to send.
+        matters = order.nodes > 1 or not {"outputs", "resume_workdir"}.isdisjoint(order.spec)
+        self.folder.write("order", order.model_dump(mode="json", exclude={"secrets", "files"}), matters)
         return order
 
     def _retrying(self, call: Callable[[], T]) -> T:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from gpufleet.states import Reason
+from worker.launch.jobfiles import SHORTAGES
 from worker.supervisor import processes
 from worker.supervisor.cgroups import Cgroup
 from worker.supervisor.folder import LaunchFolder, private
@@ -49,6 +50,8 @@ def spawn(folder: LaunchFolder, held: IO[str], secrets: dict[str, str]) -> None:
                 _ask_starter(folder.path, [held.fileno(), errors.fileno(), theirs])
             json.dump(secrets, pipe)
     except OSError as error:
+        if error.errno in SHORTAGES:
+            raise
         raise NotStarted(Reason.NODE_FAULT, f"The node could not start a supervisor: {error}.") from None
 
 

@@ -61,11 +61,11 @@ def _is_superseded(launch: Launch) -> bool:
 
 def _promote_if_whole(launch: Launch, draft: str) -> None:
     folder = launch.sealed[draft]
+    others = list(launch.attempt.launches.exclude(pk=launch.pk)) if launch.job.merges_files else []
     parts = {
-        part: max((area for area in drafts_of(part) if part.sealed[area] == folder), default="")
-        for part in (launch, *_partners(launch, folder))
+        part: area for part in (*others, launch) for area in drafts_of(part) if part.sealed[area] == folder
     }
-    if all(parts.values()):
+    if all(part in parts for part in _partners(launch, others, folder)):
         for part, area in parts.items():
             _promote(part, area, keep_newer=True)
     for old in drafts_of(launch)[:-MOST_WAITING]:
@@ -73,16 +73,13 @@ def _promote_if_whole(launch: Launch, draft: str) -> None:
         del launch.sealed[old]
 
 
-def _partners(launch: Launch, folder: str) -> list[Launch]:
+def _partners(launch: Launch, others: list[Launch], folder: str) -> list[Launch]:
     """Find the gang's other launches whose parts this one must wait for.
 
     At the end, that is all that have a part in the checkpoint. For a save that is sent while the job runs,
     it is those whose part lies in the same subfolder as this launch's.
     """
-    if not launch.job.merges_files:
-        return []
-    own = _tops(launch)
-    others = launch.attempt.launches.exclude(pk=launch.pk)
+    own = _tops(launch) if others else set()
     return [other for other in others if (tops := _tops(other)) and (not folder or tops & own)]
 
 
