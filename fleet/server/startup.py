@@ -14,7 +14,7 @@ from django.db import DatabaseError, connection
 import scheduler
 from fleet.accounts import tokens
 from fleet.accounts.models import User
-from fleet.core import disk, symptoms
+from fleet.core import blobs, disk, symptoms
 from fleet.core.leader_election import own_session
 from fleet.maintenance import schema
 from fleet.server import http_server
@@ -54,6 +54,8 @@ def open_up(options: Options) -> Opened:
     _check(options)
     disk.keep_ballast()
     symptoms.set_up()
+    with contextlib.suppress(OSError):  # Deleting files needs it, and must work once the disk is full.
+        blobs.stored("to-delete").mkdir(parents=True, exist_ok=True)
     # Made now, so that a backup by another account does not come to own it.
     (settings.HOME / "deletion.lock").touch()
     listener = http_server.listen(options.host, options.port)

@@ -10,7 +10,7 @@ from fleet.jobs.storage import artifacts
 
 @pytest.fixture
 def running(api, host, monkeypatch):
-    monkeypatch.setattr("django.db.transaction.on_commit", lambda work, robust=False: work())
+    monkeypatch.setattr("django.db.transaction.on_commit", lambda work: work())
     node, job = host(), api.submit()
     node.start()
     return node, job

@@ -14,7 +14,7 @@ CPU = {"resources": {"cpus": 1}}
 
 @pytest.fixture
 def commits_at_once(monkeypatch):
-    monkeypatch.setattr("django.db.transaction.on_commit", lambda work, robust=False: work())
+    monkeypatch.setattr("django.db.transaction.on_commit", lambda work: work())
 
 
 def send_examples(node, job, answer, **more):

@@ -12,7 +12,7 @@ from tests.support.archives import tar_of
 
 @pytest.fixture(autouse=True)
 def commits_at_once(monkeypatch):
-    monkeypatch.setattr("django.db.transaction.on_commit", lambda work, robust=False: work())
+    monkeypatch.setattr("django.db.transaction.on_commit", lambda work: work())
 
 
 def after(days):

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from uuid import UUID
 
-from django.db import transaction
+from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import F, QuerySet, Sum
 
 from fleet.core import blobs, disk, notify, resumable, sql
@@ -127,15 +127,16 @@ def drop(found: QuerySet[Artifact]) -> None:
     digests = set(found.values_list("sha256", flat=True))
     if digests:
         found.delete()
-        transaction.on_commit(lambda: delete_unused(digests), robust=True)
+        transaction.on_commit(lambda: delete_unused(digests))
 
 
 def delete_unused(digests: set[str]) -> None:
-    """Delete the blobs that no row names. During a backup or an upload, note them for `delete_put_off`."""
+    """Delete the blobs that no row names. During a backup, an upload or an outage, note them for later."""
     notes, left = blobs.stored("to-delete"), sorted(digests)
     notes.mkdir(parents=True, exist_ok=True)
-    while left and _delete_some(left[-DELETED_AT_ONCE:], notes):
-        del left[-DELETED_AT_ONCE:]
+    with contextlib.suppress(OperationalError, InterfaceError):
+        while left and _delete_some(left[-DELETED_AT_ONCE:], notes):
+            del left[-DELETED_AT_ONCE:]
     for digest in left:
         (notes / digest).touch()
 
