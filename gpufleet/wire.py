@@ -44,6 +44,7 @@ AREA_PATTERN = f"^({OUTPUT}|{WORKDIR}|{EXAMPLES}|draft-[0-9a-f]{{12}})$"
 LAST_DRAFT = "draft-ffffffffffff"
 # Files up to this size travel many to a request.
 SMALL_FILE_BYTES = 256 * 1024
+MOST_REMOVED = 5000
 BATCH_FILES, BATCH_BYTES = 500, 2 * 1024**2
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
@@ -275,6 +276,7 @@ class Contents(Message):
 class Seal(Message):
     files: int | None = Field(None, description="How many the area has. A worker of 0.1.0 doesn't say.")
     folder: Short = Field("", description="Of a checkpoint that is sent while the job runs: its subfolder.")
+    removed: list[str] = Field([], max_length=MOST_REMOVED, description="Of a working folder: deleted code.")
 
 
 class GangOutcome(Message):
@@ -315,6 +317,7 @@ class Order(Message):
     secrets: dict[str, str] = Field({}, repr=False)
     datasets: dict[str, str] = Field({}, description="Where each lies on this node.")
     file_names: dict[str, str] = Field({}, description="By ref, the name that an uploaded file had.")
+    removed: list[str] = Field([], description="Files of its code that an earlier attempt deleted.")
     workdir_limit_bytes: int = 10 * 1024**3
     keep_on_host_s: float = 14 * 86400
 

@@ -23,7 +23,7 @@ _LIMITS = {
     "/api/v1/uploads/selection": 16 * MIB,
     "/admin/inventory/node/import": 16 * MIB,
 }
-_MANIFEST, _MANIFEST_LIMIT = re.compile(r"/api/v1/worker/launches/[^/]+/manifests/"), 8 * MIB
+_MANIFEST, _MANIFEST_LIMIT = re.compile(r"/api/v1/worker/launches/[^/]+/(manifests|checkpoints)/"), 8 * MIB
 # These check the sender first, then the length, and stream the body to disk.
 STREAMED = re.compile(r"/api/v1/uploads(/resumable)?$|/api/v1/worker/launches/[^/]+/files/")
 

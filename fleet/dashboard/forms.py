@@ -82,7 +82,7 @@ class SubmitForm(forms.Form):
     secrets = _text("Secrets", "HF_TOKEN", "Names, from your account or the project.")
     datasets = _text("Named data sets", "imagenet", "It goes to a node that has them.")
     max_parallel = _text("Sweep jobs at once", "all")
-    notify = _text("Notify", "as your account says")
+    notify = _text("Notify", "as usual")
     base_model = _text(
         "Base model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name, or a folder on the hosts."
     )
@@ -194,10 +194,8 @@ class SubmitForm(forms.Form):
 
     @property
     def has_more_options(self) -> bool:
-        names = ("node", "labels", "nodes", "priority", "retries", "after", "notify", "env", "outputs")
-        return any(
-            _is_in_use(self[name]) for name in (*names, "resume_workdir", "preemptible", "wait_for_hardware")
-        )
+        names = ("node", "labels", "nodes", "priority", "retries", "after", "notify", "env")
+        return any(_is_in_use(self[name]) for name in (*names, "preemptible", "wait_for_hardware"))
 
 
 def _is_in_use(field: forms.BoundField) -> bool:

@@ -44,11 +44,15 @@ def _notices_at_start(launch: Launch) -> Iterator[str]:
     if launch.rank == 0 and launch.attempt.number > 1:
         yield from resuming.notices(launch)
     if launch.rank == 0 and job.parsed.after:
-        parents = {"attempts__job__in": job.parsed.after, "attempts__state": JobState.SUCCEEDED}
-        for pk in set(
-            Launch.objects.filter(**parents, kept__files__gt=0).values_list("attempts__job", flat=True)
+        parents = Launch.objects.filter(
+            attempts__job__in=job.parsed.after, attempts__state=JobState.SUCCEEDED
+        )
+        for lacking, why in (
+            (parents.filter(kept__files__gt=0), "left some files on its node"),
+            (parents.filter(files_deleted=True), "has had its files deleted"),
         ):
-            yield f"Job {pk} left some files on its node, so they are not among this job's inputs."
+            for pk in sorted(set(lacking.values_list("attempts__job", flat=True))):
+                yield f"Job {pk} {why}, so they are not among this job's inputs."
 
 
 def stop(job_id: int, reason: Reason, detail: str) -> None:

@@ -22,7 +22,6 @@ from fleet.jobs.storage import artifacts, log_files
 from gpufleet.spec import upload_digest
 from gpufleet.states import LaunchState
 from gpufleet.units import show_duration
-from gpufleet.wire import WORKDIR
 
 # So that the lock is never held for long.
 AT_ONCE = 50
@@ -81,23 +80,27 @@ def _needed_jobs() -> QuerySet[Job]:
 
 
 def delete_files(job: Job, by: User) -> None:
-    """Delete an ended job's artifacts and checkpoint, a batch at a time."""
-    files = Artifact.objects.filter(launch__attempts__job=job)
-    for number, batch in enumerate(
-        _batches(files, at_once=artifacts.DELETED_AT_ONCE) if files.exists() else [[]]
-    ):
+    """Delete an ended job's artifacts and checkpoint, and forget what it left on its hosts."""
+    with exclusive():
+        _check_not_needed(job)
+        _add_notice([job.pk], f"Its files were deleted by {by}.")
+        audit.record(by, f"Deleted the files of job {job.pk}")
+        Launch.objects.filter(attempts__job=job).update(sealed={}, kept={}, files_deleted=True)
+        batches = _batches(
+            Artifact.objects.filter(launch__attempts__job=job), at_once=artifacts.DELETED_AT_ONCE
+        )
+    for batch in batches:
         with exclusive():
-            if Job.objects.filter(pk=job.pk, state__in=ACTIVE).exists():
-                raise Refusal(f"Job {job.pk} has not ended. Cancel it first.")
-            if _needed_jobs().filter(pk=job.pk).exists():
-                raise Refusal(
-                    f"The files of job {job.pk} are a registered adapter, or the inputs of an active job."
-                )
-            if batch and not number:
-                _add_notice([job.pk], f"Its files were deleted by {by}.")
-                audit.record(by, f"Deleted the files of job {job.pk}")
-                Launch.objects.filter(attempts__job=job).update(sealed={})
             artifacts.drop(Artifact.objects.filter(pk__in=batch))
+
+
+def _check_not_needed(job: Job) -> None:
+    if Job.objects.filter(pk=job.pk, state__in=ACTIVE).exists():
+        raise Refusal(f"Job {job.pk} has not ended. Cancel it first.")
+    if reader := job.dependants().filter(state__in=ACTIVE).first():
+        raise Refusal(f"Job {reader.pk} is to read the files of job {job.pk}. Wait for it, or cancel it.")
+    if _needed_jobs().filter(pk=job.pk).exists():
+        raise Refusal(f"The files of job {job.pk} are a registered adapter, which is never deleted.")
 
 
 def _expire_artifacts(before: datetime, when: str) -> None:
@@ -111,7 +114,8 @@ def _drop(old: QuerySet[Artifact], notice: str) -> None:
         with exclusive():
             found = old.filter(launch__attempts__job__in=batch)
             _add_notice(set(found.values_list("launch__attempts__job", flat=True)) & set(batch), notice)
-            Launch.objects.filter(pk__in=found.filter(area=WORKDIR).values("launch")).update(sealed={})
+            listed = found.filter(area__in=artifacts.LISTED).values("launch")
+            Launch.objects.filter(pk__in=listed).update(sealed={}, files_deleted=True)
             artifacts.drop(found)
 
 

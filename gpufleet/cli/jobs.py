@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gpufleet import schemas
 
 app = typer.Typer()
+NOTICES_SHOWN = 5
 
 
 @app.command()
@@ -69,7 +70,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a job's state, place, ETA and attempts."""
-    from gpufleet import describe, logtext
+    from gpufleet import describe, logtext, schemas
     from gpufleet.cli import output
     from gpufleet.units import show_size
 
@@ -115,6 +116,8 @@ def status(
             )
         rows.append(("Gain", describe.gain(parallel) or None))
     rows += [(name, describe.number(value)) for name, value in job.metrics.items()]
+    events = client.items(schemas.Event, f"/jobs/{job.id}/events", limit=1000) if job.spec else ()
+    rows += [("Notice", event.text) for event in events if event.kind == "notice"][-NOTICES_SHOWN:]
     output.print_table(("", ""), (row for row in rows if row[1] is not None))
     if job.state == JobState.FAILED and job.spec:
         tail = client.log(job.id, -logtext.TAIL_BYTES, setup=job.started_at is None)

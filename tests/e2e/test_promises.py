@@ -1,4 +1,4 @@
-"""The five promises of docs/architecture.md, each against real kills."""
+"""The first five promises of docs/architecture.md, each against real kills."""
 
 import signal
 import time

@@ -63,6 +63,7 @@ def test_new_and_changed_files_are_kept_whatever_gitignore_says_but_not_code_or_
         (tmp_path / name).write_text(text)
     script = """
         mkdir -p out __pycache__ env/lib .cache ../results
+        echo beside > ../data/made
         echo model > out/model.pt; printf new > changed.txt
         touch __pycache__/a.pyc env/pyvenv.cfg env/lib/b.py .cache/c; echo up > ../results/table
         echo plain > $GPUFLEET_OUTPUT_DIR/plain"""
@@ -71,20 +72,53 @@ def test_new_and_changed_files_are_kept_whatever_gitignore_says_but_not_code_or_
         "workdir/out/model.pt": b"model\n",
         "workdir/changed.txt": b"new",
         "beside-workdir/results/table": b"up\n",
+        "beside-workdir/data/made": b"beside\n",
         "plain": b"plain\n",
     }
-    assert set(lab.files(run(lab, tmp_path, script, "--outputs", "*.pt")["id"])) == {
-        "workdir/out/model.pt",
-        "plain",
-    }
+    narrowed = lab.files(run(lab, tmp_path, script, "--outputs", "*.pt")["id"])
+    assert set(lab.files(job["id"])) - set(narrowed) == {"workdir/changed.txt"}
     assert set(lab.files(run(lab, tmp_path, script, "--outputs", "")["id"])) == {"plain"}
     child = lab.run(f"cat $GPUFLEET_INPUT_DIR/{job['id']}/workdir/out/model.pt", after=[job["id"]])
-    assert child["log"] == "model\n"
+    assert child["log"] == "model\n" and lab.files(child["id"]) == {}
+    lab.cli("delete-files", job["id"])
+    late = lab.run("true", after=[job["id"]])["id"]
+    assert "has had its files deleted" in lab.cli("status", late).stdout
+
+
+def test_a_kept_link_brings_what_it_leads_to(lab):
+    script = """
+        mkdir -p runs/8 runs/9 runs/10 .cache; for n in 8 9 10; do echo $n > runs/$n/model; done
+        echo cached > .cache/blob; ln -s .cache/blob best.pt
+        ln -s runs/9 final; ln -s $PWD/runs/10 $GPUFLEET_OUTPUT_DIR/last"""
+    job = lab.run(script, outputs=["final/", "best.pt"])["id"]
+    assert {path for path in lab.files(job) if "runs" in path} == {
+        "workdir/runs/9/model",
+        "workdir/runs/10/model",
+    }
+    child = lab.run(f"cd $GPUFLEET_INPUT_DIR/{job}/workdir; cat best.pt final/model", after=[job])
+    assert child["log"] == "cached\n9\n"
+
+
+def test_code_that_a_job_moved_does_not_come_back_unless_it_starts_fresh(lab, tmp_path):
+    (tmp_path / "todo").touch()
+    job = run(lab, tmp_path, "ls; mv todo done 2> /dev/null; exit 1", "--resume-workdir", "--retries", 2)[
+        "id"
+    ]
+    lab.cli("retry", job, "--fresh")
+    lab.wait_for(job, lambda job: job["attempts"][4:])
+    assert [lab.log(job, attempt=number) for number in (1, 2, 3, 4)] == [
+        b"todo\n",
+        b"done\n",
+        b"done\n",
+        b"todo\n",
+    ]
 
 
 def test_a_pattern_that_matches_nothing_loses_nothing(lab, tmp_path):
     job = lab.run("mkdir output; echo model > output/model.pt", outputs=["outptu/"])
     assert "outptu/ matched nothing" in lab.events(job["id"]) and lab.files(job["id"]) == {}
+    failed = lab.run("echo 1 > model.pt; exit 1", outputs=["*.tp"], resume_workdir=True, retries=1)
+    assert "gets 0 files back" in lab.events(failed["id"]) and failed["attempts"][0]["kept"]
     lab.cli("download", job["id"], "--out", tmp_path)
     assert (tmp_path / "workdir/output/model.pt").read_text() == "model\n"
 
@@ -98,7 +132,7 @@ def test_files_over_the_limit_stay_on_the_host_and_can_be_fetched(lab, browser):
         1,
         3000000,
     )
-    assert "stay on birch for 14 d" in lab.events(job["id"]) and "workdir/large" in lab.events(job["id"])
+    assert "stays on birch for 14 d" in lab.events(job["id"]) and "workdir/large" in lab.events(job["id"])
     assert (
         set(lab.files(job["id"])) == {"workdir/small"}
         and "kept on birch" in lab.cli("files", job["id"]).stderr
@@ -111,7 +145,7 @@ def test_files_over_the_limit_stay_on_the_host_and_can_be_fetched(lab, browser):
     page.get_by_role("button", name="Fetch").click()
     expect(page.locator("#events")).to_contain_text("kept on birch have arrived")
     assert lab.files(job["id"])["workdir/large"] == bytes(3000000)
-    until(lambda: not any((lab.folder / "birch" / "kept").iterdir()))
+    until(lambda: not any(lab.folder.glob(f"birch/kept/job-{job['id']}.*")))
 
 
 def test_kept_files_go_once_their_time_is_up(new_lab):

@@ -96,3 +96,18 @@ def test_jobs_share_a_base_across_versions_only_on_a_node_that_knows_both(api, h
     both = api.post("/sweeps", sweep | {"resources": {"gpus": 1, "node": "cedar"}}).json()["job_ids"]
     plan()
     assert sorted(cedar.start()) == both and len(base_launches(cedar)) == 1
+
+
+def test_a_worker_that_keeps_no_working_folder_gets_no_job_that_counts_on_one_and_says_so(api, host):
+    old = host()
+    old.facts["keeps_workdir"] = False
+    old.sync()
+    assert (
+        "keeps working folders"
+        in api.post("/jobs", {"command": "true", "resume_workdir": True}).json()["detail"]
+    )
+    job = api.submit(outputs=[], resume_workdir=False)
+    old.start()
+    assert old.orders[job]["spec"] == {"command": "true"} and "has an older worker" in "".join(
+        api.events(job)
+    )

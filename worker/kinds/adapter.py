@@ -11,7 +11,7 @@ from worker.supervisor.folder import private
 
 
 class Adapter(Kind):
-    needs_trainer = True
+    needs_trainer = writes_data = True
 
     def prepare(self, launch: StagedLaunch) -> list[str]:
         order, job_file = launch.order, launch.write_job_file()

@@ -34,6 +34,8 @@ class StagedLaunch:
 class Kind(ABC):
     needs_trainer = False
     """Whether the job's environment must hold gpufleet's trainer."""
+    writes_data = False
+    """Whether its program writes working files in the launch's `data`, which are not to be kept."""
     is_timed = True
     """Whether the supervisor enforces the job's time and silence limits."""
     is_measured = True

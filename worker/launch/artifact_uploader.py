@@ -17,6 +17,7 @@ from gpufleet.errors import UserError
 from gpufleet.units import show_bytes, show_duration
 from worker import kinds
 from worker.context import Context
+from worker.kinds.base import Kind
 from worker.launch import jobfiles, workdir
 from worker.launch.file_listing import Entry, LeftOut, Listing, Tally
 from worker.launch.file_sender import FileSender
@@ -45,6 +46,10 @@ class ArtifactUploader:
     @property
     def _spec(self) -> dict[str, Any]:
         return self.order.spec if self.order else {}
+
+    @property
+    def _kind(self) -> Kind:
+        return kinds.named(self._spec.get("kind", "command"))
 
     def _setting(self, name: str) -> Any:
         return getattr(self.order, name, _UNLESS_KNOWN[name])
@@ -129,11 +134,11 @@ class ArtifactUploader:
         self._send_workdir(sender, completed, fetching, left_out)
         self._send_checkpoint(sender, completed, left_out)
         for key, tally, what in (
-            ("files_skipped", left_out.empty, "have no content of their own, and were left out"),
-            ("files_renamed", left_out.renamed, "would have had another's name once escaped"),
+            ("files_skipped", left_out.empty, "Left out, for having no content"),
+            ("files_renamed", left_out.renamed, "Renamed, for having another's name once escaped"),
         ):
             if tally.files:
-                self.add_notice(key, f"{tally.files:,} of its files {what}: {tally}.")
+                self.add_notice(key, f"{what}: {tally}.")
         return left_out.unsent
 
     def keep(self, unsent: Tally) -> wire.Kept | None:
@@ -143,9 +148,9 @@ class ArtifactUploader:
         for_s, job_id = self._setting("keep_on_host_s"), self.order.job_id if self.order else "JOB"
         self.add_notice(
             "files_kept",
-            f"{unsent.files:,} of its files ({show_bytes(unsent.size_bytes)}) were not sent. They stay on "
-            f"{self.context.settings.name} for {show_duration(for_s)}, in {self.context.home / 'kept'}, and "
-            f"`gpufleet fetch {job_id}` or `download` brings them: {unsent}.",
+            f"Not sent: {unsent}. That is {show_bytes(unsent.size_bytes)}, which stays on "
+            f"{self.context.settings.name} for {show_duration(for_s)}, in {self.context.home / 'kept'}. "
+            f"`gpufleet fetch {job_id}` or `gpufleet download {job_id}` brings it.",
         )
         return wire.Kept(files=unsent.files, size_bytes=unsent.size_bytes, for_s=for_s)
 
@@ -154,7 +159,8 @@ class ArtifactUploader:
         name = next(name for name in names if not os.path.lexists(self.folder.output / name))
         listing = self._listing("code", prefix=f"{name}/", copies_linked=False)
         has_baseline = self.order is None or "workdir_limit_bytes" in self.order.model_fields_set
-        found = workdir.Workdir(listing, self._baseline if has_baseline else None, self._spec.get("outputs"))
+        baseline, outputs = self._baseline if has_baseline else None, self._spec.get("outputs")
+        found = workdir.Workdir(listing, baseline, outputs, writes_data=self._kind.writes_data)
         sizes = [entry.size for entry in found.entries(LeftOut())]
         if sizes and name != "workdir":
             self.add_notice(
@@ -164,18 +170,27 @@ class ArtifactUploader:
         # Like a checkpoint, a folder that another attempt may go on from has no limit.
         may_resume = resumes and (not completed or self._setting("nodes") != 1)
         limit_bytes = sum(sizes) if fetching or may_resume else self._setting("workdir_limit_bytes")
-        before, entries = (
-            left_out.unsent.files,
-            workdir.within_limit(found.entries(left_out), sizes, limit_bytes, left_out),
-        )
+        before = left_out.unsent.files
+        entries = workdir.within_limit(found.entries(left_out), sizes, limit_bytes, left_out)
         sent = sender.send(wire.WORKDIR, entries, min(sum(sizes), limit_bytes), left_out.unsent)
         if resumes and left_out.unsent.files == before:
-            with contextlib.suppress(UserError):  # The next attempt's events say so.
-                sender.persistently(
-                    lambda: sender.server.seal(self.launch, wire.WORKDIR, wire.Seal(files=sent))
-                )
-        if found.unmatched and found.passed_over and completed and not self._setting("rank"):
+            self._seal_workdir(sender, sent, found.removed(self._setting("removed")))
+        # A job that stopped early may not have got as far as one of its outputs.
+        if (
+            found.patterns.unmatched
+            and found.passed_over
+            and (completed or not sizes)
+            and not self._setting("rank")
+        ):
             self._spare_unnamed(sender, found, fetching, left_out)
+
+    def _seal_workdir(self, sender: FileSender, files: int, removed: list[str]) -> None:
+        if len(removed) > wire.MOST_REMOVED:
+            many = f"It deleted over {wire.MOST_REMOVED:,} files of its code. The rest come back."
+            self.add_notice("many_removed", many)
+        seal = wire.Seal(files=files, removed=removed[: wire.MOST_REMOVED])
+        with contextlib.suppress(UserError):  # The next attempt's events say so.
+            sender.persistently(lambda: sender.server.seal(self.launch, wire.WORKDIR, seal))
 
     def _spare_unnamed(
         self, sender: FileSender, found: workdir.Workdir, fetching: bool, left_out: LeftOut
@@ -183,13 +198,15 @@ class ArtifactUploader:
         """Keep what `outputs` passed over, as a pattern that matches nothing is likely to be misspelt."""
         named = {entry.name for entry in found.entries(LeftOut())}
         others = (
-            entry for entry in replace(found, patterns=None).entries(LeftOut()) if entry.name not in named
+            entry for entry in replace(found, outputs=None).entries(LeftOut()) if entry.name not in named
         )
         if fetching:
             sender.send(wire.WORKDIR, others, 0, left_out.unsent)
         for entry in others:
             left_out.unsent.add(
-                entry.name, f"not in outputs, whose {min(found.unmatched)} matched nothing", entry.size
+                entry.name,
+                f"not in outputs, whose {min(found.patterns.unmatched)} matched nothing",
+                entry.size,
             )
 
     def _send_checkpoint(self, sender: FileSender, completed: bool, left_out: LeftOut) -> None:
@@ -200,10 +217,8 @@ class ArtifactUploader:
         before = left_out.unsent.files
         try:
             if count and completed and not (is_gang and self._gang_has_failed(sender)):
-                if not kinds.named(self._spec.get("kind", "command")).needs_trainer:
-                    what = (
-                        f"The {count:,} file(s) in $GPUFLEET_CHECKPOINT_DIR are deleted, as it has succeeded."
-                    )
+                if not self._kind.needs_trainer:
+                    what = "It has succeeded, so its checkpoint folder (../checkpoint) is deleted."
                     self.add_notice("checkpoint_deleted", what)
                 return
             sent = sender.send(

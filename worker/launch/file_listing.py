@@ -40,7 +40,7 @@ class Tally:
         self.files, self.size_bytes = self.files + 1, self.size_bytes + size_bytes
         if len(self.named) < NAMED:
             shown = printable(name)
-            self.named.append(f"{shown if len(shown) < 120 else f'{shown[:80]}…{shown[-30:]}'} ({why:.150})")
+            self.named.append(f"{shown if len(shown) < 120 else f'{shown[:80]}…{shown[-30:]}'} ({why:.130})")
 
     def __str__(self) -> str:
         return ", ".join(self.named) + f", and {self.files - NAMED:,} more" * (self.files > NAMED)
@@ -101,11 +101,15 @@ class Listing:
                 left_out.renamed.add(self.prefix + plain, f"now {self.prefix}{name}")
         return self.prefix + name
 
+    def target_of(self, link: Path | str) -> Path:
+        target = Path(os.path.realpath(link))
+        if target.is_relative_to(self.first_work):
+            return Path(os.path.realpath(self.work / target.relative_to(self.first_work)))
+        return target
+
     def _linked(self, link: Entry, left_out: LeftOut) -> Entry | None:
         try:
-            text, target = os.readlink(link.source), Path(os.path.realpath(link.source))
-            if target.is_relative_to(self.first_work):
-                target = Path(os.path.realpath(self.work / target.relative_to(self.first_work)))
+            text, target = os.readlink(link.source), self.target_of(link.source)
             is_inside, is_file = target.is_relative_to(self.top), os.path.isfile(target)
             relative = os.path.relpath(target, os.path.dirname(link.source))
             relative *= is_inside and relative == printable(relative) and len(relative) <= MAX_PATH_CHARS

@@ -37,7 +37,9 @@ def stage(fetch: Fetch, fetch_small: FetchSmall, folder: LaunchFolder, order: Or
         fetch(digest, archive)
         unpack(archive, folder.code)
         archive.unlink()
-    _restore(fetch, fetch_small, folder, order.files)
+    for removed in order.removed:
+        _remove_code(folder.code, removed)
+    _restore(fetch, fetch_small, folder, _without_loose_links(folder, order.files))
     if spec.workdir and not os.path.isdir(spec.workdir):
         raise UserError(
             f"workdir {spec.workdir} is no folder on this node. Pin a node that has it, or use code."
@@ -48,6 +50,24 @@ def stage(fetch: Fetch, fetch_small: FetchSmall, folder: LaunchFolder, order: Or
                 f"The data set {name} is not at {place} on this node. An admin can correct its path."
             )
     return Path(spec.workdir or folder.code)
+
+
+def _remove_code(code: Path, path: str) -> None:
+    file = code.joinpath(*relative_parts(path, len(path)))
+    if os.path.realpath(file.parent) == str(file.parent) and (file.is_symlink() or file.is_file()):
+        file.unlink()
+
+
+def _without_loose_links(folder: LaunchFolder, files: list[File]) -> list[File]:
+    """Turn a link into a copy of its file, where that file does not come with it."""
+    coming = {_path_of(file) for file in files if not file.link}
+
+    def is_loose(file: File) -> bool:
+        target = os.path.normpath(os.path.join(os.path.dirname(_path_of(file)), file.link))
+        has_content = file.sha256 != hashlib.sha256(file.link.encode()).hexdigest()
+        return has_content and target not in coming and not os.path.lexists(folder.work / target)
+
+    return [file.model_copy(update={"link": ""}) if file.link and is_loose(file) else file for file in files]
 
 
 def _path_of(file: File) -> str:

@@ -56,6 +56,7 @@ def browse(request: HttpRequest, job_id: int) -> HttpResponse:
         "checkpoint": str(checkpoint).lower(),
         "which": f"checkpoint={str(checkpoint).lower()}" + f"&attempt={number}" * bool(number),
         "attempts": attempts,
+        "has_checkpoint": checkpoint or lookup.files_of(job, None, checkpoint=True).exists(),
         "attempt": attempts[attempt.number - 1] if attempt else None,
         "deletes": job.is_managed_by(person(request)) and not job.active,
         "trail": [(name, "/".join(parts[: at + 1]) + "/") for at, name in enumerate(parts[:-1])],

@@ -74,9 +74,10 @@ class Launch(models.Model):
     stuck = models.TextField(blank=True)
     ram_used_mb = models.PositiveIntegerField(null=True, blank=True)
     log_deleted = models.BooleanField(default=False, help_text="By retention.")
+    files_deleted = models.BooleanField(default=False, help_text="By retention, or by a person.")
     notices = models.JSONField(default=list, blank=True, help_text="The keys of those already recorded.")
     sealed = models.JSONField(
-        default=dict, blank=True, help_text="Areas that are whole, with their subfolders."
+        default=dict, blank=True, help_text="Whole areas: a draft's subfolder; a workdir's deleted code."
     )
     kept = models.JSONField(default=dict, blank=True, help_text="What it left on its host, and until when.")
 

@@ -40,7 +40,7 @@ def seal(launch: Launch, area: str, told: wire.Seal) -> None:
         elif not is_closed(launch, area):
             if (count := files.count()) < told.files:
                 raise Refusal(f"The server has {count} of its {told.files} files.")
-            launch.sealed[area] = told.folder
+            launch.sealed[area] = told.removed if area == wire.WORKDIR else told.folder
             if area != wire.WORKDIR:
                 _promote_if_whole(launch, area)
             launch.save(update_fields=["sealed"])

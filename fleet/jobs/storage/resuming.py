@@ -38,6 +38,16 @@ def saved_files(job: Job, before: int) -> Iterator[tuple[str, Artifact]]:
                 yield path, file
 
 
+def removed_code(launch: Launch) -> list[str]:
+    """List the files of its code that this rank had deleted, in the working folder that comes back."""
+    job, attempt = launch.job, workdir_attempt(launch.job, launch.attempt.number)
+    if not (attempt and (part := attempt.launches.filter(rank=launch.rank).first())):
+        return []
+    undone = [one for one, last in job.left_out.items() if attempt.number <= last]
+    removed = part.sealed.get(WORKDIR, [])
+    return [path for path in removed if not any(_holds(one, f"{WORKDIR}/{path}") for one in undone)]
+
+
 def _holds(folder: str, path: str) -> bool:
     return not folder or f"{path}/".startswith(f"{folder}/")
 
@@ -82,4 +92,6 @@ def notices(launch: Launch) -> Iterator[str]:
         late = f" That of attempt {last.number} did not reach the server whole." * (
             source.number < last.number
         )
-        yield f"Attempt {number} gets the working folder of attempt {source.number} back.{late}"
+        count = sum(path.startswith(WORKDIR) for path, _ in saved_files(job, number))
+        files = f"{count:,} file{'s' * (count != 1)}"
+        yield f"Attempt {number} gets {files} back from the working folder of attempt {source.number}.{late}"
