@@ -60,7 +60,12 @@ def main() -> None:
             clients += exits.enter_context(stalls.dead_uploads(lab, options.uploads))
             stalled, ports = measure(lab), {client.getsockname()[1] for client in clients}
             still = [
-                one for one in psutil.net_connections() if one.raddr and one.raddr.port in ports and one.pid
+                one
+                for one in psutil.net_connections()
+                if one.raddr
+                and one.raddr.port in ports
+                and one.pid
+                and lab.url.endswith(f":{one.laddr.port}")
             ]
             print(f"gpufleet {command}, with {len(still)} clients still stalled at the end:")
             for what, figure in quiet.items():

@@ -30,7 +30,11 @@ def lab(server):
 
 def connections_of(lab, clients):
     ports = {client.getsockname()[1] for client in clients}
-    return [one for one in psutil.net_connections() if one.raddr and one.raddr.port in ports and one.pid]
+    return [
+        one
+        for one in psutil.net_connections()
+        if one.raddr and one.raddr.port in ports and one.pid and lab.url.endswith(f":{one.laddr.port}")
+    ]
 
 
 @pytest.mark.parametrize("command", ["up", "server"])
