@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from fleet.jobs.storage import artifacts
 from tests.fleet.test_retention import after, stored_blobs
 from tests.fleet.test_sharing import job_file, submit, succeed
 
@@ -65,6 +66,7 @@ def test_a_failed_job_keeps_each_attempts_last_examples_until_its_files_expire(
     send_examples(node, job, "replaced")
     send_examples(node, job, "first", refusal="line 2: has tools")
     node.end(job, "exit_code")
+    artifacts.delete_put_off()
     assert len(stored_blobs()) == 1 and "line 2: has tools" in api.page(f"/jobs/{job}")
     api.post(f"/jobs/{job}/retry")
     node.answer(weights_mb=1)
