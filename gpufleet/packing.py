@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import re
+import subprocess
 import tarfile
 from collections.abc import Iterator
 from functools import cache
@@ -44,7 +45,8 @@ def pack_folder(folder: Path, archive: IO[bytes]) -> None:
 def _within_limit(folder: Path) -> list[Path]:
     sizes: dict[Path, int] = {}
     total = 0
-    for path in _walk(folder, _inherited(folder)):
+    by_git = _ignored_by_git(folder)
+    for path in _walk(folder, _inherited(folder, _names_for(by_git)), by_git):
         if path.is_symlink() and (path.readlink().is_absolute() or not _leads_inside(path, folder)):
             raise UserError(
                 f"code: the link {path} leads out of the folder or is absolute; "
@@ -103,8 +105,25 @@ def _parse(text: str) -> GitIgnoreSpec:
     return GitIgnoreSpec.from_lines(lines)
 
 
-def _own_rules(folder: Path) -> _Rules:
-    files = (folder / name for name in IGNORE_FILES)
+def _ignored_by_git(folder: Path) -> set[Path] | None:
+    """Ask git what it ignores. Return None outside a repository, or if it ignores the folder itself."""
+    argv = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+    try:
+        listed = subprocess.run(argv, cwd=folder, capture_output=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    ignored = {folder / os.fsdecode(name) for name in listed.split(b"\0") if name}
+    # A folder that only holds ignored files is listed along with them, but is not ignored itself.
+    ignored -= {parent for path in ignored for parent in path.parents}
+    return None if folder in ignored else ignored
+
+
+def _names_for(by_git: set[Path] | None) -> tuple[str, ...]:
+    return IGNORE_FILES if by_git is None else (".gpufleetignore",)
+
+
+def _own_rules(folder: Path, names: tuple[str, ...]) -> _Rules:
+    files = (folder / name for name in names)
     return [(folder, _parse(_read(file))) for file in files if file.is_file()]
 
 
@@ -113,11 +132,11 @@ def _read(file: Path) -> str:
     return raw.decode(json.detect_encoding(raw), "replace")
 
 
-def _inherited(folder: Path) -> _Rules:
+def _inherited(folder: Path, names: tuple[str, ...]) -> _Rules:
     """Collect the rules from above `folder` in its repository, but none that would leave it out whole."""
     chain = [folder, *folder.parents]
     top = next((at for at, one in enumerate(chain) if (one / ".git").exists()), 0)
-    rules = [rule for parent in reversed(chain[1 : top + 1]) for rule in _own_rules(parent)]
+    rules = [rule for parent in reversed(chain[1 : top + 1]) for rule in _own_rules(parent, names)]
     return [rule for rule in rules if not _ignored(folder, True, [rule])]
 
 
@@ -125,27 +144,27 @@ def _leads_inside(link: Path, folder: Path) -> bool:
     return Path(os.path.realpath(link)).is_relative_to(folder.resolve())
 
 
-def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
-    rules = [*rules, *_own_rules(folder)]
+def _walk(folder: Path, rules: _Rules, by_git: set[Path] | None) -> Iterator[Path]:
+    rules = [*rules, *_own_rules(folder, _names_for(by_git))]
     for path in sorted(folder.iterdir()):
         is_folder = path.is_dir() and not path.is_symlink()
-        if _ignored(path, is_folder, rules):
+        if _ignored(path, is_folder, rules, otherwise=path in (by_git or ())):
             continue
         if is_folder and not (path / "pyvenv.cfg").exists():
             yield path
-            yield from _walk(path, rules)
+            yield from _walk(path, rules, _ignored_by_git(path) if (path / ".git").exists() else by_git)
         elif path.is_symlink() or path.is_file():
             yield path
 
 
-def _ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+def _ignored(path: Path, is_folder: bool, rules: _Rules, otherwise: bool = False) -> bool:
     if path.name in _NEVER:
         return True
     for base, spec in reversed(rules):
         verdict = spec.check_file(path.relative_to(base).as_posix() + ("/" if is_folder else "")).include
         if verdict is not None:
             return verdict
-    return False
+    return otherwise
 
 
 def _anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -1,5 +1,6 @@
 import io
 import os
+import subprocess
 import tarfile
 
 import pytest
@@ -43,3 +44,26 @@ def test_the_repositorys_rules_reach_a_subfolder_unless_they_leave_it_out(tmp_pa
     for folder in ("src", "runs"):
         with tarfile.open(fileobj=io.BytesIO(pack(tmp_path / folder))) as tar:
             assert tar.getnames() == ["a.py"]
+
+
+def test_in_a_repository_what_git_tracks_goes_and_what_it_ignores_stays(tmp_path):
+    def git(*words, folder=tmp_path):
+        subprocess.run(["git", *words], cwd=folder, check=True, capture_output=True)
+
+    files = {
+        ".gitignore": "log*\n*.out\nbig/\n",
+        ".gpufleetignore": "!back.out\nnotes",
+        "lib/.gitignore": "*.o",
+    }
+    files |= dict.fromkeys(["pkg/logic.py", "pkg/log.txt", "new.py", "private", "back.out", "notes"], "")
+    files |= dict.fromkeys(["runs/1.out", "big/a.py", "lib/a.c", "lib/a.o"], "")
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    git("init"), git("add", "--force", "pkg/logic.py", "notes"), git("init", folder=tmp_path / "lib")
+    (tmp_path / ".git/info/exclude").write_text("private")
+    with tarfile.open(fileobj=io.BytesIO(pack(tmp_path))) as tar:
+        names = {name for name in tar.getnames() if "ignore" not in name}
+    assert names == {"back.out", "lib", "lib/a.c", "new.py", "pkg", "pkg/logic.py", "runs"}
+    with tarfile.open(fileobj=io.BytesIO(pack(tmp_path / "big"))) as tar:
+        assert tar.getnames() == ["a.py"]
