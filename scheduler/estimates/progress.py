@@ -21,6 +21,8 @@ _SET_UP = re.compile(
     r"|.*[\d?][kMG]?i?B/s",
 )
 _EPOCH = re.compile(r"[Ee]poch\W{0,2}(\d{1,6}) ?(?:/|of) ?(\d{1,6})")
+# Such a bar covers one epoch or one evaluation, of a run whose length it does not give.
+_ONE_OF_MANY = re.compile(r"epoch(\W{0,2}|: )\d+(?![\d%])|validat|\beval|\bval\b", re.IGNORECASE)
 
 
 def remaining_from_progress(progress: Progress, elapsed_s: float) -> Estimate | None:
@@ -48,7 +50,7 @@ def parse_tqdm(log: bytes) -> Progress | None:
     """Return the progress shown in the tail of a log, or None. The caller sets `age_s`.
 
     Of nested bars the one with the longest total time is taken, as it is the outermost. A bar labelled
-    "Epoch 2/10" is stretched over the epochs to come.
+    "Epoch 2/10" is stretched over the epochs to come, and one labelled "Epoch 2" is passed over.
     """
     text = _ESCAPES.sub("\n", log[-_TAIL_BYTES:].decode("utf-8", "replace"))
     latest: dict[tuple[str, str], Progress | None] = {}
@@ -68,6 +70,8 @@ def _read(bar: re.Match[str], label: str) -> Progress | None:
     per_s = (total - done) / left_s if left_s and done < total else done / max(elapsed_s, 1)
     if (epoch := _EPOCH.search(label)) and int(epoch[1]) <= int(epoch[2]):
         done, total = done + total * max(int(epoch[1]) - 1, 0), total * int(epoch[2])
+    elif _ONE_OF_MANY.search(label):
+        return None
     return Progress(done, total, per_s, source="the progress bar in its log") if done < total else None
 
 

@@ -93,3 +93,18 @@ def test_an_epochs_bar_is_stretched_over_the_epochs_to_come():
 @pytest.mark.parametrize("log", [b"", b"3/4 done", bar(1, 4, "Loading checkpoint shards: "), bar(9, 9)])
 def test_set_up_bars_finished_bars_and_plain_text_are_no_progress(log):
     assert parse_tqdm(log) is None
+
+
+@pytest.mark.parametrize(
+    ("label", "counts"),
+    [
+        ("Epoch 2:", False),
+        ("Train epoch: 7:", False),
+        ("Validation DataLoader 0:", False),
+        ("Epoch:", True),
+        ("", True),
+    ],
+)
+def test_a_bar_for_one_epoch_of_an_unknown_number_is_passed_over(label, counts):
+    bar = f"\r{label} 50%|#####     | 50/100 [00:30<00:30,  1.67it/s, v_num=0]"
+    assert (parse_tqdm(bar.encode()) is not None) == counts

@@ -42,3 +42,16 @@ def test_a_log_is_exact_within_its_cap_and_keeps_head_and_tail_past_it(tmp_path_
     whole = b"".join(writes)
     assert path.read_bytes() == (whole if len(whole) <= 400 else whole[:200] + whole[-200:])
     assert log.cut_at == (None if len(whole) <= 400 else 200)
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        b"torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n",
+        b"subprocess.CalledProcessError: Command '['python', 'train.py']' returned non-zero exit status 1.\n",
+    ],
+)
+def test_a_scripts_exception_is_the_cause_and_not_its_launchers(launcher):
+    own = TRACE + b"[rank0]: ValueError: no labels\n"
+    assert classify(1, own + TRACE + launcher, False)[1].endswith("ValueError: no labels")
+    assert launcher.decode().strip() in classify(1, TRACE + launcher, False)[1]

@@ -14,6 +14,7 @@ _HOST_OOM = re.compile(
 )
 _TRACEBACK = b"Traceback (most recent call last)"
 _EXCEPTION_LINE = re.compile(r"^(\[rank\d+\]: )?[\w.]*(Error|Exception)\b")
+_OF_A_LAUNCHER = re.compile(r"ChildFailedError|SignalException|^subprocess\.CalledProcessError: .*\.py\b")
 
 
 def classify(exit_code: int, recent_output: bytes, host_killed: bool) -> tuple[str, str]:
@@ -28,7 +29,9 @@ def classify(exit_code: int, recent_output: bytes, host_killed: bool) -> tuple[s
     if exit_code - 128 in set(signal.Signals):
         return "exit_code", f"It exited with code {exit_code} ({signal.Signals(exit_code - 128).name})."
     lines = [line.strip() for line in re.split(r"[\r\n]", recent_output.decode(errors="replace"))]
-    said = next((line for line in reversed(lines) if _EXCEPTION_LINE.match(line)), "")
+    # A launcher's own exception follows the script's, and says only that the script failed.
+    raised = [line for line in reversed(lines) if _EXCEPTION_LINE.match(line)]
+    said = min(raised, key=lambda line: bool(_OF_A_LAUNCHER.search(line)), default="")
     return "exit_code", f"It exited with code {exit_code}" + (f": {said[:500]}" if said else ".")
 
 
