@@ -74,7 +74,7 @@ def counts(sweep: schemas.Sweep) -> str:
 
 
 def number(value: float | None) -> str:
-    return "" if value is None else f"{value:.5g}"
+    return "" if value is None else f"{value:.5g}".replace("nan", "NaN")
 
 
 def on_cpu(spec: dict[str, Any]) -> str:

@@ -126,6 +126,21 @@ class Git(Strict):
     dirty: bool | None = Field(None, description="Whether the folder differed from the commit, if known.")
 
 
+class Goal(Strict):
+    metric: Line = Field(min_length=1)
+    direction: Annotated[Literal["max", "min"], ANY_CASE]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            metric, _, direction = data.rpartition("=")
+            if not metric:
+                raise ValueError("needs a metric and a direction, such as top1=max")
+            return {"metric": metric, "direction": direction}
+        return data
+
+
 class Resources(Strict):
     nodes: Count = Field(1, ge=1, le=1024, description="More than 1: all start together or none does.")
     gpus: Count = Field(0, ge=0, le=1024, description="Per node; whole cards unless vram is given.")
@@ -161,7 +176,9 @@ class JobSpec(Strict):
     name: Line = ""
     project: Slug = "default"
     kind: Annotated[Literal["command", "adapter", "ddp", "hold"], ANY_CASE] = "command"
-    command: list[Text] | Text | None = Field(None, description="A list runs as it is; a string runs in sh.")
+    command: list[Text] | Text | None = Field(
+        None, description="A list runs as it is; a string runs in bash."
+    )
     code: Text | None = Field(None, description="upload:<sha256> of a tar archive; the working directory.")
     workdir: Text | None = Field(None, max_length=4000)
     outputs: Annotated[list[Annotated[Line, AfterValidator(output_patterns.check)]], AS_LIST] | None = Field(
@@ -189,6 +206,7 @@ class JobSpec(Strict):
     max_parallel: Count | None = Field(
         None, ge=1, le=10**6, description="How many of a sweep's jobs run at once."
     )
+    goal: Goal | None = Field(None, description="The metric that ranks a sweep, and which way is better.")
     early_stopping: bool = Field(False, description="Stop a sweep's losing adapters by successive halving.")
     adapter: AdapterSpec | None = None
     file_names: dict[Text, Annotated[Line, BeforeValidator(_file_name)]] = Field(
@@ -318,8 +336,9 @@ class JobSpec(Strict):
         getattr(self, f"_check_{self.kind}")()
         self._check_surroundings()
         self._check_outputs()
-        if self.max_parallel and not self.sweep:
-            raise InvalidField(("max_parallel", "is for a sweep; add one, or remove it"))
+        for key in ("max_parallel", "goal"):
+            if getattr(self, key) and not self.sweep:
+                raise InvalidField((key, "is for a sweep; add one, or remove it"))
         if self.min_nodes and self.min_nodes > (self.resources or Resources()).nodes:
             raise InvalidField(("ddp.min_nodes", "is above resources.nodes; lower it, or ask for more nodes"))
         if self.early_stopping and not (self.sweep and self.adapter and self.adapter.validation != 0):
@@ -339,9 +358,10 @@ class JobSpec(Strict):
         if both := sorted(self.env.keys() & self.secrets):
             raise InvalidField((f"env.{both[0]}", "is also among the secrets; remove it here"))
         for name in re.findall(r"\{data\.([\w.-]+)\}", f"{self.command} {self.env}"):
-            if name not in self.datasets and not self.sweep:
-                remedy = "add it" if name == name.lower() else "write names in lower case"
-                raise InvalidField(("datasets", f"lacks {name}, which {{data.{name}}} stands for; {remedy}"))
+            if name != name.lower() and name.lower() in self.datasets:
+                raise InvalidField(
+                    ("datasets", f"{{data.{name}}} would not be filled; write names in lower case")
+                )
         if self.code is not None and self.workdir is not None:
             raise InvalidField(("workdir", "can't be used with code; keep one of the two"))
         if self.workdir is not None and not self.workdir.startswith("/"):

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpufleet.adapter_spec import AdapterSpec
-from gpufleet.errors import InvalidField
+from gpufleet.errors import InvalidField, InvalidInput
 from gpufleet.units import MIB
 
 MAX_JOBS = 1000
 MAX_BYTES = 32 * MIB
-_OF_THE_WHOLE_SWEEP = ("sweep", "early_stopping", "max_parallel")
+_OF_THE_WHOLE_SWEEP = ("sweep", "early_stopping", "max_parallel", "goal")
+_OF_A_DISTRIBUTION = {"distribution", "min", "max", "mu", "sigma", "q", "values", "probabilities"}
 _REQUIRED = ("base_model", "dataset", "entry")
 # Other settings are checked against these.
 _SIZES = ("resources.gpus", "resources.nodes")
@@ -32,7 +33,7 @@ def checked(job: _Job) -> _Job:
     """Check and tidy a job's `sweep`. A required setting that only it gives takes its first value."""
     sweep = job["sweep"]
     if isinstance(sweep, dict):
-        sweep = {key: values if isinstance(values, list) else [values] for key, values in sweep.items()}
+        sweep = {key: _values_of(key, given) for key, given in sweep.items()}
         count = math.prod(map(len, sweep.values())) if sweep else 0
     elif isinstance(sweep, list) and all(isinstance(point, dict) and point for point in sweep):
         count = len(sweep)
@@ -52,14 +53,45 @@ def checked(job: _Job) -> _Job:
         raise InvalidField(("sweep", f"makes over {MAX_BYTES // MIB} MiB of settings in all; {advice}"))
     job = copy.deepcopy({**job, "sweep": sweep})
     for key in dict.fromkeys(key for point in _points(sweep) for key in point):
-        if not (_path(job, key) or any(f"{{{key}}}" in text for text in _texts(job))):
-            advice = f"write {{{key}}} in command or env, or name a setting such as adapter.lr"
+        if not (_path(job, key) or any(f"{{{key}}}" in text.replace("${", "") for text in _texts(job))):
+            advice = f"write {{{key}}} in command or env, with no $, or name a setting such as adapter.lr"
             raise InvalidField((f"sweep.{key!s:.60}", f"is used nowhere; {advice}"))
     for key, value in next(_points(sweep)).items():
         is_size = key in _SIZES and all(key in point for point in _points(sweep))
         if (path := _path(job, key)) and (is_size or path[-1] in _REQUIRED):
             _section(job, path).setdefault(path[-1], value)
     return job
+
+
+def _values_of(key: object, given: Any) -> list[Any]:
+    """Return a grid key's values: from a list, `{values: [...]}`, a range such as `0..3`, or a single one."""
+    where = f"sweep.{key!a:.60}".replace("'", "")
+    if isinstance(given, dict) and given.keys() in ({"values"}, {"value"}):
+        given = given.get("values", [given.get("value")])
+    elif isinstance(given, dict) and given and given.keys() <= _OF_A_DISTRIBUTION:
+        raise InvalidField((where, "is a distribution, and a sweep draws nothing at random; list the values"))
+    values = given if isinstance(given, list) else [given]
+    if len(values) == 1 and (ends := re.fullmatch(r"(-?[0-9]{1,15})\.\.(-?[0-9]{1,15})", str(values[0]))):
+        if not 0 <= int(ends[2]) - int(ends[1]) < MAX_JOBS:
+            raise InvalidField((where, f"must run upwards, over {MAX_JOBS:,} values at most"))
+        return list(range(int(ends[1]), int(ends[2]) + 1))
+    return values
+
+
+def typed_grid(lines: list[str], where: str) -> Grid:
+    """Read `KEY=A,B` lines. The values may stand in brackets, as in a job file."""
+    grid: Grid = {}
+    for line in lines:
+        key, equals, values = (part.strip() for part in line.partition("="))
+        if not equals:
+            raise InvalidInput((where, f"{line!r:.60} has no =; write NAME=value, value"))
+        if key in grid:
+            raise InvalidInput((where, f"{key:.60} stands twice; give all of its values at once"))
+        if re.fullmatch(r"\[[^\[\]]*,[^\[\]]*\]", values):
+            grid[key] = [one.strip(" '\"") for one in values[1:-1].strip().removesuffix(",").split(",")]
+        else:
+            grid[key] = line.partition("=")[2].split(",")
+    return grid
 
 
 def expand(job: _Job) -> Iterator[tuple[Point, _Job]]:
@@ -92,9 +124,16 @@ def _by_name(value: Any, names: dict[str, str]) -> Any:
 
 
 def filled_command(command: str | list[str], point: Point) -> str | list[str]:
-    if isinstance(command, str):
-        return _filled_for_sh(command, point)
-    return [filled(word, point) for word in command]
+    if not isinstance(command, str):
+        return [filled(word, point) for word in command]
+    is_shell = re.search(r"\b(ba|da|k|z)?sh\b", " ".join(interpreter_of(command) or ["sh"]))
+    return _filled_for_sh(command, point) if is_shell else filled(command, point)
+
+
+def interpreter_of(script: str) -> list[str]:
+    """Return the program on a script's `#!` line, and its one argument if it has any; or nothing."""
+    first_line = script.lstrip().partition("\n")[0]
+    return first_line[2:].strip().split(maxsplit=1) if first_line.startswith("#!") else []
 
 
 def label(point: Point) -> str:

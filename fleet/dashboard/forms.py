@@ -62,7 +62,7 @@ class SubmitForm(forms.Form):
     name = _text("Name", "optional")
     project = _text("Project", "default")
 
-    command = _lines("Command", "python train.py --lr 1e-4", "It runs in sh.")
+    command = _lines("Command", "python train.py --lr 1e-4", "It runs in bash.")
     workdir = _text("Or run in", "/nfs/me/project", "A folder on the hosts, in place of sending one.")
 
     file = forms.CharField(
@@ -82,6 +82,7 @@ class SubmitForm(forms.Form):
     secrets = _text("Secrets", "HF_TOKEN", "Names, from your account or the project.")
     datasets = _text("Named data sets", "imagenet", "It goes to a node that has them.")
     max_parallel = _text("Sweep jobs at once", "all")
+    goal = _text("Best of a sweep", "top1=max", "A metric, and max or min.")
     notify = _text("Notify", "as usual")
     base_model = _text(
         "Base model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hub name, or a folder on the hosts."

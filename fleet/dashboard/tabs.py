@@ -3,7 +3,7 @@
 from typing import Any
 
 from fleet.adapters import sizing
-from gpufleet import describe, textfiles
+from gpufleet import describe, sweeps, textfiles
 from gpufleet.adapter_files import replace_names
 from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
 from gpufleet.errors import InvalidInput, UserError
@@ -27,7 +27,8 @@ class Tab:
     def settings_of(self, spec: JobSpec) -> dict[str, Any]:
         """Return a job's settings under the names of the form's fields, to clone it."""
         job = spec.to_json()
-        return {**job, **job.get("resources", {})}
+        goal = {"goal": f"{spec.goal.metric}={spec.goal.direction}"} if spec.goal else {}
+        return {**job, **job.get("resources", {}), **goal}
 
     def for_this_fleet(self, spec: JobSpec, given: dict[str, Any]) -> JobSpec:
         """Add the defaults that depend on the fleet's hardware."""
@@ -121,8 +122,8 @@ def _parse_fields(given: dict[str, Any]) -> dict[str, Any]:
     if "env" in job:
         job["env"] = _variables(job["env"])
     if "sweep" in job:
-        grid = _variables(job["sweep"], "sweep")
-        job["sweep"] = {name: [one.strip() for one in values.split(",")] for name, values in grid.items()}
+        grid = sweeps.typed_grid([line.removesuffix(",") for line in _lines(job["sweep"])], "sweep")
+        job["sweep"] = {name: [one.strip() for one in values] for name, values in grid.items()}
     if "after" in job:
         job["after"] = job["after"].replace(",", " ").split()
     if "command" in job:
@@ -135,10 +136,10 @@ def _lines(text: str) -> list[str]:
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
-def _variables(text: str, field: str = "env") -> dict[str, str]:
+def _variables(text: str) -> dict[str, str]:
     lines = _lines(text)
     if bad := next((line for line in lines if "=" not in line), None):
-        raise InvalidInput((field, f"{bad!r:.60} has no =; write NAME=value"))
+        raise InvalidInput(("env", f"{bad!r:.60} has no =; write NAME=value"))
     return {name.strip(): value for name, _, value in (line.partition("=") for line in lines)}
 
 

@@ -126,6 +126,9 @@ class Kind(JobKind):
             if keep == "best":
                 kept = {} if kept_loss is None else {"val_loss": kept_loss}
                 standings[pk].metrics |= (best.get(pk) or {}) | kept
+                standings[pk].non_finite = [
+                    one for one in standings[pk].non_finite if one not in standings[pk].metrics
+                ]
 
     def files_shown(self, job: Job) -> list[tuple[str, str]]:
         labels = {"dataset": "Data", "eval_dataset": "Validates on", "chat_template": "Chat template"}

@@ -113,6 +113,7 @@ def _show(job: Job, attempts: list[tuple[Attempt, _Location]], viewer: User, **m
         spec=job.spec if is_open else {},
         params=job.params if is_open else {},
         metrics=latest.metrics.get("latest", {}) if latest and is_open else {},
+        non_finite=latest.metrics.get("non_finite", []) if latest and is_open else [],
         memory=schemas.Memory(**job.memory) if job.memory and is_open else None,
         **more,
     )

@@ -1,7 +1,6 @@
 """Sweeps and their leaderboards as the API shows them, and their losses for early stopping."""
 
 import math
-import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -15,26 +14,34 @@ from fleet.jobs.models.jobs import ACTIVE
 from fleet.planning import forecasts
 from fleet.serializers import job_serializer
 from gpufleet import schemas
+from gpufleet.ranking import direction_of
 from gpufleet.states import JobState
 
 _PREFERRED = ("val_loss", "eval_loss", "loss")
 _CANNOT_WIN = (JobState.FAILED, JobState.CANCELLED)
-_HIGHER_IS_BETTER = re.compile(r"acc|f1|auc|bleu|rouge|reward|score|precision|recall|iou|map\b|r2\b", re.I)
 
 _PeerLosses = dict[str, dict[str, float]]
 
 
 def show_sweep(sweep: Sweep, viewer: User, sort: str | None = None) -> schemas.Sweep:
     """Serialize a sweep with its leaderboard. `sort` is a metric; a leading minus puts the worst first."""
-    board = _standings(sweep) if sweep.is_open_to(viewer) else []
-    names = list(dict.fromkeys(name for standing in board for name in standing.metrics))
-    sort = sort or next((name for name in (*_PREFERRED, *names) if name in names), None)
-    if sort:
-        metric = sort.removeprefix("-")
-        sign = (-1 if _HIGHER_IS_BETTER.search(metric) else 1) * (-1 if sort != metric else 1)
+    shown, is_open = summarise([sweep], viewer)[0], sweep.is_open_to(viewer)
+    shown.leaderboard = board = _standings(sweep) if is_open else []
+    goal, names = sweep.spec.get("goal", {}) if is_open else {}, shown.metric_names
+    shown.sorted_by = (
+        sort or goal.get("metric") or next((one for one in (*_PREFERRED, *names) if one in names), None)
+    )
+    if shown.sorted_by:
+        metric = shown.sorted_by.removeprefix("-")
+        shown.direction = goal["direction"] if metric == goal.get("metric") else direction_of(metric)
+        sign = -1 if shown.direction == "max" else 1
+        rivals = [one for one in board if metric in one.metrics and one.state not in _CANNOT_WIN]
+        if rivals and shown.direction:
+            shown.best_job_id = min(rivals, key=lambda one: sign * one.metrics[metric]).job_id
+        sign *= 1 if metric == shown.sorted_by else -1
         board.sort(key=lambda one: sign * one.metrics[metric] if metric in one.metrics else math.inf)
-        board.sort(key=lambda one: one.state in _CANNOT_WIN)
-    return summarise([sweep], viewer)[0].model_copy(update={"sorted_by": sort, "leaderboard": board})
+        board.sort(key=lambda one: (metric in one.non_finite, one.state in _CANNOT_WIN))
+    return shown
 
 
 def summarise(sweeps: list[Sweep], viewer: User) -> list[schemas.Sweep]:
@@ -67,11 +74,14 @@ def summarise(sweeps: list[Sweep], viewer: User) -> list[schemas.Sweep]:
 def _standings(sweep: Sweep) -> list[schemas.Standing]:
     """Build the leaderboard from plain values, as a thousand models would be several times slower."""
     attempts = Attempt.objects.filter(job__sweep=sweep).order_by("number")
-    latest = {job: rest for job, *rest in attempts.values_list("job", "progress", "metrics__latest")}
+    latest = {
+        job: rest
+        for job, *rest in attempts.values_list("job", "progress", "metrics__latest", "metrics__non_finite")
+    }
     jobs = sweep.jobs.order_by("pk").values_list("pk", "kind", "name", "state", "reason", "params")
     board = {}
     for pk, _, name, state, reason, params in jobs:
-        progress, metrics = latest.get(pk, ({}, {}))
+        progress, metrics, non_finite = latest.get(pk, ({}, {}, []))
         board[pk] = schemas.Standing(
             job_id=pk,
             name=name,
@@ -80,6 +90,7 @@ def _standings(sweep: Sweep) -> list[schemas.Standing]:
             params=params,
             progress=job_serializer.show_progress(state, progress),
             metrics=metrics or {},
+            non_finite=non_finite or [],
             **job_serializer.KIND_DEFAULTS,
         )
     for kind in {kind for _, kind, *_ in jobs}:

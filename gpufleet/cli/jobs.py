@@ -116,6 +116,7 @@ def status(
             )
         rows.append(("Gain", describe.gain(parallel) or None))
     rows += [(name, describe.number(value)) for name, value in job.metrics.items()]
+    rows += [(name, "NaN") for name in job.non_finite]
     events = client.items(schemas.Event, f"/jobs/{job.id}/events", limit=1000) if job.spec else ()
     rows += [("Notice", event.text) for event in events if event.kind == "notice"][-NOTICES_SHOWN:]
     output.print_table(("", ""), (row for row in rows if row[1] is not None))

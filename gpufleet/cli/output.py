@@ -87,20 +87,22 @@ def print_placement(placement: schemas.Placement, eta: schemas.Eta | None) -> No
 def print_leaderboard(sweep: schemas.Sweep) -> None:
     board = sweep.leaderboard
     params = list(dict.fromkeys(key for one in board for key in one.params))
-    metrics = list(dict.fromkeys(name for one in board for name in one.metrics))[:8]
+    metrics = [name for at, name in enumerate(sweep.metric_names) if at < 8 or name == sweep.sorted_by]
     rows = (
         (
             one.job_id,
             one.reason.label if one.reason == Reason.STOPPED_EARLY else one.state,
             *(sweeps.as_text(one.params.get(key, "")) for key in params),
             one.progress and f"{one.progress.step:g}/{one.progress.total_steps:g}",
-            *(describe.number(one.metrics.get(name)) for name in metrics),
+            *(describe.number(one.value_of(name)) for name in metrics),
             one.adapter_id,
         )
         for one in board
     )
     with_adapters = "ADAPTER" if any(one.adapter_id for one in board) else ""
     print_table(("JOB", "STATE", *map(plain, params), "STEP", *map(plain, metrics), with_adapters), rows)
+    if sweep.ranking:
+        remark(sweep.ranking + f" The best is job {sweep.best_job_id}." * bool(sweep.best_job_id))
 
 
 def _candidate_row(one: schemas.Candidate) -> tuple[object, ...]:

@@ -30,7 +30,7 @@ def submit(
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="A single quoted word runs in sh.")
+        list[str], typer.Argument(metavar="-- COMMAND...", help="A single quoted word runs in bash.")
     ],
     name: Text = None,
     project: Text = None,
@@ -57,6 +57,7 @@ def run(
     sweep: Annotated[
         list[str] | None, typer.Option(metavar="KEY=A,B", help="Values for {KEY} in the command. Repeatable.")
     ] = None,
+    goal: Annotated[Text, typer.Option(metavar="METRIC=max|min", help="What ranks a sweep.")] = None,
     max_parallel: Annotated[int | None, typer.Option(help="How many of a sweep's jobs run at once.")] = None,
     notify: Annotated[Text, typer.Option(metavar="DESTINATION,...")] = None,
     gpus: Annotated[int | None, typer.Option(help="Per node; whole cards unless --vram is given.")] = None,
@@ -92,6 +93,7 @@ def run(
     """Submit one command, with no job file."""
     from gpufleet.cli.submit_output import send
     from gpufleet.spec import JobSpec
+    from gpufleet.sweeps import typed_grid
 
     job = {
         "command": command[0] if len(command) == 1 and " " in command[0] else command,
@@ -101,9 +103,8 @@ def run(
         "environment": environment,
         "secrets": secret,
         "datasets": dataset,
-        "sweep": {key: values.split(",") for key, values in pairs("--sweep", sweep).items()}
-        if sweep
-        else None,
+        "sweep": typed_grid(sweep, "--sweep") if sweep else None,
+        "goal": goal,
         "max_parallel": max_parallel,
         "notify": notify,
         "after": after,

@@ -41,7 +41,9 @@ def list_sweeps(context: typer.Context, limit: Limit = 20, as_json: Json = False
 @app.command()
 def show(
     sweep_id: SweepId,
-    sort: Annotated[str | None, typer.Option(metavar="METRIC", help="By default, validation loss.")] = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="By default its goal, or else validation loss.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show a sweep's jobs, best first."""

@@ -1,5 +1,6 @@
 """Models of jobs, their attempts and results, sweeps and adapters."""
 
+import math
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -186,6 +187,7 @@ class Job(BaseModel):
     sweep_id: int | None = None
     params: dict[str, Any] = Field({}, description="Its own values in its sweep.")
     metrics: dict[str, float] = Field({}, description="The latest value of each.")
+    non_finite: list[str] = Field([], description="Metrics whose latest value is NaN or infinite.")
     memory: Memory | None = None
     paused: bool = False
     on_cpu: bool = Field(False, description="It is a fine-tune that gets no card.")
@@ -200,7 +202,11 @@ class Standing(BaseModel):
     params: dict[str, Any]
     progress: Progress | None
     metrics: dict[str, float]
+    non_finite: list[str] = Field([], description="Metrics whose latest value is NaN or infinite.")
     adapter_id: int | None
+
+    def value_of(self, metric: str) -> float | None:
+        return math.nan if metric in self.non_finite else self.metrics.get(metric)
 
 
 class Sweep(BaseModel):
@@ -214,7 +220,24 @@ class Sweep(BaseModel):
     max_parallel: int | None = None
     early_stopping: bool
     sorted_by: str | None = Field(description="The metric that ranks the leaderboard.")
+    direction: Literal["max", "min"] | None = Field(None, description="Which is better; null if unknown.")
+    best_job_id: int | None = Field(None, description="The best so far, if any job can be called that.")
     leaderboard: list[Standing] = Field(description="Empty in a list of sweeps.")
+
+    @property
+    def metric_names(self) -> list[str]:
+        return list(
+            dict.fromkeys(name for one in self.leaderboard for name in (*one.metrics, *one.non_finite))
+        )
+
+    @property
+    def ranking(self) -> str:
+        """Say what orders the leaderboard, and which way."""
+        metric = (self.sorted_by or "").removeprefix("-")
+        if self.direction:
+            return f"By {metric}: {'higher' if self.direction == 'max' else 'lower'} is better."
+        unknown = f"By {metric}. No goal says which way is better, so no job is called best."
+        return unknown if metric else ""
 
     @property
     def ended(self) -> bool:

@@ -88,7 +88,7 @@ def test_an_image_needs_a_node_with_an_engine(api, host):
     ("job", "said"),
     [
         ({"datasets": ["scans"]}, "datasets: there is no data set scans"),
-        ({"command": "ls {data.scans}"}, "datasets: lacks scans"),
+        ({"command": "ls {data.Scans}", "datasets": ["scans"]}, "datasets: {data.Scans} would not be filled"),
         ({"environment": "torch"}, "environment: 'torch' could be several things"),
         ({"environment": "requirements.txt"}, "code: is needed"),
         ({"environment": "image:--privileged"}, "environment.image: is no image name"),

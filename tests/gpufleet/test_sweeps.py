@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from gpufleet import halving
 from gpufleet.errors import InvalidInput
 from gpufleet.spec import JobSpec
+from gpufleet.sweeps import typed_grid
 
 ADAPTER = {"kind": "adapter", "adapter": {"base_model": "m", "dataset": "d"}}
 
@@ -80,3 +81,33 @@ def test_halving_a_sweep_that_moves_in_step_uses_at_most_half_of_its_samples(siz
         used, before = used + len(left) * (share - before), share
         left = [loss for loss in left if halving.goes_on(loss, [other for other in left if other != loss])]
     assert used <= size / 2 and left[0] == 0
+
+
+@pytest.mark.parametrize(
+    "values", [{"values": [0, 1, 2]}, "0..2", *typed_grid(["n=0..2", "m = [0, '1', 2,]"], "").values()]
+)
+def test_other_ways_of_listing_values_are_understood(values):
+    assert [job.command for job in variants(command="f {n}", sweep={"n": values})] == ["f 0", "f 1", "f 2"]
+
+
+@pytest.mark.parametrize(
+    ("command", "values", "words"),
+    [
+        ("f ${n}", [1], "with no"),
+        ("f {n}", {"min": 0, "max": 1}, "distribution"),
+        ("f {n}", "3..0", "upwards"),
+    ],
+)
+def test_values_that_would_make_odd_jobs_are_refused(command, values, words):
+    with pytest.raises(InvalidInput, match=words):
+        variants(command=command, sweep={"n": values})
+
+
+def test_a_key_that_is_typed_twice_is_refused():
+    with pytest.raises(InvalidInput, match="lr stands twice"):
+        typed_grid(["lr=1", "lr = 2"], "sweep")
+
+
+def test_a_value_gets_no_shell_quotes_in_another_language():
+    [job] = variants(command="#!/usr/bin/env python\nprint('{x}')", sweep={"x": ["a b"]})
+    assert job.command.endswith("print('a b')")

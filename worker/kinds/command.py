@@ -1,15 +1,30 @@
-"""Command jobs: the user's own command line, or a script for sh."""
+"""Command jobs: the user's own command line, or a script for bash or for its own `#!`."""
+
+import shutil
 
 from gpufleet import sweeps
 from worker.kinds.base import Kind, StagedLaunch
 from worker.launch import env_vars
 
+# Only the image knows whether it has bash.
+_IN_AN_IMAGE = 'command -v bash > /dev/null && exec bash --norc -c "$0"; exec /bin/sh -c "$0"'
+
 
 class Command(Kind):
     def prepare(self, launch: StagedLaunch) -> list[str]:
-        assert launch.spec.command is not None
-        command = sweeps.filled_command(launch.spec.command, env_vars.data_paths(launch.order))
-        return ["/bin/sh", "-c", command] if isinstance(command, str) else command
+        spec = launch.spec
+        assert spec.command is not None
+        command = sweeps.filled_command(spec.command, env_vars.data_paths(launch.order))
+        if not isinstance(command, str):
+            return command
+        if interpreter := sweeps.interpreter_of(command):
+            script = launch.folder.data / "script"
+            script.write_text(command.lstrip(), encoding="utf-8")
+            return [*interpreter, str(script)]
+        if spec.environment and spec.environment.image:
+            return ["/bin/sh", "-c", _IN_AN_IMAGE, command]
+        bash = shutil.which("bash")
+        return [bash, "--norc", "-c", command] if bash else ["/bin/sh", "-c", command]
 
 
 KIND = Command()

@@ -21,7 +21,7 @@ def sweep(request: HttpRequest, sweep_id: int) -> HttpResponse:
     shown = show_sweep(row, user, request.GET.get("sort", "")[:200])
     board = shown.leaderboard
     params = list(dict.fromkeys(key for one in board for key in one.params))
-    names = list(dict.fromkeys(name for one in board for name in one.metrics))
+    names = shown.metric_names
     by = (shown.sorted_by or "").removeprefix("-")
     metrics = [name for at, name in enumerate(names) if at < COLUMNS or name == by]
     page = Window.of(request, "jobs", board, 100)
@@ -30,7 +30,7 @@ def sweep(request: HttpRequest, sweep_id: int) -> HttpResponse:
         "params": params,
         "metrics": metrics,
         "rows": [
-            (one, [one.params.get(key, "") for key in params], [one.metrics.get(name) for name in metrics])
+            (one, [one.params.get(key, "") for key in params], [one.value_of(name) for name in metrics])
             for one in page.rows
         ],
         "pages": page,
@@ -38,7 +38,7 @@ def sweep(request: HttpRequest, sweep_id: int) -> HttpResponse:
         "more_metrics": [name for name in names if name not in metrics],
         "manages": row.is_managed_by(user),
         "acts": row.is_owned_by(user),
-        "best": board[0] if board and (shown.sorted_by or "") in board[0].metrics else None,
+        "best": next((one for one in board if one.job_id == shown.best_job_id), None),
         "charted": sorted(one.job_id for one in board[:CURVES]),
     }
     return render_live(request, "sweep", context)
@@ -58,7 +58,8 @@ def curves(request: HttpRequest) -> HttpResponse:
     for job in found:
         launch = job.latest and next(iter(job.latest.launches.all()), None)
         points = samples.points_of(launch.pk) if launch else []
-        for name in job.latest.metrics.get("latest", ()) if job.latest else ():
+        summary = job.latest.metrics if job.latest else {}
+        for name in (*summary.get("latest", ()), *summary.get("non_finite", ())):
             pairs = [(point.get("step", number), point[name]) for number, point in points if name in point]
             series.setdefault(name, {})[job.pk] = pairs[:: -(len(pairs) // POINTS + 1)][::-1]
     labels = {job.pk: f"#{job.pk} {label(job.params) or job.name[:30]}" for job in found}

@@ -76,6 +76,6 @@ def _add(sample: _Sample, line: bytes) -> None:
 
 
 def _parse(number: int, line: bytes) -> Point:
-    point = log_files.parse_point(line) or {}
+    point = log_files.flattened(log_files.parse_point(line) or {})
     names = ["step", *list(point)[:MOST_NUMBERS]]
     return number, {name: value for name in names if (value := log_files.number(point, name)) is not None}

@@ -102,7 +102,7 @@ def search(
 
 
 def read_metrics(
-    launch: UUID, offset: int, limit: int, complete: bool
+    launch: UUID, offset: int, limit: int, complete: bool, keep_nan: bool = False
 ) -> tuple[list[dict[str, Any]], int, bool]:
     """Return up to `limit` points from `offset`, the offset after them, and whether there are more."""
     points: list[dict[str, Any]] = []
@@ -116,15 +116,19 @@ def read_metrics(
             if len(points) == limit:
                 return points, offset, True
             offset += len(line)
-            if (point := parse_point(line)) is not None:
+            if (point := parse_point(line, keep_nan)) is not None:
                 points.append(point)
     return points, offset, False
 
 
-def parse_point(line: bytes) -> dict[str, Any] | None:
-    """Parse a JSON object, or return None. NaN and infinity become null, as JSON has neither."""
+def parse_point(line: bytes, keep_nan: bool = False) -> dict[str, Any] | None:
+    """Parse a JSON object, or return None. Unless kept, NaN and infinity become null, as JSON has neither."""
     try:
-        point = json.loads(line, parse_constant=lambda _: None, parse_float=_finite)
+        point = (
+            json.loads(line)
+            if keep_nan
+            else json.loads(line, parse_constant=lambda _: None, parse_float=_finite)
+        )
     except (ValueError, RecursionError):
         return None
     return point if isinstance(point, dict) else None
@@ -132,6 +136,17 @@ def parse_point(line: bytes) -> dict[str, Any] | None:
 
 def _finite(text: str) -> float | None:
     return value if math.isfinite(value := float(text)) else None
+
+
+def flattened(point: dict[str, Any], levels: int = 4) -> dict[str, Any]:
+    """Turn `{"val": {"loss": 1}}` into `{"val.loss": 1}`, as the job's charts name it."""
+    flat: dict[str, Any] = {}
+    for name, value in point.items():
+        if isinstance(value, dict) and levels:
+            flat |= {f"{name}.{inner}": one for inner, one in flattened(value, levels - 1).items()}
+        else:
+            flat[name] = value
+    return flat
 
 
 def number(point: dict[str, Any], key: str) -> float | None:
