@@ -79,7 +79,7 @@ class Agent:
         for launch in self._snapshot():
             launch.begin()
         for path in self.context.home.glob("trash/*"):
-            threading.Thread(target=staging.remove_tree, args=[path], daemon=True).start()
+            staging.remove_in_background(path)
         return reply
 
     def run(self) -> None:
@@ -93,11 +93,12 @@ class Agent:
                 return
             path = self._folder / str(launch_id)
             try:
-                path.mkdir(mode=0o711)
+                launch = Launch(self.context, launch_id, LaunchFolder(path))
+                path.mkdir(mode=0o711, exist_ok=True)
             except OSError as error:
                 log.warning("Can't take up launch %s: %s", launch_id, error)
                 return
-            launch = self._launches[launch_id] = Launch(self.context, launch_id, LaunchFolder(path))
+            self._launches[launch_id] = launch
         launch.begin()
 
     def _snapshot(self) -> list[Launch]:

@@ -1,6 +1,9 @@
 """The Celery app. A task only names a launch; what to do with it comes from the server."""
 
+import logging
+import signal
 import socket
+import threading
 import warnings
 from typing import Any
 from uuid import UUID
@@ -11,6 +14,8 @@ from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
 from gpufleet import wire
 from worker import longpoll
 from worker.agent import Agent
+
+log = logging.getLogger(__name__)
 
 
 def run_celery(agent: Agent, first_reply: wire.SyncReply) -> None:
@@ -61,6 +66,8 @@ def run_celery(agent: Agent, first_reply: wire.SyncReply) -> None:
     warnings.filterwarnings("ignore", category=CPendingDeprecationWarning)
     if not first_reply.broker_url:
         longpoll.listen(agent.context.server, on_reconnect=agent.context.wake.set)
+    stopping = threading.Event()
+    signals.worker_shutting_down.connect(lambda **_: stopping.set(), weak=False)
     app.Worker(
         hostname=f"gpufleet@{agent.context.settings.name}",
         pool="solo",
@@ -70,3 +77,9 @@ def run_celery(agent: Agent, first_reply: wire.SyncReply) -> None:
         without_mingle=True,
         without_heartbeat=True,
     ).start()
+    if not stopping.is_set():
+        # Celery gives up when it runs short of descriptors, for one. The jobs and their leases must not.
+        log.warning("The message queue has failed. Until a restart, jobs start at the next sync.")
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stopping.set())
+        stopping.wait()

@@ -1,10 +1,13 @@
 """Damage to one launch's state, on a host or on the server, stays with that launch."""
 
+import resource
 import shutil
 import signal
 
+import psutil
 import pytest
 
+from tests.support import services
 from tests.support.lab import Lab, gate
 from tests.support.waiting import alive, until
 
@@ -86,3 +89,21 @@ def test_a_worker_that_lost_its_home_frees_a_card_only_once_its_old_job_is_gone(
     (lab.folder / "birch.log").unlink()
     lab.add_worker("birch", "--simulate", "a100:81920")
     assert lab.ended(after)["state"] == "succeeded" and lab.job(job)["reason"] == "supervisor_lost"
+
+
+def test_a_worker_that_runs_out_of_descriptors_goes_on_and_still_stops_when_asked(tmp_path):
+    with services.stack() as stack, Lab(tmp_path, env=stack.env, command="server") as lab:
+        worker = lab.add_worker("birch")
+        assert lab.run("true")["state"] == "succeeded"
+        process = psutil.Process(worker.popen.pid)
+        _, most = process.rlimit(resource.RLIMIT_NOFILE)
+        process.rlimit(resource.RLIMIT_NOFILE, (3, most))
+        job = lab.submit("echo kept > result")
+        until(lambda: "Can't take up launch" in worker.output or "Too many open files" in worker.output)
+        stack.broker.kill()
+        stack.broker.start()
+        until(lambda: "message queue has failed" in worker.output or "Cannot connect" in worker.output)
+        process.rlimit(resource.RLIMIT_NOFILE, (most, most))
+        assert lab.ended(job)["state"] == "succeeded" and lab.files(job) == {"workdir/result": b"kept\n"}
+        until(lambda: not lab.launches_on("birch"))
+        assert worker.kill(signal.SIGTERM) == 0

@@ -14,6 +14,7 @@ from tests.support.browser import log_in
 from tests.support.lab import Lab, gate
 from tests.support.tiny import save_tiny_model
 from tests.support.waiting import until
+from worker.launch import staging
 
 TRAINER = """
 import sys, time
@@ -45,6 +46,7 @@ def lab(tmp_path_factory):
         for name in ("ash", "birch"):
             lab.add_worker(name, "--simulate", "a100:81920")
         yield lab
+    staging.remove_tree(lab.folder)  # It holds a folder that is too deep for pytest's own clean-up.
 
 
 def run(lab, folder, script, *options):

@@ -29,7 +29,7 @@ def keep(home: Path, folder: LaunchFolder, job_id: int, for_s: float) -> None:
     )
     log.warning("Some files of job %s were not sent. They are in %s for now.", job_id, kept / "work")
     for path in (LaunchFolder(kept).inputs, kept / "datasets"):
-        threading.Thread(target=staging.remove_tree, args=[path], daemon=True).start()
+        staging.remove_in_background(path)
 
 
 def _pause(seconds: float, failures: int) -> bool:

@@ -154,4 +154,15 @@ def move_to_trash(home: Path, path: Path) -> None:
     """Delete a folder in the background, by a rename first, so that no crash leaves half of it in place."""
     (home / "trash").mkdir(mode=0o700, exist_ok=True)
     trash = path.rename(home / "trash" / f"{path.name}.{time.time_ns()}")
-    threading.Thread(target=remove_tree, args=[trash], daemon=True).start()
+    remove_in_background(trash)
+
+
+def remove_in_background(path: Path) -> None:
+    def remove() -> None:
+        for pause_s in (1, 10, 100):  # Removing needs descriptors, which may be short for a while.
+            with contextlib.suppress(OSError):
+                return remove_tree(path)
+            time.sleep(pause_s)
+        return None
+
+    threading.Thread(target=remove, daemon=True).start()
