@@ -112,8 +112,10 @@ def test_a_limit_in_time_stops_the_job_with_that_reason(server, on, limit):
 
 
 def test_peak_ram_is_recorded(server, on):
-    job = server.run(python("import time; held = b'x' * 150 * 2**20; time.sleep(1.5)"), **on())
-    assert 150 <= job["attempts"][0]["peak_ram_mb"] < 200
+    job = server.submit(python("import time; held = b'x' * 150 * 2**20; time.sleep(600)"), **on())
+    until(lambda: any((a["peak_ram_mb"] or 0) >= 150 for a in server.job(job)["attempts"]))
+    server.post(f"/jobs/{job}/cancel")
+    assert 150 <= server.ended(job)["attempts"][0]["peak_ram_mb"] < 200
 
 
 def test_a_job_that_prints_without_end_keeps_head_and_tail_within_the_cap(server, on):

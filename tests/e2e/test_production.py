@@ -87,7 +87,7 @@ def test_a_nodes_login_reaches_its_own_queue_alone_and_goes_with_its_credential(
     def may_log_in(hello):
         try:
             return redis.from_url(hello["broker_url"]).ping()
-        except redis.AuthenticationError:
+        except redis.ConnectionError:  # Redis refuses the login, or drops it as it deletes the user.
             return False
 
     lab.post("/nodes/x/revoke")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 
 from worker.supervisor import processes
 from worker.supervisor.folder import now_s
@@ -24,16 +25,17 @@ class Meter:
         self._window = (now_s(), 0.0)
 
     def sample(self) -> None:
-        began_s = now_s()
-        if began_s < self._due_s:
+        if now_s() < self._due_s:
             return
+        # CPU time, since a sample that had to wait for a core cost no more than any other.
+        began_s = time.process_time()
         tree = processes.descendants(os.getpid())
         if tree:
             self.ram_mb = processes.memory_mb(tree)
             self.peak_ram_mb = max(self.peak_ram_mb or 0, self.ram_mb)
         if self._watch_cpu:
             self._enforce_cpus(tree)
-        self._due_s = now_s() + min(5, max(SAMPLE_S, (now_s() - began_s) / COST_SHARE))
+        self._due_s = now_s() + min(5, max(SAMPLE_S, (time.process_time() - began_s) / COST_SHARE))
 
     def _enforce_cpus(self, tree: list[processes.Process]) -> None:
         since_s, before_s = self._window

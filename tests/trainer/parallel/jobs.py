@@ -39,6 +39,8 @@ def misbehaving(loss, params):
             marker(f"node {node()} trains").touch()
         if number == params.get("at") and node() == params["victim"]:
             _strike(params["fault"])
+        if number > 2 * (params.get("at") or math.inf) and not marker("struck").exists():
+            time.sleep(0.5)  # Or the others could use up the data before a starved victim gets that far.
         return loss(model, batch)
 
     return wrapped
