@@ -10,7 +10,6 @@ from fleet.accounts import audit
 from fleet.accounts.models import User
 from fleet.cluster import intervals, to_scheduler
 from fleet.cluster.node_cache import load_fleet
-from fleet.core import sql
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import datasets
@@ -24,7 +23,8 @@ from fleet.planning.resource_requests import Hardware
 from fleet.vault import job_secrets
 from gpufleet import schemas, sweeps
 from gpufleet.errors import InvalidInput
-from gpufleet.spec import JobSpec, Resources
+from gpufleet.resources_spec import Resources
+from gpufleet.spec import JobSpec
 
 Sent = TypeVar("Sent", Job, Sweep)
 Draft = tuple[Job, list[str]]
@@ -35,6 +35,7 @@ def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) ->
     """Check a job and store it durably. The same `key` gives the same job again."""
     if spec.sweep:
         raise InvalidInput(("sweep", "makes several jobs; send it to POST /api/v1/sweeps"))
+    spec = _in_tokens_project(owner, spec)
     if earlier := _sent_before(Job, owner, spec, key):
         return earlier
     project = _check_names(owner, spec)
@@ -54,6 +55,7 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
     """Check a sweep, and store all of its jobs or none."""
     if not spec.sweep:
         raise InvalidInput(("sweep", "is required; give values to try, such as {lr: [1e-4, 3e-4]}"))
+    spec = _in_tokens_project(owner, spec)
     if earlier := _sent_before(Sweep, owner, spec, key):
         return earlier
     project, variants = _check_names(owner, spec), list(spec.variants())
@@ -99,13 +101,27 @@ def _store(drafts: list[Draft], project: Project, sweep: Sweep | None = None) ->
 
 def preview(owner: User, spec: JobSpec) -> schemas.Preview:
     """Say where and when a job would start. Nothing is stored, or needs to have been uploaded yet."""
-    _check_names(owner, spec)
+    _check_names(owner, spec := _in_tokens_project(owner, spec))
     variants = [variant for _, variant in spec.variants()] if spec.sweep else [spec]
     [(job, notes)] = _drafts(owner, variants[:1])
     if spec.sweep:
         notes.append(f"This is the first of the sweep's {len(variants)} jobs.")
     answer, own = dry_run.of(job), job.handler.preview_fields(job)
     return answer.model_copy(update=own | {"notes": [*notes, *own.get("notes", ()), *answer.notes]})
+
+
+def checked_draft(owner: User, spec: JobSpec) -> Draft:
+    """Check and size a job as `submit` does, and save only its project."""
+    project = _check_names(owner, spec)
+    [(job, notes)] = _drafts(owner, [spec], with_uploads=True)
+    job.project = project or _new_project(spec)
+    return job, notes
+
+
+def _in_tokens_project(owner: User, spec: JobSpec) -> JobSpec:
+    """Give a job that names no project the one that the caller's token is limited to."""
+    is_implied = owner.only_project and "project" not in spec.model_fields_set
+    return spec.model_copy(update={"project": owner.only_project}) if is_implied else spec
 
 
 def fingerprint(spec: JobSpec) -> str:
@@ -126,12 +142,18 @@ def _sent_before(model: type[Sent], owner: User, spec: JobSpec, key: str) -> Sen
 
 def _drafts(owner: User, specs: list[JobSpec], with_uploads: bool = False) -> list[Draft]:
     """Check and size jobs without saving them. Only the whole fleet, as it is now, can refuse one."""
-    parents = {pk for spec in specs for pk in spec.after}
-    if unknown := parents - set(sql.column(Job, "pk", pk=parents)):
-        raise InvalidInput(("after", f"there is no job {min(unknown)}; `gpufleet jobs` lists them"))
+    for field in ("after", "after_any"):
+        parents = {pk for spec in specs for pk in getattr(spec, field)}
+        within = {"project__name": owner.only_project} if owner.only_project and parents else {}
+        if unknown := parents - set(
+            Job.objects.filter(pk__in=parents, **within).values_list("pk", flat=True) if parents else ()
+        ):
+            raise InvalidInput((field, f"there is no job {min(unknown)}; `gpufleet jobs` lists them"))
     jobs = [_checked(owner, spec, with_uploads) for spec in specs]
     asked = [spec.resources or Resources() for spec in specs]
-    needs_all = jobs[0].handler.sizes_itself or any(one.node or one.vram == "auto" for one in asked)
+    needs_all = jobs[0].handler.sizes_itself or any(
+        one.node or one.exclude or one.vram == "auto" for one in asked
+    )
     if intervals.enrolled_nodes() > resource_requests.SAMPLED and not needs_all:
         with contextlib.suppress(InvalidInput):
             return [(job, _size(job, Hardware.sample())) for job in jobs]
@@ -159,6 +181,8 @@ def _size(job: Job, hardware: Hardware) -> list[str]:
         said = [misfit.message, *sized.notes, "To queue it all the same, set wait_for_hardware: true."]
         raise InvalidInput((f"resources.{misfit.field}".rstrip("."), " ".join(said)))
     job.request = to_scheduler.write_request(sized.request)
+    if unknown := sized.request.exclude and set(sized.request.exclude) - {one.name for one in hardware.nodes}:
+        sized.notes.append(f"resources.exclude: there is no node {', '.join(sorted(unknown)[:10])} today.")
     if ignored := ", ".join(spec.ignored_variables):
         sized.notes.append(f"env: gpufleet sets {ignored} itself, so yours is ignored.")
     return sized.notes

@@ -84,6 +84,24 @@ class Client(Session):
     def cancel(self, job_id: int) -> schemas.Job:
         return self._act(job_id, "cancel")
 
+    def cancel_matching(
+        self,
+        *,
+        state: Sequence[str] = (),
+        owner: str | None = None,
+        project: str | None = None,
+        sweep: int | None = None,
+        search: str | None = None,
+        dry_run: bool = False,
+    ) -> schemas.Cancelled:
+        """Cancel the queued and running jobs that match. Without `owner`, only your own do."""
+        body = {"state": state, "owner": owner, "project": project, "sweep": sweep, "q": search}
+        return self.call(schemas.Cancelled, "POST", "/jobs/cancel", json=body | {"dry_run": dry_run})
+
+    def edit(self, job_id: int, changes: Mapping[str, Any]) -> schemas.Job:
+        """Change a queued job in place, or a running job's `time_limit`. Keys are as for `rerun`."""
+        return self.call(schemas.Job, "PATCH", f"/jobs/{job_id}", json=self._uploaded(job_id, changes))
+
     def retry(self, job_id: int, *, fresh: bool = False, without: Sequence[str] = ()) -> schemas.Job:
         """Queue a failed or cancelled job again: from what it saved, `without` some paths, or `fresh`."""
         return self._act(
@@ -92,10 +110,15 @@ class Client(Session):
 
     def rerun(self, job_id: int, changes: Mapping[str, Any] | None = None) -> schemas.Job:
         """Submit a copy of a job. Keys may be dotted: `{"resources.vram": "16GiB", "code": "."}`."""
-        changes = self._with_files(job_id, dict(changes or {}))
+        body = {"changes": self._uploaded(job_id, changes or {})}
+        return self._once(schemas.Job, f"/jobs/{job_id}/rerun", body)
+
+    def _uploaded(self, job_id: int, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return changes to a job, with the local files that they name uploaded."""
+        changes = self._with_files(job_id, dict(given))
         if changes.get("code") and upload_digest(str(changes["code"])) is None:
             changes |= Uploader(Path(), self.http, self._bar).code(changes["code"])
-        return self._once(schemas.Job, f"/jobs/{job_id}/rerun", {"changes": changes})
+        return changes
 
     def continue_adapter(self, adapter_id: int, changes: Mapping[str, Any] | None = None) -> schemas.Job:
         """Submit a job that trains on from an adapter. `changes` are settings, such as `{"steps": 200}`."""
@@ -195,8 +218,10 @@ class Client(Session):
     def sweep(self, sweep_id: int, *, sort: str | None = None) -> schemas.Sweep:
         return self.call(schemas.Sweep, "GET", f"/sweeps/{sweep_id}", params={"sort": sort})
 
-    def cancel_sweep(self, sweep_id: int) -> schemas.Sweep:
-        return self.call(schemas.Sweep, "POST", f"/sweeps/{sweep_id}/cancel")
+    def cancel_sweep(self, sweep_id: int, *, keep_best: int = 0, sort: str | None = None) -> schemas.Sweep:
+        """Cancel its jobs that have not ended, but for the `keep_best` best by `sort` or by its goal."""
+        body = {"keep_best": keep_best, "sort": sort}
+        return self.call(schemas.Sweep, "POST", f"/sweeps/{sweep_id}/cancel", json=body)
 
     def retry_sweep(self, sweep_id: int) -> schemas.Sweep:
         """Queue its failed jobs again."""

@@ -107,8 +107,9 @@ class ApiError(UserError):
     def __init__(self, response: httpx2.Response) -> None:
         self.status = response.status_code
         response.read()
+        self.errors: list[dict[str, str]] = []
         try:
-            detail = str(response.json()["detail"])
+            detail, self.errors = str(response.json()["detail"]), response.json().get("errors", [])
         except (ValueError, KeyError, TypeError):
             detail = f"The server answered {self.status} {response.reason_phrase}. Check its address and log."
         super().__init__(detail)

@@ -104,7 +104,11 @@ SIZE_SCHEMA = WithJsonSchema(
     {"type": "string", "pattern": "^[0-9.]+ ?[KMGTkmgt][Ii]?[Bb]?$", "examples": ["8GiB"]}
 )
 DURATION_SCHEMA = WithJsonSchema(
-    {"type": "string", "pattern": "^(([0-9.]+ ?[dhms] ?)+|[0-9]+:[0-9]{2}:[0-9]{2})$", "examples": ["2h"]}
+    {
+        "type": "string",
+        "pattern": "^(([0-9.]+ ?[dhms] ?)+|([0-9]+-)?[0-9]+:[0-9]{2}:[0-9]{2})$",
+        "examples": ["2h"],
+    }
 )
 SizeMb = Annotated[int, BeforeValidator(units.parse_size), PlainSerializer(units.exact_size), SIZE_SCHEMA]
 Seconds = Annotated[

@@ -49,12 +49,27 @@ def with_changes(job: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
         *sections, last = key.split(".")
         section = job
         for name in sections:
+            if value is None and name not in section:
+                section = {}
+                break
             if not isinstance(section := section.setdefault(name, {}), dict):
                 raise InvalidInput((key[:60], f"{name:.60} has no settings of its own"))
         section[last] = value
         if value is None:
             del section[last]
     return job
+
+
+def as_changes(patch: dict[str, Any]) -> dict[str, Any]:
+    """Turn `{"resources": {"vram": X}}` into `{"resources.vram": X}`, so that the section's rest stays.
+
+    An empty text removes a setting, as None does.
+    """
+    changes: dict[str, Any] = {}
+    for key, value in patch.items():
+        is_section = key in ("resources", "adapter", "ddp", "env", "slurm") and isinstance(value, dict)
+        changes |= {f"{key}.{name}": one for name, one in value.items()} if is_section else {key: value}
+    return {key: None if one == "" and not key.startswith("env.") else one for key, one in changes.items()}
 
 
 def read_job_file(path: Path) -> JobSpec:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,15 +10,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PlainSerializer,
     ValidationError,
     ValidatorFunctionWrapHandler,
-    WithJsonSchema,
     field_validator,
     model_validator,
 )
 
-from gpufleet import output_patterns, sweeps, units
+from gpufleet import output_patterns, sweeps
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.ddp_spec import DdpSpec
 from gpufleet.environment_spec import EnvironmentSpec
@@ -26,20 +25,19 @@ from gpufleet.fields import (
     ANY_CASE,
     AS_LIST,
     MAX_ID,
-    SIZE_SCHEMA,
     Count,
     DatasetName,
     Line,
     Names,
     Seconds,
     SecretName,
-    SizeMb,
     Slug,
     Strict,
     Text,
     is_assigned,
     is_deeper,
 )
+from gpufleet.resources_spec import Resources
 from gpufleet.sweeps import Grid, Point
 
 UPLOAD_PREFIX = "upload:"
@@ -57,6 +55,7 @@ OF_A_HOLD = (
     "priority",
     "time_limit",
     "after",
+    "after_any",
     "wait_for_hardware",
     "notify",
     "notify_on",
@@ -101,18 +100,13 @@ def _file_name(name: object) -> object:
     return "".join(char if char.isprintable() else "?" for char in name)[-200:]
 
 
-def _is_auto(value: object) -> bool:
-    return str(value).strip().lower() == "auto"
+def _as_ids(value: object) -> object:
+    return str(value).replace(",", " ").split() if isinstance(value, int | str) else value
 
 
-Vram = Annotated[
-    int | Literal["auto"],
-    BeforeValidator(lambda value: "auto" if _is_auto(value) else units.parse_size(value)),
-    PlainSerializer(lambda value: value if value == "auto" else units.exact_size(value)),
-    WithJsonSchema({"anyOf": [SIZE_SCHEMA.json_schema, {"const": "auto"}]}),
+JobIds = Annotated[
+    list[Annotated[Count, Field(ge=1, le=MAX_ID)]], Field(max_length=1000), BeforeValidator(_as_ids)
 ]
-
-
 Happenings = Annotated[
     list[Annotated[Literal["started", "succeeded", "failed", "cancelled"], ANY_CASE]],
     AS_LIST,
@@ -139,33 +133,6 @@ class Goal(Strict):
                 raise ValueError("needs a metric and a direction, such as top1=max")
             return {"metric": metric, "direction": direction}
         return data
-
-
-class Resources(Strict):
-    nodes: Count = Field(1, ge=1, le=1024, description="More than 1: all start together or none does.")
-    gpus: Count = Field(0, ge=0, le=1024, description="Per node; whole cards unless vram is given.")
-    vram: Vram | None = Field(None, description="A share of each card, or auto to learn it.")
-    cpus: Annotated[float, Field(gt=0, le=65536, strict=False)] = 1
-    ram: SizeMb | None = None
-    gpu_types: Names = []
-    labels: dict[Line, Line] = Field({}, max_length=100)
-    node: Slug | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _vram_means_a_card(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("vram") is not None and data.get("gpus") is None:
-            return {**data, "gpus": 1}
-        return data
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        for key in ("vram", "gpu_types"):
-            if getattr(self, key) and not self.gpus:
-                raise InvalidField((key, "is set but the job asks for no card; set gpus to 1 or more"))
-        if self.node and self.nodes > 1:
-            raise InvalidField(("node", "pins the job to one node, but nodes is above 1; use labels"))
-        return self
 
 
 class JobSpec(Strict):
@@ -198,7 +165,9 @@ class JobSpec(Strict):
     silence_limit: Seconds | None = Field(None, description="Stop the job after this long without output.")
     grace: Seconds = Field(30, description="Between SIGTERM and SIGKILL.")
     ram_wait: Literal["requeue", "warn"] = "requeue"
-    after: list[Annotated[Count, Field(ge=1, le=MAX_ID)]] = Field([], max_length=1000)
+    after: JobIds = Field([], description="Jobs that must have succeeded.")
+    after_any: JobIds = Field([], description="Jobs that must have ended, in any way.")
+    start_at: datetime | None = Field(None, description="It starts no earlier. With a zone.")
     wait_for_hardware: bool = False
     notify: Names | None = Field(None, description="Destinations. By default, those of your account.")
     notify_on: Happenings | None = None
@@ -302,6 +271,13 @@ class JobSpec(Strict):
         if seconds is not None and seconds < 0.001:
             raise ValueError("must be above zero; leave it out for no limit")
         return seconds
+
+    @field_validator("start_at")
+    @classmethod
+    def _has_a_zone(cls, moment: datetime | None) -> datetime | None:
+        if moment and (moment.tzinfo is None or not 2000 <= moment.year < 3000):
+            raise ValueError("must be a time with its zone, such as 2030-01-31T18:00+01:00")
+        return moment
 
     @field_validator("command", mode="wrap")
     @classmethod
@@ -424,6 +400,10 @@ class JobSpec(Strict):
     def min_nodes(self) -> int | None:
         """Return the fewest nodes that the job carries on with, or None if it needs them all."""
         return self.ddp.min_nodes if self.ddp else None
+
+    @property
+    def parents(self) -> list[int]:
+        return sorted({*self.after, *self.after_any})
 
     def to_json(self) -> dict[str, Any]:
         """Return only what was set, in a form that `parse` reads back."""

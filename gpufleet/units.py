@@ -28,12 +28,14 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Parse forms such as 90s, 1h30m, 2d and 01:30:00 into seconds."""
+    """Parse forms such as 90s, 1h30m, 2d, 01:30:00 and 2-00:00:00 into seconds."""
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
         raise ValueError(f"{text} has no unit, so it is ambiguous; write {text}s, {text}m or {text}h")
     if clock := re.fullmatch(r"([0-9]{1,5}):([0-5][0-9]):([0-5][0-9])", text):
         seconds = float(int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3]))
+    elif days := re.fullmatch(r"([0-9]{1,5})-([0-9]{1,2})(?::([0-5][0-9]))?(?::([0-5][0-9]))?", text):
+        seconds = float(sum(int(n or 0) * s for n, s in zip(days.groups(), _SECONDS.values(), strict=True)))
     elif len(text) <= 60 and re.fullmatch(f"(?:{_DURATION_PART})+", text):
         seconds = sum(float(n) * _SECONDS[unit[0]] for n, unit in re.findall(_DURATION_PART, text))
     else:

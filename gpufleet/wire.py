@@ -209,6 +209,7 @@ class Wanted(Message):
     metrics_offset: int
     setup_offset: int = 0
     peer_losses: dict[str, dict[str, float]] = Field({}, description="In a sweep: by rung, each job's loss.")
+    time_limit_s: float | None = Field(None, description="As it is now, which may be edited; 0 for none.")
 
 
 class EstimateRequest(Message):

@@ -67,6 +67,8 @@ def _wrong_place(fleet: NodeArrays, request: Request) -> Misfit | None:
         return Misfit("nodes", f"A job pinned to {request.node} can have 1 node, not {request.nodes}.")
     if Matcher(fleet, Constraints(request)).wanted.any():
         return None
+    if Matcher(fleet, Constraints(replace(request, exclude=()))).wanted.any():
+        return Misfit("exclude", "Every node that could take it is excluded; exclude fewer.")
     nodes = [node for node in fleet.nodes if request.node in (None, node.name)]
     wanted = set(label_list(request.labels))
     if labelled := [node for node in nodes if wanted <= set(label_list(node.labels))]:
@@ -82,7 +84,7 @@ def _wrong_place(fleet: NodeArrays, request: Request) -> Misfit | None:
 def _wrong_cards(fleet: NodeArrays, request: Request) -> Misfit | None:
     if not request.gpus:
         return None
-    any_card = Request(gpus=1, cpus=0, labels=request.labels, node=request.node)
+    any_card = Request(gpus=1, cpus=0, labels=request.labels, node=request.node, exclude=request.exclude)
     if not _can_ever_fit(fleet, any_card):
         return _too_large("gpus", request, "a card", "0")
     typed, types = replace(any_card, gpu_types=request.gpu_types), " or ".join(request.gpu_types)

@@ -38,9 +38,8 @@ def forecast(
     held = sorted((job for job in snapshot.queued if job.held), key=lambda job: job.id)
     jobs = [run.job for run in cluster.capacity.runs.values()] + ready + held
     wanted = {job.id for job in jobs} if only is None else set(only)
-    cluster.queue = Queue(
-        cluster.fleet, ready[:_MOST_SIMULATED] + [job for job in held if job.after][:_MOST_SIMULATED]
-    )
+    to_be_ready = [job for job in held if job.after or job.not_before_s]
+    cluster.queue = Queue(cluster.fleet, ready[:_MOST_SIMULATED] + to_be_ready[:_MOST_SIMULATED])
     ids, budgets = [job.id for job in jobs], [work] + [work // max(plays, 1)] * plays
     results = [
         Rollout(cluster, now, dict(zip(ids, sample, strict=True))).run(wanted, ready, budget)

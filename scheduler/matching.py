@@ -102,8 +102,10 @@ class Matcher:
 
     @cached_property
     def wanted(self) -> Flags:
-        """Return the nodes that the request's own pin and labels allow."""
+        """Return the nodes that the request's own pin, labels and exclusions allow."""
         wanted = self.fleet.labelled(self.request.labels)
+        if self.request.exclude:
+            wanted = wanted & ~self.fleet.named(self.request.exclude)
         return wanted if self.request.node is None else wanted & self.fleet.named([self.request.node])
 
     @cached_property
@@ -204,5 +206,5 @@ def family_of(request: Request, user: str | None, avoid: frozenset[str], most_pa
     return (
         request.vram_mb is None, request.gpu_fraction is None, request.exclusive, request.gpus,
         request.gpu_types, frozenset(request.labels.items()) if request.labels else None, request.node,
-        None if request.files is NO_FILES else request.files, user, avoid, most_part,
+        None if request.files is NO_FILES else request.files, request.exclude, user, avoid, most_part,
     )  # fmt: skip

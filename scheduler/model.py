@@ -89,6 +89,8 @@ class Request:
     gpu_fraction: float | None = None
     """Instead of `vram_mb`: this share of each card's usable memory, as traces give it."""
     files: Files = NO_FILES
+    exclude: tuple[str, ...] = ()
+    """Nodes that it must never run on."""
 
     def __hash__(self) -> int:
         return hash(
@@ -132,6 +134,8 @@ class Job:
     """When it last became ready (requeued, or no longer held). Ageing counts from here, if given."""
     after: tuple[JobId, ...] = ()
     """Unfinished parents of a held job. Only `forecast` reads it, to start the job once they end."""
+    not_before_s: float | None = None
+    """The time that a held job waits for. Likewise, only `forecast` reads it."""
 
 
 @dataclass(frozen=True, slots=True)

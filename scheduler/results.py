@@ -28,6 +28,8 @@ class Explanation:
     """The nodes left out of `candidates`, counted by cause."""
     suggestion: str = ""
     """For a waiting job, the smallest change that would start it now."""
+    suggested: tuple[tuple[str, object], ...] = ()
+    """That change: a field of `Request`, and its new value."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -114,10 +114,11 @@ class Rollout:
         self._ends = sorted([end for end in self._ends if end[1] != victim] + [(self._now + _STOP_S, victim)])
 
     def _advance(self) -> bool:
-        """Move on to the next end of a job; return False if none is known."""
-        if not self._ends:
+        """Move on to the next end of a job, or time that one waits for; return False if none is known."""
+        due = [at_s for child in self._children if (at_s := child.not_before_s) and at_s > self._now]
+        if not (self._ends or due):
             return False
-        cluster, then = self._cluster, self._ends[0][0]
+        cluster, then = self._cluster, min(due + [end_s for end_s, _ in self._ends[:1]])
         self._now = then
         while self._ends and self._ends[0][0] <= then:
             job = cluster.capacity.remove(heapq.heappop(self._ends)[1]).job
@@ -126,10 +127,12 @@ class Rollout:
                 cluster.queue.add(self._preempted.pop(job.id))
             else:
                 self._done.add(job.id)
-        for child in self._children:
-            if self._done.issuperset(child.after):
+        waiting, self._children = self._children, []
+        for child in waiting:
+            if self._done.issuperset(child.after) and (child.not_before_s or then) <= then:
                 cluster.queue.add(replace(child, held="", queued_s=then))
-        self._children = [child for child in self._children if not self._done.issuperset(child.after)]
+            else:
+                self._children.append(child)
         return True
 
     def _extrapolate(self, jobs: list[Job]) -> None:

@@ -178,6 +178,7 @@ class Agent:
             if known := self._launches.get(wanted.id):
                 with _apart(known):
                     known.set_peer_losses(wanted.peer_losses)
+                    known.set_time_limit(wanted.time_limit_s)
                     if wanted.stop:
                         known.stop(wanted.stop)
 

@@ -1,5 +1,6 @@
 """Authenticating requests, and checking the caller's role."""
 
+import re
 from typing import Any
 
 from django.contrib.auth.middleware import LoginRequiredMiddleware
@@ -8,9 +9,14 @@ from django.http import HttpRequest
 from ninja.security import HttpBearer
 
 from fleet.accounts import tokens
-from fleet.accounts.models import User
+from fleet.accounts.models import Token, User
+from gpufleet.connection import API
 
 VIEWERS_LOOK = "A viewer can look, and change nothing. Ask an admin to make you a member."
+_READS = re.compile(r"GET .*|POST /jobs/(preview|from-sbatch)", re.DOTALL)
+_WITHIN_A_PROJECT = re.compile(
+    r"\w+ /(jobs|sweeps|uploads|adapters)(/.*)?|GET /(me|datasets|nodes(/[^/]*)?)", re.DOTALL
+)
 
 
 class PersonAuth(HttpBearer):
@@ -24,9 +30,20 @@ class PersonAuth(HttpBearer):
         return request.user if ours and request.user.is_authenticated else None
 
     def authenticate(self, request: HttpRequest, token: str) -> User | None:
-        if user := tokens.user_of(token):
-            request.user = user
-        return user
+        if (row := tokens.api_token(token)) is None:
+            return None
+        _check_limits(row, f"{request.method} {request.path.removeprefix(API)}")
+        request.user = row.user
+        request.user.only_project = row.project
+        return row.user
+
+
+def _check_limits(token: Token, route: str) -> None:
+    """Refuse a route that a limited token may not use. Which jobs it reaches is checked with each job."""
+    if token.read_only and not _READS.fullmatch(route):
+        raise PermissionDenied("This token can only read. Use one without that limit.")
+    if token.project and not _WITHIN_A_PROJECT.fullmatch(route):
+        raise PermissionDenied(f"This token reaches only the jobs of project {token.project}. Use another.")
 
 
 def person(request: HttpRequest) -> User:

@@ -19,6 +19,9 @@ class User(AbstractUser):
         default=50, validators=[MaxValueValidator(100)], help_text="The highest that they may give a job."
     )
 
+    only_project = ""
+    """For one request: the project that its token is limited to."""
+
     def save(self, *args: Any, **kwargs: Any) -> None:
         self.is_staff = self.is_superuser
         self.read_only &= not self.is_superuser
@@ -49,6 +52,8 @@ class Token(models.Model):
     created_at = models.DateTimeField(auto_now_add=True)
     expires_at = models.DateTimeField(null=True, blank=True)
     last_used_at = models.DateTimeField(null=True, editable=False)
+    read_only = models.BooleanField(default=False)
+    project = models.CharField(max_length=63, blank=True, help_text="The one project whose jobs it reaches.")
 
     def __str__(self) -> str:
         return f"{self.name} of {self.user}"

@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 from datetime import datetime, timedelta
+from typing import Any
 from urllib.parse import urlsplit
 
 from django.conf import settings
@@ -27,9 +28,9 @@ def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def issue_token(user: User, name: str, expires_at: datetime | None = None) -> str:
+def issue_token(user: User, name: str, expires_at: datetime | None = None, **limits: Any) -> str:
     secret = new_secret("gft")
-    Token.objects.create(user=user, name=name, digest=digest_of(secret), expires_at=expires_at)
+    Token.objects.create(user=user, name=name, digest=digest_of(secret), expires_at=expires_at, **limits)
     return secret
 
 
@@ -42,12 +43,12 @@ def issue_login_link(user: User) -> str:
     return reverse("login-link", args=[secret])
 
 
-def user_of(secret: str) -> User | None:
-    """Return the user of a valid API token, and note that it was used."""
+def api_token(secret: str) -> Token | None:
+    """Return the API token if it is valid, and note that it was used."""
     token, now = _valid(secret, Token.Kind.API), timezone.now()
     if token and (token.last_used_at is None or now > token.last_used_at + NOTE_USE_EVERY):
         Token.objects.filter(pk=token.pk).update(last_used_at=now)
-    return token.user if token else None
+    return token
 
 
 def spend_login_link(secret: str) -> User | None:

@@ -64,6 +64,7 @@ def _using(adapter: Adapter, action: str, options: list[str], resources: dict[st
     """Return a job that gets the adapter as its parent's output, and is placed as that parent was."""
     trained = adapter.job
     place = {"node": trained.request["node"], "labels": trained.request["labels"]}
+    place["exclude"] = trained.request.get("exclude")
     environment = trained.spec.get("environment")
     if environment and trained.parsed.environment and trained.parsed.environment.recipe:
         environment = {"inherit": True, **environment}

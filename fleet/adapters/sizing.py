@@ -29,7 +29,7 @@ def could_have_a_card(spec: JobSpec) -> bool:
     """Tell whether any node that the job may run on has a card, whatever its size."""
     nodes = to_scheduler.nodes_of(load_fleet())
     asked = as_asked(Job(spec=spec.to_json()), nodes).request
-    any_card = scheduler.Request(gpus=1, cpus=0, labels=asked.labels, node=asked.node)
+    any_card = scheduler.Request(gpus=1, cpus=0, labels=asked.labels, node=asked.node, exclude=asked.exclude)
     return scheduler.check_fit(any_card, nodes) is None
 
 

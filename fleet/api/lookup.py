@@ -28,18 +28,22 @@ def open_job(request: HttpRequest, job_id: int) -> Job:
 
 
 def readable(request: HttpRequest, row: Row) -> Row:
-    return _checked(row, row.is_open_to(person(request)), f"Ask to join project {row.project}.")
+    return _checked(request, row, row.is_open_to(person(request)), f"Ask to join project {row.project}.")
 
 
 def manageable(request: HttpRequest, row: Row) -> Row:
-    return _checked(row, row.is_managed_by(member(request)), "Ask them, or an admin of its project.")
+    return _checked(request, row, row.is_managed_by(member(request)), "Ask them, or an admin of its project.")
 
 
 def owned(request: HttpRequest, row: Row) -> Row:
-    return _checked(row, row.is_owned_by(member(request)), "Only they, or an admin, can run it again.")
+    return _checked(
+        request, row, row.is_owned_by(member(request)), "Only they, or an admin, can run it again."
+    )
 
 
-def _checked(row: Row, allowed: bool, remedy: str) -> Row:
+def _checked(request: HttpRequest, row: Row, allowed: bool, remedy: str) -> Row:
+    if not allowed and (only := person(request).only_project) not in ("", row.project.name):
+        raise PermissionDenied(f"This token reaches only the jobs of project {only}. Use another.")
     if not allowed:
         raise PermissionDenied(f"{type(row).__name__} {row.pk} belongs to {row.owner}. {remedy}")
     return row

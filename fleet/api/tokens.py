@@ -15,10 +15,11 @@ from fleet.accounts.auth import person
 from fleet.accounts.models import Token, User
 from fleet.core.errors import find
 from fleet.core.pagination import Paging, responses
+from fleet.jobs.models import Project
 from fleet.serializers import from_row
 from gpufleet import schemas
 from gpufleet.errors import InvalidInput
-from gpufleet.fields import Line, Seconds, Strict
+from gpufleet.fields import Line, Seconds, Slug, Strict
 
 router = Router(tags=["account"])
 MAX_TOKEN_LIFE_S = 366 * 86400
@@ -27,6 +28,8 @@ MAX_TOKEN_LIFE_S = 366 * 86400
 class TokenRequest(Strict):
     name: Line = Field(min_length=1, description="What it is for.")
     expires_in: Seconds = Field(90 * 86400, description="A year at most, except for an admin.")
+    read_only: bool = Field(False, description="It can look and preview, and change nothing.")
+    project: Slug | None = Field(None, description="It reaches this project's jobs, and nothing else.")
 
 
 class OwnChanges(Strict):
@@ -60,7 +63,9 @@ def change_me(request: HttpRequest, body: OwnChanges) -> schemas.Person:
 @router.get("/tokens", response=responses(schemas.Page[schemas.Token]))
 def list_tokens(request: HttpRequest, query: Query[Paging]) -> dict[str, Any]:
     """Your own."""
-    return query.page(tokens_of(person(request)), lambda row: from_row(schemas.Token, row))
+    return query.page(
+        tokens_of(person(request)), lambda row: from_row(schemas.Token, row, project=row.project or None)
+    )
 
 
 @router.post("/tokens", response=responses(schemas.NewToken, 201))
@@ -68,10 +73,13 @@ def create_token(request: HttpRequest, body: TokenRequest) -> Status[schemas.New
     user, now = person(request), timezone.now()
     if body.expires_in < 1 or (body.expires_in > MAX_TOKEN_LIFE_S and not user.is_superuser):
         raise InvalidInput(("expires_in", "must be from 1s to 366d"))
-    secret = tokens.issue_token(user, body.name[:100], now + timedelta(seconds=body.expires_in))
+    if body.project and not Project.objects.filter(name=body.project).exists():
+        raise InvalidInput(("project", f"there is no project {body.project}; `gpufleet projects` lists them"))
+    limits = {"read_only": body.read_only, "project": body.project or ""}
+    secret = tokens.issue_token(user, body.name[:100], now + timedelta(seconds=body.expires_in), **limits)
     row = user.tokens.get(digest=tokens.digest_of(secret))
     audit.record(user, f"Made the token {row.name}")
-    return Status(201, from_row(schemas.NewToken, row, token=secret))
+    return Status(201, from_row(schemas.NewToken, row, token=secret, project=body.project))
 
 
 @router.delete("/tokens/{token_id}", response=responses(None, 204))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ import scheduler
 from fleet.cluster import reservations
 from fleet.cluster.node_state import FULL_DISK_MB, CardView, NodeView, once_per_view
 from fleet.jobs.models import Job, Launch
-from gpufleet import schemas, trainer_versions
+from gpufleet import schemas, trainer_versions, units
 from gpufleet.states import LaunchState, NodeState
 
 TRAINER = "the trainer"
@@ -44,11 +45,13 @@ def _labels_of(view: NodeView) -> dict[str, str]:
 
 def write_request(request: scheduler.Request) -> dict[str, Any]:
     files = {"files": asdict(request.files)} if request.files != scheduler.Files() else {}
-    return {name: getattr(request, name) for name in _STORED} | files
+    excluded = {"exclude": list(request.exclude)} if request.exclude else {}
+    return {name: getattr(request, name) for name in _STORED} | files | excluded
 
 
 def read_request(stored: dict[str, Any]) -> scheduler.Request:
     fields: dict[str, Any] = {**stored, "gpu_types": tuple(stored["gpu_types"])}
+    fields["exclude"] = tuple(stored.get("exclude", ()))
     if "files" in stored:
         fields["files"] = scheduler.Files(**stored["files"])
     return scheduler.Request(**fields)
@@ -158,15 +161,35 @@ def placement_of(
     explanation: scheduler.Explanation, simulated: frozenset[tuple[str, int | None]]
 ) -> schemas.Placement:
     placement = schemas.Placement.model_validate(explanation, from_attributes=True)
+    placement.suggested_changes = dict(_as_setting(*change) for change in explanation.suggested)
     for candidate in placement.candidates:
         candidate.simulated = (candidate.node, candidate.gpu) in simulated
         candidate.factors = {name: value for name, value in candidate.factors.items() if math.isfinite(value)}
     return placement
 
 
-def waits_for(parents: list[int]) -> str:
-    named = ", ".join(map(str, parents[:10])) + f" and {len(parents) - 10} more" * (len(parents) > 10)
-    return f"It waits for job {named} to succeed." if parents else ""
+def _as_setting(field: str, value: Any) -> tuple[str, object]:
+    """Write a change to a request as one to its job. A constraint is only ever dropped."""
+    if field.endswith("_mb"):
+        return f"resources.{field.removesuffix('_mb')}", units.exact_size(value)
+    return f"resources.{field}", value if isinstance(value, int) else None
+
+
+def waiting(
+    job: scheduler.Job, to_succeed: set[int], to_end: set[int], start_at: datetime | None, now_s: float
+) -> scheduler.Job:
+    """Hold a job for as long as it waits for others, or for its time."""
+    waits = []
+    for parents, how in ((sorted(to_succeed), "succeed"), (sorted(to_end), "end")):
+        named = ", ".join(map(str, parents[:10])) + f" and {len(parents) - 10} more" * (len(parents) > 10)
+        waits += [f"for job {named} to {how}"] * bool(parents)
+    if start_at and start_at.timestamp() > now_s:
+        waits.append(f"until {start_at.isoformat(' ', 'seconds')}")
+        job = replace(job, not_before_s=start_at.timestamp())
+    elif start_at:
+        job = replace(job, queued_s=max(job.queued_s or 0, start_at.timestamp()))
+    held = f"It waits {', and '.join(waits)}." if waits else ""
+    return replace(job, held=held, after=tuple(sorted(to_succeed | to_end)))
 
 
 def real_card_types(nodes: tuple[scheduler.Node, ...]) -> frozenset[tuple[str, str]]:

@@ -141,7 +141,10 @@ class SubmitForm(forms.Form):
     nodes = _text("Nodes", "1")
     priority = _text("Priority", "50", "0 to 100.")
     retries = _text("Retries", "0")
-    after = _text("After jobs", "12, 13")
+    exclude = _text("Not on nodes", "none")
+    after = _text("After jobs succeed", "12, 13")
+    after_any = _text("After jobs end", "12, 13", "In any way.")
+    start_at = _text("Not before", "2030-01-31T18:00+01:00")
     env = _lines("Variables", "SEED=1", "NAME=value, one a line.")
     sweep = _lines(
         "Sweep", "lr = 1e-4, 3e-4", "NAME = values, one a line: an adapter setting, or {NAME} in the command."
@@ -196,7 +199,8 @@ class SubmitForm(forms.Form):
     @property
     def has_more_options(self) -> bool:
         names = ("node", "labels", "nodes", "priority", "retries", "after", "notify", "env")
-        return any(_is_in_use(self[name]) for name in (*names, "preemptible", "wait_for_hardware"))
+        more = ("exclude", "after_any", "start_at", "preemptible", "wait_for_hardware")
+        return any(_is_in_use(self[name]) for name in (*names, *more))
 
 
 def _is_in_use(field: forms.BoundField) -> bool:

@@ -9,7 +9,8 @@ from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
 from gpufleet.errors import InvalidInput, UserError
 from gpufleet.inventory.schema import parse_labels
 from gpufleet.jobfile import read_job, with_changes
-from gpufleet.spec import OF_A_HOLD, JobSpec, Resources
+from gpufleet.resources_spec import Resources
+from gpufleet.spec import OF_A_HOLD, JobSpec
 
 
 class Tab:
@@ -124,8 +125,6 @@ def _parse_fields(given: dict[str, Any]) -> dict[str, Any]:
     if "sweep" in job:
         grid = sweeps.typed_grid([line.removesuffix(",") for line in _lines(job["sweep"])], "sweep")
         job["sweep"] = {name: [one.strip() for one in values] for name, values in grid.items()}
-    if "after" in job:
-        job["after"] = job["after"].replace(",", " ").split()
     if "command" in job:
         job["command"] = job["command"].replace("\r\n", "\n")
     job["resources"] = {name: job.pop(name) for name in Resources.model_fields if name in job} or None

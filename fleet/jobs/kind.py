@@ -14,6 +14,7 @@ from django.utils.module_loading import import_string
 import scheduler
 from fleet.jobs.sharing import Sharing
 from gpufleet import schemas
+from gpufleet.jobfile import with_changes
 from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from fleet.jobs.models import Artifact, Attempt, Job, Launch, Sweep
 
 KINDS: tuple[str, ...] = get_args(JobSpec.model_fields["kind"].annotation)
+# Workers have no use for these, and older ones refuse them.
+_OF_THE_SERVER = ("file_names", "after_any", "start_at")
 
 
 @dataclass
@@ -96,7 +99,8 @@ class JobKind:
     def spec_for(self, job: "Job", node: "Node") -> dict[str, Any]:
         """Return the spec as that node's worker must get it."""
         unknown = () if node.facts.get("keeps_workdir") else ("outputs", "resume_workdir")
-        return {key: value for key, value in job.spec.items() if key not in ("file_names", *unknown)}
+        spec = {key: value for key, value in job.spec.items() if key not in (*_OF_THE_SERVER, *unknown)}
+        return with_changes(spec, {"resources.exclude": None})
 
     def inputs(self, job: "Job") -> Mapping[str, Sequence["Artifact"]]:
         """Return further files for the job, by their folder under `inputs`."""

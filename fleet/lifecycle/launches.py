@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+from django.db.models import Q
 from django.utils import timezone
 
 from fleet.cluster import gpu_accounting, reservations
@@ -43,10 +44,9 @@ def _notices_at_start(launch: Launch) -> Iterator[str]:
         )
     if launch.rank == 0 and launch.attempt.number > 1:
         yield from resuming.notices(launch)
-    if launch.rank == 0 and job.parsed.after:
-        parents = Launch.objects.filter(
-            attempts__job__in=job.parsed.after, attempts__state=JobState.SUCCEEDED
-        )
+    if launch.rank == 0 and job.parsed.parents:
+        succeeded = Q(attempts__job__in=job.parsed.after, attempts__state=JobState.SUCCEEDED)
+        parents = Launch.objects.filter(succeeded | Q(attempts__job__in=job.parsed.after_any))
         for lacking, why in (
             (parents.filter(kept__files__gt=0), "left some files on its node"),
             (parents.filter(files_deleted=True), "has had its files deleted"),

@@ -20,6 +20,8 @@ def check_project(user: User, name: str) -> Project | None:
     """Return the project, if it exists yet, or raise `NotAllowed`."""
     if user.read_only:
         raise NotAllowed(("", VIEWERS_LOOK))
+    if user.only_project not in ("", name):
+        raise NotAllowed(("project", f"this token is limited to {user.only_project}; name that, or none"))
     project = sql.first(Project, name=name)
     if project and not project.takes_jobs_of(user):
         advice = "ask an admin of it to make you one"

@@ -6,6 +6,7 @@ from django.utils import timezone
 
 from fleet.accounts import audit
 from fleet.accounts.models import User
+from fleet.core import sql
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
@@ -17,6 +18,8 @@ from fleet.lifecycle.jobs import AFRESH, ENDED_BADLY, QUEUED, RUNNING, record
 from fleet.lifecycle.launches import stop, unassign
 from gpufleet.states import JobState, LaunchState, Reason
 from gpufleet.units import MAX_DURATION_S, exact_duration, show_duration
+
+CANCELLED_AT_ONCE = 100
 
 
 def _note(job: Job, by: User, did: str) -> None:
@@ -38,6 +41,16 @@ def cancel(job: Job, by: User) -> None:
         else:
             return
         audit.record(by, f"Cancelled job {job.pk}")
+
+
+def cancel_all(found: Sequence[Job], by: User) -> None:
+    """Cancel many jobs, a few under each lock. The queued go first, or they would take the freed room."""
+    queued = set(sql.column(Job, "pk", pk=[job.pk for job in found], state=QUEUED))
+    in_order = sorted(found, key=lambda job: job.pk not in queued)
+    for at in range(0, len(in_order), CANCELLED_AT_ONCE):
+        with exclusive():
+            for job in in_order[at : at + CANCELLED_AT_ONCE]:
+                cancel(job, by)
 
 
 def set_paused(job: Job, by: User, paused: bool) -> None:

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import replace
-from typing import Any
 
 from django.db.models import Q
 
@@ -11,6 +10,7 @@ from fleet.cluster import to_scheduler
 from fleet.cluster.node_cache import load_fleet
 from fleet.core import sql
 from fleet.jobs.models import Job
+from fleet.jobs.models.jobs import ACTIVE
 from fleet.planning import forecasts, resource_requests, snapshots
 from gpufleet import schemas
 from gpufleet.fields import MAX_ID
@@ -22,13 +22,14 @@ LONG_QUEUE = 2000
 
 def of(job: Job) -> schemas.Preview:
     """Preview a job that is sized but not saved."""
-    now_s, work, after = time.time(), to_scheduler.work_of(job), list(job.parsed.after)
+    now_s, work, spec = time.time(), to_scheduler.work_of(job), job.parsed
     snapshot, _ = snapshots.shared().take(load_fleet(), now_s)
     simulated = to_scheduler.runs_simulated(work.request, to_scheduler.real_card_types(snapshot.nodes))
-    parents = sorted(set(after) - set(sql.column(Job, "pk", pk=after, state=JobState.SUCCEEDED)))
+    to_succeed = set(spec.after) - set(sql.column(Job, "pk", pk=spec.after, state=JobState.SUCCEEDED))
+    to_end = set(sql.column(Job, "pk", pk=spec.after_any, state=ACTIVE))
     estimate = snapshots.shared().history.remaining(work, now_s, simulated, runs_code=job.handler.runs_code)
-    waiting: dict[str, Any] = {"held": to_scheduler.waits_for(parents), "after": tuple(parents)}
-    new_job = replace(to_scheduler.job_of(job, work), id=MAX_ID, estimate=estimate, **waiting)
+    new_job = replace(to_scheduler.job_of(job, work), id=MAX_ID, estimate=estimate)
+    new_job = to_scheduler.waiting(new_job, to_succeed, to_end, spec.start_at, now_s)
     if len(snapshot.queued) < LONG_QUEUE:
         answer = scheduler.preview(snapshot, new_job, now_s)
         explanation, eta = answer.explanation, schemas.Eta.model_validate(answer.eta, from_attributes=True)

@@ -17,20 +17,20 @@ class EventCursor:
     """A position in the events. They are written under the lock, so ids rise in the order of commits."""
 
     def __init__(self) -> None:
-        self._seen: int | None = None
+        self.position: int | None = None
 
     @contextmanager
     def new_events(self) -> Iterator[list[tuple[int, str]] | None]:
         """Yield each new event's job and kind, or None to read everything. A failure repeats them."""
         events = None
-        if self._seen is not None:
+        if self.position is not None:
             with connection.cursor() as cursor:
-                cursor.execute(_SINCE, [self._seen])
+                cursor.execute(_SINCE, [self.position])
                 events = cursor.fetchall()
         if events is None or len(events) == MOST_EVENTS:
             seen = Event.objects.aggregate(last=Max("pk"))["last"] or 0
             yield None
         else:
-            seen = events[-1][0] if events else self._seen
+            seen = events[-1][0] if events else self.position
             yield [(job_id, kind) for _, job_id, kind in events]
-        self._seen = seen
+        self.position = seen

@@ -15,6 +15,7 @@ from fleet.core.locking import exclusive
 from fleet.jobs.kind import JobKind
 from fleet.jobs.models import Job, Launch
 from fleet.jobs.models.launches import HOLDING
+from fleet.lifecycle import edits
 from fleet.planning import elastic, snapshots
 from fleet.planning.pending_reasons import PendingReasons
 from fleet.planning.shared_base.attaching import Attacher
@@ -45,10 +46,11 @@ class Planner:
         short = elastic.short_of_nodes(fleet)
         if not (kinds or short):
             return
+        seen = snapshots.shared().last_event
         snapshot, groups = snapshots.shared().take(fleet, now_s, caught_up=True)
         plan = self._scheduler.plan(snapshot, now_s, self._waits.to_explain(snapshot, now_s))
         self.rest = 1 if plan.more else 7 if intervals.is_large() else 3
-        out_of_date = _commit(plan, snapshot, groups, now_s)
+        out_of_date = _commit(plan, snapshot, groups, now_s, seen)
         self._waits.store(snapshot, groups, plan)
         if plan.starts:
             notify.reforecast.set()
@@ -65,18 +67,23 @@ def _kinds_on(view: NodeView) -> set[JobKind]:
     return {launch.job.handler for launch in view.launches}
 
 
-def _commit(plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups, now_s: float) -> bool:
-    """Carry the plan out. Return whether part of it no longer held, and was left out."""
+def _commit(
+    plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups, now_s: float, seen: int
+) -> bool:
+    """Carry out a plan that knew the events up to `seen`. Return whether part of it no longer held."""
     simulated = to_scheduler.simulated_cards(snapshot.nodes) if plan.starts else frozenset()
     placed = {one.job_id: to_scheduler.placement_of(one.explanation, simulated) for one in plan.starts}
     placements = {job_id: placement.model_dump() for job_id, placement in placed.items()}
     alone = [start for start in plan.starts if start.job_id not in groups]
     held = True
     for at in range(0, len(alone), STARTS_AT_ONCE):
-        held &= _start(alone[at : at + STARTS_AT_ONCE], placements, now_s)
+        with exclusive():
+            if edits.any_since(seen):
+                return True
+            held &= _start(alone[at : at + STARTS_AT_ONCE], placements, now_s)
     # Groups go last, as they may take room that the plan left free.
     if groups:
-        held &= _attach(plan, snapshot, groups, placements, now_s)
+        held &= _attach(plan, snapshot, groups, placements, now_s, seen)
     if plan.preemptions:
         with exclusive():
             for preemption in plan.preemptions:
@@ -97,18 +104,21 @@ def _parts(start: scheduler.Start, views: dict[str, NodeView]) -> _Parts:
 
 
 def _start(starts: list[scheduler.Start], placements: _Placements, now_s: float) -> bool:
-    held = True
-    with exclusive():
-        views = _views(starts)
-        for start in starts:
-            pk, parts = int(start.job_id), _parts(start, views)
-            placed = lifecycle.Placed(pk, placements[pk], _quote(parts, now_s, pk))
-            held &= bool(parts) and lifecycle.start(placed, parts)
+    held, views = True, _views(starts)
+    for start in starts:
+        pk, parts = int(start.job_id), _parts(start, views)
+        placed = lifecycle.Placed(pk, placements[pk], _quote(parts, now_s, pk))
+        held &= bool(parts) and lifecycle.start(placed, parts)
     return held
 
 
 def _attach(
-    plan: scheduler.Plan, snapshot: scheduler.Snapshot, groups: _Groups, placements: _Placements, now_s: float
+    plan: scheduler.Plan,
+    snapshot: scheduler.Snapshot,
+    groups: _Groups,
+    placements: _Placements,
+    now_s: float,
+    seen: int,
 ) -> bool:
     """Start the groups that the plan starts, and let the others join a base that is loaded."""
     starts = [start for start in plan.starts if start.job_id in groups]
@@ -119,6 +129,8 @@ def _attach(
         return True
     held, waiting_keys = True, {groups[pk].first.key if pk in groups else "" for pk in left}
     with exclusive():
+        if edits.any_since(seen):
+            return False
         views = _views(starts, *loaded_on)
 
         def attacher(group: Group, parts: _Parts) -> Attacher:

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, replace
+from datetime import datetime
 from weakref import WeakValueDictionary
 
 import scheduler
@@ -19,7 +20,11 @@ from gpufleet.states import JobState
 
 JOB_MIX = 300
 _READ_AT_ONCE = 500
-_NOT_QUEUED = ("placed", "started", "stopping", JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
+_SUCCEEDED: tuple[JobState, ...] = (JobState.SUCCEEDED,)
+_ENDED = (*_SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
+_NOT_QUEUED = ("placed", "started", "stopping", *_ENDED)
+_Condition = tuple[tuple[int, ...], tuple[JobState, ...]]
+"""Jobs, and the states that each must reach one of."""
 _Nodes = tuple[scheduler.Node, ...]
 
 
@@ -34,6 +39,8 @@ class Known:
     sweep_id: int | None
     waits_for: set[int]
     """Its parents that have yet to succeed. Jobs with the same parents share this set."""
+    waits_for_end_of: set[int]
+    start_at: datetime | None
     estimated_after: int = -1
 
 
@@ -44,8 +51,8 @@ class Queued:
         """By job, why its stored settings can't be used. The planner fails these."""
         self.recent: dict[int, scheduler.Request] = {}
         """The requests of the latest submissions."""
-        self._history, self._cursor = history, EventCursor()
-        self._unmet: WeakValueDictionary[tuple[int, ...], set[int]] = WeakValueDictionary()
+        self._history, self.cursor = history, EventCursor()
+        self._unmet: WeakValueDictionary[_Condition, set[int]] = WeakValueDictionary()
 
     def jobs(self, nodes: _Nodes, now_s: float, re_estimate: int) -> list[scheduler.Job]:
         self._estimate(nodes, now_s, re_estimate)
@@ -55,7 +62,7 @@ class Queued:
         return list(sweep_limits.applied(jobs, sweep_of, nodes).values())
 
     def catch_up(self) -> None:
-        with self._cursor.new_events() as events:
+        with self.cursor.new_events() as events:
             if events is None:
                 self._unmet.clear()
                 changed = list({*self.known, *self.invalid, *sql.column(Job, "pk", state=JobState.QUEUED)})
@@ -68,9 +75,10 @@ class Queued:
                 changed = [pk for pk, kind in last_kinds.items() if kind not in _NOT_QUEUED]
                 for pk in last_kinds.keys() - changed:
                     self._forget(pk)
-                if succeeded := {pk for pk, kind in events if kind == JobState.SUCCEEDED}:
-                    for unmet in list(self._unmet.values()):
-                        unmet -= succeeded
+                if ended := [(pk, kind) for pk, kind in events if kind in _ENDED]:
+                    reached = {one: {pk for pk, kind in ended if kind in one} for one in (_SUCCEEDED, _ENDED)}
+                    for (_, states), unmet in list(self._unmet.items()):
+                        unmet -= reached[states]
             for at in range(0, len(changed), _READ_AT_ONCE):
                 self._read(changed[at : at + _READ_AT_ONCE])
             if changed:
@@ -86,20 +94,23 @@ class Queued:
         for pk in ids:
             self._forget(pk)
         for job in jobs:
-            after = tuple(job.parsed.after)
-            if (unmet := self._unmet.get(after)) is None:
-                succeeded = sql.column(Job, "pk", pk=after, state=JobState.SUCCEEDED)
-                unmet = self._unmet[after] = set(after) - set(succeeded)
+            spec = job.parsed
+            waits = self._yet_to(spec.after, _SUCCEEDED), self._yet_to(spec.after_any, _ENDED), spec.start_at
             try:
                 work, handler = to_scheduler.work_of(job), job.handler
                 queued, sharing = to_scheduler.job_of(job, work), handler.sharing(job)
-                known = Known(work, queued, handler, job.avoid, sharing, job.paused, job.sweep_id, unmet)
+                known = Known(work, queued, handler, job.avoid, sharing, job.paused, job.sweep_id, *waits)
             except (KeyError, TypeError, ValueError) as error:
                 job.spec_problem = f"Its stored request can't be read ({error!r:.200}). Submit it again."
             if job.spec_problem:
                 self.invalid[job.pk] = job.spec_problem
             else:
                 self.known[job.pk] = known
+
+    def _yet_to(self, ids: list[int], states: tuple[JobState, ...]) -> set[int]:
+        if (unmet := self._unmet.get(condition := (tuple(ids), states))) is None:
+            unmet = self._unmet[condition] = set(ids) - set(sql.column(Job, "pk", pk=ids, state=states))
+        return unmet
 
     def _estimate(self, nodes: _Nodes, now_s: float, re_estimate: int) -> None:
         """Estimate the run times of new jobs, and again those of up to `re_estimate` distinct older ones."""
@@ -126,7 +137,8 @@ def _as_of(known: Known, admins: set[str], now_s: float) -> scheduler.Job:
     if known.paused:
         return replace(job, held="It is paused, and waits to be resumed.")
     admin = job.user in admins or not known.handler.runs_code
-    if not (known.waits_for or known.avoid or job.admin != admin):
+    waits = known.waits_for, known.waits_for_end_of, known.start_at
+    if not (any(waits) or known.avoid or job.admin != admin):
         return job
-    parents, avoid = sorted(known.waits_for), retry_policy.avoided(known.avoid, now_s)
-    return replace(job, admin=admin, avoid=avoid, held=to_scheduler.waits_for(parents), after=tuple(parents))
+    job = replace(job, admin=admin, avoid=retry_policy.avoided(known.avoid, now_s))
+    return to_scheduler.waiting(job, *waits, now_s)

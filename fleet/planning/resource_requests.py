@@ -14,7 +14,7 @@ from fleet.inventory.models import Node
 from fleet.jobs.kind import Sized
 from fleet.jobs.models import Job, Upload
 from fleet.planning import snapshots
-from gpufleet.spec import Resources
+from gpufleet.resources_spec import Resources
 from gpufleet.units import MIB, show_size
 
 SAMPLED = 24
@@ -52,7 +52,7 @@ def as_asked(job: Job, nodes: _Nodes) -> Sized:
     """Build the request that a job's spec asks for, with `vram: auto` taken from earlier runs."""
     spec = job.parsed
     asked = spec.resources or Resources()
-    named = (node.name for node in nodes if node.name.lower() == (asked.node or "").lower())
+    names = {node.name.lower(): node.name for node in nodes} if asked.node or asked.exclude else {}
     request = scheduler.Request(
         nodes=asked.nodes,
         gpus=asked.gpus,
@@ -61,7 +61,8 @@ def as_asked(job: Job, nodes: _Nodes) -> Sized:
         ram_mb=asked.ram or 0,
         gpu_types=tuple(asked.gpu_types),
         labels={**asked.labels, **to_scheduler.needs_of(job)},
-        node=next(named, asked.node),
+        node=asked.node and names.get(asked.node.lower(), asked.node),
+        exclude=tuple(sorted({names.get(name.lower(), name) for name in asked.exclude})),
         files=scheduler.Files(disk_mb=_uploads_mb(job)),
     )
     if asked.vram != "auto" or job.handler.sizes_itself:

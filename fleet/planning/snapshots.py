@@ -33,6 +33,11 @@ class Snapshots:
             self._queued.catch_up()
             return {known.handler for known in self._queued.known.values()}, dict(self._queued.invalid)
 
+    @property
+    def last_event(self) -> int:
+        """Return the id of the latest event that the queue has caught up with."""
+        return self._queued.cursor.position or 0
+
     def take(
         self, fleet: list[NodeView], now_s: float, re_estimate: int = 0, caught_up: bool = False
     ) -> tuple[scheduler.Snapshot, dict[scheduler.JobId, Group]]:

@@ -14,7 +14,8 @@ def admin_client(url: str, tls_cert: str | None) -> tuple[User, Connection]:
     """Return an admin and their connection, saved in client.json. Its token is kept while it is valid."""
     path = settings.HOME / "client.json"
     saved = Connection.load(path)
-    admin = tokens.user_of(saved.token) if saved else None
+    known = tokens.api_token(saved.token) if saved else None
+    admin = known.user if known else None
     if saved and admin and admin.is_superuser:
         token = saved.token
     else:

@@ -51,8 +51,8 @@ def may_fetch(launch: Launch, hashes: Collection[str]) -> bool:
 
 
 def _of_parents(job: Job) -> QuerySet[Artifact]:
-    if not job.parsed.after:
+    if not job.parsed.parents:
         return Artifact.objects.none()
-    parents = Job.objects.filter(pk__in=job.parsed.after).only("owner", "project")
+    parents = Job.objects.filter(pk__in=job.parsed.parents).only("owner", "project")
     readable = [one.pk for one in parents if one.is_open_to(job.owner)]
-    return artifacts.outputs_of(Job.objects.filter(pk__in=readable))
+    return artifacts.last_outputs_of(readable)

@@ -78,6 +78,7 @@ def _wanted(launch: Launch, told: Ingested | None, peer_losses: dict[str, dict[s
         metrics_offset=sizes["metrics"],
         setup_offset=sizes["setup"],
         peer_losses=peer_losses,
+        time_limit_s=None if launch.base_key else launch.job.parsed.time_limit or 0,
     )
 
 

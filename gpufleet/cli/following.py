@@ -35,6 +35,22 @@ def poll(step: Callable[[], T | None]) -> T:
         time.sleep(POLL_S)
 
 
+def wait_for_all(client: Client, job_ids: list[int], timeout_s: float) -> list[schemas.Job]:
+    """Return the jobs once all have ended, or as they are when the time is up."""
+    deadline_s, jobs = time.monotonic() + timeout_s, [client.job(job_id) for job_id in job_ids]
+
+    def step() -> bool:
+        is_late = time.monotonic() >= deadline_s
+        for at, job in enumerate(jobs):
+            jobs[at] = job if job.state.ended else client.job(job.id)
+            if not (jobs[at].state.ended or is_late):
+                return False
+        return True
+
+    poll(step)
+    return jobs
+
+
 def follow_sweep(client: Client, sweep: schemas.Sweep) -> schemas.Sweep:
     def step() -> schemas.Sweep | None:
         now = client.sweep(sweep.id)

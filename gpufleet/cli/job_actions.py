@@ -1,5 +1,6 @@
 """Commands for cancelling, retrying, pausing and otherwise changing submitted jobs."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpufleet.cli.local_programs import pairs
-from gpufleet.cli.options import Attempt, JobId, JobIds, Json, Wait, connect
+from gpufleet.cli.options import Attempt, JobId, JobIds, Json, Wait, connect, jobs_starting
 from gpufleet.errors import UserError
 from gpufleet.states import JobState
 
@@ -33,7 +34,7 @@ def each(
             done.append(act(job_id))
         except ApiError as error:
             refusals.append(str(error))
-    if as_json:
+    if as_json and done:
         output.print_json(done[0] if len(job_ids) == len(done) == 1 else done)
     for job in [] if as_json else done:
         print(f"Job {job.id} {words(job)}.")
@@ -42,10 +43,81 @@ def each(
 
 
 @app.command()
-def cancel(job_ids: JobIds, as_json: Json = False) -> None:
-    """Cancel jobs. A running one gets SIGTERM, then SIGKILL after its grace."""
-    words = {JobState.RUNNING: "is stopping", JobState.CANCELLED: "is cancelled"}
-    each(job_ids, connect().cancel, lambda job: words.get(job.state, f"had already {job.state}"), as_json)
+def cancel(
+    job_ids: Annotated[
+        list[int] | None, typer.Argument(metavar="[JOB]...", autocompletion=jobs_starting)
+    ] = None,
+    state: Annotated[list[JobState] | None, typer.Option(help="In place of ids. Repeatable.")] = None,
+    search: Annotated[str | None, typer.Option("--search", "-s", "--name", help="Part of a name.")] = None,
+    project: str | None = None,
+    sweep: int | None = None,
+    owner: Annotated[str | None, typer.Option(help="Without it, only your own jobs match.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what matches; cancel nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Cancel jobs, by id or by a filter. A running one gets SIGTERM, then SIGKILL after its grace."""
+    from gpufleet.cli import output
+
+    is_filtered = any((state, search, project, sweep, owner))
+    if is_filtered == bool(job_ids) or (dry_run and job_ids):
+        raise UserError(
+            "Name jobs, or else give a filter such as --state queued. --dry-run goes with a filter."
+        )
+    if job_ids:
+        words = {JobState.RUNNING: "is stopping", JobState.CANCELLED: "is cancelled"}
+        return each(
+            job_ids, connect().cancel, lambda job: words.get(job.state, f"had already {job.state}"), as_json
+        )
+    done = connect().cancel_matching(
+        state=state or (), owner=owner, project=project, sweep=sweep, search=search, dry_run=dry_run
+    )
+    did = f"{'Would cancel' if dry_run else 'Cancelled'} job {', '.join(map(str, done.job_ids))}."
+    output.print_json(done) if as_json else print(
+        did if done.job_ids else "No queued or running job matches."
+    )
+    if done.not_allowed:
+        raise UserError(f"{done.not_allowed} more matched, but are not yours to cancel. Ask their owner.")
+    return None
+
+
+@app.command()
+def edit(
+    job_id: JobId,
+    settings: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="KEY=VALUE...", help="Such as resources.vram=8GiB. An empty value removes one."
+        ),
+    ],
+    as_json: Json = False,
+) -> None:
+    """Change a queued job in place, or a running job's time_limit."""
+    changes = changes_in("KEY", settings)
+    each([job_id], lambda one: connect().edit(one, changes), lambda _: "is changed", as_json)
+
+
+@app.command()
+def wait(
+    job_ids: JobIds,
+    timeout: Annotated[str | None, typer.Option(help="Give up after this long, with status 124.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Wait until jobs have ended. Exit with 0 if all succeeded, or else as the first that did not."""
+    from gpufleet.cli import following, output
+    from gpufleet.units import parse_duration
+
+    try:
+        timeout_s = math.inf if timeout is None else parse_duration(timeout)
+    except ValueError as error:
+        raise UserError(f"--timeout: {error}") from None
+    jobs = following.wait_for_all(connect(), job_ids, timeout_s)
+    if as_json:
+        output.print_json(jobs[0] if len(jobs) == 1 else jobs)
+    for job in [] if as_json else jobs:
+        cause = job.detail * (job.state == JobState.FAILED)
+        print(output.plain(f"Job {job.id}: {job.state}. {cause}".strip()))
+    statuses = (following.exit_status(job) for job in jobs)
+    raise typer.Exit(next(filter(None, statuses), 0) if all(job.state.ended for job in jobs) else 124)
 
 
 @app.command()

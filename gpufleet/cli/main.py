@@ -1,7 +1,9 @@
 """The `gpufleet` command: gathers the subcommands, and prints errors without a traceback."""
 
+import json
 import os
 import sys
+from itertools import takewhile
 from typing import Annotated
 
 import typer
@@ -61,10 +63,25 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="gpufleet")
-    except UserError as error:
-        lines = "".join(char if char.isprintable() or char == "\n" else "?" for char in str(error))
-        sys.exit(f"Error: {lines}" if "\n" not in lines else f"Error:\n{lines}")
     except BrokenPipeError:
         os._exit(141)
-    except OSError as error:
-        sys.exit(f"Error: {error}")
+    except (UserError, OSError) as error:
+        _print_as_json(error, str(error))
+        lines = "".join(char if char.isprintable() or char == "\n" else "?" for char in str(error))
+        sys.exit(f"Error: {lines}" if "\n" not in lines else f"Error:\n{lines}")
+    except SystemExit as ending:
+        # Typer exits while it handles a wrong option, which it has shown on standard error.
+        if (misuse := ending.__context__) and hasattr(misuse, "format_message"):
+            _print_as_json(misuse, misuse.format_message())
+        raise
+
+
+def _print_as_json(error: BaseException, detail: str) -> None:
+    """Under --json, put an error on standard output as the REST API words it, unless a result is there."""
+    if "--json" not in takewhile(lambda word: word != "--", sys.argv):
+        return
+    from gpufleet.cli.output import json_printed
+
+    problems = [{"field": field, "message": message} for field, message in getattr(error, "problems", ())]
+    if not json_printed.is_set():
+        print(json.dumps({"detail": detail, "errors": getattr(error, "errors", problems)}, indent=2))

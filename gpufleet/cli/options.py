@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gpufleet.client import Client
 
 
-def _jobs_starting(incomplete: str) -> list[tuple[str, str]]:
+def jobs_starting(incomplete: str) -> list[tuple[str, str]]:
     """List jobs for the shell's completion, staying silent whatever goes wrong."""
     try:
         latest = connect().request("GET", "/jobs", params={"limit": 40}, timeout=2).json()["items"]
@@ -31,8 +31,8 @@ def nodes_starting(incomplete: str) -> list[str]:
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-JobId = Annotated[int, typer.Argument(metavar="JOB", help="The job's id.", autocompletion=_jobs_starting)]
-JobIds = Annotated[list[int], typer.Argument(metavar="JOB...", autocompletion=_jobs_starting)]
+JobId = Annotated[int, typer.Argument(metavar="JOB", help="The job's id.", autocompletion=jobs_starting)]
+JobIds = Annotated[list[int], typer.Argument(metavar="JOB...", autocompletion=jobs_starting)]
 Limit = Annotated[int, typer.Option(min=1, help="How many to show, newest first.")]
 Wait = Annotated[bool, typer.Option("--wait", "-w", help="Follow the job, and exit with its status.")]
 Attempt = Annotated[int | None, typer.Option(help="By default, the latest.")]

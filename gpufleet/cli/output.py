@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -24,6 +25,7 @@ _COLOURS = {
     **dict.fromkeys(("cordoned", "draining", "warn"), "yellow"),
     "running": "blue",
 }
+json_printed = threading.Event()
 remarks = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -43,6 +45,7 @@ def print_json(data: BaseModel | Iterable[BaseModel]) -> None:
         else [item.model_dump(mode="json") for item in data]
     )
     print(json.dumps(found, indent=2))
+    json_printed.set()
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

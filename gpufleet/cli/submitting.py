@@ -69,6 +69,7 @@ def run(
     ram: Annotated[Text, typer.Option(metavar="SIZE")] = None,
     nodes: int | None = None,
     node: Annotated[Text, typer.Option(help="Run on this node.")] = None,
+    exclude: Annotated[list[str] | None, typer.Option(metavar="NODE,...", help="Keep off these.")] = None,
     label: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="The node must have it. Repeatable.")
     ] = None,
@@ -83,6 +84,10 @@ def run(
     after: Annotated[
         list[int] | None, typer.Option(metavar="JOB", help="Wait for it to succeed. Repeatable.")
     ] = None,
+    after_any: Annotated[
+        list[int] | None, typer.Option(metavar="JOB", help="Wait for it to end, in any way. Repeatable.")
+    ] = None,
+    start_at: Annotated[Text, typer.Option(metavar="TIME", help="Such as 2030-01-31T18:00+01:00.")] = None,
     wait_for_hardware: Annotated[
         bool, typer.Option("--wait-for-hardware", help="Queue it even if no node fits.")
     ] = False,
@@ -108,6 +113,8 @@ def run(
         "max_parallel": max_parallel,
         "notify": notify,
         "after": after,
+        "after_any": after_any,
+        "start_at": start_at,
         "priority": priority,
         "retries": retries,
         "time_limit": time_limit,
@@ -127,6 +134,7 @@ def run(
             "ram": ram,
             "nodes": nodes,
             "node": node,
+            "exclude": ",".join(exclude) if exclude else None,
             "labels": pairs("--label", label) if label else None,
         },
     }

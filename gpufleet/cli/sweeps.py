@@ -54,10 +54,18 @@ def show(
 
 
 @app.command()
-def cancel(sweep_id: SweepId) -> None:
-    """Cancel all of a sweep's jobs that have not ended."""
-    connect().cancel_sweep(sweep_id)
-    print(f"Sweep {sweep_id} is cancelled.")
+def cancel(
+    sweep_id: SweepId,
+    keep_best: Annotated[int, typer.Option(min=0, metavar="N", help="Let its N best jobs go on.")] = 0,
+    sort: Annotated[str | None, typer.Option(metavar="METRIC", help="What says which are best.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Cancel a sweep's jobs that have not ended: all of them, or all but the best."""
+    from gpufleet.cli import output
+
+    sweep = connect().cancel_sweep(sweep_id, keep_best=keep_best, sort=sort)
+    spared = f", but for its {keep_best} best by {output.plain(sweep.sorted_by)}" * bool(keep_best)
+    output.print_json(sweep) if as_json else print(f"Sweep {sweep_id} is cancelled{spared}.")
 
 
 @app.command()

@@ -22,6 +22,7 @@ def list_tokens(context: typer.Context, as_json: Json = False) -> None:
         lambda one: {
             "ID": one.id,
             "NAME": one.name,
+            "LIMITS": ", ".join(filter(None, ["read-only" * one.read_only, one.project])),
             "EXPIRES": output.local_time(one.expires_at),
             "LAST USED": output.local_time(one.last_used_at),
         },
@@ -33,13 +34,16 @@ def list_tokens(context: typer.Context, as_json: Json = False) -> None:
 def add(
     name: Annotated[str, typer.Argument(help="What it is for.")],
     expires_in: str = "90d",
+    read_only: Annotated[bool, typer.Option("--read-only", help="It can look, and change nothing.")] = False,
+    project: Annotated[str | None, typer.Option(help="It reaches this project's jobs, and no more.")] = None,
     as_json: Json = False,
 ) -> None:
     """Make a token. It is shown only now."""
     from gpufleet import schemas
     from gpufleet.cli import output
 
-    made = connect().call(schemas.NewToken, "POST", "/tokens", json={"name": name, "expires_in": expires_in})
+    body = {"name": name, "expires_in": expires_in, "read_only": read_only, "project": project}
+    made = connect().call(schemas.NewToken, "POST", "/tokens", json=body)
     output.print_json(made) if as_json else print(made.token)
 
 

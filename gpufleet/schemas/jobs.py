@@ -26,6 +26,7 @@ class Placement(BaseModel):
     nodes: list[str] = []
     candidates: list[Candidate] = []
     suggestion: str = Field("", description="The smallest change that would start a waiting job now.")
+    suggested_changes: dict[str, Any] = Field({}, description="That change, as PATCH /jobs/{id} takes it.")
     others: str = Field("", description="A count of the candidates that are not listed.")
 
 
@@ -242,6 +243,11 @@ class Sweep(BaseModel):
     @property
     def ended(self) -> bool:
         return all(state.ended for state in self.counts)
+
+
+class Cancelled(BaseModel):
+    job_ids: list[int]
+    not_allowed: int = Field(description="How many more matched, but are not yours to cancel.")
 
 
 class Event(BaseModel):

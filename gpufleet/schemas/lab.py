@@ -39,6 +39,8 @@ class Token(BaseModel):
     created_at: datetime
     expires_at: datetime | None
     last_used_at: datetime | None = Field(description="To within ten minutes.")
+    read_only: bool = False
+    project: str | None = Field(None, description="The one project whose jobs it reaches.")
 
 
 class NewToken(Token):

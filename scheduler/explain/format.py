@@ -40,7 +40,8 @@ def missing_features(request: Request, had: Labels | None = None) -> str:
 
 def describe_node(request: Request) -> str:
     named, needed = ", ".join(label_list(request.labels)), missing_features(request)
-    return "node" + f" labelled {named}" * bool(named) + f" with {needed}" * bool(needed)
+    besides = f" besides {listed(list(request.exclude))}" if request.exclude else ""
+    return "node" + besides + f" labelled {named}" * bool(named) + f" with {needed}" * bool(needed)
 
 
 def describe_cards(request: Request) -> str:

@@ -42,7 +42,7 @@ _CAUSE_PHRASES = {
     Cause.CLOSED: "not open to this user",
     Cause.DOWN: "out of service",
     Cause.UNSUITABLE: "without suitable cards",
-    Cause.UNWANTED: "ruled out by the job's labels, needs or pin",
+    Cause.UNWANTED: "ruled out by the job's labels, needs, pin or exclusions",
 }
 
 
@@ -140,6 +140,8 @@ class Rejections:
                 return f"is {node.unavailable}"
             case Cause.UNWANTED if request.node not in (None, node.name):
                 return f"is ruled out, as the job is pinned to {request.node}"
+            case Cause.UNWANTED if node.name in request.exclude:
+                return "is excluded by the job"
             case Cause.UNWANTED if lacking := missing_features(request, node.labels):
                 return f"lacks {lacking}"
             case Cause.UNWANTED:

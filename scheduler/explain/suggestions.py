@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from ..feasibility import largest
 from ..matching import Matcher
 from ..model import HAS, Request
 from ..node_arrays import Floats
+from ..results import Explanation
 from .format import count, listed, size
 
 # How large a change it is to drop a constraint, on the scale where halving a size is 0.5.
@@ -18,8 +19,8 @@ _DROP_PIN, _DROP_TYPES, _DROP_LABELS, _SHARE_A_CARD = 0.3, 0.35, 0.4, 0.6
 Change = tuple[float, str, Request]
 
 
-def suggest(matcher: Matcher, room: Floats) -> str:
-    """Return a hint such as "At 18 GiB it would start now on birch.", or "" if no one change is enough."""
+def with_suggestion(explanation: Explanation, matcher: Matcher, room: Floats) -> Explanation:
+    """Add a hint such as "At 18 GiB it would start now on birch.", if one change is enough."""
 
     def hosts(request: Request) -> list[str]:
         fitting = np.flatnonzero(
@@ -31,9 +32,14 @@ def suggest(matcher: Matcher, room: Floats) -> str:
     top_mb = int(room[matcher.fleet.free].max(initial=0))
     changes = [*_smaller(matcher.request, top_mb, hosts), *_looser(matcher.request, hosts)]
     if not changes:
-        return ""
+        return explanation
     _, change, request = min(changes, key=lambda change: change[0])
-    return f"{change} it would start now on {listed(hosts(request))}."
+    values = ((one.name, getattr(request, one.name)) for one in fields(request))
+    return replace(
+        explanation,
+        suggestion=f"{change} it would start now on {listed(hosts(request))}.",
+        suggested=tuple((name, value) for name, value in values if value != getattr(matcher.request, name)),
+    )
 
 
 def _smaller(request: Request, top_mb: int, hosts: Callable[[Request], list[str]]) -> Iterator[Change]:
@@ -62,6 +68,7 @@ def _looser(request: Request, hosts: Callable[[Request], list[str]]) -> Iterator
     needs = {key: value for key, value in request.labels.items() if value == HAS}
     for present, cost, change, looser in (
         (request.node, _DROP_PIN, f"Without the pin to {request.node}", replace(request, node=None)),
+        (request.exclude, _DROP_LABELS, "With no node excluded", replace(request, exclude=())),
         (request.gpu_types, _DROP_TYPES, "With any type of card", replace(request, gpu_types=())),
         (request.labels != needs, _DROP_LABELS, "Without its labels", replace(request, labels=needs)),
     ):

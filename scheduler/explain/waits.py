@@ -10,7 +10,7 @@ from ..node_arrays import Ints
 from ..results import Explanation, Wait
 from .format import count, describe_request, listed
 from .rejections import Cause, Rejections
-from .suggestions import suggest
+from .suggestions import with_suggestion
 
 _DEFERRED = Explanation("Many jobs are starting at once; this one is looked at in a moment.")
 
@@ -66,7 +66,7 @@ class WaitExplainer:
         matcher = cycle.cluster.matcher(cycle.cluster.constraints(job))
         explanation = self._in_detail(matcher, Rejections(matcher, cycle.reservations, room))
         summary = f"{explanation.summary} Room is reserved for it on {self._names(cycle.reserved[job.id])}."
-        return replace(explanation, summary=summary, suggestion=suggest(matcher, room))
+        return with_suggestion(replace(explanation, summary=summary), matcher, room)
 
     def _explain_constraints(self, constraints: Constraints) -> tuple[str, Explanation]:
         if len(self._known) >= self._detailed:
@@ -80,8 +80,8 @@ class WaitExplainer:
             backfill = (
                 "With a time limit that ends before the reservation begins, it would start now." * helps
             )
-            return "behind", replace(explanation, suggestion=suggest(matcher, self._room) or backfill)
-        explanation = replace(explanation, suggestion=suggest(matcher, self._room))
+            return "behind", with_suggestion(replace(explanation, suggestion=backfill), matcher, self._room)
+        explanation = with_suggestion(explanation, matcher, self._room)
         if misfit := misfit_on(matcher.fleet, constraints.request):
             return "impossible", replace(explanation, summary=misfit.message)
         return "resources", explanation

@@ -65,6 +65,7 @@ class Launch:
         self._kill_at_s: float | None = None
         self._last_complaint, self._has_spawned = "", False
         self._peer_losses: dict[str, dict[str, float]] = {}
+        self._time_limit_s: float | None = None
         self._stop_lock = threading.Lock()
         self._interrupted = threading.Event()
         self._unwanted = threading.Event()
@@ -116,8 +117,17 @@ class Launch:
     def set_peer_losses(self, peer_losses: dict[str, dict[str, float]]) -> None:
         if peer_losses != self._peer_losses:
             with contextlib.suppress(OSError):
-                self.folder.write_peer_losses(peer_losses)
+                self.folder.publish("rivals", peer_losses)
                 self._peer_losses = peer_losses
+
+    def set_time_limit(self, seconds: float | None) -> None:
+        """Pass an edited time limit on to the supervisor. 0 means no limit."""
+        if seconds is None or self.order is None or seconds == self._time_limit_s:
+            return
+        ordered, kind = self.order.spec.get("time_limit"), kinds.named(self.order.spec.get("kind", "command"))
+        if kind.is_timed and (self.folder.has("limit") or seconds != parse_duration(ordered or "0s")):
+            self.folder.publish("limit", {"seconds": seconds})
+        self._time_limit_s = seconds
 
     def supervisor(self) -> processes.Process | None:
         return supervision.supervisor_of(self.folder)

@@ -6,6 +6,7 @@ run.json       what the supervisor is to start
 started.json   written before the job starts, so that it never starts twice
 status.json    memory use and notices while it runs
 stop.json      the worker's request to stop
+limit.json     its time limit, if that has been edited
 exit.json      written once every process is gone
 baseline.json  the files that it started with, which are sent only if they change
 shipped.json   the checkpoints that need not be sent while it runs
@@ -33,6 +34,7 @@ _NEEDED: dict[str, dict[str, Any]] = {
     "started": {"boot_id": str, "pid": int, "start_ticks": int, "at_s": int | float},
     "status": {"notices": dict, "stuck": str},
     "stop": {"reason": str, "detail": str},
+    "limit": {"seconds": int | float},
     "shipped": {"saves": dict},
     "metrics": {"base": int},
 }
@@ -92,11 +94,17 @@ class LaunchFolder:
             finally:
                 os.close(folder)
 
-    def write_peer_losses(self, peer_losses: dict[str, dict[str, float]]) -> None:
-        partial = self.peer_losses.with_suffix(".partial")
-        partial.write_text(json.dumps(peer_losses))
+    def publish(self, name: str, data: dict[str, Any]) -> None:
+        """Write a record that the job's own account may read."""
+        partial = self.path / f"{name}.partial"
+        partial.write_text(json.dumps(data))
         partial.chmod(0o644)
-        partial.replace(self.peer_losses)
+        partial.replace(partial.with_suffix(".json"))
+
+    def time_limit_s(self, at_start: float | None) -> float | None:
+        """Return the job's time limit as it is now, or None if it has none."""
+        edited = self.read("limit")
+        return (edited["seconds"] or None) if edited else at_start
 
     def set_aside_space(self) -> None:
         """Reserve a few blocks, so that a job's last output and `write_exit` fit on a full disk."""

@@ -214,8 +214,8 @@ class Supervisor:
             return "node_lost", "Its supervisor got SIGTERM, as it does when the host shuts down."
         if run["lease_s"] and now > last_contact_s(Path(run["contact_file"])) + run["lease_s"]:
             return "lease_expired", f"The node had no contact with the server for {run['lease_s']:g} s."
-        if run["time_limit_s"] and now > self.started_s + run["time_limit_s"]:
-            return "time_limit", f"It reached its time limit of {run['time_limit_s']:g} s. Raise time_limit."
+        if (limit_s := self.folder.time_limit_s(run["time_limit_s"])) and now > self.started_s + limit_s:
+            return "time_limit", f"It reached its time limit of {limit_s:g} s. Raise time_limit."
         if run["silence_limit_s"] and now > self.last_output_s + run["silence_limit_s"]:
             return "silence_limit", f"It printed nothing for {run['silence_limit_s']:g} s, its silence_limit."
         return None

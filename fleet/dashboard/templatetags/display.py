@@ -1,5 +1,6 @@
 """Template filters for sizes, times and memory bars. An unknown value never looks like 0."""
 
+import json
 from datetime import datetime
 from typing import Any, Literal
 
@@ -63,6 +64,7 @@ def asked(stored: dict[str, Any]) -> str:
             if key not in (to_scheduler.TRAINER, to_scheduler.CURRENT_TRAINER, to_scheduler.KEEPS_WORKDIR)
         ),
         request.node and f"on {request.node}",
+        request.exclude and f"not on {', '.join(request.exclude)}",
     ]
     return ", ".join(str(part) for part in parts if part)
 
@@ -91,3 +93,8 @@ def segments(card: CardView) -> list[dict[str, Any]]:
             percent = round(100 * size_mb / total_mb, 2)
             found.append({"kind": kind, "label": label, "mb": size_mb, "percent": percent})
     return found
+
+
+@register.filter
+def as_json(value: object) -> str:
+    return json.dumps(value)

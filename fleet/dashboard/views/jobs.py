@@ -52,6 +52,7 @@ def queue(request: HttpRequest) -> HttpResponse:
         ],
         "filters": filters,
         "is_filtered": any(request.GET.get(name) for name in (*JobFilter.model_fields, *groups)),
+        "mine": jobs.filter(owner=user, state__in=ACTIVE).count() if filters.narrows else 0,
         "states": list(JobState),
         "owners": User.objects.order_by("username").values_list("username", flat=True),
         "projects": Project.objects.order_by("name").values_list("name", flat=True),
@@ -85,7 +86,7 @@ def job(request: HttpRequest, job_id: int) -> HttpResponse:
             ],
             "has_checkpoint": lookup.files_of(row, None, checkpoint=True).exists(),
             "last_lines": _last_lines(row) if row.state == JobState.FAILED else [],
-            "parents": sorted(row.parsed.after)[:20],
+            "parents": row.parsed.parents[:20],
             "children": row.dependants().order_by("pk").values_list("pk", flat=True)[:20],
         }
         if request.GET.get("part") not in ("head", "side"):

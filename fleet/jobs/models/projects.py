@@ -1,5 +1,7 @@
 """Projects, their members, and who may see or change a job."""
 
+from typing import Any
+
 from django.db import models
 from django.urls import reverse
 
@@ -54,15 +56,21 @@ class Owned:
 
     owner_id: int
     project_id: int
+    project: Any
+
+    def _is_within_reach(self, user: User) -> bool:
+        return not user.only_project or self.project.name == user.only_project
 
     def is_open_to(self, user: User) -> bool:
         """Tell whether the user may see its settings, log, metrics and files."""
-        return user.is_superuser or user.pk == self.owner_id or self.project_id in user.project_roles
+        is_allowed = user.is_superuser or user.pk == self.owner_id or self.project_id in user.project_roles
+        return is_allowed and self._is_within_reach(user)
 
     def is_owned_by(self, user: User) -> bool:
         """Tell whether the user may do what runs code in the owner's name."""
-        return user.is_superuser or (user.pk == self.owner_id and not user.read_only)
+        is_allowed = user.is_superuser or (user.pk == self.owner_id and not user.read_only)
+        return is_allowed and self._is_within_reach(user)
 
     def is_managed_by(self, user: User) -> bool:
         """Tell whether the user may cancel, pause or otherwise change it."""
-        return _manages(user, self.project_id) or self.is_owned_by(user)
+        return (_manages(user, self.project_id) and self._is_within_reach(user)) or self.is_owned_by(user)

@@ -7,7 +7,7 @@ from pathlib import Path
 from uuid import UUID
 
 from django.db import InterfaceError, OperationalError, transaction
-from django.db.models import F, QuerySet, Sum
+from django.db.models import F, Max, QuerySet, Sum
 
 from fleet.core import blobs, disk, notify, resumable, sql
 from fleet.core.locking import exclusive, for_one_row
@@ -41,6 +41,13 @@ def outputs_of(jobs: QuerySet[Job]) -> QuerySet[Artifact]:
     """Find the files that these jobs' successful attempts wrote."""
     of_them = {"launch__attempts__job__in": jobs, "launch__attempts__state": JobState.SUCCEEDED}
     return Artifact.objects.filter(**of_them, area__in=LISTED).annotate(job_id=F("launch__attempts__job"))
+
+
+def last_outputs_of(job_ids: Collection[int]) -> QuerySet[Artifact]:
+    """Find the files that these jobs' latest attempts wrote, however those ended."""
+    latest = Attempt.objects.filter(job__in=job_ids).order_by().values("job").annotate(last=Max("pk"))
+    found = Artifact.objects.filter(launch__attempts__in=latest.values("last"), area__in=LISTED)
+    return found.annotate(job_id=F("launch__attempts__job"))
 
 
 def _launches_of_its_job(launch: Launch) -> list[UUID]:

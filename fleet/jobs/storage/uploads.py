@@ -49,7 +49,7 @@ def _check_code(upload: Upload, recipe: str | None) -> None:
 
 def find(owner: User, field: str, reference: str) -> Upload:
     """Return the upload that `reference` names, or raise `InvalidInput` if the owner may use no such one."""
-    usable = Upload.objects if owner.is_superuser else owner.uploads
+    usable = Upload.objects if owner.is_superuser and not owner.only_project else owner.uploads
     upload = Upload.objects.filter(pk=upload_digest(reference)).first()
     if not (upload and (usable.filter(pk=upload.pk).exists() or _is_used_in_projects_of(owner, upload.pk))):
         other = ", or an absolute path on the hosts" if field != "code" else ""

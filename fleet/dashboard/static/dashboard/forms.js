@@ -3,6 +3,7 @@
 //   data-api="PUT /secrets/{name}"   a field named in the path goes there; the others are the body
 //   name="quota.gpus"                a key within a section
 //   data-as="list" or "pairs"        ticked boxes as a list, or lines of KEY=value as a mapping
+//   data-as="json"                   the value is JSON already
 //   data-then="stay" or a path       by default the page is loaded again
 //   data-show="token"                that key of the answer goes into the form's hidden command box
 const trouble = document.getElementById("trouble");
@@ -37,6 +38,7 @@ function valuesOf(form) {
     const [within, key] = inner ? [(values[first] ??= {}), inner] : [values, first];
     if (dataset.as === "list") (within[key] ??= []).push(...(checked ? [value] : []));
     else if (dataset.as === "pairs") within[key] = pairs(value);
+    else if (dataset.as === "json") within[key] = JSON.parse(value);
     else within[key] = type === "checkbox" ? checked : value || (type === "email" ? "" : null);
   }
   return values;
