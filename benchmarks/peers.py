@@ -11,7 +11,6 @@ import contextlib
 import os
 import random
 import statistics
-import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -142,8 +141,6 @@ def main() -> None:
     found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with netns.Network(1) as network:
         netns.enter(network.namespaces[0])
-        # Slurm resolves no name on a host that has no address but 127.0.0.1.
-        subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
         for name in list(options.only or starters) * options.rounds:
             with tempfile.TemporaryDirectory() as folder, starters[name](Path(folder)) as submit:
                 trial = Trial(submit, Path(folder))

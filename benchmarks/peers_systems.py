@@ -1,18 +1,17 @@
 """gpufleet, jobd and Slurm, each with eight slots on this machine. Each gives a function that submits."""
 
 import contextlib
-import getpass
-import os
 import socket
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import httpx2
-import psutil
 
 from tests.support import services
-from tests.support.lab import Lab, Process, free_port
+from tests.support.lab import Lab
+from tests.support.slurm import running
+from tests.support.slurm import slurm as real_slurm
 from tests.support.waiting import until
 
 SLOTS = 8
@@ -31,18 +30,6 @@ def production(folder: Path) -> Iterator[Submit]:
     with services.stack() as stack, Lab(folder, env=stack.env, command="server") as lab:
         lab.add_worker("birch", "--cpus", SLOTS)
         yield lambda script: lab.submit(["sh", "-c", script])
-
-
-@contextlib.contextmanager
-def _running(argv: list[object], env: dict[str, str], log: Path) -> Iterator[None]:
-    process = Process(argv, env, log)
-    try:
-        yield
-    finally:
-        for one in [*psutil.Process(process.popen.pid).children(recursive=True), process.popen]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                one.kill()
-        process.popen.wait()
 
 
 def _listens(port: int) -> bool:
@@ -68,10 +55,10 @@ def jobd(folder: Path, venv: Path) -> Iterator[Submit]:
         "JOBD_WORKER_HOST": "local",
         "JOBD_WORKER_MAX_CONCURRENT_JOBS": str(SLOTS),
     }
-    with _running([venv / "bin/jobd"], env, folder / "server.log"):
+    with running([venv / "bin/jobd"], env, folder / "server.log"):
         until(lambda: _listens(8765), "jobd")
         with (
-            _running([venv / "bin/jobd-worker"], env, folder / "worker.log"),
+            running([venv / "bin/jobd-worker"], env, folder / "worker.log"),
             httpx2.Client(base_url=url, trust_env=False) as http,
         ):
             until(lambda: http.get("/workers").json(), "jobd's worker")
@@ -83,46 +70,7 @@ def jobd(folder: Path, venv: Path) -> Iterator[Submit]:
 
 @contextlib.contextmanager
 def slurm(folder: Path) -> Iterator[Submit]:
-    host, key, munge = socket.gethostname().split(".")[0], folder / "munge.key", folder / "munge.socket"
-    key.write_bytes(os.urandom(128))
-    key.chmod(0o600)
-    settings = {
-        "ClusterName": "peers",
-        "SlurmctldHost": f"{host}(127.0.0.1)",
-        "SlurmctldPort": free_port(),
-        "SlurmdPort": free_port(),
-        "SlurmUser": getpass.getuser(),
-        "AuthInfo": f"socket={munge}",
-        "StateSaveLocation": folder / "state",
-        "SlurmdSpoolDir": folder / "spool",
-        "SlurmctldPidFile": folder / "slurmctld.pid",
-        "SlurmdPidFile": folder / "slurmd.pid",
-        "SelectType": "select/cons_tres",
-        "SelectTypeParameters": "CR_CPU",
-        "SlurmdParameters": "config_overrides",
-        "ProctrackType": "proctrack/linuxproc",
-        "TaskPlugin": "task/none",
-        "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
-        "SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0",
-        "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs={SLOTS}",
-        "PartitionName": "all Nodes=ALL Default=YES State=UP",
-    }
-    (folder / "slurm.conf").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
-    env = {"PATH": "/usr/sbin:/usr/bin:/bin", "SLURM_CONF": str(folder / "slurm.conf")}
-
-    def call(*argv: str) -> str:
-        return subprocess.check_output(argv, env=env, cwd=folder, text=True)
-
-    files = [f"--{name}-file={folder / f'munge.{name}'}" for name in ("key", "pid", "seed")]
-    with _running(["munged", "-F", "-f", f"--socket={munge}", *files], env, folder / "munged.log"):
-        until(munge.exists, "munged")
-        with (
-            _running(["slurmctld", "-D"], env, folder / "slurmctld.log"),
-            _running(["slurmd", "-D"], env, folder / "slurmd.log"),
-        ):
-            until(lambda: call("sinfo", "-h", "-o", "%t").strip() == "idle", "Slurm's node")
-            try:
-                yield lambda script: call("sbatch", "-o", "/dev/null", "--wrap", script)
-            finally:
-                call("scancel", "--partition=all")
-                until(lambda: not call("squeue", "-h"), "Slurm's jobs to end")
+    with real_slurm(folder, cpus=SLOTS) as env:
+        yield lambda script: subprocess.check_output(
+            ["sbatch", "-o", "/dev/null", "--wrap", script], env=env, cwd=folder
+        )

@@ -1,5 +1,6 @@
 """The Python client. The CLI is built on it, and docs/api.md is its manual."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
@@ -11,6 +12,7 @@ from gpufleet import adapter_files, downloading, schemas
 from gpufleet.connection import find_connection
 from gpufleet.jobfile import read_job_file
 from gpufleet.session import Session
+from gpufleet.slurm import plain_runs, submitting
 from gpufleet.spec import JobSpec, upload_digest
 from gpufleet.uploading import Bar, Uploader, no_bar
 
@@ -43,6 +45,19 @@ class Client(Session):
     def submit_sweep(self, job: JobLike, *, base: str | Path = ".") -> schemas.Sweep:
         return self._once(schemas.Sweep, "/sweeps", self._resolved(job, base))
 
+    def sbatch(
+        self,
+        script: str | Path,
+        *arguments: str,
+        options: Sequence[str] = (),
+        changes: Mapping[str, Any] | None = None,
+        base: str | Path = ".",
+    ) -> schemas.Job | schemas.Sweep:
+        """Submit a Slurm script, with the folder `base` frozen. An array gives a sweep."""
+        text, name = submitting.read_script(Path(base, script)), Path(script).name
+        spec, _ = submitting.job_for(self, text, name, options, arguments, changes or {}, os.environ)
+        return self.submit_sweep(spec, base=base) if spec.sweep else self.submit(spec, base=base)
+
     def preview(self, job: JobLike, *, base: str | Path = ".") -> schemas.Preview:
         return self.call(schemas.Preview, "POST", "/jobs/preview", json=self._resolved(job, base, send=False))
 
@@ -51,6 +66,8 @@ class Client(Session):
             base = Path(job).parent
             job = read_job_file(Path(job))
         spec = job if isinstance(job, JobSpec) else JobSpec.parse(dict(job))
+        folder = Path(base, spec.workdir or spec.code or "").expanduser()
+        plain_runs.check(spec, lambda path: plain_runs.open_local(folder / path))
         return Uploader(Path(base), self.http if send else None, self._bar).resolve(spec).to_json()
 
     def job(self, job_id: int) -> schemas.Job:

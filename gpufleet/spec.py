@@ -38,6 +38,7 @@ from gpufleet.fields import (
     is_deeper,
 )
 from gpufleet.resources_spec import Resources
+from gpufleet.slurm_spec import SlurmSpec
 from gpufleet.sweeps import Grid, Point
 
 UPLOAD_PREFIX = "upload:"
@@ -182,6 +183,7 @@ class JobSpec(Strict):
         {}, description="By ref, each uploaded file's own name, which tells its format. The CLI fills it in."
     )
     ddp: DdpSpec | None = None
+    slurm: SlurmSpec | None = Field(None, description="The command is a batch script. `sbatch` fills it in.")
 
     @classmethod
     def parse(cls, data: object) -> Self:
@@ -312,6 +314,8 @@ class JobSpec(Strict):
         getattr(self, f"_check_{self.kind}")()
         self._check_surroundings()
         self._check_outputs()
+        if self.slurm and (not isinstance(self.command, str) or self.ddp or self.image):
+            raise InvalidField(("slurm", "needs a script as the command, with no ddp settings or image"))
         for key in ("max_parallel", "goal"):
             if getattr(self, key) and not self.sweep:
                 raise InvalidField((key, "is for a sweep; add one, or remove it"))
@@ -400,6 +404,10 @@ class JobSpec(Strict):
     def min_nodes(self) -> int | None:
         """Return the fewest nodes that the job carries on with, or None if it needs them all."""
         return self.ddp.min_nodes if self.ddp else None
+
+    @property
+    def image(self) -> str | None:
+        return self.environment.image if self.environment else None
 
     @property
     def parents(self) -> list[int]:

@@ -156,7 +156,7 @@ def _points(sweep: Grid | list[Point]) -> Iterator[Point]:
 def _path(job: _Job, key: str) -> list[str] | None:
     """Return the path of the setting that a key names. In an adapter job, `lr` is short for `adapter.lr`."""
     parts = str(key).split(".")
-    if (len(parts) > 1 and parts[0] in _SECTIONS) or key in _SWEPT_AS_THEY_ARE:
+    if (len(parts) > 1 and parts[0] in (*_SECTIONS, *job.keys() & {"slurm"})) or key in _SWEPT_AS_THEY_ARE:
         return parts
     return ["adapter", key] if "adapter" in job and key in AdapterSpec.model_fields else None
 

@@ -319,6 +319,7 @@ class Order(Message):
     datasets: dict[str, str] = Field({}, description="Where each lies on this node.")
     file_names: dict[str, str] = Field({}, description="By ref, the name that an uploaded file had.")
     removed: list[str] = Field([], description="Files of its code that an earlier attempt deleted.")
+    array_job_id: int | None = Field(None, description="Of a task of a Slurm array: its first job.")
     workdir_limit_bytes: int = 10 * 1024**3
     keep_on_host_s: float = 14 * 86400
 

@@ -1,6 +1,7 @@
 """The routes that submit, preview and list jobs."""
 
 import re
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from django.db.models import Q, QuerySet
@@ -17,10 +18,11 @@ from fleet.jobs.kind import KINDS
 from fleet.jobs.models import Job
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.serializers import job_serializer
+from fleet.slurm.translation import translate
 from gpufleet import jobfile, schemas
 from gpufleet.errors import InvalidInput
 from gpufleet.fields import AS_LIST, MAX_ID, Line, Strict, Text
-from gpufleet.spec import JobSpec
+from gpufleet.spec import MAX_ARGUMENT_BYTES, JobSpec
 from gpufleet.states import JobState
 
 router = Router(tags=["jobs"])
@@ -65,6 +67,15 @@ class Changes(RootModel[dict[Text, Any]]):
     """Settings as in a job file. Keys may be dotted, as resources.vram. Null removes one."""
 
 
+class BatchScript(Strict):
+    script: Text = Field(max_length=MAX_ARGUMENT_BYTES)
+    name: Line = Field("sbatch", description="The file's, for a script that gives no --job-name.")
+    options: list[Text] = Field([], max_length=1000, description="As on sbatch's command line.")
+    arguments: list[Text] = []
+    variables: dict[Text, Text] = {}
+    now: datetime | None = Field(None, description="Its zone is that of --begin. By default, UTC.")
+
+
 class Cancelling(Matching, Strict):
     """Without `owner`, only your own jobs match."""
 
@@ -82,6 +93,14 @@ def submit_job(request: HttpRequest, spec: JobSpec, headers: Header[Once]) -> St
 def preview_job(request: HttpRequest, spec: JobSpec) -> schemas.Preview:
     """Where and when the job would run. Stores nothing."""
     return submission.preview(person(request), spec)
+
+
+@router.post("/jobs/from-sbatch", response=responses(dict[str, Any]))
+def translate_batch_script(request: HttpRequest, body: BatchScript) -> dict[str, Any]:
+    """The job that a Slurm script stands for. Add its `code`, and submit it; an array, as a sweep."""
+    zone = (body.now and body.now.tzinfo) or UTC
+    given = body.name, body.options, body.arguments, body.variables
+    return JobSpec.parse(translate(person(request), body.script, zone, *given)).to_json()
 
 
 @router.post("/jobs/cancel", response=responses(schemas.Cancelled))

@@ -26,7 +26,8 @@ def needs_of(job: Job) -> dict[str, str]:
     spec = job.parsed
     containers = [CONTAINERS] if spec.environment and spec.environment.image else []
     keeps = [KEEPS_WORKDIR] if spec.outputs or spec.resume_workdir else []
-    return _as_labels(job.handler.required_labels(spec) + containers + keeps, spec.all_datasets)
+    current = [CURRENT_TRAINER] if spec.slurm else []
+    return _as_labels(job.handler.required_labels(spec) + containers + keeps + current, spec.all_datasets)
 
 
 def _as_labels(software: Iterable[str], datasets: Iterable[str]) -> dict[str, str]:

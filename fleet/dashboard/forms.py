@@ -7,6 +7,7 @@ from typing import get_args
 from django import forms
 from pydantic import TypeAdapter, ValidationError
 
+from fleet.accounts.models import User
 from fleet.dashboard.tabs import TABS, Tab
 from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
 from gpufleet.errors import InvalidInput
@@ -69,7 +70,7 @@ class SubmitForm(forms.Form):
         label="Job file",
         required=False,
         strip=False,
-        help_text="YAML or JSON, as for gpufleet submit.",
+        help_text="YAML or JSON as for gpufleet submit, or a Slurm script.",
         widget=_textarea("command: python train.py\nresources: {gpus: 1}", rows=16),
     )
     code = forms.CharField(widget=forms.HiddenInput, required=False)
@@ -166,14 +167,14 @@ class SubmitForm(forms.Form):
     def tab(self) -> Tab:
         return TABS[self.cleaned_data["kind"]]
 
-    def spec(self) -> JobSpec:
+    def spec(self, user: User | None = None) -> JobSpec:
         """Return the job that a valid form describes, or raise `InvalidInput`."""
         ignored = {"key", *(name for tab in TABS.values() if tab is not self.tab for name in tab.own_fields)}
         given = {name: value for name, value in self.cleaned_data.items() if value and name not in ignored}
-        return self.tab.spec(given)
+        return self.tab.spec(given | {"user": user} if "file" in given else given)
 
-    def spec_to_submit(self) -> JobSpec:
-        return self.tab.for_this_fleet(self.spec(), self.cleaned_data)
+    def spec_to_submit(self, user: User) -> JobSpec:
+        return self.tab.for_this_fleet(self.spec(user), self.cleaned_data)
 
     def add_errors(self, error: InvalidInput) -> None:
         """Show each problem beside its field, or above the form if it has no visible field."""

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from django.utils import timezone
+
 from fleet.adapters import sizing
+from fleet.slurm.translation import translate
 from gpufleet import describe, sweeps, textfiles
 from gpufleet.adapter_files import replace_names
 from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
@@ -10,6 +13,7 @@ from gpufleet.errors import InvalidInput, UserError
 from gpufleet.inventory.schema import parse_labels
 from gpufleet.jobfile import read_job, with_changes
 from gpufleet.resources_spec import Resources
+from gpufleet.slurm.script import has_directives
 from gpufleet.spec import OF_A_HOLD, JobSpec
 
 
@@ -53,10 +57,14 @@ class FileTab(Tab):
     label, own_fields, errors_by_field = "Job file", ("file",), False
 
     def spec(self, given: dict[str, Any]) -> JobSpec:
-        """Read the job file. A folder that was picked replaces the file's own `code`."""
+        """Read the job file, or a Slurm script. A folder that was picked replaces the file's own `code`."""
         picked = {"code": given["code"], "git": given.get("git"), "workdir": None} if "code" in given else {}
+        text = given.get("file", "").removeprefix("\ufeff")
         try:
-            return read_job(given.get("file", "").removeprefix("\ufeff"), **picked)
+            if text.startswith("#!") and has_directives(text):
+                job = translate(given["user"], text, timezone.get_current_timezone())
+                return JobSpec.parse(job | picked)
+            return read_job(text, **picked)
         except InvalidInput:
             raise
         except UserError as error:

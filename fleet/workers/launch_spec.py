@@ -6,7 +6,7 @@ from django.utils.crypto import salted_hmac
 from fleet.core import sql
 from fleet.inventory import datasets
 from fleet.inventory.models import Gpu, Node
-from fleet.jobs.models import Launch, Reservation
+from fleet.jobs.models import Job, Launch, Reservation
 from fleet.jobs.storage import resuming
 from fleet.vault import job_secrets
 from fleet.workers import launch_files
@@ -50,6 +50,9 @@ def order_for(launch: Launch) -> wire.Order:
         datasets=datasets.paths_on(launch.node, job.parsed.all_datasets),
         file_names=job.parsed.file_names,
         early_stopping_group=str(job.sweep_id) if stops_early else None,
+        array_job_id=min(sql.column(Job, "pk", sweep=job.sweep_id))
+        if job.sweep_id and job.parsed.slurm
+        else None,
         removed=resuming.removed_code(launch),
         workdir_limit_bytes=settings.MAX_WORKDIR_BYTES,
         keep_on_host_s=settings.KEEP_ON_HOST_S,

@@ -23,6 +23,7 @@ from gpufleet.cli import (
     projects,
     reports,
     results,
+    sbatch,
     secrets,
     server,
     submitting,
@@ -39,7 +40,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for part in (server, local_programs, account, submitting, jobs, results, job_actions, holds, reports, doctor):
+for part in (
+    server,
+    local_programs,
+    account,
+    submitting,
+    sbatch,
+    jobs,
+    results,
+    job_actions,
+    holds,
+    reports,
+    doctor,
+):
     app.add_typer(part.app)
 for part in (sweeps, adapters, nodes, datasets, secrets, notify, tokens, projects, users):
     app.add_typer(part.app, name=part.__name__.rpartition(".")[2])

@@ -7,6 +7,8 @@ import typer
 
 from gpufleet.cli.local_programs import pairs
 from gpufleet.cli.options import Json, Wait
+from gpufleet.cli.sbatch import submit_script
+from gpufleet.errors import UserError
 
 app = typer.Typer()
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show where and when it would run; submit nothing.")]
@@ -15,7 +17,7 @@ Text = str | None
 
 @app.command()
 def submit(
-    file: Annotated[Path, typer.Argument(help="A job in YAML or JSON.")],
+    file: Annotated[Path, typer.Argument(help="A job in YAML or JSON, or a Slurm script.")],
     wait: Wait = False,
     dry_run: DryRun = False,
     as_json: Json = False,
@@ -23,8 +25,18 @@ def submit(
     """Submit a job file, uploading its code folder, local data and chat template."""
     from gpufleet.cli.submit_output import send
     from gpufleet.jobfile import read_job_file
+    from gpufleet.slurm.script import has_directives
+    from gpufleet.slurm.submitting import read_script
 
-    raise typer.Exit(send(read_job_file(file), file.parent, wait, dry_run, as_json))
+    try:
+        spec = read_job_file(file)
+    except UserError:
+        text = read_script(file) if file.is_file() and file.suffix not in (".yaml", ".yml", ".json") else ""
+        if not (text.startswith("#!") or has_directives(text)):
+            raise
+        flags = {"wait": wait, "dry-run": dry_run, "json": as_json}
+        raise typer.Exit(submit_script([(name, "") for name in flags if flags[name]], [str(file)])) from None
+    raise typer.Exit(send(spec, file.parent, wait, dry_run, as_json))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

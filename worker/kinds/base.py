@@ -3,6 +3,7 @@
 import json
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class StagedLaunch:
     """The folder of the base launch that this one is attached to."""
     account: Account | None
     fetch: Fetch
+    add_notice: Callable[[str, str], None]
 
     def write_job_file(self) -> Path:
         path = self.folder.data / "job.json"

@@ -1,10 +1,13 @@
 """Command jobs: the user's own command line, or a script for bash or for its own `#!`."""
 
 import shutil
+from pathlib import Path
 
 from gpufleet import sweeps
+from gpufleet.slurm import plain_runs
 from worker.kinds.base import Kind, StagedLaunch
-from worker.launch import env_vars
+from worker.launch import env_vars, jobfiles
+from worker.slurm import preparing
 
 # Only the image knows whether it has bash.
 _IN_AN_IMAGE = 'command -v bash > /dev/null && exec bash --norc -c "$0"; exec /bin/sh -c "$0"'
@@ -15,13 +18,18 @@ class Command(Kind):
         spec = launch.spec
         assert spec.command is not None
         command = sweeps.filled_command(spec.command, env_vars.data_paths(launch.order))
+        top = Path(spec.workdir or launch.folder.code).resolve()
+        if notice := plain_runs.check(spec, lambda path: jobfiles.open_inside(top / path, top, None)):
+            launch.add_notice("sbatch", notice)
+        if spec.slurm:
+            return preparing.prepare(launch, str(command))
         if not isinstance(command, str):
             return command
         if interpreter := sweeps.interpreter_of(command):
             script = launch.folder.data / "script"
             script.write_text(command.lstrip(), encoding="utf-8")
             return [*interpreter, str(script)]
-        if spec.environment and spec.environment.image:
+        if spec.image:
             return ["/bin/sh", "-c", _IN_AN_IMAGE, command]
         bash = shutil.which("bash")
         return [bash, "--norc", "-c", command] if bash else ["/bin/sh", "-c", command]

@@ -71,6 +71,7 @@ class ProcessSpec:
             "time_limit_s": spec.time_limit if is_timed else None,
             "silence_limit_s": spec.silence_limit if is_timed else None,
             "grace_s": spec.grace,
+            "may_requeue": bool(spec.slurm and spec.slurm.may_requeue),
             "lease_s": order.lease_s,
             "contact_file": str(self.context.contact_file),
             "log_cap_bytes": self.context.settings.log_cap * MIB,

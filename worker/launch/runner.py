@@ -254,7 +254,9 @@ class Launch:
         while order.base_launch and not base.has("started"):
             self._retrying(lambda: self._interrupted.wait(0.05))
         cwd = staging.stage(fetch, fetch_small, self.folder, order, spec)
-        staged = StagedLaunch(order, spec, self.folder, base if order.base_launch else None, account, fetch)
+        staged = StagedLaunch(
+            order, spec, self.folder, base if order.base_launch else None, account, fetch, self.add_notice
+        )
         argv = kinds.named(spec.kind).prepare(staged)
         if account:
             staging.change_owner(self.folder, account)

@@ -56,6 +56,8 @@ class LaunchFolder:
         self.code = self.work / "code"
         self.data = self.work / "data"
         self.examples = self.work / "data" / "examples.json"
+        self.requeue = self.work / "data" / ".cache" / "requeue"
+        """A batch script's `scontrol requeue` makes this file."""
         self.inputs = self.work / "inputs"
         self.output = self.work / "output"
         self.checkpoint = self.work / "checkpoint"

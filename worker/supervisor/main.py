@@ -210,6 +210,8 @@ class Supervisor:
         run, now = self.run, now_s()
         if request := self.folder.read("stop"):
             return request["reason"], request["detail"]
+        if asked := self._asks_for_requeue():
+            return asked
         if self.host_is_stopping:
             return "node_lost", "Its supervisor got SIGTERM, as it does when the host shuts down."
         if run["lease_s"] and now > last_contact_s(Path(run["contact_file"])) + run["lease_s"]:
@@ -219,6 +221,10 @@ class Supervisor:
         if run["silence_limit_s"] and now > self.last_output_s + run["silence_limit_s"]:
             return "silence_limit", f"It printed nothing for {run['silence_limit_s']:g} s, its silence_limit."
         return None
+
+    def _asks_for_requeue(self) -> tuple[str, str] | None:
+        asks = self.run.get("may_requeue") and os.path.lexists(self.folder.requeue)
+        return ("preempted", "It asked to be queued again, with `scontrol requeue`.") if asks else None
 
     def _write_status(self) -> None:
         notices = {}
@@ -248,6 +254,7 @@ class Supervisor:
         reason, detail = (
             self.stopped_for
             or self._over_memory()
+            or self._asks_for_requeue()
             or endings.classify(self.exit_code, self.log.recent, kills > self.host_kills)
         )
         return {

@@ -27,7 +27,7 @@ def submit(request: HttpRequest) -> HttpResponse:
     form = SubmitForm(request.POST or None, initial=_initial(request))
     if form.is_valid():
         try:
-            spec = form.spec_to_submit()
+            spec = form.spec_to_submit(person(request))
             # A double click is one job. A form that was edited and sent again is another.
             key = form.cleaned_data["key"] and f"{form.cleaned_data['key']}:{submission.fingerprint(spec)}"
             send = submission.submit_sweep if spec.sweep else submission.submit
@@ -61,7 +61,7 @@ def preview(request: HttpRequest) -> HttpResponse:
     context: dict[str, Any] = {"problems": [f"{name}: {errors[0]}" for name, errors in form.errors.items()]}
     if form.is_valid():
         try:
-            spec = form.spec_to_submit()
+            spec = form.spec_to_submit(person(request))
             context["preview"] = submission.preview(person(request), spec)
             context["on_cpu"] = form.tab.cpu_notice(spec, form.cleaned_data)
         except InvalidInput as error:

@@ -1,0 +1,1 @@
+"""Turning a Slurm batch script into a job."""

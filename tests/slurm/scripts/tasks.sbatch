@@ -1,0 +1,6 @@
+#!/bin/bash
+#SBATCH --ntasks=4
+#SBATCH --mem-per-cpu=100
+srun bash -c '. ./show.sh > task-$SLURM_PROCID'
+srun --label -n 2 echo hello | sort
+echo shared | srun -n 2 cat
