@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -26,27 +26,36 @@ _NEVER = (".git", "__pycache__")
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
-def pack_folder(folder: Path, archive: IO[bytes]) -> None:
-    """Write a .tar.gz whose bytes depend on the files' names, modes and contents alone."""
+def pack_folder(
+    folder: Path, archive: IO[bytes], added: Mapping[str, Path] = {}, without: Collection[Path] = ()
+) -> None:
+    """Write a .tar.gz whose bytes depend on the files' names, modes and contents alone.
+
+    `added` has further files, by their names in it. `without` has folders to leave out.
+    """
     if not folder.is_dir():
         raise UserError(f"code: {folder} is not a folder; give one, relative to the job file")
     try:
-        paths = _within_limit(folder := folder.resolve())
+        paths = _within_limit(folder := folder.resolve(), without)
         with (
             gzip.GzipFile("", "wb", compresslevel=3, fileobj=archive, mtime=0) as zipped,
             tarfile.open(fileobj=zipped, mode="w") as tar,
         ):
             for path in paths:
                 tar.add(path, path.relative_to(folder).as_posix(), recursive=False, filter=_anonymous)
+            for name, path in added.items():
+                tar.add(path, name, filter=_anonymous)
     except OSError as error:
         raise UserError(f"code: {error}; make it readable, or list it in .gpufleetignore") from None
 
 
-def _within_limit(folder: Path) -> list[Path]:
+def _within_limit(folder: Path, without: Collection[Path]) -> list[Path]:
     sizes: dict[Path, int] = {}
     total = 0
     by_git = _ignored_by_git(folder)
     for path in _walk(folder, _inherited(folder, _names_for(by_git)), by_git):
+        if any(map(path.is_relative_to, without)):
+            continue
         if path.is_symlink() and (path.readlink().is_absolute() or not _leads_inside(path, folder)):
             raise UserError(
                 f"code: the link {path} leads out of the folder or is absolute; "

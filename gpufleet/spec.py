@@ -101,6 +101,11 @@ def _file_name(name: object) -> object:
     return "".join(char if char.isprintable() else "?" for char in name)[-200:]
 
 
+def _as_script(value: object) -> object:
+    is_lines = isinstance(value, list) and all(isinstance(line, str) for line in value)
+    return "\n".join(value) if isinstance(value, list) and is_lines else value
+
+
 def _as_ids(value: object) -> object:
     return str(value).replace(",", " ").split() if isinstance(value, int | str) else value
 
@@ -156,6 +161,9 @@ class JobSpec(Strict):
     env: dict[Text, Text] = Field({}, max_length=1000)
     git: Git | None = Field(None, description="Where `code` came from. The CLI fills it in.")
     environment: EnvironmentSpec | None = None
+    setup: Annotated[Text, BeforeValidator(_as_script), Field(max_length=32_000)] | None = Field(
+        None, description="Shell lines that run before each attempt, in the set-up stage."
+    )
     secrets: Annotated[list[SecretName], AS_LIST] = Field([], max_length=100)
     datasets: Annotated[list[DatasetName], AS_LIST] = Field([], max_length=100)
     resources: Resources | None = None
@@ -404,6 +412,10 @@ class JobSpec(Strict):
     def min_nodes(self) -> int | None:
         """Return the fewest nodes that the job carries on with, or None if it needs them all."""
         return self.ddp.min_nodes if self.ddp else None
+
+    @property
+    def needs_setup(self) -> bool:
+        return bool(self.setup or (self.environment and self.environment.needs_setup))
 
     @property
     def image(self) -> str | None:

@@ -104,6 +104,8 @@ def expand(job: _Job) -> Iterator[tuple[Point, _Job]]:
         one = copy.deepcopy({key: value for key, value in job.items() if key not in _OF_THE_WHOLE_SWEEP})
         if one.get("command"):
             one["command"] = filled_command(one["command"], point)
+        if one.get("setup"):
+            one["setup"] = filled_command(one["setup"], point)
         if "env" in one:
             one["env"] = {name: filled(value, point) for name, value in one["env"].items()}
         if "outputs" in one:
@@ -174,7 +176,9 @@ def _section(job: _Job, path: list[str]) -> dict[str, Any]:
 def _texts(job: _Job) -> list[str]:
     command, env = job.get("command"), job.get("env")
     words = command if isinstance(command, list) else [command]
-    return [str(text) for text in (*words, *(env.values() if isinstance(env, dict) else ()))]
+    return [
+        str(text) for text in (*words, job.get("setup"), *(env.values() if isinstance(env, dict) else ()))
+    ]
 
 
 def _placeholders(point: Point) -> str:

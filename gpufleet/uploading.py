@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,11 +58,13 @@ class Uploader:
             **{f"file_names.{ref}": name for ref, name in changed["file_names"].items()},
         }
 
-    def code(self, named: str) -> dict[str, Any]:
+    def code(
+        self, named: str, added: Mapping[str, Path] = {}, without: Collection[Path] = ()
+    ) -> dict[str, Any]:
         folder = self.base / Path(named).expanduser()
         with tempfile.TemporaryFile() as archive:
             with self.bar("Packing the code"):
-                pack_folder(folder, archive)
+                pack_folder(folder, archive, added, without)
             return {"code": self._send(archive, "the code") or named, "git": git_state(folder)}
 
     def _with_files(self, spec: JobSpec, settings: Collection[str]) -> dict[str, Any]:

@@ -147,6 +147,7 @@ class HostFacts(Message):
     keeps_workdir: bool = Field(False, description="It sends manifests, and so keeps working folders.")
     trainer_version: int = Field(trainer_versions.FIRST, ge=trainer_versions.FIRST)
     containers: Short = Field("", description="Docker or Podman, if it has one.")
+    builds_conda: bool = False
     models: list[Short] = Field([], max_length=1000, description="The base models in its cache.")
     isolates_everyone: bool = False
     isolated_users: list[Short] = []

@@ -17,12 +17,13 @@ from gpufleet.errors import UserError
 from gpufleet.states import LaunchState
 from worker.context import Context
 from worker.devices import vram
-from worker.environments import containers
+from worker.environments import containers, prefixes
 from worker.host import containment, model_cache
 from worker.launch import kept_files, staging, status_reports
 from worker.launch.kept_files import KeptFiles
 from worker.launch.runner import Launch
 from worker.memory_estimator import Estimator
+from worker.settings import inherited_environment
 from worker.supervisor.folder import LaunchFolder, now_s, record_contact
 from worker.supervisor.processes import Process
 
@@ -214,6 +215,10 @@ class Agent:
             keeps_workdir=True,
             trainer_version=trainer_versions.CURRENT,
             containers=Path(containers.engine() or "").name,
+            # The accounts that jobs run as may have a conda of their own.
+            builds_conda=bool(
+                settings.run_as or settings.user_map or prefixes.conda_program(inherited_environment())
+            ),
             models=model_cache.cached(settings),
             isolates_everyone=bool(settings.run_as),
             isolated_users=sorted(settings.user_map),

@@ -69,7 +69,10 @@ def _using(adapter: Adapter, action: str, options: list[str], resources: dict[st
     if environment and trained.parsed.environment and trained.parsed.environment.recipe:
         environment = {"inherit": True, **environment}
     return JobSpec.parse(
-        {key: trained.spec.get(key) for key in ("project", "env", "secrets", "datasets", "code", "workdir")}
+        {
+            key: trained.spec.get(key)
+            for key in ("project", "env", "secrets", "datasets", "code", "workdir", "setup")
+        }
         | {
             "name": f"{action} {adapter.name}"[:200],
             "command": [*_USE, action, trained.pk, *options],

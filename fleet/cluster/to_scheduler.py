@@ -18,6 +18,7 @@ TRAINER = "the trainer"
 CURRENT_TRAINER = "an up-to-date worker"
 KEEPS_WORKDIR = "a worker that keeps working folders"
 CONTAINERS = "Docker or Podman"
+CONDA = "conda or micromamba"
 _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types", "labels", "node")
 
 
@@ -26,7 +27,9 @@ def needs_of(job: Job) -> dict[str, str]:
     spec = job.parsed
     containers = [CONTAINERS] if spec.environment and spec.environment.image else []
     keeps = [KEEPS_WORKDIR] if spec.outputs or spec.resume_workdir else []
-    current = [CURRENT_TRAINER] if spec.slurm else []
+    built_by = spec.environment.kind if spec.environment else ""
+    is_new = spec.slurm or spec.setup or built_by in ("uv_lock", "conda_file")
+    current = [CURRENT_TRAINER] * bool(is_new) + [CONDA] * (built_by == "conda_file")
     return _as_labels(job.handler.required_labels(spec) + containers + keeps + current, spec.all_datasets)
 
 
@@ -40,6 +43,7 @@ def _labels_of(view: NodeView) -> dict[str, str]:
     is_current = trainer_versions.reported_in(facts) == trainer_versions.CURRENT
     trains, containers = facts.get("can_train", True), facts.get("containers", True)
     has = {TRAINER: trains, CURRENT_TRAINER: is_current, CONTAINERS: containers}
+    has[CONDA] = not facts or facts.get("builds_conda")
     has[KEEPS_WORKDIR] = not facts or facts.get("keeps_workdir")
     return {**_as_labels(filter(has.get, has), view.datasets), **view.node.labels}
 

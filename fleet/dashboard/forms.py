@@ -78,8 +78,9 @@ class SubmitForm(forms.Form):
     environment = _text(
         "Environment",
         "the worker's own",
-        "requirements.txt, pyproject.toml, /path/to/venv, conda:NAME or image:NAME.",
+        "Such as requirements.txt, uv.lock, environment.yml, /path/to/venv, conda:NAME or image:NAME.",
     )
+    setup = _lines("Set-up lines", "pip install einops", "They run first, in bash.")
     secrets = _text("Secrets", "HF_TOKEN", "Names, from your account or the project.")
     datasets = _text("Named data sets", "imagenet", "It goes to a node that has them.")
     max_parallel = _text("Sweep jobs at once", "all")

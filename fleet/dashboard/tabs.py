@@ -133,8 +133,8 @@ def _parse_fields(given: dict[str, Any]) -> dict[str, Any]:
     if "sweep" in job:
         grid = sweeps.typed_grid([line.removesuffix(",") for line in _lines(job["sweep"])], "sweep")
         job["sweep"] = {name: [one.strip() for one in values] for name, values in grid.items()}
-    if "command" in job:
-        job["command"] = job["command"].replace("\r\n", "\n")
+    for name in job.keys() & {"command", "setup"}:
+        job[name] = job[name].replace("\r\n", "\n")
     job["resources"] = {name: job.pop(name) for name in Resources.model_fields if name in job} or None
     return job
 

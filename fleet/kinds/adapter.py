@@ -80,6 +80,7 @@ class Kind(JobKind):
         if spec.adapter is None or spec.trains_in_parallel:
             return None
         parts = [job.owner_id, job.priority, spec.all_datasets, spec.model_dump(mode="json", include=_SHARED)]
+        parts += [spec.setup] * bool(spec.setup)
         parts += [spec.adapter.base, job.request["gpus"], spec.adapter.share_base or job.pk]
         return Sharing(
             key=hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),

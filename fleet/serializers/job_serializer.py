@@ -141,7 +141,9 @@ def _show_attempt(job: Job, attempt: Attempt, place: _Location, is_open: bool) -
         nodes=place.nodes,
         kept=place.kept if is_open else [],
         gpus=[card for _, card in place.cards],
-        setting_up=place.preparing and "environment" in job.spec and not attempt.ended_at,
+        setting_up=place.preparing
+        and bool(job.spec.keys() & {"environment", "setup"})
+        and not attempt.ended_at,
         parallel=attempt.metrics.get("parallel"),
         shared_with=sorted(place.sharers - {job.pk}),
     )

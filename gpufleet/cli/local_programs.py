@@ -104,3 +104,14 @@ def sim(context: typer.Context) -> None:
 def train(context: typer.Context) -> None:
     """Train a job file's adapter, or its sweep, on this machine, with no server."""
     become("trainer", "transformers", "train", None, *context.args)
+
+
+@app.command()
+def mcp() -> None:
+    """Serve the fleet to an assistant, by the Model Context Protocol on standard input and output."""
+    if importlib.util.find_spec("mcp") is None:
+        raise UserError('This needs the mcp extra. In a clone of gpufleet, run: pip install ".[mcp]"')
+    from gpufleet.client import Client
+    from gpufleet.integrations.mcp_server import serve
+
+    serve(Client())

@@ -62,8 +62,9 @@ def run(
         list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Repeatable.")
     ] = None,
     environment: Annotated[
-        Text, typer.Option(help="requirements.txt, pyproject.toml, /path/to/venv, conda:NAME or image:NAME.")
+        Text, typer.Option(help="A file such as uv.lock, /path/to/venv, conda:NAME or image:NAME.")
     ] = None,
+    setup: Annotated[list[str] | None, typer.Option(metavar="LINE", help="Runs first. Repeatable.")] = None,
     secret: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable.")] = None,
     dataset: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable.")] = None,
     sweep: Annotated[
@@ -118,6 +119,7 @@ def run(
         "project": project,
         "code": code,
         "environment": environment,
+        "setup": setup or None,
         "secrets": secret,
         "datasets": dataset,
         "sweep": typed_grid(sweep, "--sweep") if sweep else None,

@@ -30,7 +30,12 @@ def podman(tmp_path_factory):
         "CONTAINERS_CONF": f"{folder}/containers.conf",
         "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf",
     }
-    call("import", shutil.make_archive(folder / "image", "tar", folder / "root"), IMAGE)
+    call(
+        "import",
+        "--change=ENV=PYTHONPATH=/of/the/image",
+        shutil.make_archive(folder / "image", "tar", folder / "root"),
+        IMAGE,
+    )
     if (
         trial := call("run", "--rm", "--network=host", "--ipc=host", "--cpus=1", IMAGE, "sh", "-c", ":")
     ).returncode:
@@ -43,6 +48,8 @@ def test_a_container_gets_its_secret_data_and_output_folder_and_goes_with_its_jo
     lab.add_worker("birch", env=podman.env)
     lab.http.put("/secrets/KEY", json={"value": "hunter2"})
     lab.http.put("/datasets/scans", json={"paths": {"*": str(tmp_path)}})
+    shown = lab.run(["sh", "-c", "echo $A $PYTHONPATH"], environment=f"image:{IMAGE}", setup="export A=1")
+    assert shown["log"].startswith("1 /") and shown["log"].endswith("/injected:/of/the/image\n")
     script = 'trap "" TERM; touch {data.scans}/x "$GPUFLEET_OUTPUT_DIR/made"; echo "$KEY ${#KEY}"; sleep 600'
     job = lab.submit(script, environment=f"image:{IMAGE}", secrets=["KEY"], datasets=["scans"], grace="0.5s")
     # The engine copies the two streams apart, so either may come first.

@@ -1,5 +1,6 @@
 """The dashboard in Chromium. No test reloads a page."""
 
+import json
 import re
 import sys
 
@@ -100,3 +101,35 @@ def test_a_lost_connection_shows_and_heals(new_lab, browser):
     lab.submit("true", name="sent-meanwhile", wait_for_hardware=True)
     expect(page.locator("#connection")).to_have_text("Live")
     expect(page.locator("#active")).to_contain_text("sent-meanwhile")
+
+
+def test_steps_that_restart_or_are_left_out_are_charted_alike_on_the_job_and_sweep_pages(server, page):
+    points = []
+    for epoch in range(3):
+        points += [{"epoch": epoch, "step": step, "loss": 1} for step in (0, 5)]
+        points += [{"step": 10, "val": {"loss": 1}}, {"accuracy": 1}]
+    lines = "".join(f"echo '{json.dumps(point)}'; " for point in points)
+    sweep = server.post("/sweeps", command=f'({lines}) >> "$GPUFLEET_METRICS_FILE" # {{n}}', sweep={"n": [1]})
+    job = server.ended(sweep["job_ids"][0])["id"]
+    for path in (f"/jobs/{job}", f"/sweeps/{sweep['id']}"):
+        page.goto(path)
+        for name, count, last in (("loss", 6, 25), ("val.loss", 3, 30), ("accuracy", 3, 30)):
+            chart = page.locator(".charts .panel").filter(has_text=re.compile(f"^{name} "))
+            expect(chart).to_have_attribute("data-points", str(count))
+            expect(chart).to_have_attribute("data-last", str(last))
+
+
+def test_one_click_takes_the_suggestion_and_the_page_edits_a_running_jobs_limit(server, page):
+    blocker = server.submit("sleep 600", resources={"vram": "12GiB"})
+    job = server.submit("sleep 600", resources={"vram": "16GiB"})
+    page.goto(f"/jobs/{job}")
+    page.get_by_role("button", name="Change it").click()
+    expect(page.locator("#job-state")).to_have_text("Running")
+    page.click("#edit summary")
+    page.fill("#changes", "time_limit = 3h")
+    page.get_by_role("button", name="Save").click()
+    expect(page.locator("#details")).to_contain_text("3 h")
+    page.goto("/jobs?state=running")
+    page.once("dialog", lambda question: question.accept())
+    page.get_by_role("button", name="Cancel your 2 matching jobs").click()
+    assert [server.ended(one)["state"] for one in (blocker, job)] == ["cancelled"] * 2

@@ -7,7 +7,6 @@ import re
 import sqlite3
 import subprocess
 import sys
-import zipfile
 
 import httpx2
 import pytest
@@ -16,6 +15,7 @@ from gpufleet import Client
 from tests.support.lab import gate
 from tests.support.programs import program
 from tests.support.waiting import until
+from tests.support.wheels import write_wheel
 
 SECRET = "s3cret-of-the-lab"
 TRAIN = """
@@ -41,17 +41,6 @@ def lab(server):
 def client(lab):
     with Client(lab.url, lab.connection.token) as opened:
         yield opened
-
-
-def write_wheel(folder):
-    """A package of the folder's own, so that the build needs no index."""
-    with zipfile.ZipFile(folder / "labkit-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("labkit.py", "NAME = 'labkit'")
-        wheel.writestr("labkit-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: labkit\nVersion: 1")
-        wheel.writestr(
-            "labkit-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any"
-        )
-        wheel.writestr("labkit-1.dist-info/RECORD", "")
 
 
 def all_that_can_be_read(lab, sweep):

@@ -7,6 +7,7 @@ one, is the shell command that submits it.
 import re
 import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -59,7 +60,8 @@ def _outcome(folder, ids, codes):
 def on_slurm(names, top):
     def run():
         netns.enter(network.namespaces[0])
-        with slurm(top, NODES, cpus=4, cards=2) as env:
+        # The folder's name is short, as it holds sockets.
+        with tempfile.TemporaryDirectory() as own, slurm(Path(own), NODES, cpus=4, cards=2) as env:
 
             def ask(*argv):
                 return subprocess.check_output(argv, env=env, text=True)
@@ -68,7 +70,9 @@ def on_slurm(names, top):
                 # Slurm keeps a requeued job back for two minutes, which shows nothing about the script.
                 for job in ask("squeue", "-h", "-t", "PD", "-n", "requeued.sbatch", "-o", "%i").split():
                     subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], env=env)
-                return not ask("squeue", "-h")
+                left = ask("squeue", "-h")
+                assert "launch failed" not in left, left
+                return not left
 
             def outcome(folder, ids):
                 shown = "".join(ask("scontrol", "-o", "show", "job", str(one)) for one in ids)

@@ -6,7 +6,7 @@ import pytest
 
 from gpufleet.environment_spec import EnvironmentSpec
 from gpufleet.errors import UserError
-from worker.environments import build, prefixes, setup
+from worker.environments import prefixes, projects, setup, with_pip
 from worker.supervisor.folder import LaunchFolder
 
 
@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def parts():
-    return build.from_requirements(Path("requirements.txt"), frozen=True).parts
+    return with_pip.from_requirements(Path("requirements.txt"), True, []).parts
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -53,10 +53,13 @@ def test_a_pyproject_gives_its_dependencies_and_extras_and_its_code_stays_in_pla
     folder(
         {"pyproject.toml": f'[project]\nname = "mine"\ndependencies = ["six"]\n{extras}', "src/mine.py": ""}
     )
-    recipe = build.from_pyproject(Path("pyproject.toml"), ["all"])
-    assert (recipe.parts, recipe.python_path[0]) == (["idna", "six"], str(Path("src").resolve()))
+    recipe = with_pip.from_pyproject(Path("pyproject.toml"), ["all"], [])
+    assert (recipe.parts, projects.stand_in(recipe.project, Path("own"))[0]) == (
+        ["idna", "six"],
+        str(Path("src").resolve()),
+    )
     with pytest.raises(ValueError, match="no extra gpu, only: plot, all"):
-        build.from_pyproject(Path("pyproject.toml"), ["gpu"])
+        with_pip.from_pyproject(Path("pyproject.toml"), ["gpu"], [])
 
 
 def test_a_conda_environment_is_found_by_name_and_entered_with_its_hooks(folder, tmp_path):
@@ -77,6 +80,6 @@ def test_an_environment_expires_only_when_it_is_old_and_unused(folder, tmp_path)
     for name in ("old", "busy"):
         os.utime(cache / name / "ready", (0, time.time() - 101))
     folder({"launches/one/log": ""})
-    LaunchFolder(tmp_path / "launches" / "one").write("run", {"env": {"VIRTUAL_ENV": str(cache / "busy")}})
+    LaunchFolder(tmp_path / "launches" / "one").write("run", {"env": {"PATH": f"{cache}/busy/bin:/bin"}})
     setup.expire(tmp_path, keep_s=100)
     assert sorted(path.name for path in cache.iterdir() if path.is_dir()) == ["busy", "new"]

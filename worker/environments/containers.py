@@ -9,7 +9,10 @@ from gpufleet.wire import CardReading, Order
 from worker.devices.base import DeviceProvider
 from worker.host.accounts import Account
 
-_PULL = '"$0" image inspect "$1" > /dev/null 2>&1 && echo "This node has $1 already." || exec "$0" pull "$1"'
+_PULL = """
+"$0" image inspect "$1" > /dev/null 2>&1 && echo "This node has $1 already." || "$0" pull "$1" || exit
+"$0" image inspect --format '{"entries": {{json .Config.Env}}}' "$1" > "$2"
+"""
 _REMOVE = '"$0" rm --force "$1"; left=$("$0" ps --all --quiet --filter "name=$1") && [ -z "$left" ]'
 # These would change what the client itself does, so they go by value. The rest stay out of `ps`.
 _OF_THE_CLIENT = ("PATH", "HOME", "LD_", "XDG_", "DOCKER_", "CONTAINER", "TMPDIR")
@@ -27,8 +30,9 @@ def _engine() -> str:
     raise UserError("This node has neither Docker nor Podman. Install one, or name another environment.")
 
 
-def pull(image: str) -> list[str]:
-    return ["/bin/sh", "-c", _PULL, _engine(), image]
+def pull(image: str, variables_file: Path) -> list[str]:
+    """Return a command that pulls an image if need be, and writes down the variables that it sets."""
+    return ["/bin/sh", "-c", _PULL, _engine(), image, str(variables_file)]
 
 
 def removal(name: str) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -38,6 +39,16 @@ def _conda_candidates(name: str, env: dict[str, str]) -> list[Path]:
         known = map(Path, (home / ".conda/environments.txt").read_text().splitlines())
         found += [prefix for prefix in known if prefix.name == name]
     return found + [root / "envs" / name for root in roots]
+
+
+def conda_program(env: dict[str, str]) -> str | None:
+    """Find micromamba, mamba or conda: on the path, or where their installers put them."""
+    places = [env.get("PATH", os.defpath), *(str(root / "bin") for root in _conda_candidates("base", env))]
+    places += [os.path.dirname(env.get("MAMBA_EXE", "")), f"{env.get('HOME')}/.local/bin"]
+    path = os.pathsep.join(filter(None, places))
+    return next(
+        filter(None, (shutil.which(name, path=path) for name in ("micromamba", "mamba", "conda"))), None
+    )
 
 
 def check_trainer(prefix: Path) -> None:

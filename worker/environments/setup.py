@@ -1,20 +1,22 @@
-"""The set-up stage: building a job's environment or pulling its image, under a supervisor of its own."""
+"""The set-up stage: building an environment, pulling an image or running `setup`, under a supervisor."""
 
 import contextlib
 import fcntl
+import io
 import json
 import os
 import shutil
 import site
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-import gpufleet
-from gpufleet import logtext
+from gpufleet import logtext, sweeps
 from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
 from gpufleet.units import MIB
@@ -26,6 +28,7 @@ from worker.launch.supervision import NotStarted
 from worker.supervisor.folder import LaunchFolder
 from worker.supervisor.processes import LAUNCH_VARIABLE
 
+M = TypeVar("M", bound=BaseModel)
 TIME_LIMIT_S = 2 * 3600
 LOG_CAP_BYTES = 64 * MIB
 
@@ -33,7 +36,16 @@ LOG_CAP_BYTES = 64 * MIB
 class Built(BaseModel):
     prefix: Path
     python_path: list[str]
+    variables: dict[str, str]
     said: str
+
+
+class _Image(BaseModel):
+    entries: list[str] | None
+
+
+class _Exported(BaseModel):
+    variables: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -45,41 +57,66 @@ class Setup:
     account: Account | None
     secrets: dict[str, str] = field(repr=False)
 
-    def pull(self, image: str) -> None:
-        self._run(containers.pull(image), Path("/"), env_vars.of_account(self.account))
+    def pull(self, image: str) -> dict[str, str]:
+        """Pull an image. Return its own variables."""
+        self._run(containers.pull(image, self._result_file), Path("/"), env_vars.of_account(self.account))
+        entries = (entry.partition("=") for entry in self._result(_Image).entries or ())
+        return {name: value for name, _, value in entries}
 
     def build(self, cwd: Path, inherit_by_default: bool) -> Built:
-        wanted, result = self.spec.environment, self.folder.data / "environment.json"
+        wanted = self.spec.environment
         assert wanted
         inherits = inherit_by_default if wanted.inherit is None else wanted.inherit
         request = {
             "file": wanted.recipe,
-            "is_pyproject": bool(wanted.pyproject),
+            "kind": wanted.kind,
             "extras": wanted.extras,
             "frozen": self.spec.workdir is None,
             "inherit": site.getsitepackages() if inherits else [],
-            "gpufleet": str(Path(gpufleet.__file__).parent),
             "cache": str(self._cache()),
-            "result": str(result),
+            "project": str(self.folder.project),
         }
-        env = (
-            env_vars.of_account(self.account)
-            | env_vars.own_variables(self.spec, self.order)
-            | {"PYTHONUNBUFFERED": "1"}
+        env = env_vars.of_account(self.account) | env_vars.own_variables(self.spec, self.order)
+        self._run(self._command("build", request), cwd, env | {"PYTHONUNBUFFERED": "1"})
+        return self._result(Built)
+
+    def run_lines(
+        self, cwd: Path, enter: Callable[[list[str]], tuple[list[str], dict[str, str]]]
+    ) -> dict[str, str]:
+        """Run the job's `setup` where `enter` puts a command. Return the variables that it set."""
+        lines = sweeps.filled_command(self.spec.setup or "", env_vars.data_paths(self.order))
+        request = {"lines": lines, "layer": str(self.folder.data / "layer"), "secrets": list(self.secrets)}
+        argv, env = enter(["/usr/bin/env", *self._command("setup_lines", request)])
+        self._run(argv, cwd, env)
+        return self._result(_Exported).variables
+
+    def _command(self, program: str, request: dict[str, Any]) -> list[str]:
+        request = request | {"result": str(self._result_file)}
+        return [
+            sys.executable,
+            "-I",
+            "-m",
+            f"worker.environments.{program}",
+            json.dumps(request, ensure_ascii=False),
+        ]
+
+    @property
+    def _result_file(self) -> Path:
+        return self.folder.data / "environment.json"
+
+    def _result(self, model: type[M]) -> M:
+        file = jobfiles.open_inside(
+            self._result_file, self.folder.work, self.account.uid if self.account else None
         )
-        self._run(
-            [sys.executable, "-I", str(Path(__file__).with_name("build.py")), json.dumps(request)], cwd, env
-        )
-        file = jobfiles.open_inside(result, self.folder.work, self.account.uid if self.account else None)
         try:
-            return Built.model_validate_json(file.read(MIB) if file else b"")
+            with file or io.BytesIO() as opened:
+                return model.model_validate_json(opened.read(MIB))
         except ValidationError:
             raise NotStarted(
                 Reason.SETUP_FAILED, "Its set-up left no environment; see the set-up log."
             ) from None
         finally:
-            if file:
-                file.close()
+            self._result_file.unlink(missing_ok=True)
 
     def _cache(self) -> Path:
         """Return the account's folder of environments: whoever can write one can run code as its users."""
@@ -135,7 +172,7 @@ class Setup:
 def expire(home: Path, keep_s: float) -> None:
     """Delete the environments that no job has started in for long, unless one is still running there."""
     runs = (LaunchFolder(path).read("run") or {} for path in home.glob("launches/*"))
-    in_use = {env.get("VIRTUAL_ENV") for run in runs if isinstance(env := run.get("env"), dict)}
+    in_use = os.pathsep.join(str(env.get("PATH")) for run in runs if isinstance(env := run.get("env"), dict))
     for ready in home.glob("environments/*/*/ready"):
         prefix = ready.parent
         with contextlib.suppress(OSError):
@@ -143,7 +180,7 @@ def expire(home: Path, keep_s: float) -> None:
             lock = os.open(prefix.with_suffix(".lock"), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if str(prefix) not in in_use and ready.stat().st_mtime < time.time() - keep_s:
+                if f"{prefix}/bin" not in in_use and ready.stat().st_mtime < time.time() - keep_s:
                     shutil.rmtree(prefix.rename(prefix.with_suffix(f".{time.time_ns()}")))
             finally:
                 os.close(lock)

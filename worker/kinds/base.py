@@ -36,6 +36,8 @@ class StagedLaunch:
 class Kind(ABC):
     needs_trainer = False
     """Whether the job's environment must hold gpufleet's trainer."""
+    runs_own_program = False
+    """Whether that is the user's, so that its metrics are to be found, and its Python gets `injected`."""
     writes_data = False
     """Whether its program writes working files in the launch's `data`, which are not to be kept."""
     is_timed = True

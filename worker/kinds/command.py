@@ -1,5 +1,7 @@
 """Command jobs: the user's own command line, or a script for bash or for its own `#!`."""
 
+import os
+import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +16,8 @@ _IN_AN_IMAGE = 'command -v bash > /dev/null && exec bash --norc -c "$0"; exec /b
 
 
 class Command(Kind):
+    runs_own_program = True
+
     def prepare(self, launch: StagedLaunch) -> list[str]:
         spec = launch.spec
         assert spec.command is not None
@@ -21,6 +25,13 @@ class Command(Kind):
         top = Path(spec.workdir or launch.folder.code).resolve()
         if notice := plain_runs.check(spec, lambda path: jobfiles.open_inside(top / path, top, None)):
             launch.add_notice("sbatch", notice)
+        manages_itself = (
+            spec.environment or spec.setup or re.search(r"\buv\b|conda|mamba|activate", str(command))
+        )
+        for name in () if manages_itself else ("uv.lock", "environment.yml"):
+            if os.path.exists(top / name):
+                said = f"Its {name} is not used: it runs with the worker's own packages"
+                launch.add_notice(name, f"{said}. To have that built, give `environment: {name}`.")
         if spec.slurm:
             return preparing.prepare(launch, str(command))
         if not isinstance(command, str):

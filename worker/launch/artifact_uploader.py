@@ -75,14 +75,15 @@ class ArtifactUploader:
         )
 
     @contextlib.contextmanager
-    def uploading_in_background(self) -> Iterator[None]:
-        """Upload new checkpoints and examples during the block."""
+    def uploading_in_background(self, collect_metrics: Callable[[], None]) -> Iterator[None]:
+        """Collect metrics, and upload new checkpoints and examples, during the block."""
         over = threading.Event()
         sender = self._sender(lambda s, _: over.wait(s) if s else over.is_set(), waits_for_room=False)
 
         def keep_uploading() -> None:
             checkpoints = None
             while not over.wait(LOOK_EVERY_S):
+                collect_metrics()
                 try:
                     checkpoints = checkpoints or LiveCheckpoints(
                         self.folder, self._checkpoint(), sender, self.add_notice

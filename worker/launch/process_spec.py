@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import gpufleet
+from gpufleet import sweeps
 from gpufleet.spec import JobSpec
 from gpufleet.units import MIB
 from gpufleet.wire import CardReading, Order
@@ -17,6 +19,12 @@ from worker.host.accounts import Account
 from worker.launch import env_vars
 from worker.supervisor.cgroups import Cgroup
 from worker.supervisor.folder import LaunchFolder
+
+INJECTED = Path(__file__).parents[1] / "injected"
+
+
+def _with_paths(env: dict[str, str], name: str, *first: str) -> dict[str, str]:
+    return env | {name: os.pathsep.join(filter(None, [*first, env.get(name)]))} if first else env
 
 
 @dataclass
@@ -31,6 +39,13 @@ class ProcessSpec:
     cwd: Path
     _prefix: Path | None = None
     _python_path: list[str] = field(default_factory=list)
+    _of_environment: dict[str, str] = field(default_factory=dict)
+    """The variables that the environment or the image sets."""
+    _exported: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def _setup(self) -> Setup:
+        return Setup(self.context.home, self.folder, self.order, self.spec, self.account, self.order.secrets)
 
     def set_up(self) -> None:
         """Find, build or pull the job's environment. An attached launch only prints, and needs none."""
@@ -38,26 +53,54 @@ class ProcessSpec:
         if wanted is None or self.order.base_launch:
             return
         needs_trainer = kinds.named(self.spec.kind).needs_trainer
-        setup = Setup(self.context.home, self.folder, self.order, self.spec, self.account, self.order.secrets)
         if wanted.needs_setup:
             self.add_notice("setup", f"Setting up its environment, {wanted}.")
         if wanted.image:
-            setup.pull(wanted.image)
+            self._of_environment = self._setup.pull(wanted.image)
         elif wanted.recipe:
-            built = setup.build(self.cwd, inherit_by_default=needs_trainer)
-            self._prefix, self._python_path = built.prefix, built.python_path
+            built = self._setup.build(self.cwd, inherit_by_default=needs_trainer)
+            self._prefix, self._python_path, self._of_environment = (
+                built.prefix,
+                built.python_path,
+                built.variables,
+            )
             self.add_notice("set_up", built.said)
         else:
             self._prefix = prefixes.find(wanted, env_vars.of_account(self.account))
             if needs_trainer:
                 prefixes.check_trainer(self._prefix)
 
+    def run_setup_lines(self) -> None:
+        """Run `setup` with the job's variables and cards. In an image, it runs just before the command."""
+        if self.spec.setup and not (self.order.base_launch or self.spec.image):
+            held = {share.uuid for share in self.order.cards}
+            cards = (self.context.host.devices.read().cards or []) if held else []
+            own = self._variables([card for card in cards if card.uuid in held])
+            exported = self._setup.run_lines(self.cwd, lambda argv: self._entering(argv, own))
+            self._exported = {
+                name: value for name, value in exported.items() if not name.startswith("CUDA_VISIBLE")
+            }
+
+    def _variables(self, cards: list[CardReading]) -> dict[str, str]:
+        own = env_vars.variables_of(self.spec, self.order, self.folder, self.context.address)
+        return own | self.context.host.devices.job_variables(cards)
+
+    def _entering(self, argv: list[str], own: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+        """Return the command line and variables that run `argv` on the host, in the job's environment."""
+        env = env_vars.on_host(self.account) | self._of_environment | own
+        env = _with_paths(env, "PYTHONPATH", *self._python_path)
+        if self._prefix:
+            argv, env = prefixes.enter(self._prefix, argv, env)
+        return argv, _with_paths(env, "PATH", *[str(self.folder.project / "bin")] * bool(self._python_path))
+
+    def _with_hooks(self, env: dict[str, str]) -> dict[str, str]:
+        is_wanted = kinds.named(self.spec.kind).runs_own_program or self._exported
+        return _with_paths(env, "PYTHONPATH", str(INJECTED)) if is_wanted else env
+
     def describe(self, cards: list[CardReading]) -> dict[str, Any]:
         """Return the contents of run.json: what the supervisor starts, and the limits that it enforces."""
         order, spec, kind = self.order, self.spec, kinds.named(self.spec.kind)
-        own = env_vars.variables_of(spec, order, self.folder, self.context.address)
-        own |= self.context.host.devices.job_variables(cards)
-        image = spec.environment and spec.environment.image
+        own, image = self._variables(cards), spec.image
         # Each attached launch has its own limits in time.
         is_timed = kind.is_timed and not order.attached_launches
         return {
@@ -78,11 +121,10 @@ class ProcessSpec:
         }
 
     def _on_host(self, own: dict[str, str], cards: list[CardReading]) -> dict[str, Any]:
-        argv, env = self.argv, env_vars.on_host(self.account) | own
-        if self._python_path:
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [*self._python_path, env.get("PYTHONPATH")]))
-        if self._prefix:
-            argv, env = prefixes.enter(self._prefix, argv, env)
+        argv, env = self._entering(self.argv, own)
+        env = self._with_hooks(env | self._exported)
+        if self.order.nodes > 1 and kinds.named(self.spec.kind).runs_own_program:
+            env = _with_paths(env, "PATH", str(INJECTED / "bin"))
         env |= self.context.host.devices.share_variables(self.order, cards)
         return {"argv": argv, "env": env, "cgroup": self._make_cgroup()}
 
@@ -92,8 +134,12 @@ class ProcessSpec:
         mounts = dict.fromkeys(order.datasets.values(), False) | {str(self.folder.work): True}
         mounts |= {self.spec.workdir: True} if self.spec.workdir else {}
         devices = self.context.host.devices
+        mounts |= dict.fromkeys((str(INJECTED), str(Path(gpufleet.__file__).parent)), False)
+        own = self._with_hooks({"PYTHONPATH": self._of_environment.get("PYTHONPATH", "")} | own)
+        lines = sweeps.filled_command(self.spec.setup or "", env_vars.data_paths(order))
+        before = ["/bin/sh", "-ec", f'{lines}\nexec "$@"', "setup"] if lines else []
         argv, passed = containers.command(
-            name, image, self.argv, self.cwd, own, mounts, order, devices, cards, self.account
+            name, image, [*before, *self.argv], self.cwd, own, mounts, order, devices, cards, self.account
         )
         client = env_vars.of_account(self.account)
         return {

@@ -33,6 +33,7 @@ from worker.launch.file_listing import Tally
 from worker.launch.metrics_file import MetricsFile
 from worker.launch.process_spec import ProcessSpec
 from worker.launch.supervision import NotStarted
+from worker.metrics.collector import Collector
 from worker.supervisor import processes
 from worker.supervisor.cgroups import Cgroup
 from worker.supervisor.folder import LaunchFolder, last_contact_s, now_s
@@ -65,6 +66,7 @@ class Launch:
         self._kill_at_s: float | None = None
         self._last_complaint, self._has_spawned = "", False
         self._peer_losses: dict[str, dict[str, float]] = {}
+        self._collector: Collector | None = None
         self._time_limit_s: float | None = None
         self._stop_lock = threading.Lock()
         self._interrupted = threading.Event()
@@ -159,7 +161,7 @@ class Launch:
                     # It may be running all the same, if this worker has lost its record of it.
                     self._end_processes()
                     return self._record(refusal.ending)
-        with self._uploader().uploading_in_background(), supervision.lock(self.folder):
+        with self._uploader().uploading_in_background(self._collect_metrics), supervision.lock(self.folder):
             ending = saved_state.ending_in(self.folder) or self._record(
                 supervision.clean_up(self.folder, str(self.id), self._set_stuck)
             )
@@ -219,13 +221,13 @@ class Launch:
             process.set_up()
             workdir.record_baseline(self.folder, restored, borrowed)
             live_checkpoints.note_restored(self.folder)
+            process.run_setup_lines()
             cards = self._admit(order, spec)
             self.folder.write("run", process.describe(cards), durable=False)
             self.folder.set_aside_space()
             # A replacement has a rank past those of the first nodes, and waits for nobody.
             if order.nodes > 1 and order.rank < order.nodes:
-                builds = spec.environment and spec.environment.needs_setup
-                self._wait_for_peers(JOIN_TIMEOUT_S + (setup.TIME_LIMIT_S if builds else 0))
+                self._wait_for_peers(JOIN_TIMEOUT_S + (setup.TIME_LIMIT_S if spec.needs_setup else 0))
             return order
         except UserError as error:
             raise NotStarted(Reason.SETUP_FAILED, str(error)) from None
@@ -319,6 +321,18 @@ class Launch:
                 raise NotStarted(Reason.HANDED_BACK, f"{', '.join(missing)} did not get ready in time.")
             self._interrupted.wait(0.2)
 
+    def _collect_metrics(self, is_end: bool = False) -> None:
+        spec = self.order.spec if self.order and not self.order.rank else {}
+        try:
+            if spec and kinds.named(spec.get("kind", "command")).runs_own_program:
+                self._collector = self._collector or Collector(self.folder, self.job_uid, spec.get("workdir"))
+                self._collector.collect(is_end)
+        except OSError as error:
+            log.debug("The metrics of launch %s were not collected: %s", self.id, error)
+        except Exception as error:
+            self.complain(error)
+            self.add_notice("no_metrics", "Some metrics in its log or event files can't be read.")
+
     def _uploader(self) -> ArtifactUploader:
         return ArtifactUploader(self.context, self.id, self.folder, self.order, self.job_uid, self.add_notice)
 
@@ -335,6 +349,7 @@ class Launch:
         if (done := self.folder.read("delivered")) is not None:
             self.notices |= done.get("notices", {})
             return saved_state.parsed(wire.Kept, done.get("kept"))
+        self._collect_metrics(is_end=True)
         uploader = self._uploader()
         kept = uploader.keep(uploader.deliver(self.ending["reason"] == Reason.COMPLETED, self._pause))
         with contextlib.suppress(OSError):

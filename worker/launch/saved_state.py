@@ -2,12 +2,12 @@
 
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from gpufleet import wire
 from worker.supervisor.folder import LaunchFolder
 
-M = TypeVar("M", bound=wire.Message)
+M = TypeVar("M", bound=BaseModel)
 
 
 def parsed(model: type[M], saved: object) -> M | None:

@@ -11,6 +11,7 @@ exit.json      written once every process is gone
 baseline.json  the files that it started with, which are sent only if they change
 shipped.json   the checkpoints that need not be sent while it runs
 metrics.json   where the stream of metrics goes on after the job wrote its file anew
+collected.json how far its log and event files have been read for metrics
 examples.json  which version of a fine-tune's rendered examples the server was sent
 delivered.json the server has its files, but for those that are to be kept here
 rivals.json    the losses of the other jobs of its sweep, for early stopping
@@ -58,6 +59,7 @@ class LaunchFolder:
         self.examples = self.work / "data" / "examples.json"
         self.requeue = self.work / "data" / ".cache" / "requeue"
         """A batch script's `scontrol requeue` makes this file."""
+        self.project = self.work / "data" / "project"
         self.inputs = self.work / "inputs"
         self.output = self.work / "output"
         self.checkpoint = self.work / "checkpoint"

@@ -60,7 +60,7 @@ def curves(request: HttpRequest) -> HttpResponse:
         points = samples.points_of(launch.pk) if launch else []
         summary = job.latest.metrics if job.latest else {}
         for name in (*summary.get("latest", ()), *summary.get("non_finite", ())):
-            pairs = [(point.get("step", number), point[name]) for number, point in points if name in point]
+            pairs = samples.curve(points, name)
             series.setdefault(name, {})[job.pk] = pairs[:: -(len(pairs) // POINTS + 1)][::-1]
     labels = {job.pk: f"#{job.pk} {label(job.params) or job.name[:30]}" for job in found}
     return JsonResponse({"labels": labels, "series": series})

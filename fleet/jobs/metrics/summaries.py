@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from fleet.jobs.storage import log_files
 from gpufleet import schemas
 
-MAX_NAMES = 32
+MAX_NAMES = 100
 MAX_MOMENTS = 60
 # This runs under the lock, so a job that reports faster than this is judged by its newest points.
 MAX_BYTES_AT_ONCE = 256 * 1024

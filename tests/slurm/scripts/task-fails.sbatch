@@ -1,4 +1,5 @@
 #!/bin/bash
+#SBATCH --nodes=1
 #SBATCH --ntasks=3
 srun bash -c 'exit $((SLURM_PROCID * 2))' 2> /dev/null
 echo "highest: $?"

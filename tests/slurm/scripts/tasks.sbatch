@@ -1,4 +1,5 @@
 #!/bin/bash
+#SBATCH --nodes=1
 #SBATCH --ntasks=4
 #SBATCH --mem-per-cpu=100
 srun bash -c '. ./show.sh > task-$SLURM_PROCID'

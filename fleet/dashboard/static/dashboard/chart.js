@@ -46,6 +46,7 @@ export class Chart {
   show(columns) {
     this.plot.setData(columns);
     this.panel.dataset.points = columns[0].length;
+    this.panel.dataset.last = columns[0].at(-1);
     this.latest.textContent = columns.length === 2 ? short(columns[1].findLast((value) => value != null)) : "";
   }
 }

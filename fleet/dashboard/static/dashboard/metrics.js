@@ -13,9 +13,24 @@ function* numbersOf(point, prefix = "") {
   }
 }
 
+/** The position of the next point of a `line`, as Line.place in positions.py explains. */
+function place(run, line, step, epoch) {
+  if (typeof step !== "number") return (line.position = Math.max(run.position, line.position + 1));
+  if (line.first === undefined) Object.assign(line, { first: step, restarts: run.restarts, offset: run.offset });
+  else if (step > line.step) line.stride = step - line.step;
+  else if (epoch > line.epoch || (step === line.step ? line.restarts < run.restarts : step <= line.first)) {
+    line.restarts = Math.max(line.restarts + 1, run.restarts);
+    if (line.restarts > run.restarts) Object.assign(run, { restarts: line.restarts, offset: line.position + (step ? 0 : line.stride) });
+    line.offset = run.offset;
+  }
+  Object.assign(line, { step, epoch });
+  return (line.position = run.position = line.offset + step);
+}
+
 export class MetricsView {
   constructor(url) {
-    Object.assign(this, { url, cursor: "0", count: 0, series: new Map(), closed: false });
+    Object.assign(this, { url, cursor: "0", series: new Map(), lines: new Map(), closed: false });
+    this.run = { restarts: 0, offset: 0, position: 0 };
     for (const element of [charts, choice]) Object.assign(element, { hidden: true }).replaceChildren();
   }
 
@@ -36,8 +51,9 @@ export class MetricsView {
 
   add(point, changed) {
     if (point.ranks) return;
-    const step = typeof point.step === "number" ? point.step : this.count + 1;
-    this.count += 1;
+    const keys = Object.keys(point).slice(0, 8).join();
+    if (!this.lines.has(keys)) this.lines.set(keys, { position: 0, stride: 1 });
+    const step = place(this.run, this.lines.get(keys), point.step, point.epoch ?? 0);
     for (const [name, value] of numbersOf(point)) {
       const series = !["step", "total_steps", "rung"].includes(name) && (this.series.get(name) ?? this.start(name));
       if (!series) continue;

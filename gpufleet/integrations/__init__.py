@@ -1,0 +1,1 @@
+"""Ways in for other programs. Each needs the extra of its name."""

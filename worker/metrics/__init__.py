@@ -1,0 +1,1 @@
+"""Finding the metrics of a job that reports none itself."""
