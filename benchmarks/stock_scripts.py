@@ -1,6 +1,6 @@
 """Stock Trainer, TRL, Lightning and accelerate scripts, on one worker and on two: curves, ranks and ETAs.
 
-    python -m benchmarks.stock_scripts [--seconds 45] [--only trainer ...]
+    python -m benchmarks.stock_scripts [--seconds 90] [--only trainer ...]
 
 Each runs as a sweep of two: a long run whose ETA is read every second, and a short one that learns nothing.
 """
@@ -18,10 +18,10 @@ from tests.support.tiny import save_tiny_model
 STOCK = Path(__file__).parents[1] / "tests/e2e/stock"
 # By script: its launcher on one node and on two, and about how many epochs it does in a second.
 SCRIPTS = {
-    "trainer": ("python", "torchrun", 4.0),
-    "trl": ("python", "torchrun", 2.5),
-    "lightning": ("python", "python", 4.0),
-    "accelerate": ("accelerate launch", "accelerate launch", 5.0),
+    "trainer": ("python", "torchrun", 9.0),
+    "trl": ("python", "torchrun", 5.0),
+    "lightning": ("python", "python", 5.5),
+    "accelerate": ("accelerate launch", "accelerate launch", 7.0),
 }
 
 
@@ -46,7 +46,7 @@ def errors_of(job: schemas.Job, readings: list[tuple[float, float | None]]) -> l
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=45, help="about how long each long run trains")
+    parser.add_argument("--seconds", type=float, default=90, help="about how long each long run trains")
     parser.add_argument("--only", nargs="+", choices=SCRIPTS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as top, Lab(Path(top, "lab")) as lab:

@@ -1,5 +1,8 @@
 """The scheduler as the control plane feeds it: readings, ledger, history and quotas."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from fleet.jobs.models import Event, Project
@@ -130,6 +133,19 @@ def test_history_gives_an_eta_and_a_queued_job_starts_when_the_running_one_shoul
     assert running["eta"]["basis"]
     assert "Run time" in api.page("/accuracy")
     assert f"#{waiting['id']}" in api.page("/timeline?span=6 h")
+
+
+def test_a_bars_rate_is_the_mean_since_it_was_first_seen_so_that_pauses_count(api, host, monkeypatch):
+    node, job = host(), api.submit()
+    node.start()
+    first = b"\r 10%|#   | 100/1000 [00:10<01:30, 10.0it/s]"
+    monkeypatch.setattr("fleet.jobs.metrics.progress.time", SimpleNamespace(time=lambda: now_s))
+    now_s = time.time() - 100
+    node.report(job, log=first)
+    now_s += 100
+    node.report(job, log=b"\r 60%|##  | 600/1000 [01:50<00:40, 10.0it/s]", offset=len(first))
+    plan()
+    assert api.job(job)["eta"]["finish_p50_s"] == pytest.approx(80, abs=15)
 
 
 def test_a_tqdm_bar_in_the_log_takes_over_the_eta(api, host):

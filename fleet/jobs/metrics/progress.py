@@ -8,6 +8,7 @@ import scheduler
 from fleet.jobs.storage import log_files
 
 TAIL_BYTES = 8192
+MEAN_AFTER_S = 10
 FROM_METRICS = "reported progress"
 
 
@@ -26,7 +27,15 @@ def update(known: dict[str, Any], launch: UUID, log_grew: bool, metrics_grew: bo
         if bar is None:
             return {}  # Its bar is complete, or the job has gone on to other things.
         if (bar.done, bar.total) != (known.get("done"), known.get("total")):
-            return _stored(bar.done, bar.total, bar.per_s, now_s, bar.source)
+            goes_on = known.get("total") == bar.total and known["done"] < bar.done
+            first_done, first_s = first = (
+                known["first"] if goes_on and "first" in known else [bar.done, now_s]
+            )
+            # tqdm's own rate is that of the last few steps, and leaves out evaluations and saves.
+            per_s = (
+                (bar.done - first_done) / (now_s - first_s) if now_s > first_s + MEAN_AFTER_S else bar.per_s
+            )
+            return _stored(bar.done, bar.total, per_s, now_s, bar.source) | {"first": first}
     return known
 
 
