@@ -27,13 +27,14 @@ SCRIPTS = {
 
 def follow(client: Client, job_id: int) -> tuple[schemas.Job, list[tuple[float, float | None]], bool]:
     """Return the ended job, each reading's time and promised end, and whether its curve grew as it ran."""
-    readings, losses = [], set()
+    readings, cursor, grew = [], "0", 0
     while not (job := client.job(job_id)).state.ended:
         left_s = job.eta.finish_p50_s
         readings.append((time.time(), None if left_s is None else time.time() + left_s))
-        losses.add(job.metrics.get("loss"))
+        page = client.call(schemas.Metrics, "GET", f"/jobs/{job_id}/metrics", params={"cursor": cursor})
+        cursor, grew = page.end, grew + any("loss" in point for point in page.items)
         time.sleep(1)
-    return job, readings, len(losses - {None}) > 2
+    return job, readings, grew > 2
 
 
 def errors_of(job: schemas.Job, readings: list[tuple[float, float | None]]) -> list[float]:

@@ -25,7 +25,8 @@ def apply(old: Job, new: Job, by: User, what: str, notes: Sequence[str] = ()) ->
         unchanged = Job.objects.filter(pk=old.pk, state=old.state)
         if unchanged.values_list("spec", flat=True).first() != old.spec:
             raise Refusal(f"Job {old.pk} has just started, ended or been changed. Look at it, and try again.")
-        unchanged.update(forecast={}, **{name: getattr(new, name) for name in _REPLACED})
+        changed = {name: getattr(new, name) for name in _REPLACED if getattr(new, name) != getattr(old, name)}
+        unchanged.update(forecast={}, **changed)
         record(old.pk, EDITED, f"Edited by {by}: {what}.")
         for note in notes:
             record(old.pk, "notice", note)

@@ -76,8 +76,9 @@ def main(request: dict[str, Any]) -> None:
     took = f"Built environment {prefix.name} in {time.monotonic() - began_s:.0f} s."
     said = took if built else f"Using environment {prefix.name}, which this node has built already."
     print(said := " ".join([said, *recipe.remarks]), flush=True)
-    variables = {name: value.replace("{prefix}", str(prefix)) for name, value in recipe.variables.items()}
-    result = {"prefix": str(prefix), "python_path": python_path, "variables": variables, "said": said}
+    for name, script in recipe.commands.items():
+        projects.write_command(Path(request["project"]), name, script)
+    result = {"prefix": str(prefix), "python_path": python_path, "variables": recipe.variables, "said": said}
     Path(request["result"]).write_text(json.dumps(result))
 
 

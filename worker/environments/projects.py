@@ -11,6 +11,11 @@ _PURE_BACKENDS = ("setuptools", "hatchling", "flit_core", "pdm", "poetry", "uv_b
 _OWN_LAYOUT = re.compile(
     r"'(package-dir|where|module-root|from|sources|ext-modules|hooks)': (?!\[?(\{'': )?'(src|\.|)')"
 )
+_COMMAND = """#!/usr/bin/env python
+import pkgutil, sys
+if __name__ == "__main__":
+    sys.exit({})
+"""
 
 
 def read(file: Path) -> dict[str, Any]:
@@ -44,12 +49,13 @@ def stand_in(file: Path, target: Path) -> list[str]:
         f"[{group}]\n" + "".join(f"{k} = {v}\n" for k, v in one.items()) for group, one in groups.items()
     )
     (metadata / "entry_points.txt").write_text("".join(sections))
-    (target / "bin").mkdir(exist_ok=True)
     for command, reference in (project.get("scripts", {}) | project.get("gui-scripts", {})).items():
         call = f"pkgutil.resolve_name({reference.partition('[')[0].replace(' ', '')!r})()"
-        script = target / "bin" / Path(command).name
-        script.write_text(
-            f'#!/usr/bin/env python\nimport pkgutil, sys\nif __name__ == "__main__":\n    sys.exit({call})\n'
-        )
-        script.chmod(0o755)
+        write_command(target, command, _COMMAND.format(call))
     return [str(path) for path in (folder / "src", folder, target) if path.is_dir()]
+
+
+def write_command(target: Path, name: str, script: str) -> None:
+    (path := target / "bin" / Path(name).name).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(script)
+    path.chmod(0o755)

@@ -23,6 +23,8 @@ class Recipe:
     """A project whose code stays in place, so that editing it needs no new build."""
     variables: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    commands: dict[str, str] = field(default_factory=dict)
+    """Scripts for the job's path, by name."""
 
 
 def read_text(path: Path) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,12 @@ from packaging.specifiers import SpecifierSet
 
 from worker.environments import projects, with_pip
 from worker.environments.recipe import Recipe, digest_of, read_text, run
+
+# `uv run` uses the built environment as it is. Other jobs share that, so a `uv sync` makes the job its own.
+_UV = """#!/bin/sh
+[ "$1" != run ] || [ -d .venv ] || export UV_PROJECT_ENVIRONMENT="$VIRTUAL_ENV" UV_NO_SYNC=1
+exec {uv} "$@"
+"""
 
 
 def _nearest(folder: Path, name: str) -> Path | None:
@@ -70,9 +77,8 @@ def from_project(file: Path, extras: list[str], inherited: list[str]) -> Recipe:
         run(*argv, cwd=folder, env=env | {"UV_PROJECT_ENVIRONMENT": str(prefix), "PATH": path})
         with_pip.inherit(prefix, inherited)
 
-    # A `uv run` in the job then uses this environment as it is.
-    variables = {"UV_PROJECT_ENVIRONMENT": "{prefix}", "UV_NO_SYNC": "1"}
-    return Recipe(install, parts, file if "project" in settings and not is_built else None, variables)
+    project = file if "project" in settings and not is_built else None
+    return Recipe(install, parts, project, commands={"uv": _UV.format(uv=shlex.quote(find_uv_bin()))})
 
 
 def _local_packages(settings: dict[str, Any], folder: Path, lock: Path | None) -> Iterator[tuple[str, Path]]:

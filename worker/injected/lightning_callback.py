@@ -10,12 +10,23 @@ import json
 import math
 import os
 import time
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 _PACKAGE = "pytorch_lightning" if "pytorch_lightning" in __name__ else "lightning.pytorch"
 _Callback: Any = importlib.import_module(_PACKAGE).Callback
 # Progress is reported every second at first, and later at this share of the time so far.
 _SPACING = 0.001
+
+
+@contextlib.contextmanager
+def _harmless() -> "Iterator[None]":
+    """The script never asked for this callback, so no error in it may end the training."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"gpufleet can't report this run's progress: {error!r}", stacklevel=1)
 
 
 class Progress(_Callback):  # type: ignore[misc]
@@ -26,6 +37,7 @@ class Progress(_Callback):  # type: ignore[misc]
         self._script_reports_progress = False
         self._reported: dict[str, float] = {}
 
+    @_harmless()
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
         batches, together = trainer.num_training_batches, trainer.accumulate_grad_batches
         # `global_step` counts the steps of every optimizer, where the total counts batches.
@@ -41,6 +53,7 @@ class Progress(_Callback):  # type: ignore[misc]
         if trainer.log_every_n_steps and not self._step % trainer.log_every_n_steps:
             self._report_metrics(trainer)
 
+    @_harmless()
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._report_metrics(trainer)
 
@@ -60,7 +73,7 @@ class Progress(_Callback):  # type: ignore[misc]
     def _write(self, trainer: Any, values: "dict[str, float]") -> None:
         if not trainer.is_global_zero:
             return
-        with contextlib.suppress(OSError), open(self._path, "a+b") as file:
+        with open(self._path, "a+b") as file:
             file.seek(self._read_bytes)
             self._script_reports_progress |= b'"total_steps"' in file.read()
             if not (self._script_reports_progress and "total_steps" in values):

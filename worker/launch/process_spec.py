@@ -91,7 +91,9 @@ class ProcessSpec:
         env = _with_paths(env, "PYTHONPATH", *self._python_path)
         if self._prefix:
             argv, env = prefixes.enter(self._prefix, argv, env)
-        return argv, _with_paths(env, "PATH", *[str(self.folder.project / "bin")] * bool(self._python_path))
+        return argv, _with_paths(
+            env, "PATH", *[str(self.folder.project / "bin")] * self.folder.project.exists()
+        )
 
     def _with_hooks(self, env: dict[str, str]) -> dict[str, str]:
         is_wanted = kinds.named(self.spec.kind).runs_own_program or self._exported

@@ -22,8 +22,8 @@ from worker.supervisor.folder import LaunchFolder
 
 RECORDS_AT_ONCE = 5000
 MOST_FILES = MOST_NAMES = 1000
-# Searching for event files may take this share of the time.
-SEARCH_SHARE = 0.02
+# Searching for event files may take these shares of a core and, on a slow disk, of the time.
+CPU_SHARE, TIME_SHARE = 0.02, 0.2
 
 
 class Position(BaseModel):
@@ -50,9 +50,10 @@ class Collector:
         """Add what is new: some of it while the job runs, and all of it at its end."""
         with self._lock:
             if is_end or time.monotonic() >= self._search_due_s:
-                began_s = time.monotonic()
+                began_s, began_cpu_s = time.monotonic(), time.thread_time()
                 self._search()
-                self._search_due_s = time.monotonic() + (time.monotonic() - began_s) / SEARCH_SHARE
+                took_s, cpu_s = time.monotonic() - began_s, time.thread_time() - began_cpu_s
+                self._search_due_s = time.monotonic() + max(cpu_s / CPU_SHARE, took_s / TIME_SHARE)
             while self._add_some(is_end) and is_end:
                 pass
 

@@ -28,7 +28,9 @@ class TrainerLog:
     def read(self, text: bytes, is_end: bool) -> list[Point]:
         """Return the points that are complete with this further part of the log."""
         found = []
-        for token in _TOKEN.finditer(text):
+        # Most logs have no such line, and then only the bar's last state matters.
+        start = 0 if self.waiting or b"{'" in text else max(0, len(text) - 4096)
+        for token in _TOKEN.finditer(text, start):
             if token["blank"]:
                 self.is_blanked = True
             elif token["step"]:
