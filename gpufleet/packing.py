@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 import tarfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -66,6 +66,18 @@ def _within_limit(folder: Path, without: Collection[Path]) -> list[Path]:
         if total > MAX_CODE_BYTES:
             raise _too_large(str(folder), {path.relative_to(folder): size for path, size in sizes.items()})
     return list(sizes)
+
+
+def left_out(folder: Path, names: Iterable[str]) -> list[str]:
+    """Return those of these paths in a folder that are there, but would be left out of its archive."""
+    top = folder.resolve()
+    there = {
+        name: path
+        for name in names
+        if (path := Path(os.path.normpath(top / name))) != top and os.path.lexists(path)
+    }
+    packed = set(_within_limit(top, ())) if there else set()
+    return sorted(name for name, path in there.items() if path.is_relative_to(top) and path not in packed)
 
 
 def _too_large(folder: str, sizes: dict[Path, int]) -> UserError:

@@ -24,6 +24,7 @@ class WarningSignal(Strict):
 
 class SlurmSpec(Strict):
     job_name: Line = "sbatch"
+    comment: Line = ""
     arguments: list[Text] = Field([], max_length=10_000)
     tasks: Count = Field(1, ge=1, le=100_000, description="In all. Each node has one at least.")
     cpus_per_task: Count = Field(1, ge=1)

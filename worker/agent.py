@@ -17,7 +17,8 @@ from gpufleet.errors import UserError
 from gpufleet.states import LaunchState
 from worker.context import Context
 from worker.devices import vram
-from worker.environments import containers, prefixes
+from worker.environments import containers
+from worker.environments.conda_program import conda_program
 from worker.host import containment, model_cache
 from worker.launch import kept_files, staging, status_reports
 from worker.launch.kept_files import KeptFiles
@@ -216,9 +217,7 @@ class Agent:
             trainer_version=trainer_versions.CURRENT,
             containers=Path(containers.engine() or "").name,
             # The accounts that jobs run as may have a conda of their own.
-            builds_conda=bool(
-                settings.run_as or settings.user_map or prefixes.conda_program(inherited_environment())
-            ),
+            builds_conda=bool(settings.run_as or settings.user_map or conda_program(inherited_environment())),
             models=model_cache.cached(settings),
             isolates_everyone=bool(settings.run_as),
             isolated_users=sorted(settings.user_map),

@@ -146,7 +146,7 @@ class SubmitForm(forms.Form):
     exclude = _text("Not on nodes", "none")
     after = _text("After jobs succeed", "12, 13")
     after_any = _text("After jobs end", "12, 13", "In any way.")
-    start_at = _text("Not before", "2030-01-31T18:00+01:00")
+    start_at = _text("Not before", "now", "With a zone: 2030-01-31T18:00+01:00.")
     env = _lines("Variables", "SEED=1", "NAME=value, one a line.")
     sweep = _lines(
         "Sweep", "lr = 1e-4, 3e-4", "NAME = values, one a line: an adapter setting, or {NAME} in the command."

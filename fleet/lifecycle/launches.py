@@ -13,7 +13,7 @@ from fleet.core.errors import Gone, Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.jobs.models import Attempt, Job, Launch
-from fleet.jobs.storage import log_files, resuming
+from fleet.jobs.storage import inherited, log_files, resuming
 from fleet.lifecycle.jobs import RUNNING, conclude, record
 from fleet.messaging import publisher
 from gpufleet import logtext, wire
@@ -45,6 +45,7 @@ def _notices_at_start(launch: Launch) -> Iterator[str]:
     if launch.rank == 0 and launch.attempt.number > 1:
         yield from resuming.notices(launch)
     if launch.rank == 0 and job.parsed.parents:
+        yield from inherited.notices(job)
         succeeded = Q(attempts__job__in=job.parsed.after, attempts__state=JobState.SUCCEEDED)
         parents = Launch.objects.filter(succeeded | Q(attempts__job__in=job.parsed.after_any))
         for lacking, why in (

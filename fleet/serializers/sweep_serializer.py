@@ -14,10 +14,9 @@ from fleet.jobs.models.jobs import ACTIVE
 from fleet.planning import forecasts
 from fleet.serializers import job_serializer
 from gpufleet import schemas
-from gpufleet.ranking import direction_of
+from gpufleet.ranking import default_metric, direction_of
 from gpufleet.states import JobState
 
-_PREFERRED = ("val_loss", "eval_loss", "loss")
 _CANNOT_WIN = (JobState.FAILED, JobState.CANCELLED)
 
 _PeerLosses = dict[str, dict[str, float]]
@@ -28,9 +27,7 @@ def show_sweep(sweep: Sweep, viewer: User, sort: str | None = None) -> schemas.S
     shown, is_open = summarise([sweep], viewer)[0], sweep.is_open_to(viewer)
     shown.leaderboard = board = _standings(sweep) if is_open else []
     goal, names = sweep.spec.get("goal", {}) if is_open else {}, shown.metric_names
-    shown.sorted_by = (
-        sort or goal.get("metric") or next((one for one in (*_PREFERRED, *names) if one in names), None)
-    )
+    shown.sorted_by = sort or goal.get("metric") or default_metric(names)
     if shown.sorted_by:
         metric = shown.sorted_by.removeprefix("-")
         shown.direction = goal["direction"] if metric == goal.get("metric") else direction_of(metric)

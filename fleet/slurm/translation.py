@@ -18,7 +18,7 @@ from gpufleet.slurm.options import Options
 _READ = {
     *(*resources.OPTIONS, *places.OPTIONS, "account", "array", "begin", "chdir", "dependency", "error"),
     *("export", "input", "job-name", "mail-type", "nice", "open-mode", "output", "requeue", "no-requeue"),
-    *("signal", "time"),
+    *("signal", "time", "comment"),
 }
 _OF_THE_COMMAND_LINE = {"parsable", "quiet", "test-only", "verbose", "wait", "wrap"}
 _REFUSED = {
@@ -60,7 +60,13 @@ def translate(
     shape, name = resources.shape_of(options), options.get("job-name") or file_name
     nodes = to_scheduler.nodes_of(load_fleet()) if options.keys() & places.OPTIONS else ()
     remarks = [*script.remarks, *shape.remarks, *places.narrow(shape.resources, options, nodes)]
-    slurm = {"job_name": name, "arguments": list(arguments), **shape.slurm, **_files_and_signal(options)}
+    slurm = {
+        "job_name": name,
+        "arguments": list(arguments),
+        "comment": options.get("comment", "")[:200] or None,
+        **shape.slurm,
+        **_files_and_signal(options),
+    }
     job = {
         "name": name,
         "project": options.get("account"),
@@ -78,7 +84,10 @@ def translate(
     }
     for variable, option in {"SLURM_JOB_ACCOUNT": "account", "SLURM_JOB_PARTITION": "partition"}.items():
         shape.variables |= {variable: options[option].partition(",")[0]} if option in options else {}
-    slurm |= {"variables": shape.variables, "remarks": [*remarks, *_unheeded(options, text)][:100]}
+    slurm |= {
+        "variables": shape.variables,
+        "remarks": [*remarks, *_unheeded(options, text), *_unset(text, job)][:100],
+    }
     return job | {"slurm": slurm}
 
 
@@ -150,3 +159,13 @@ def _unheeded(options: Options, text: str) -> list[str]:
             "Its `module` lines work only on a node that has modules. --environment names software."
         )
     return remarks
+
+
+def _unset(text: str, job: dict[str, Any]) -> list[str]:
+    """Name the variables for folders that a cluster sets for its users, if the script counts on them."""
+    read = set(re.findall(r"\$\{?([A-Z_]*SCRATCH[A-Z_]*|WORK|PROJECT|STORE|DATA)\b(?!:?[-=])", text))
+    unset = sorted(name for name in read - set(job["env"] or ()) if not re.search(rf"\b{name}=", text))
+    return [
+        f"It reads ${name:.60}, which gpufleet does not set. Give --export=ALL,{name:.60}=PATH."
+        for name in unset
+    ]

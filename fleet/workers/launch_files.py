@@ -1,13 +1,11 @@
 """The files that a launch starts with: what its job saved before, and its parents' artifacts."""
 
 from collections.abc import Collection
-from itertools import groupby
-from typing import Any
 
 from django.db.models import QuerySet
 
 from fleet.jobs.models import Artifact, Job, Launch
-from fleet.jobs.storage import artifacts, resuming
+from fleet.jobs.storage import artifacts, inherited, resuming
 from gpufleet import wire
 
 _FOLDERS = {artifacts.CHECKPOINT: "checkpoint", wire.WORKDIR: "code"}
@@ -32,11 +30,11 @@ def files_for(launch: Launch) -> list[wire.File]:
                 borrowed=borrowed,
                 real_path=file.real_path and f"{_FOLDERS[area]}/{file.real_path}",
             )
-    for path, file in _left_by_ancestors(job).items():
+    for path, file in inherited.of(job).files.items():
         if f"code/{path}" not in found:
             add(f"code/{path}", file, borrowed=True, real_path=file.real_path and f"code/{file.real_path}")
     for file in _of_parents(job).iterator():
-        if not (_shares_a_folder(job) and file.area == wire.WORKDIR):
+        if not (inherited.applies_to(job) and file.area == wire.WORKDIR):
             add(f"inputs/{file.job_id}/{file.path}", file)  # type: ignore[attr-defined]
     for folder, files in job.handler.inputs(job).items():
         for file in files:
@@ -51,8 +49,8 @@ def may_fetch(launch: Launch, hashes: Collection[str]) -> bool:
         others -= artifacts.sizes_of(launch, others).keys()
     if others:
         others -= set(_of_parents(job).filter(sha256__in=others).values_list("sha256", flat=True))
-    if others and _shares_a_folder(job):
-        left = artifacts.last_outputs_of(_ancestors(job)).filter(sha256__in=others)
+    if others and inherited.applies_to(job):
+        left = artifacts.last_outputs_of(list(inherited.ancestors(job))).filter(sha256__in=others)
         others -= set(left.values_list("sha256", flat=True))
     return not others or others <= {
         file.sha256 for files in job.handler.inputs(job).values() for file in files
@@ -65,45 +63,3 @@ def _of_parents(job: Job) -> QuerySet[Artifact]:
     parents = Job.objects.filter(pk__in=job.parsed.parents).only("owner", "project")
     readable = [one.pk for one in parents if one.is_open_to(job.owner)]
     return artifacts.last_outputs_of(readable)
-
-
-def _shares_a_folder(job: Job) -> bool:
-    """Tell whether it is a batch script, which expects the files of earlier jobs in its own folder."""
-    return bool(job.parsed.slurm and not job.parsed.workdir)
-
-
-def _ancestors(job: Job) -> list[int]:
-    """List the jobs that it runs after, directly or through others, in the order that they ended."""
-    found: dict[int, Job] = {}
-    wanted = set(job.parsed.parents)
-    while wanted := wanted - found.keys():
-        parents = Job.objects.filter(pk__in=wanted).only("owner", "project", "spec", "ended_at")
-        found |= (readable := {one.pk: one for one in parents if one.is_open_to(job.owner)})
-        wanted = {
-            int(pk)
-            for one in readable.values()
-            for key in ("after", "after_any")
-            for pk in one.spec.get(key, ())
-        }
-    return sorted(found, key=lambda pk: (found[pk].ended_at or job.submitted_at, pk))
-
-
-def _left_by_ancestors(job: Job) -> dict[str, Artifact]:
-    """Return the working folders of the jobs before it, laid over each other as on a shared disk."""
-    order = {pk: at for at, pk in enumerate(_ancestors(job))} if _shares_a_folder(job) else {}
-    if not order:
-        return {}
-    rows = artifacts.last_outputs_of(list(order)).filter(area=wire.WORKDIR).select_related("launch")
-    files: dict[str, Artifact] = {}
-
-    def place(file: Any) -> tuple[int, int]:
-        return order[file.job_id], -file.launch.rank
-
-    for _, same in groupby(sorted(rows, key=place), place):
-        of_a_launch = list(same)
-        for path in of_a_launch[0].launch.sealed.get(wire.WORKDIR, ()):
-            files.pop(path, None)
-        for file in of_a_launch:
-            top, _, within = artifacts.own_path(file).partition("/")
-            files |= {within: file} if top == wire.WORKDIR else {}
-    return files

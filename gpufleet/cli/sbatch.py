@@ -52,7 +52,7 @@ def submit_script(pairs: list[tuple[str, str]], rest: list[str]) -> int:
     from gpufleet.cli.options import connect
     from gpufleet.cli.submit_output import send
     from gpufleet.slurm.script import read
-    from gpufleet.slurm.submitting import job_for, read_script
+    from gpufleet.slurm.submitting import job_for, read_script, unsent_inputs
 
     client, given = connect(), dict(pairs)
     if "wrap" in given and rest:
@@ -77,7 +77,7 @@ def submit_script(pairs: list[tuple[str, str]], rest: list[str]) -> int:
     words = [f"--{key}={value}" if value or f"{key}=" in _TAKING else f"--{key}" for key, value in theirs]
     spec, remarks = job_for(client, text, name, words, rest[1:], changes, os.environ)
     options, as_json = read(text, theirs).options, "json" in given
-    for remark in remarks:
+    for remark in [*remarks, *unsent_inputs(spec, Path())]:
         output.remark(remark)
     if "dry-run" in given or "test-only" in options:
         return send(spec, Path(), False, True, as_json)

@@ -235,6 +235,8 @@ class Sweep(BaseModel):
     def ranking(self) -> str:
         """Say what orders the leaderboard, and which way."""
         metric = (self.sorted_by or "").removeprefix("-")
+        if metric and self.metric_names and metric not in self.metric_names:
+            return f"No job has reported {metric}. They have {', '.join(self.metric_names[:8])}."
         if self.direction:
             return f"By {metric}: {'higher' if self.direction == 'max' else 'lower'} is better."
         unknown = f"By {metric}. No goal says which way is better, so no job is called best."

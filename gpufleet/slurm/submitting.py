@@ -1,11 +1,12 @@
 """The client's part in submitting a batch script: the script, and the variables of the shell."""
 
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from gpufleet import textfiles
+from gpufleet import packing, textfiles
 from gpufleet.errors import UserError
 from gpufleet.jobfile import with_changes
 from gpufleet.session import Session
@@ -56,3 +57,13 @@ def job_for(
     if active != "base" and not (spec.environment or "activate" in text):
         remarks.append(f"Your shell's environment, {active}, does not go with it. --environment names one.")
     return spec, remarks
+
+
+def unsent_inputs(spec: JobSpec, folder: Path) -> list[str]:
+    """Remark on files that the script names and that are here, but won't be sent."""
+    assert spec.slurm
+    commands = re.sub(r"(?m)^\s*#.*|.*(activate|mkdir).*", "", str(spec.command))
+    words = {*re.findall(r"[\w./-]{1,200}", commands), *spec.slurm.arguments}
+    names = ", ".join(packing.left_out(folder, words)[:10]) if spec.code == "." else ""
+    remedy = "If the job reads it, write !NAME in .gpufleetignore, or use a named data set"
+    return [f"Not sent, as it is ignored: {names}. {remedy}."] * bool(names)

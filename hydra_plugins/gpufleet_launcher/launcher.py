@@ -39,9 +39,12 @@ class GpufleetLauncher(Launcher):
         executor = submitit.AutoExecutor(
             folder / ".submitit" / "%j", cluster="gpufleet", gpufleet_max_num_timeout=0
         )
+        labels = [" ".join(filter_overrides(overrides)) for overrides in job_overrides]
+        points = [{"slurm.array_task": n, "slurm.comment": label[:200]} for n, label in enumerate(labels)]
+        keys = {key: given[name] for name, key in _OF_A_JOB.items() if given[name]} | given["job"]
         executor.update_parameters(
             **{name: given[name] for name in ("name", *_OF_SUBMITIT)},
-            gpufleet_job={key: given[name] for name, key in _OF_A_JOB.items() if given[name]} | given["job"],
+            gpufleet_job=keys | ({"sweep": points} if len(points) > 1 else {}),
             gpufleet_fetch=[within] if within else [],
         )
         # Composed here, as the hosts have the configuration's files under another path.
@@ -52,10 +55,8 @@ class GpufleetLauncher(Launcher):
             with open_dict(config):
                 config.hydra.job.num, config.hydra.sweep.dir = number, within or str(folder)
         jobs = executor.map_array(_runner(self._context, self._task, Singleton.get_state()), configs)
-        for job, overrides in zip(jobs, job_overrides, strict=True):
-            log.info(
-                "gpufleet job %s: %s", job.get_info().get("JobID"), " ".join(filter_overrides(overrides))
-            )
+        for job, label in zip(jobs, labels, strict=True):
+            log.info("gpufleet job %s: %s", job.get_info().get("JobID"), label)
         return [
             JobReturn(list(overrides), status=JobStatus.FAILED, _return_value=error)
             if (error := job.exception())

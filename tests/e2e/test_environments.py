@@ -127,3 +127,18 @@ def test_report_imports_in_an_environment_that_lacks_gpufleet_and_hides_nothing_
     job, log = run(f". {venv}/bin/activate; python -c 'import gpufleet; gpufleet.report(loss=2)'")
     assert (log, job.metrics) == ("its own\n", {"loss": 2})
     assert run("python -c 'import gpufleet; print(gpufleet.Client.__name__)'")[1] == "Client\n"
+
+
+def test_an_extra_that_a_job_asks_uv_for_is_installed_for_that_job_alone(run, tmp_path):
+    project = '[project]\nname = "study"\nversion = "0"\n[project.optional-dependencies]\nmore = ["labkit"]\n'
+    (tmp_path / "pyproject.toml").write_text(
+        project + '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
+    )
+    write_wheel(tmp_path / "wheels")
+    show = "python -c 'import labkit'"
+    for command, setup, state in (
+        (f"uv run --extra more {show}", None, "succeeded"),
+        (show, "uv sync --extra more", "succeeded"),
+        (show, None, "failed"),
+    ):
+        assert run(command, setup=setup, environment="pyproject.toml")[0].state == state

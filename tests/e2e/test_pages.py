@@ -123,7 +123,7 @@ def test_one_click_takes_the_suggestion_and_the_page_edits_a_running_jobs_limit(
     blocker = server.submit("sleep 600", resources={"vram": "12GiB"})
     job = server.submit("sleep 600", resources={"vram": "16GiB"})
     page.goto(f"/jobs/{job}")
-    page.get_by_role("button", name="Change it").click()
+    page.get_by_role("button", name="Apply this change").click()
     expect(page.locator("#job-state")).to_have_text("Running")
     page.click("#edit summary")
     page.fill("#changes", "time_limit = 3h")

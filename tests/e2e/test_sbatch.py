@@ -1,6 +1,8 @@
 """Slurm's batch scripts on real workers, and beside Debian's Slurm."""
 
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -119,3 +121,45 @@ def seconds_run(lab, job):
 def test_an_error_is_json_under_json(lab, words, told):
     done = lab.cli(words[0], "--json", *words[1:], check=False)
     assert done.returncode and told in json.loads(done.stdout)["detail"] and told in done.stderr
+
+
+def test_a_scripts_own_activation_lines_never_leave_it_on_another_python(lab, tmp_path, tmp_path_factory):
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", venv := tmp_path_factory.mktemp("venv")], check=True
+    )
+    (tmp_path / "my.bashrc").write_text("PATH=/usr/bin:/bin\n")
+    show = 'command -v python; srun true; cd "$SLURM_TMPDIR"'
+    for line in ("source .venv/bin/activate", "conda activate no-such-one"):
+        job = lab.ended(sbatch(lab, tmp_path, f"{line}\n{show}"))
+        assert job["state"] == "failed" and "would run on another Python" in job["detail"]
+    lines = [
+        "#!/bin/bash -l",
+        "set -eu",
+        "source .venv/bin/activate",
+        "conda activate mine",
+        ". ./my.bashrc",
+        show,
+    ]
+    job = lab.ended(sbatch(lab, tmp_path, "\n".join(lines), "--environment", venv))
+    assert job["state"] == "succeeded" and lab.log(job["id"]).decode().endswith(f"{venv}/bin/python\n")
+    assert lab.run("#!/bin/bash -l\ncommand -v python", environment=str(venv))["log"].endswith(
+        f"{venv}/bin/python\n"
+    )
+
+
+def test_a_file_that_an_arrays_tasks_all_write_and_an_ignored_input_are_named(lab, tmp_path):
+    array = lab.cli(
+        "sbatch", "--parsable", "-a0-1%1", "--wrap", "echo $SLURM_ARRAY_TASK_ID >> all", cwd=tmp_path
+    )
+    (tmp_path / ".gitignore").write_text("data\n")
+    (tmp_path / "data").touch()
+    options = [
+        "--parsable",
+        f"--dependency=afterok:{array.stdout.strip()}",
+        "--wrap",
+        "cat all*; : data $SCRATCH",
+    ]
+    gather = lab.cli("sbatch", *options, cwd=tmp_path)
+    assert "Not sent, as it is ignored: data." in gather.stderr and "It reads $SCRATCH" in gather.stderr
+    job = lab.ended(int(gather.stdout))["id"]
+    assert lab.log(job) == b"1\n0\n" and "Several jobs before it wrote all" in lab.events(job)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpufleet.ranking import direction_of
+from gpufleet.ranking import default_metric, direction_of
 from tests.fleet.standins import plan
 
 
@@ -63,3 +63,16 @@ def test_a_goal_names_the_metric_and_the_direction(swept, api):
 )
 def test_a_direction_is_known_by_whole_words(names, direction):
     assert {name: direction_of(name) for name in names.split()} == dict.fromkeys(names.split(), direction)
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        (["Loss/train", "Accuracy/val", "Loss/val"], "Loss/val"),
+        (["train_loss", "loss", "eval_loss", "eval/aux_loss"], "eval_loss"),
+        (["epoch", "train_loss", "loss"], "loss"),
+        (["top1", "lr"], "top1"),
+    ],
+)
+def test_with_no_goal_a_validation_loss_ranks_however_it_is_named(names, chosen):
+    assert default_metric(names) == chosen

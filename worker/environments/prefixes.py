@@ -3,14 +3,13 @@
 import contextlib
 import json
 import os
-import shutil
 import sys
 from pathlib import Path
 
 from gpufleet.environment_spec import EnvironmentSpec
 from gpufleet.errors import UserError
+from worker.environments.conda_program import conda_roots
 
-_CONDA_ROOTS = (".conda", "miniconda3", "anaconda3", "miniforge3", "mambaforge", "micromamba")
 _ACTIVATE = 'for f in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$f"; done; exec "$@"'
 
 
@@ -29,9 +28,7 @@ def find(wanted: EnvironmentSpec, env: dict[str, str]) -> Path:
 
 def _conda_candidates(name: str, env: dict[str, str]) -> list[Path]:
     home = Path(env.get("HOME", "/"))
-    roots = [Path(env[key]).parents[1] for key in ["CONDA_EXE"] if env.get(key, "").count("/") > 1]
-    roots += [Path(env[key]) for key in ["MAMBA_ROOT_PREFIX"] if env.get(key)]
-    roots += [*(home / root for root in _CONDA_ROOTS), home / ".local/share/mamba", Path("/opt/conda")]
+    roots = conda_roots(env)
     if name == "base":
         return roots
     found = [Path(folder, name) for folder in env.get("CONDA_ENVS_PATH", "").split(os.pathsep) if folder]
@@ -39,16 +36,6 @@ def _conda_candidates(name: str, env: dict[str, str]) -> list[Path]:
         known = map(Path, (home / ".conda/environments.txt").read_text().splitlines())
         found += [prefix for prefix in known if prefix.name == name]
     return found + [root / "envs" / name for root in roots]
-
-
-def conda_program(env: dict[str, str]) -> str | None:
-    """Find micromamba, mamba or conda: on the path, or where their installers put them."""
-    places = [env.get("PATH", os.defpath), *(str(root / "bin") for root in _conda_candidates("base", env))]
-    places += [os.path.dirname(env.get("MAMBA_EXE", "")), f"{env.get('HOME')}/.local/bin"]
-    path = os.pathsep.join(filter(None, places))
-    return next(
-        filter(None, (shutil.which(name, path=path) for name in ("micromamba", "mamba", "conda"))), None
-    )
 
 
 def check_trainer(prefix: Path) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 import yaml
 
 from gpufleet import textfiles
-from worker.environments import prefixes, with_pip
+from worker.environments import with_pip
+from worker.environments.conda_program import conda_program
 from worker.environments.recipe import Recipe, run
 
 # A `name` or `prefix` says where it lay on its author's machine.
@@ -29,7 +30,7 @@ def from_file(file: Path, frozen: bool, inherited: list[str]) -> Recipe:
     settings = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("CONDA_OVERRIDE_")]
 
     def install(prefix: Path) -> None:
-        if not (program := prefixes.conda_program(dict(os.environ))):
+        if not (program := conda_program(dict(os.environ))):
             raise SystemExit(
                 "Error: this node has no conda, mamba or micromamba. Install one, or pin another node."
             )

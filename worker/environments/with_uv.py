@@ -14,9 +14,14 @@ from packaging.specifiers import SpecifierSet
 from worker.environments import projects, with_pip
 from worker.environments.recipe import Recipe, digest_of, read_text, run
 
-# `uv run` uses the built environment as it is. Other jobs share that, so a `uv sync` makes the job its own.
+# `uv run` uses the built environment as it is. As other jobs share that, whatever would change it gets one of
+# the job's own: that of its `setup` lines, or else the usual .venv.
 _UV = """#!/bin/sh
-[ "$1" != run ] || [ -d .venv ] || export UV_PROJECT_ENVIRONMENT="$VIRTUAL_ENV" UV_NO_SYNC=1
+[ -z "$GPUFLEET_SETUP_PACKAGES" ] || export UV_PROJECT_ENVIRONMENT="$VIRTUAL_ENV"
+case " $* " in
+    *" --extra"* | *"-group"* | *" --all-"* | *" --package"* | *" --python"* | *" --no-dev "*) ;;
+    " run "*) [ -d .venv ] || export UV_PROJECT_ENVIRONMENT="$VIRTUAL_ENV" UV_NO_SYNC=1 ;;
+esac
 exec {uv} "$@"
 """
 

@@ -13,6 +13,8 @@ from worker.slurm import preparing
 
 # Only the image knows whether it has bash.
 _IN_AN_IMAGE = 'command -v bash > /dev/null && exec bash --norc -c "$0"; exec /bin/sh -c "$0"'
+# A login shell's profile may replace PATH.
+_BACK_IN_ITS_ENVIRONMENT = 'PATH=${GPUFLEET_ENVIRONMENT_PATH:+$GPUFLEET_ENVIRONMENT_PATH:}$PATH; . "$0"'
 
 
 class Command(Kind):
@@ -39,7 +41,8 @@ class Command(Kind):
         if interpreter := sweeps.interpreter_of(command):
             script = launch.folder.data / "script"
             script.write_text(command.lstrip(), encoding="utf-8")
-            return [*interpreter, str(script)]
+            is_login = re.search(r"\bbash (-\w*l|--login)", " ".join(interpreter))
+            return [*interpreter, *["-c", _BACK_IN_ITS_ENVIRONMENT] * bool(is_login), str(script)]
         if spec.image:
             return ["/bin/sh", "-c", _IN_AN_IMAGE, command]
         bash = shutil.which("bash")

@@ -125,6 +125,10 @@ class ProcessSpec:
     def _on_host(self, own: dict[str, str], cards: list[CardReading]) -> dict[str, Any]:
         argv, env = self._entering(self.argv, own)
         env = self._with_hooks(env | self._exported)
+        if self._prefix or self._exported:  # For a login shell, whose profile may replace PATH.
+            usual = env_vars.on_host(self.account)["PATH"].split(os.pathsep)
+            added = [one for one in env["PATH"].split(os.pathsep) if one not in usual]
+            env["GPUFLEET_ENVIRONMENT_PATH"] = os.pathsep.join(added or usual[:1])
         if self.order.nodes > 1 and kinds.named(self.spec.kind).runs_own_program:
             env = _with_paths(env, "PATH", str(INJECTED / "bin"))
         env |= self.context.host.devices.share_variables(self.order, cards)

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from gpufleet.errors import UserError
+from worker.environments.conda_program import conda_program
 from worker.slurm import channel, output
 from worker.slurm.channel import Channel
 from worker.slurm.job import ADDRESSES, SETTINGS, Address, Job
@@ -27,7 +28,11 @@ def main(arguments: list[str]) -> int:
     job = Job.load(arguments[0])
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM", *_RENDEZVOUS))}
     env |= job.variables(Path.cwd()) | {SETTINGS: arguments[0]}
-    env["PATH"] = os.pathsep.join([str(job.folder.data / "bin"), env["PATH"]])
+    env["GPUFLEET_SLURM_COMMANDS"] = commands = str(job.folder.data / "bin")
+    env |= {"PATH": os.pathsep.join([commands, env["PATH"]]), "GPUFLEET_CONDA": conda_program(env) or ""}
+    # What lies in a folder of this name is not kept.
+    (scratch := job.folder.data / ".cache" / "tmp").mkdir(parents=True, exist_ok=True)
+    env = {"TMPDIR": "/tmp", "SLURM_TMPDIR": str(scratch)} | env
     return Peer(job, env).run() if job.rank else Batch(job, env).run()
 
 

@@ -6,14 +6,12 @@ import shlex
 import sys
 from pathlib import Path
 
-from gpufleet import sweeps
 from gpufleet.slurm.values import spread
 from worker.kinds.base import StagedLaunch
+from worker.slurm import shell_lines
 
 _ONLY_FROM_OUTSIDE = "{0}: a job can't call {0}, as it holds no token. Chain jobs with --dependency."
-_NO_MODULES = 'gpufleet: `$(basename "$0") $*` has no effect, as this node has no environment modules.'
-# A login shell would have read one of these, and Slurm would have passed its `module` function on.
-_MODULE_SCRIPTS = ("/etc/profile.d/modules.sh", "/etc/profile.d/lmod.sh", "/etc/profile.d/z00_lmod.sh")
+_NO_MODULES = "gpufleet: '${0##*/} $*' has no effect, as this node has no environment modules."
 
 
 def prepare(launch: StagedLaunch, script: str) -> list[str]:
@@ -31,17 +29,11 @@ def prepare(launch: StagedLaunch, script: str) -> list[str]:
             commands / name, f"#!/bin/sh\necho {shlex.quote(_ONLY_FROM_OUTSIDE.format(name))} >&2; exit 1\n"
         )
     for name in ("module", "ml"):
-        _write(commands / name, '#!/bin/sh\necho "{}" >&2\n'.format(_NO_MODULES.replace("`", "'")))
+        _write(commands / name, f'#!/bin/sh\necho "{_NO_MODULES}" >&2\n')
+    script, argv = shell_lines.adapted(script, folder.data / "slurm_script")
     _write(folder.data / "slurm_script", script)
-    argv = [
-        *(sweeps.interpreter_of(script) or ["bash"]),
-        str(folder.data / "slurm_script"),
-        *spec.slurm.arguments,
-    ]
-    if modules := next((path for path in _MODULE_SCRIPTS if Path(path).exists()), None):
-        argv = ["bash", "-c", '. "$0"; exec "$@"', modules, *argv]
     settings = {
-        "argv": argv,
+        "argv": [*argv, *spec.slurm.arguments],
         "slurm": spec.slurm.model_dump(),
         "launch": str(folder.path),
         "shares_folder": bool(spec.workdir),

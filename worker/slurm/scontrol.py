@@ -16,7 +16,9 @@ def main(arguments: list[str]) -> int:
         case ["show", "hostname" | "hostnames", *listed]:
             known = {name: host for name, (host, _) in zip(job.nodes, addresses(), strict=True)}
             for name in hosts(",".join(listed) or os.environ["SLURM_JOB_NODELIST"]):
-                print(_reachable(name, known[name]) if name in known else name)
+                # Of nodes on one machine, `srun -w` takes the address for the first.
+                is_first = name in known and list(known.values()).index(known[name]) == job.nodes.index(name)
+                print(_reachable(name, known[name]) if is_first else name)
         case ["show", "job" | "jobid", *named] if set(named) <= set(own):
             print(f"JobId={job.job_id} JobName={job.slurm['job_name']}\n   Restarts={job.attempt - 1}")
             print(f"   NodeList={','.join(job.nodes)} NumNodes={len(job.nodes)} NumTasks={sum(job.tasks)}")

@@ -53,6 +53,7 @@ def asked(stored: dict[str, Any]) -> str:
     cards = f"{request.gpus} GPU{'s' if request.gpus > 1 else ''}"
     if request.vram_mb:
         cards += f" {'of at least' if request.exclusive else 'with'} {units.show_size(request.vram_mb)}"
+        cards += " each" * (request.gpus > 1)
     parts = [
         request.nodes > 1 and f"{request.nodes} nodes",
         request.gpus and cards + (f" ({' or '.join(request.gpu_types)})" if request.gpu_types else ""),
