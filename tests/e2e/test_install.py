@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import httpx2
@@ -86,6 +87,11 @@ def test_the_full_install_trains_an_adapter_and_serves_its_pages(sources, source
     pip(venv, "install", "--no-index", "--dry-run", "gpufleet[all]")
     where = run(venv / "bin" / "python", "-c", "import fleet; print(fleet.__file__)", cwd=tmp_path)
     assert where.startswith(str(packages))
+    if source == "git":  # pip builds a wheel of it, so with the same files it runs as the wheel does.
+        with zipfile.ZipFile(sources["wheel"].removeprefix("file://")) as wheel:
+            files = [name for name in wheel.namelist() if ".dist-info/" not in name]
+            assert [name for name in files if (packages / name).read_bytes() != wheel.read(name)] == []
+        return
 
     lab = new_lab(worker=True, program=venv / "bin" / "gpufleet")
     model, dataset = save_tiny_model(tmp_path / "model"), CHECKOUT / "examples" / "fleet_log.jsonl"

@@ -60,6 +60,15 @@ def test_each_line_gets_its_step_however_the_log_arrives(tmp_path_factory, cuts)
     ]
 
 
+def test_a_line_that_overtakes_the_end_of_its_blank_keeps_its_step(tmp_path):
+    folder = new_launch(tmp_path)
+    bar = "\r 10%|#  | {}/50 [00:01<00:09, 5it/s]"
+    lines = (f"\r{' ' * 40}{{'loss': 1, 'epoch': 1}}\n\r{bar.format(step)}" for step in (7, 14))
+    folder.log.write_text(bar.format(1) + "".join(lines))
+    Collector(folder, None, None).collect(is_end=True)
+    assert [one["step"] for one in points_in(folder)] == [7, 14]
+
+
 def test_a_line_with_no_bar_has_no_step_and_nan_stays(tmp_path):
     folder = new_launch(tmp_path)
     folder.log.write_bytes(b"{'loss': nan, 'epoch': 1.0}\n{'lr': 0.1}\n")

@@ -12,7 +12,8 @@ Point = dict[str, float]
 MOST_WAITING = 100
 _TOKEN = re.compile(
     rb"(?P<line>\{'[^{}\r\n]{1,8000}\})"
-    rb"|(?P<blank>\r {10,}(?=\r))"
+    # Where output and errors came by two pipes, the line may stand before the blank's last \r.
+    rb"|(?P<blank>\r {10,}(?=\r|\{'))"
     # A bar that has no label, and is not drawn below another.
     rb"|\r(?:\d+: )? *\d+%\|[^|\r\n]*\| *(?P<step>\d{1,12})/\d+ \[(?![^\r\n]*\x1b\[A)"
 )
