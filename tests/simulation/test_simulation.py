@@ -7,7 +7,7 @@ import pytest
 pytestmark = pytest.mark.slow
 # For each of sabotage.py's bugs, a seed at or shortly before one that finds it.
 BUGS = {
-    "no-lease": 4,
+    "no-lease": 92,
     "no-record-of-start": 0,
     "no-idempotency": 0,
     "blind-append": 0,
