@@ -75,3 +75,10 @@ def test_a_script_pasted_into_the_form_is_an_array_and_waits_for_a_worker_that_c
     plan()
     assert node.start() == []
     assert "up-to-date worker" in api.get("/jobs").json()["items"][0]["placement"]["summary"]
+
+
+def test_an_arrays_id_stands_for_all_its_tasks_in_a_dependency(api, translate):
+    tasks = api.post("/sweeps", translate("-a 5-7 -J prepare")).json()["job_ids"]
+    assert translate(f"-d afterok:{tasks[0]}")["after"] == tasks
+    assert translate(f"-d afterany:{tasks[0]}_6")["after_any"] == [tasks[1]]
+    assert translate("-d singleton -J prepare")["after_any"] == tasks
