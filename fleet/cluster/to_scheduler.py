@@ -25,7 +25,7 @@ _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types
 def needs_of(job: Job) -> dict[str, str]:
     """Return what the job's node must have, as labels."""
     spec = job.parsed
-    containers = [CONTAINERS] if spec.environment and spec.environment.image else []
+    containers = [CONTAINERS] if spec.image else []
     keeps = [KEEPS_WORKDIR] if spec.outputs or spec.resume_workdir else []
     built_by = spec.environment.kind if spec.environment else ""
     is_new = spec.slurm or spec.setup or built_by in ("uv_lock", "conda_file")
