@@ -90,7 +90,7 @@ def world(api, host, person):
         "exit_code",
         detail=PRIVATE,
         log=PRIVATE.encode(),
-        kept={"files": 1, "size_bytes": 1, "for_s": 60},
+        kept={"files": 1, "size_bytes": 1, "for_s": 86400},
     )
     node.report(job, log=PRIVATE.encode(), metrics=b'{"%s": 1}\n' % PRIVATE.encode())
     node.put(job, "result", PRIVATE.encode())

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -27,8 +28,20 @@ def wait_for(name):
 
 
 def misbehaving(loss, params):
-    """`slow` nodes sleep for each sample, and `fault` strikes the `victim` node at its batch number `at`."""
-    batches = itertools.count(1)
+    """`slow` nodes sleep for each sample, and `fault` strikes the `victim` node at its batch number `at`.
+
+    A victim that was timed while it waited for a core may never be given that many batches. So it is also
+    struck, wherever it is, once another node has had twice as many.
+    """
+    batches, striking = itertools.count(1), threading.Lock()
+
+    def strike():
+        if striking.acquire(blocking=False):
+            _strike(params["fault"])
+
+    def strike_when_overdue():
+        wait_for("overdue")
+        strike()
 
     def wrapped(model, batch):
         if node() in params.get("slow", ()):
@@ -37,10 +50,16 @@ def misbehaving(loss, params):
             time.sleep(0.02)
         if (number := next(batches)) == 1 and "SHARED_FOLDER" in os.environ:
             marker(f"node {node()} trains").touch()
-        if number == params.get("at") and node() == params["victim"]:
-            _strike(params["fault"])
+        if params.get("at") and node() == params["victim"]:
+            if number == 1 and params["fault"] != "raise":
+                threading.Thread(target=strike_when_overdue, daemon=True).start()
+            if number == params["at"]:
+                strike()
         if number > 2 * (params.get("at") or math.inf) and not marker("struck").exists():
-            time.sleep(0.5)  # Or the others could use up the data before a starved victim gets that far.
+            marker("overdue").touch()
+            time.sleep(0.5)
+        if params.get("fault") == "pause" and marker("struck").exists():
+            wait_for("go on")
         return loss(model, batch)
 
     return wrapped
