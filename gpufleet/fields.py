@@ -79,6 +79,10 @@ def _as_list(value: object) -> object:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def _as_ids(value: object) -> object:
+    return str(value).replace(",", " ").split() if isinstance(value, int | str) else value
+
+
 def _keyword(value: object) -> object:
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
 
@@ -98,6 +102,9 @@ Slug = Annotated[
 SecretName = Annotated[Text, AfterValidator(_secret_name)]
 DatasetName = Annotated[Slug, AfterValidator(str.lower)]
 Count = Annotated[int, BeforeValidator(_not_bool)]
+Ids = Annotated[
+    list[Annotated[Count, Field(ge=1, le=MAX_ID)]], Field(max_length=1000), BeforeValidator(_as_ids)
+]
 AS_LIST = BeforeValidator(_as_list)
 Names = Annotated[list[Line], AS_LIST, Field(max_length=100)]
 SIZE_SCHEMA = WithJsonSchema(

@@ -24,9 +24,9 @@ from gpufleet.errors import InvalidField, InvalidInput
 from gpufleet.fields import (
     ANY_CASE,
     AS_LIST,
-    MAX_ID,
     Count,
     DatasetName,
+    Ids,
     Line,
     Names,
     Seconds,
@@ -106,13 +106,6 @@ def _as_script(value: object) -> object:
     return "\n".join(value) if isinstance(value, list) and is_lines else value
 
 
-def _as_ids(value: object) -> object:
-    return str(value).replace(",", " ").split() if isinstance(value, int | str) else value
-
-
-JobIds = Annotated[
-    list[Annotated[Count, Field(ge=1, le=MAX_ID)]], Field(max_length=1000), BeforeValidator(_as_ids)
-]
 Happenings = Annotated[
     list[Annotated[Literal["started", "succeeded", "failed", "cancelled"], ANY_CASE]],
     AS_LIST,
@@ -174,8 +167,8 @@ class JobSpec(Strict):
     silence_limit: Seconds | None = Field(None, description="Stop the job after this long without output.")
     grace: Seconds = Field(30, description="Between SIGTERM and SIGKILL.")
     ram_wait: Literal["requeue", "warn"] = "requeue"
-    after: JobIds = Field([], description="Jobs that must have succeeded.")
-    after_any: JobIds = Field([], description="Jobs that must have ended, in any way.")
+    after: Ids = Field([], description="Jobs that must have succeeded.")
+    after_any: Ids = Field([], description="Jobs that must have ended, in any way.")
     start_at: datetime | None = Field(None, description="It starts no earlier. With a zone.")
     wait_for_hardware: bool = False
     notify: Names | None = Field(None, description="Destinations. By default, those of your account.")
