@@ -63,6 +63,12 @@ class ChatRenderer:
             if is_learned(turn):
                 yield self._exchange(replace(chat, turns=chat.turns[: at + 1]))
 
+    def prompt(self, chat: Chat) -> str:
+        """Return the prompt that an answer to this chat would be learned after, or raise `Unfit`."""
+        answered = replace(chat, turns=[*chat.turns, {"role": "assistant", "content": "An answer"}])
+        written = self._plan(answered).dialect.written(answered)
+        return self._template.render(replace(written, turns=written.turns[:-1]), awaiting_answer=True)
+
     def _tidied(self, turn: Turn) -> Turn:
         content = turn["content"].removeprefix(self._bos)
         while stop := next((stop for stop in self._stops if content.rstrip().endswith(stop)), None):

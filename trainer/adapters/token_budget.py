@@ -18,6 +18,13 @@ MOST_TOKENS = {"cpu": 1536, "cuda": 32768}
 FILL = 0.8
 
 
+def keep_within(limit_mb: int | None, device: torch.device) -> None:
+    """Hold this process to its share of a card. The allocator gives back its cache before it outgrows it."""
+    if limit_mb and device.type == "cuda":
+        share = max(1, limit_mb - RUNTIME_MB["cuda"]) * MIB / torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, share))
+
+
 class TokenBudget:
     def __init__(self, base: Base, limit_mb: int | None) -> None:
         """Start with no measurement. `limit_mb` is the process's share of the device's memory, if any."""
@@ -25,10 +32,7 @@ class TokenBudget:
         self._ceiling = float("inf")
         self.bytes_per_token: float | None = None
         self.can_fuse = True
-        if limit_mb and self._device.type == "cuda":
-            # The allocator then gives back its cache before it would outgrow the share.
-            share = max(1, limit_mb - RUNTIME_MB["cuda"]) * MIB / torch.cuda.mem_get_info()[1]
-            torch.cuda.set_per_process_memory_fraction(min(1.0, share))
+        keep_within(limit_mb, self._device)
         self._fused_tokens = 0
 
     def tokens(self, batch_tokens: Sequence[int]) -> int:

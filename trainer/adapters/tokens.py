@@ -88,7 +88,21 @@ class Encoder:
         if as_chat:
             chat = Chat([{"role": "user", "content": text}], options=THINKING if thinks else {})
             text = self._template.render(chat, awaiting_answer=True)
+        return self.ids_of_prompt(text, as_chat)
+
+    def chat_prompt(self, example: Example, thinks: bool = False) -> str:
+        """Return the text that the model reads before it answers a whole chat, or raise `Unfit`."""
+        chat = self._renderer.chat_of(example)
+        options = {**(THINKING if thinks else {}), **chat.options}
+        return self._renderer.prompt(Chat(chat.turns, chat.tools, options))
+
+    def ids_of_prompt(self, text: str, as_chat: bool) -> list[int]:
+        """Tokenise a prompt that is already rendered. Only its first `max_chars` characters are read."""
         return self._opened(self._ids(text), as_chat)
+
+    @property
+    def max_chars(self) -> int:
+        return (self.max_length + 1) * MAX_CHARS_PER_TOKEN
 
     def prompt_format(self, example: Example) -> str:
         if not example.turns:
@@ -183,5 +197,4 @@ class Encoder:
         return text.rstrip() if text.rstrip().endswith(tuple(self._stops)) else text + self._stops[0]
 
     def _ids(self, text: str) -> list[int]:
-        most = (self.max_length + 1) * MAX_CHARS_PER_TOKEN
-        return list(self.tokenizer.encode(text[:most], add_special_tokens=False, verbose=False))
+        return list(self.tokenizer.encode(text[: self.max_chars], add_special_tokens=False, verbose=False))

@@ -1,0 +1,1 @@
+"""The model server: a base and its adapters behind OpenAI's completion routes."""
