@@ -9,7 +9,6 @@ import signal
 import sys
 import tempfile
 import threading
-import warnings
 from pathlib import Path
 
 from gpufleet.connection import find_connection
@@ -30,8 +29,6 @@ def main() -> None:
     port, key = os.environ.get(PORT_VARIABLE, ""), os.environ.get(KEY_VARIABLE)
     if not (port.isdecimal() and key):
         raise TrainingError(f"The model server needs {PORT_VARIABLE} and {KEY_VARIABLE}. Set both.")
-    # The new name of this argument is unknown to earlier releases of transformers 5.
-    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     # The engine runs in this thread, so the signal ends it between two operations and the folder is removed.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with tempfile.TemporaryDirectory(prefix="gpufleet-adapters-", ignore_cleanup_errors=True) as folder:
@@ -41,7 +38,7 @@ def main() -> None:
         except OSError as error:
             raise TrainingError(f"Can't listen on port {port} ({error.strerror}). Start it again.") from None
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        print(f"Serving {spec.base_model}, up to {spec.max_batch} requests at once.", flush=True)
+        print(f"Ready, for up to {spec.max_batch} requests at once.", flush=True)
         service.engine.run()
 
 

@@ -1,6 +1,5 @@
 """The transformers engine: decides which requests are in the batch, and changes it between tokens."""
 
-import gc
 import queue
 import sys
 import traceback
@@ -126,8 +125,8 @@ class BatchEngine:
             if "CUDA error" in str(error) and not _is_out_of_memory(error):
                 raise  # The process can't use the card again.
             traceback.print_exc()
+            traceback.clear_frames(error.__traceback__)  # They hold the failed call's tensors.
             self._recover(rows, error)
-        gc.collect()
         torch.cuda.empty_cache()
         return False
 

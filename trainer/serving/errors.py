@@ -21,10 +21,12 @@ def server_failure(error: Exception) -> RequestError:
     )
 
 
-def unloadable(adapter_id: int, error: Exception) -> RequestError:
+def unloadable(
+    adapter_id: int, error: Exception, remedy: str = "Check its files and its base model."
+) -> RequestError:
     said = " ".join(str(error).split())
     return RequestError(
-        f"Adapter {adapter_id} can't be loaded ({said:.300}). Check its files and its base model.",
+        f"Adapter {adapter_id} can't be loaded ({said:.300}). {remedy}",
         "model",
         "adapter_not_loaded",
         500,

@@ -46,6 +46,7 @@ class Model:
         self._peft: Any = None
         self._names: OrderedDict[int, str] = OrderedDict()
         self._numbers = itertools.count()
+        self._cache_name = ""
         self.keeps_caches = True
         """False once the model's cache is seen not to split. Each call then reads its rows from the start."""
 
@@ -84,7 +85,7 @@ class Model:
         mask = torch.arange(width) >= torch.tensor(pads)[:, None]
         options = {}
         if kept := [row.cache for row in rows if row.cache]:
-            options["past_key_values"] = caches.joined(kept, width - 1, self._base.model.config)
+            options[self._cache_name] = caches.joined(kept, width - 1, self._base.model.config)
         # A finished row is fed on with the others, and must not pass the model's last position.
         room = min(row.generation.max_tokens - len(row.generation.tokens) for row in rows)
         with self._answering([row.generation.adapter_id for row in rows]) as (model, names):
@@ -103,7 +104,9 @@ class Model:
             )
         if isinstance(made, Exception):
             raise made
-        cache = made.past_key_values
+        # transformers renamed both the argument and the result within version 5.
+        self._cache_name = "cache" if "cache" in made else "past_key_values"
+        cache = made.get(self._cache_name)
         self.keeps_caches = caches.can_split(cache)
         for at, row in enumerate(rows):
             keeps = self.keeps_caches and not row.generation.is_over
