@@ -5,6 +5,7 @@ python -P -m trainer.serving CONFIG.json [--vram-mb=N]
 
 import argparse
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -20,6 +21,12 @@ from .loading import load_service
 from .server import Server
 
 
+def _end_now(folder: str) -> None:
+    """Remove the adapters and exit. Nothing else needs saving, and torch takes seconds to shut down."""
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(128 + signal.SIGTERM)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("config", type=Path)
@@ -29,9 +36,8 @@ def main() -> None:
     port, key = os.environ.get(PORT_VARIABLE, ""), os.environ.get(KEY_VARIABLE)
     if not (port.isdecimal() and key):
         raise TrainingError(f"The model server needs {PORT_VARIABLE} and {KEY_VARIABLE}. Set both.")
-    # The engine runs in this thread, so the signal ends it between two operations and the folder is removed.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with tempfile.TemporaryDirectory(prefix="gpufleet-adapters-", ignore_cleanup_errors=True) as folder:
+        signal.signal(signal.SIGTERM, lambda *_: _end_now(folder))
         service = load_service(spec, find_connection(), Path(folder), arguments.vram_mb)
         try:
             server = Server(int(port), key, service)
