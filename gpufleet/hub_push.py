@@ -35,15 +35,9 @@ def push(folder: Path, repo: str, *, private: bool = True) -> str:
     """
     try:
         import huggingface_hub as hub
-        from huggingface_hub import errors, utils
+        from huggingface_hub import errors
     except ImportError:
         raise UserError("Pushing to the Hub needs its client. Run `pip install huggingface_hub`.") from None
-    try:
-        utils.validate_repo_id(repo)
-    except ValueError:
-        raise UserError(
-            f"{repo!r} is not a repository's name. Write it as OWNER/NAME, in letters, digits, - _ and dots."
-        ) from None
     files = published_files(folder)
     if not hub.get_token():
         raise UserError(f"You are not logged in to the Hub. {_LOG_IN}")
@@ -58,6 +52,10 @@ def push(folder: Path, repo: str, *, private: bool = True) -> str:
         changes: list[Any] = [hub.CommitOperationAdd(name, content) for name, content in files.items()]
         changes += [hub.CommitOperationDelete(name) for name in sorted(stale)]
         api.create_commit(url.repo_id, changes, commit_message="Upload an adapter trained with gpufleet")
+    except errors.HFValidationError:
+        raise UserError(
+            f"{repo!r} is not a repository's name. Write it as OWNER/NAME, in letters, digits, - _ and dots."
+        ) from None
     except errors.HfHubHTTPError as error:
         raise UserError(_refusal(repo, error.response.status_code, error.server_message)) from None
     except (httpx2.TransportError, OSError) as error:

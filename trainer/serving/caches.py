@@ -13,7 +13,7 @@ RowCache = list[tuple[torch.Tensor, torch.Tensor]]
 def can_split(cache: Any) -> bool:
     """Tell whether a cache holds only keys and values. A recurrent layer's state, for one, is neither."""
     return type(cache) is DynamicCache and all(
-        type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.get_seq_length()
+        type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and getattr(layer, "is_initialized", False)
         for layer in cache.layers
     )
 
