@@ -1,13 +1,16 @@
 """A running fleet of real processes, driven as a user would: through the CLI and the REST API."""
 
 import contextlib
+import functools
 import json
 import os
 import re
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from urllib.parse import quote
 
@@ -25,6 +28,20 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@functools.cache
+def _empty_database():
+    """Migrating takes longer than the rest of a server's start, so most labs begin with a copy."""
+    with tempfile.TemporaryDirectory() as home:
+        env = {name: value for name, value in os.environ.items() if not name.startswith("GPUFLEET_")}
+        env |= {"GPUFLEET_HOME": home, "DJANGO_SETTINGS_MODULE": "fleet.settings"}
+        subprocess.run(
+            [sys.executable, "-m", "django", "migrate", "--skip-checks", "-v0"], env=env, check=True
+        )
+        with contextlib.closing(sqlite3.connect(Path(home, "gpufleet.sqlite3"))) as database:
+            database.execute("VACUUM INTO ?", [f"{home}/copy"])
+        return Path(home, "copy").read_bytes()
 
 
 class Process:
@@ -57,7 +74,12 @@ class Lab:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
         self.env |= {"XDG_CONFIG_HOME": str(folder / "config"), "XDG_DATA_HOME": str(folder / "data")}
         self.workers = {}
-        self.http = None
+        self.http = self._reached_by = None
+        if program == GPUFLEET and not (
+            self.home.exists() or "GPUFLEET_DATABASE_URL" in self.env | (env or {})
+        ):
+            self.home.mkdir(mode=0o700)
+            (self.home / "gpufleet.sqlite3").write_bytes(_empty_database())
         argv = [*prefix, program, command, "--home", self.home, "--port", free_port(), *options]
         self.server = Process(
             argv if worker or command == "server" else [*argv, "--no-worker"],
@@ -89,8 +111,15 @@ class Lab:
             return self.server.output.count("gpufleet is up") >= starts
 
         until(up, "the server")
-        self.connection = Connection.load(self.home / "client.json")
+        self.connection = self._reached_by or Connection.load(self.home / "client.json")
         self.url, self.http = self.connection.url, self.connection.open()
+
+    def reach_by(self, connection):
+        """From now on go through a proxy, with the CLI too."""
+        self.http.close()
+        self.connection = self._reached_by = connection
+        self.url, self.http = connection.url, connection.open()
+        self.cli("login", connection.url, "--token", connection.token, "--ca-cert", connection.ca_cert)
 
     def start_server_again(self):
         starts = self.server.output.count("gpufleet is up")
