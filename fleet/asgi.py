@@ -11,6 +11,7 @@ from django.core.wsgi import get_wsgi_application
 from fleet.core.body_limits import STREAMED, App, Receive, Scope, Send, limit_bodies
 from fleet.server import forwarding, thread_pools
 from gpufleet.connection import API
+from gpufleet.tunnel.messages import DIAL_PATH
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleet.settings")
 _django: Any = get_wsgi_application()
@@ -19,6 +20,8 @@ _django: Any = get_wsgi_application()
 from fleet.dashboard.consumers import sockets  # noqa: E402
 from fleet.messaging import longpoll  # noqa: E402
 from fleet.server import background  # noqa: E402
+from fleet.services import gateway  # noqa: E402
+from fleet.tunnel import meeting, sessions  # noqa: E402
 
 _threads = partial(thread_pools.pool, _django)
 # Each class of request has a pool, so that no flood of one kind makes a node look offline, and the
@@ -41,14 +44,23 @@ _ROUTES = [
         "": _threads(24),
     }.items()
 ]
-OUTSIDE_DJANGO = {("websocket", "/live"): sockets, ("http", f"{API}/worker/messages"): longpoll.long_poll}
+OUTSIDE_DJANGO: dict[tuple[str, str], App] = {
+    ("websocket", "/live"): sockets,
+    ("websocket", f"{API}/jobs/*/tunnel"): sessions.open_session,
+    ("websocket", API + DIAL_PATH): meeting.take_dial,
+    ("http", f"{API}/worker/messages"): longpoll.long_poll,
+}
+_JOB_ID = re.compile(r"(?<=/jobs/)[0-9]{1,18}(?=/)")
 
 
 async def application(scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] == "lifespan":
         await _lifespan(receive, send)
-    elif own := OUTSIDE_DJANGO.get((scope["type"], scope["path"])):
-        await own(scope, receive, send)
+    elif port := gateway.port_of(scope):
+        await gateway.answer(port, scope, receive, send)
+    elif own := OUTSIDE_DJANGO.get((scope["type"], _JOB_ID.sub("*", scope["path"]))):
+        job_id = _JOB_ID.search(scope["path"])
+        await own(scope | {"job_id": int(job_id[0]) if job_id else 0}, receive, send)
     elif scope["type"] == "websocket":
         await send({"type": "websocket.close"})
     else:

@@ -4,13 +4,14 @@ import hashlib
 import importlib.util
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import dj_database_url
+from xstatic.pkg import termjs
 
 from gpufleet.connection import clean_url
 from gpufleet.errors import UserError
@@ -76,8 +77,12 @@ MAX_WORKDIR_BYTES = _read("MAX_WORKDIR", parse_size, "10GiB") * MIB
 KEEP_ON_HOST_S = _read("KEEP_ON_HOST", _seconds, "14d")
 DISK_RESERVE_BYTES = _read("DISK_RESERVE", lambda size: parse_size(size) * MIB if size else None, "")
 STALL_TIMEOUT_S = _read("STALL_TIMEOUT", _seconds, "2m")
+SERVICE_PORTS: Sequence[int] = _read("SERVICE_PORTS", _ports, "18400-18499")
+SERVICE_PORTS_ARE_GIVEN = _read("SERVICE_PORTS", bool, "")
 GANG_PORTS = _read("GANG_PORTS", _ports, "29500-29999")
 MAX_HOLD_S = _read("MAX_HOLD", _seconds, "24h")
+IDLE_LIMIT_S = _read("IDLE_LIMIT", _seconds, "1h")
+PEER_ADDRESS = _read("PEER_ADDRESS", str, "127.0.0.1")
 PUBLIC_URL = _read("PUBLIC_URL", lambda url: url and clean_url(url), "")
 POLICY = _read("POLICY", str, "balanced")
 KEEP_LOGS_S = _read("KEEP_LOGS", _keep, "365d")
@@ -112,10 +117,12 @@ if PUBLIC_URL.startswith("https:"):
     SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
     SECURE_SSL_REDIRECT, SECURE_SSL_HOST = True, urlsplit(PUBLIC_URL).netloc
     # A program has sent its token by then, so a redirect would protect nothing.
-    SECURE_REDIRECT_EXEMPT = [r"^api/", r"^metrics$"]
+    SECURE_REDIRECT_EXEMPT = [r"^api/", r"^openai/", r"^metrics$"]
     SECURE_HSTS_SECONDS, SECURE_HSTS_INCLUDE_SUBDOMAINS = 180 * 86400, True
 # Browsers share cookies between ports, so two servers on one host need names of their own.
 SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = f"gpufleet_session_{HOME_ID}", f"gpufleet_csrf_{HOME_ID}"
+# For the same reason, the pages of jobs could read it.
+CSRF_COOKIE_HTTPONLY = True
 
 INSTALLED_APPS = [
     "fleet.server",
@@ -124,6 +131,7 @@ INSTALLED_APPS = [
     "fleet.inventory",
     "fleet.jobs",
     "fleet.adapters",
+    "fleet.services",
     "fleet.vault",
     "fleet.notifications",
     "fleet.reports",
@@ -143,6 +151,7 @@ MIDDLEWARE = [
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "fleet.core.middleware.content_security_policy",
     "fleet.core.middleware.readers_time_zone",
+    "fleet.accounts.auth.only_our_own_login",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
@@ -241,6 +250,7 @@ MEDIA_ROOT = HOME / "files"
 STATIC_URL = "/static/"
 _UPLOT = importlib.util.find_spec("uplot")
 STATICFILES_DIRS = [("uplot", Path(_UPLOT.origin).parent / "static")] if _UPLOT and _UPLOT.origin else []
+STATICFILES_DIRS.append(("termjs", Path(termjs.BASE_DIR)))
 # Static files are served from the installed packages, so there is no collectstatic step.
 WHITENOISE_USE_FINDERS = True
 # fleet.core.body_limits limits each route before Django sees the request.

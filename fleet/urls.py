@@ -13,6 +13,7 @@ urlpatterns = [
     path("metrics", metrics),
     path("api/v1/", api.urls),
     path("api/<path:route>", no_such_route),
+    path("openai/v1/", include("fleet.api.openai")),
     path("admin", RedirectView.as_view(url="/admin/")),
     path("admin/", admin.site.urls),
     path("", include("fleet.accounts.urls")),

@@ -1,6 +1,7 @@
 """The Python client. The CLI is built on it, and docs/api.md is its manual."""
 
 import os
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
@@ -11,7 +12,7 @@ from urllib.parse import quote
 from gpufleet import adapter_files, downloading, schemas
 from gpufleet.connection import find_connection
 from gpufleet.jobfile import read_job_file
-from gpufleet.session import Session
+from gpufleet.running_jobs import RunningJobs
 from gpufleet.slurm import plain_runs, submitting
 from gpufleet.spec import JobSpec, upload_digest
 from gpufleet.uploading import Bar, Uploader, no_bar
@@ -21,7 +22,7 @@ JobLike = Mapping[str, Any] | JobSpec | str | Path
 POLL_S = 0.5
 
 
-class Client(Session):
+class Client(RunningJobs):
     """A connection to a server. Defaults come from GPUFLEET_URL and GPUFLEET_TOKEN, or `gpufleet login`."""
 
     _bar: Bar
@@ -224,6 +225,12 @@ class Client(Session):
         """Save its files in `out`: all, or only these files and folders. Any still on a node are fetched."""
         return downloading.download(self, job_id, Path(out), paths, attempt, checkpoint, self._bar)
 
+    def download_live(
+        self, job_id: int, out: str | Path, paths: Sequence[str] = (), *, node: str | None = None
+    ) -> list[Path]:
+        """Save a running job's files as they are now: all, or only these files and folders."""
+        return downloading.download_live(self, job_id, Path(out), paths, node)
+
     def fetch(self, job_id: int, *, attempt: int | None = None) -> schemas.Job:
         """Have the files that an attempt left on its nodes sent to the server. This does not wait."""
         return self.call(schemas.Job, "POST", f"/jobs/{job_id}/fetch", params={"attempt": attempt})
@@ -249,6 +256,14 @@ class Client(Session):
 
     def adapters(self, *, tag: str | None = None) -> Iterator[schemas.Adapter]:
         return self.items(schemas.Adapter, "/adapters", tag=tag)
+
+    def push_adapter(self, adapter_id: int, repo: str, *, private: bool = True) -> str:
+        """Upload an adapter to the Hugging Face Hub with this machine's login there. Return its address."""
+        from gpufleet import hub_push
+
+        with tempfile.TemporaryDirectory() as folder:
+            self.download(self.call(schemas.Adapter, "GET", f"/adapters/{adapter_id}").job_id, folder)
+            return hub_push.push(Path(folder), repo, private=private)
 
     def set_secret(self, name: str, value: str, *, project: str | None = None) -> schemas.Secret:
         body = {"value": value, "project": project}

@@ -49,11 +49,12 @@ class Connection:
             timeout=httpx2.Timeout(timeout_s, connect=10),
             # A worker's heartbeat must never wait for a connection behind its jobs' transfers.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-            verify=self._trust(local),
+            verify=self.trust(),
             trust_env=not local,
         )
 
-    def _trust(self, local: bool) -> ssl.SSLContext | bool:
+    def trust(self) -> ssl.SSLContext | bool:
+        """Return what the server's certificate is checked against; True for the usual authorities."""
         if not self.ca_cert:
             return True
         try:
@@ -62,7 +63,7 @@ class Connection:
             raise UserError(f"Can't read the certificate {self.ca_cert}: {error}") from None
         # The file may be the server's own certificate, which names its public host and not loopback.
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        context.check_hostname = not local
+        context.check_hostname = not is_loopback(urlsplit(self.url).hostname or "")
         return context
 
     def save(self, path: Path) -> None:

@@ -1,5 +1,6 @@
 """Saving a job's artifacts in a local folder."""
 
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,35 @@ def kept_on_nodes(job: schemas.Job, attempt: int | None) -> list[schemas.KeptFil
     """List what an attempt, by default the latest, has left on its nodes."""
     number = attempt or len(job.attempts)
     return [kept for one in job.attempts if one.number == number for kept in one.kept]
+
+
+def live_files_of(client: "Client", job_id: int) -> list[schemas.LiveFile] | None:
+    """List the files of a job that is running. None if it is not, or if its worker is too old to tell."""
+    try:
+        return client.live_files(job_id)
+    except ApiError as refusal:
+        if refusal.status in (404, 409, 410, 422):
+            return None
+        raise
+
+
+def download_live(
+    client: "Client", job_id: int, out: Path, paths: Sequence[str], node: str | None
+) -> list[Path]:
+    """Save a running job's files. Each appears under its name only once all that it then held has come."""
+    listed, saved = client.live_files(job_id, node=node), []
+    for file in (
+        one for one in listed if any(Path(one.path).is_relative_to(path) for path in paths or ["."])
+    ):
+        target = Path(out, *relative_parts(file.path, MAX_STORED_PATH_CHARS))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
+            with Path(folder, "file").open("wb") as partial:
+                partial.writelines(client.read_live_file(job_id, file.path, node=node))
+            saved.append(Path(folder, "file").replace(target))
+    if not saved:
+        raise UserError(f"Job {job_id} has written no {', '.join(paths) or 'files'} yet.")
+    return saved
 
 
 def download(

@@ -21,12 +21,25 @@ class Session:
 
     def request(self, method: str, path: str, **options: Any) -> httpx2.Response:
         """Send a request to any route. The options are those of httpx, such as `json` and `params`."""
+        return send(self.http, self._built(method, path, options))
+
+    def _built(self, method: str, path: str, options: dict[str, Any]) -> httpx2.Request:
         if params := options.get("params"):
             options["params"] = {key: value for key, value in params.items() if value is not None}
-        return send(self.http, self.http.build_request(method, path, **options))
+        return self.http.build_request(method, path, **options)
 
     def call(self, model: type[M], method: str, path: str, **options: Any) -> M:
         return model.model_validate_json(self.request(method, path, **options).content)
+
+    def streamed(self, path: str, **options: Any) -> Iterator[bytes]:
+        """Yield the body of a GET as it comes. Raise `Unreachable` if it breaks off."""
+        answer = send(self.http, self._built("GET", path, options), stream=True)
+        try:
+            yield from answer.iter_bytes()
+        except httpx2.TransportError as error:
+            raise Unreachable(f"The download broke off ({error or 'timed out'}). Try again.") from None
+        finally:
+            answer.close()
 
     def items(self, model: type[M], path: str, **params: Any) -> Iterator[M]:
         """Yield every item of a list, fetching its pages as needed."""

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from gpufleet import output_patterns, sweeps
+from gpufleet import kind_rules, output_patterns, sweeps
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.ddp_spec import DdpSpec
 from gpufleet.environment_spec import EnvironmentSpec
@@ -38,6 +38,7 @@ from gpufleet.fields import (
     is_deeper,
 )
 from gpufleet.resources_spec import Resources
+from gpufleet.service_spec import ModelServerSpec, ServiceSpec, TensorboardSpec
 from gpufleet.slurm_spec import SlurmSpec
 from gpufleet.sweeps import Grid, Point
 
@@ -141,7 +142,12 @@ class JobSpec(Strict):
 
     name: Line = ""
     project: Slug = "default"
-    kind: Annotated[Literal["command", "adapter", "ddp", "hold"], ANY_CASE] = "command"
+    kind: Annotated[
+        Literal[
+            "command", "adapter", "ddp", "hold", "shell"
+        ],
+        ANY_CASE,
+    ] = "command"
     command: list[Text] | Text | None = Field(
         None, description="A list runs as it is; a string runs in bash."
     )
@@ -165,6 +171,7 @@ class JobSpec(Strict):
     retries: Count = Field(0, ge=0, le=100)
     time_limit: Seconds | None = None
     silence_limit: Seconds | None = Field(None, description="Stop the job after this long without output.")
+    idle_limit: Seconds | None = Field(None, description="End a shell or service that is unused this long.")
     grace: Seconds = Field(30, description="Between SIGTERM and SIGKILL.")
     ram_wait: Literal["requeue", "warn"] = "requeue"
     after: Ids = Field([], description="Jobs that must have succeeded.")
@@ -184,6 +191,9 @@ class JobSpec(Strict):
         {}, description="By ref, each uploaded file's own name, which tells its format. The CLI fills it in."
     )
     ddp: DdpSpec | None = None
+    service: ServiceSpec | None = None
+    tensorboard: TensorboardSpec | None = None
+    model_server: ModelServerSpec | None = None
     slurm: SlurmSpec | None = Field(None, description="The command is a batch script. `sbatch` fills it in.")
 
     @classmethod
@@ -200,6 +210,7 @@ class JobSpec(Strict):
             "adapter": AdapterSpec,
             "ddp": DdpSpec,
             "environment": EnvironmentSpec,
+            "service": ServiceSpec,
         }
         for section, model in sections.items():
             if key in model.model_fields:
@@ -212,6 +223,11 @@ class JobSpec(Strict):
         if isinstance(data, dict) and data.get("sweep") is not None:
             return sweeps.checked(data)
         return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_its_kinds_defaults(cls, data: Any) -> Any:
+        return kind_rules.with_defaults(data) if isinstance(data, dict) else data
 
     @model_validator(mode="before")
     @classmethod
@@ -268,7 +284,7 @@ class JobSpec(Strict):
     def _bare_grace_is_seconds(cls, value: object) -> object:
         return f"{value}s" if re.fullmatch(r"[0-9.]+", str(value)) else value
 
-    @field_validator("time_limit", "silence_limit")
+    @field_validator("time_limit", "silence_limit", "idle_limit")
     @classmethod
     def _limit_is_positive(cls, seconds: float | None) -> float | None:
         if seconds is not None and seconds < 0.001:
@@ -310,9 +326,8 @@ class JobSpec(Strict):
     def _consistent(self) -> Self:
         if self.kind != "adapter" and self.adapter:
             raise InvalidField(("kind", "must be adapter for a job with adapter settings"))
-        if self.kind != "command" and self.command is not None:
-            raise InvalidField(("command", f"can't be used with kind {self.kind}; remove it"))
-        getattr(self, f"_check_{self.kind}")()
+        kind_rules.check(self)
+        getattr(self, f"_check_{self.kind}", lambda: None)()
         self._check_surroundings()
         self._check_outputs()
         if self.slurm and (not isinstance(self.command, str) or self.ddp or self.image):
@@ -330,7 +345,7 @@ class JobSpec(Strict):
 
     def _check_surroundings(self) -> None:
         wanted = self.environment
-        if wanted and wanted.image and self.kind != "command":
+        if wanted and wanted.image and not kind_rules.RULES[self.kind].takes_image:
             raise InvalidField(("environment.image", "is for commands; name a venv or a requirements file"))
         if wanted and wanted.recipe and not (self.code or self.workdir or wanted.recipe.startswith("/")):
             raise InvalidField(

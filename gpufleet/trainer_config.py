@@ -73,3 +73,4 @@ class Answer(BaseModel):
     adapter_mb: Size = Field(0, description="Its weights and optimizer state.")
     activations_mb: Size = 0
     download_mb: Size = 0
+    cache_mb_per_token: Size = Field(0, description="The keys and values that generation keeps.")

@@ -22,9 +22,13 @@ OWN_LOGIN_SINCE = 2
 LAUNCH_TASK = "gpufleet.launch"
 STOP_TASK = "gpufleet.stop"
 SYNC_TASK = "gpufleet.sync"
+DIAL_TASK = "gpufleet.dial"
 MACHINE_HEADER = "X-Gpufleet-Machine"
 POLL_S = 25
 MAX_METRICS_LINE = 64 * 1024
+IDLE_BELOW_PCT = 2
+# The key of the notice that a launch answers on its port, and the start of those that its owner is sent.
+READY_NOTICE, WARNING_NOTICE = "ready", "warning: "
 
 
 def _clean(limit: int) -> BeforeValidator:
@@ -148,6 +152,8 @@ class HostFacts(Message):
     trainer_version: int = Field(trainer_versions.FIRST, ge=trainer_versions.FIRST)
     containers: Short = Field("", description="Docker or Podman, if it has one.")
     builds_conda: bool = False
+    opens_tunnels: bool = False
+    has_jupyter: bool = False
     models: list[Short] = Field([], max_length=1000, description="The base models in its cache.")
     isolates_everyone: bool = False
     isolated_users: list[Short] = []

@@ -103,6 +103,9 @@ class Agent:
             self._launches[launch_id] = launch
         launch.begin()
 
+    def find(self, launch_id: UUID) -> Launch | None:
+        return self._launches.get(launch_id)
+
     def _snapshot(self) -> list[Launch]:
         with self._lock:
             return list(self._launches.values())
@@ -142,6 +145,8 @@ class Agent:
         if act:
             for card in reading.cards or []:
                 vram.watch(card, launches)
+                for launch in launches:
+                    launch.note_card(card)
         answers = self._estimator.answers()
         if now_s() > self._facts_due_s:
             self._facts = self._read_facts()
@@ -218,6 +223,8 @@ class Agent:
             containers=Path(containers.engine() or "").name,
             # The accounts that jobs run as may have a conda of their own.
             builds_conda=bool(settings.run_as or settings.user_map or conda_program(inherited_environment())),
+            opens_tunnels=True,
+            has_jupyter=bool(importlib.util.find_spec("jupyterlab")),
             models=model_cache.cached(settings),
             isolates_everyone=bool(settings.run_as),
             isolated_users=sorted(settings.user_map),

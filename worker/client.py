@@ -78,10 +78,11 @@ def _ask_to_join(connection: Connection, enrolment: wire.Enrolment) -> None:
 
 class Server:
     def __init__(self, connection: Connection, home: Path) -> None:
-        self.url = connection.url
+        self.connection, self.url = connection, connection.url
         self.http = connection.open(timeout_s=wire.POLL_S + 15)
         # A restarted worker has the same boot and folder. A copy of its home has not.
-        self.http.headers[wire.MACHINE_HEADER] = f"{boot_id()}:{home.stat().st_dev}:{home.stat().st_ino}"
+        self.machine = f"{boot_id()}:{home.stat().st_dev}:{home.stat().st_ino}"
+        self.http.headers[wire.MACHINE_HEADER] = self.machine
 
     def sync(self, message: wire.Sync) -> wire.SyncReply:
         return _post(self.http, "/worker/sync", message, wire.SyncReply)

@@ -1,4 +1,4 @@
-"""The Celery app. A task only names a launch; what to do with it comes from the server."""
+"""The Celery app. A task only names a launch or a ticket; what to do with it comes from the server."""
 
 import logging
 import signal
@@ -14,6 +14,7 @@ from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
 from gpufleet import wire
 from worker import longpoll
 from worker.agent import Agent
+from worker.sessions.dialler import Dialler
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +55,18 @@ def run_celery(agent: Agent, first_reply: wire.SyncReply) -> None:
     def sync(_: str) -> None:
         agent.context.wake.set()
 
+    dialler = Dialler(agent.context.server, agent.find)
+
+    def dial(ticket: str) -> None:
+        dialler.dial(ticket)
+
     def keep_our_logging(**_: Any) -> None:
         """Do nothing. Celery leaves logging alone when this signal has a receiver."""
 
     app.task(name=wire.LAUNCH_TASK)(launch)
     app.task(name=wire.STOP_TASK)(sync)
     app.task(name=wire.SYNC_TASK)(sync)
+    app.task(name=wire.DIAL_TASK)(dial)
     signals.setup_logging.connect(keep_our_logging, weak=False)
     # Celery warns about root because of pickled messages, which this app refuses. --run-as needs root.
     warnings.filterwarnings("ignore", category=SecurityWarning)

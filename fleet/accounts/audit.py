@@ -16,9 +16,11 @@ from fleet.core import sql
 _address = ContextVar("address", default="")
 
 
-def record(by: User | None, text: str) -> None:
+def record(by: User | None, text: str, address: str = "") -> None:
     printable = "".join(char if char.isprintable() else "?" for char in text[:1000])
-    sql.insert(AuditEntry(username=by.username if by else "", text=printable, address=_address.get()))
+    sql.insert(
+        AuditEntry(username=by.username if by else "", text=printable, address=address[:64] or _address.get())
+    )
 
 
 def remember_address(view: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:

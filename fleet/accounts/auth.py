@@ -1,11 +1,13 @@
 """Authenticating requests, and checking the caller's role."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.middleware import LoginRequiredMiddleware
 from django.core.exceptions import PermissionDenied
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from ninja.security import HttpBearer
 
 from fleet.accounts import tokens
@@ -15,8 +17,34 @@ from gpufleet.connection import API
 VIEWERS_LOOK = "A viewer can look, and change nothing. Ask an admin to make you a member."
 _READS = re.compile(r"GET .*|POST /jobs/(preview|from-sbatch)", re.DOTALL)
 _WITHIN_A_PROJECT = re.compile(
-    r"\w+ /(jobs|sweeps|uploads|adapters)(/.*)?|GET /(me|datasets|nodes(/[^/]*)?)", re.DOTALL
+    r"\w+ /(jobs|sweeps|uploads|adapters|model-servers|openai)(/.*)?|GET /(me|datasets|nodes(/[^/]*)?)",
+    re.DOTALL,
 )
+
+
+def login_cookie(cookies: str) -> str:
+    """Return the login's key from a Cookie header. Two are none: a job's page may have planted one."""
+    pairs = (part.strip().partition("=") for part in cookies.split(";"))
+    found = [value for name, _, value in pairs if name.strip() == settings.SESSION_COOKIE_NAME]
+    return found[0] if len(found) == 1 else ""
+
+
+def only_our_own_login(view: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
+    """Ignore the login cookie in what a job's page has the browser fetch. This is a middleware.
+
+    Jobs' pages are on other ports of this host, and a browser sends a cookie to every port.
+    """
+
+    def middleware(request: HttpRequest) -> HttpResponse:
+        headers = request.headers
+        is_fetched = (
+            headers.get("Sec-Fetch-Site") == "same-site" and headers.get("Sec-Fetch-Dest") != "document"
+        )
+        if is_fetched or not login_cookie(headers.get("Cookie", "")):
+            request.COOKIES.pop(settings.SESSION_COOKIE_NAME, None)
+        return view(request)
+
+    return middleware
 
 
 class PersonAuth(HttpBearer):

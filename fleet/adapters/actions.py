@@ -60,27 +60,29 @@ def trying(adapter: Adapter, prompt: str, max_new_tokens: int) -> JobSpec:
     return _using(adapter, "try", [f"--prompt={prompt}", f"--max-new-tokens={max_new_tokens}"], resources)
 
 
-def _using(adapter: Adapter, action: str, options: list[str], resources: dict[str, Any]) -> JobSpec:
-    """Return a job that gets the adapter as its parent's output, and is placed as that parent was."""
+def surroundings_of(adapter: Adapter) -> dict[str, Any]:
+    """Return the keys that place a job as the adapter's own was, with the same files and packages."""
     trained = adapter.job
-    place = {"node": trained.request["node"], "labels": trained.request["labels"]}
-    place["exclude"] = trained.request.get("exclude")
+    place = {name: trained.request.get(name) for name in ("node", "exclude")}
+    place["labels"] = trained.parsed.resources.labels if trained.parsed.resources else {}
     environment = trained.spec.get("environment")
     if environment and trained.parsed.environment and trained.parsed.environment.recipe:
         environment = {"inherit": True, **environment}
+    same = ("project", "env", "secrets", "datasets", "code", "workdir", "setup")
+    return {key: trained.spec.get(key) for key in same} | {
+        "environment": environment,
+        "notify": [],
+        "resources": {"cpus": min(2, trained.request["cpus"]), **place},
+    }
+
+
+def _using(adapter: Adapter, action: str, options: list[str], resources: dict[str, Any]) -> JobSpec:
+    """Return a job that gets the adapter as its parent's output, and is placed as that parent was."""
+    job = surroundings_of(adapter)
+    job["resources"] |= {"labels": adapter.job.request["labels"], **resources}
+    command = [*_USE, action, adapter.job_id, *options]
     return JobSpec.parse(
-        {
-            key: trained.spec.get(key)
-            for key in ("project", "env", "secrets", "datasets", "code", "workdir", "setup")
-        }
-        | {
-            "name": f"{action} {adapter.name}"[:200],
-            "command": [*_USE, action, trained.pk, *options],
-            "after": [trained.pk],
-            "environment": environment,
-            "notify": [],
-            "resources": {"cpus": min(2, trained.request["cpus"]), **place, **resources},
-        }
+        job | {"name": f"{action} {adapter.name}"[:200], "command": command, "after": [adapter.job_id]}
     )
 
 

@@ -1,4 +1,4 @@
-"""The table of trained adapters."""
+"""The tables of trained adapters, and of those that are served."""
 
 from django.db import models
 from django.urls import reverse
@@ -36,3 +36,14 @@ class Adapter(models.Model):
 
     def get_absolute_url(self) -> str:
         return reverse("adapter", args=[self.pk])
+
+
+class ModelServer(models.Model):
+    """The adapters that are served over one base. Its job ends when it is idle, and another follows."""
+
+    key = models.CharField(max_length=64, unique=True, help_text="What its adapters have in common.")
+    job = models.ForeignKey(Job, models.PROTECT, related_name="+", help_text="Its latest.")
+    adapters = models.ManyToManyField(Adapter, related_name="model_servers")
+
+    def __str__(self) -> str:
+        return f"model server {self.pk}"

@@ -15,11 +15,14 @@ from psycopg.errors import DiskFull
 
 import gpufleet
 from fleet.accounts.auth import PersonAuth
+from fleet.accounts.models import User
 from fleet.api import reports
 from fleet.core import disk, symptoms
 from fleet.core.errors import NotAllowed, Refusal
-from fleet.workers import routes
+from fleet.workers import job_tokens, routes
+from gpufleet.connection import API
 from gpufleet.errors import InvalidInput, UserError
+from gpufleet.tunnel.stream import TunnelError
 
 log = logging.getLogger(__name__)
 # Each module of routes, with the prefix of its operation ids. Generated clients depend on those ids.
@@ -27,9 +30,11 @@ _RESOURCES = {
     "jobs": "jobs_api",
     "job_actions": "jobs_steering_api",
     "job_results": "jobs_results_api",
+    "live_files": "live_files",
     "uploads": "jobs_uploads_api",
     "sweeps": "jobs_sweeps_api",
     "adapters": "adapters_api",
+    "services": "services",
     "nodes": "inventory_api",
     "datasets": "inventory_datasets_api",
     "secrets": "vault_api",
@@ -39,6 +44,17 @@ _RESOURCES = {
     "users": "accounts_people_api",
     "projects": "jobs_projects_api",
 }
+
+
+class Auth(PersonAuth):
+    """Also accepts the token of a job that reads from the API."""
+
+    def authenticate(self, request: HttpRequest, token: str) -> User | None:
+        if not token.startswith(job_tokens.PREFIX):
+            return super().authenticate(request, token)
+        if owner := job_tokens.owner_for(token, f"{request.method} {request.path.removeprefix(API)}"):
+            request.user = owner
+        return owner
 
 
 class Api(NinjaAPI):
@@ -59,9 +75,7 @@ class Api(NinjaAPI):
 
 
 # Swagger's page is off because it would load from a CDN; openapi.json works in any viewer.
-api = Api(
-    title="gpufleet", version=gpufleet.__version__, urls_namespace="api", auth=PersonAuth(), docs_url=None
-)
+api = Api(title="gpufleet", version=gpufleet.__version__, urls_namespace="api", auth=Auth(), docs_url=None)
 # First, as routes are tried in order, and most requests are workers'.
 api.add_router("/worker", routes.router)
 for resource in _RESOURCES:
@@ -76,7 +90,7 @@ def _answer(status: int, detail: str, problems: tuple[tuple[str, str], ...] = ()
 
 def _on_error(request: HttpRequest, error: Any) -> HttpResponse:
     match error:
-        case Refusal():
+        case Refusal() | TunnelError():
             return _answer(error.status, str(error))
         case InvalidInput():
             return _answer(403 if isinstance(error, NotAllowed) else 422, str(error), error.problems)

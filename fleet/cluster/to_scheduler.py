@@ -11,6 +11,7 @@ import scheduler
 from fleet.cluster import reservations
 from fleet.cluster.node_state import FULL_DISK_MB, CardView, NodeView, once_per_view
 from fleet.jobs.models import Job, Launch
+from fleet.jobs.session_kind import TUNNELS
 from gpufleet import schemas, trainer_versions, units
 from gpufleet.states import LaunchState, NodeState
 
@@ -19,6 +20,7 @@ CURRENT_TRAINER = "an up-to-date worker"
 KEEPS_WORKDIR = "a worker that keeps working folders"
 CONTAINERS = "Docker or Podman"
 CONDA = "conda or micromamba"
+JUPYTER = "JupyterLab"
 _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types", "labels", "node")
 
 
@@ -45,6 +47,8 @@ def _labels_of(view: NodeView) -> dict[str, str]:
     has = {TRAINER: trains, CURRENT_TRAINER: is_current, CONTAINERS: containers}
     has[CONDA] = not facts or facts.get("builds_conda")
     has[KEEPS_WORKDIR] = not facts or facts.get("keeps_workdir")
+    has[TUNNELS] = not facts or facts.get("opens_tunnels")
+    has[JUPYTER] = not facts or facts.get("has_jupyter")
     return {**_as_labels(filter(has.get, has), view.datasets), **view.node.labels}
 
 

@@ -21,6 +21,8 @@ _LIMITS = {
     "/api/v1/worker/sync": 24 * MIB,
     "/api/v1/nodes/import": 4 * MIB,
     "/api/v1/uploads/selection": 16 * MIB,
+    "/openai/v1/chat/completions": 8 * MIB,
+    "/openai/v1/completions": 8 * MIB,
     "/admin/inventory/node/import": 16 * MIB,
 }
 _MANIFEST, _MANIFEST_LIMIT = re.compile(r"/api/v1/worker/launches/[^/]+/(manifests|checkpoints)/"), 8 * MIB
@@ -38,6 +40,12 @@ async def answer_json(send: Send, status: int, data: object) -> None:
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
+
+
+async def until_gone(receive: Receive) -> None:
+    """Wait until the client hangs up."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _giving_up_on_silence(receive: Receive, send: Send) -> tuple[Receive, Send]:

@@ -9,6 +9,7 @@ from django.utils import timezone
 
 # No inline script runs, so markup that slipped into a page could do nothing. Bars set their width inline.
 _POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+_ZONE_COOKIE = "gpufleet_time_zone"
 
 View = Callable[[HttpRequest], HttpResponse]
 
@@ -31,20 +32,26 @@ def content_security_policy(get_response: View) -> View:
     def middleware(request: HttpRequest) -> HttpResponse:
         response = get_response(request)
         response.headers.setdefault("Content-Security-Policy", _POLICY)
+        # Or a job's page could load an artifact as an image or a script, with its visitor's login.
+        response.headers.setdefault("Cross-Origin-Resource-Policy", "same-origin")
         return response
 
     return middleware
 
 
 def readers_time_zone(get_response: View) -> View:
-    """Show times in the browser's zone, which the pages' script leaves in a cookie."""
+    """Show times in the browser's zone, which the pages' script sends once, and a cookie then keeps."""
 
     def middleware(request: HttpRequest) -> HttpResponse:
+        told = request.headers.get("X-Gpufleet-Zone")
         try:
-            zone = zoneinfo.ZoneInfo(request.COOKIES["gpufleet_zone"])
+            zone = zoneinfo.ZoneInfo(told or request.COOKIES[_ZONE_COOKIE])
         except (KeyError, ValueError, OSError):
             zone = None
         with timezone.override(zone):
-            return get_response(request)
+            response = get_response(request)
+        if told and zone:
+            response.set_cookie(_ZONE_COOKIE, zone.key, max_age=365 * 86400, httponly=True, samesite="Lax")
+        return response
 
     return middleware

@@ -28,6 +28,7 @@ urlpatterns = [
     path("jobs", jobs.queue, name="jobs"),
     path("jobs/<int:job_id>", jobs.job, name="job"),
     path("jobs/<int:job_id>/files", files.browse, name="files"),
+    path("jobs/<int:job_id>/open", jobs.open_service, name="open-service"),
     path("jobs/<int:job_id>/examples", jobs.examples, name="examples"),
     path("submit", submit.submit, name="submit"),
     path("submit/preview", submit.preview, name="preview"),

@@ -11,7 +11,6 @@ from fleet.inventory.declared_vs_found import pair_up
 from fleet.inventory.models import Gpu, Node
 from gpufleet import wire
 
-IDLE_BELOW_PCT = 2
 _REPLAN_STEP_MB = 256
 _IDENTITY = ("uuid", "index", "type", "unified", "mig_parent", "simulated", "vram_total_mb")
 
@@ -84,7 +83,7 @@ def _changes_idleness(node: Node, reading: wire.HostReading) -> bool:
     """Tell whether a reserved card has fallen idle, or become busy again."""
     idle = {card.uuid for card in reading.cards or () if _is_idle(card)}
     earlier = node.reading.get("cards") or ()
-    was = any(card.get("utilization_pct", 100) < IDLE_BELOW_PCT for card in earlier)
+    was = any(card.get("utilization_pct", 100) < wire.IDLE_BELOW_PCT for card in earlier)
     return bool(idle or was) and any(
         bool(since) != (uuid in idle and booked > 0) for uuid, booked, since in _bookings(node)
     )
@@ -96,7 +95,7 @@ def _bookings(node: Node) -> list[Sequence[Any]]:
 
 
 def _is_idle(card: wire.CardReading) -> bool:
-    return card.utilization_pct is not None and card.utilization_pct < IDLE_BELOW_PCT
+    return card.utilization_pct is not None and card.utilization_pct < wire.IDLE_BELOW_PCT
 
 
 def _match_cards(node: Node, cards: list[wire.CardReading]) -> None:

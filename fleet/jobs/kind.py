@@ -19,6 +19,7 @@ from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
 
 if TYPE_CHECKING:
+    from fleet.accounts.models import User
     from fleet.inventory.models import Gpu, Node
     from fleet.jobs.models import Artifact, Attempt, Job, Launch, Sweep
 
@@ -48,6 +49,14 @@ class JobKind:
     """Whether each node may save a part of its state that the others need."""
     notify_on: ClassVar[tuple[str, ...]] = ()
     """In place of its owner's usual events."""
+    has_port: ClassVar[bool] = False
+    """Whether it listens on a port, and has `service` among its fields."""
+    takes_key_as_login: ClassVar[bool] = False
+    """Whether requests to its port carry its key as a bearer token. It then gets and sets no cookies."""
+    opens_terminal: ClassVar[bool] = False
+    """Whether its page opens its terminal at once."""
+    banner: ClassVar[str] = ""
+    """A template to show under the title of its page, with `banner_context`."""
     panel: ClassVar[str] = ""
     """A template to show under the log on its page, with `panel_context`."""
     upload_settings: ClassVar[tuple[str, ...]] = ()
@@ -102,6 +111,14 @@ class JobKind:
         spec = {key: value for key, value in job.spec.items() if key not in (*_OF_THE_SERVER, *unknown)}
         return with_changes(spec, {"resources.exclude": None})
 
+    def secrets_for(self, launch: "Launch") -> dict[str, str]:
+        """Return variables for the launch that must stay off its host's disk, and out of its log."""
+        return {}
+
+    def readable_routes(self, job: "Job") -> str:
+        """Return a pattern for the routes that the job may GET as its owner, with a token of its own."""
+        return ""
+
     def inputs(self, job: "Job") -> Mapping[str, Sequence["Artifact"]]:
         """Return further files for the job, by their folder under `inputs`."""
         return {}
@@ -124,6 +141,9 @@ class JobKind:
     def files_shown(self, job: "Job") -> list[tuple[str, str]]:
         """List the files that the job's page shows among its settings, each after its label."""
         return []
+
+    def banner_context(self, job: "Job", viewer: "User") -> dict[str, Any]:
+        return {}
 
     def panel_context(self, job: "Job") -> dict[str, Any]:
         return {}

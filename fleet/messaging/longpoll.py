@@ -19,7 +19,7 @@ from kombu.transport import virtual
 from redis import RedisError
 from redis.asyncio import Redis
 
-from fleet.core.body_limits import Receive, Scope, Send, answer_json, header
+from fleet.core.body_limits import Receive, Scope, Send, answer_json, header, until_gone
 from fleet.core.errors import Refusal
 from fleet.inventory import enrolment
 from gpufleet import wire
@@ -67,7 +67,7 @@ async def long_poll(scope: Scope, receive: Receive, send: Send) -> None:
         if parse_qs(scope["query_string"]).get(b"wait") == [b"0"]:
             return await answer_json(send, 200, [])
         taking = asyncio.create_task(_take_from_redis(queue) if settings.REDIS_URL else _take(queue))
-        others = [asyncio.create_task(_hang_up(receive)), asyncio.create_task(_closing.wait())]
+        others = [asyncio.create_task(until_gone(receive)), asyncio.create_task(_closing.wait())]
         done, waiting = await asyncio.wait(
             [taking, *others], timeout=wire.POLL_S, return_when=asyncio.FIRST_COMPLETED
         )
@@ -98,11 +98,6 @@ def _redis() -> Any:
     return Redis.from_url(
         settings.REDIS_URL, socket_timeout=wire.POLL_S + 5, socket_connect_timeout=5, max_connections=10_000
     )
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 class Channel(virtual.Channel):

@@ -28,6 +28,10 @@ def ask_for_sync(node_id: int) -> None:
     _after_commit(wire.SYNC_TASK, "", node_id)
 
 
+def ask_to_dial(node_id: int, ticket: str) -> None:
+    _outbox().put((wire.DIAL_TASK, ticket, wire.queue_name(node_id), time.monotonic()))
+
+
 def _after_commit(task: str, argument: str, node_id: int) -> None:
     message = (task, argument, wire.queue_name(node_id), time.monotonic())
     transaction.on_commit(lambda: _outbox().put(message))

@@ -41,7 +41,7 @@ def run_once() -> None:
 
 def _queue_messages(destination: Destination) -> None:
     """Store a message for each new event that someone wants at this destination."""
-    new = Event.objects.filter(pk__gt=destination.seen_event_id, kind__in=["started", *_ENDINGS])
+    new = Event.objects.filter(pk__gt=destination.seen_event_id, kind__in=["started", "warning", *_ENDINGS])
     events = list(new.select_related("job__owner__subscription", "job__sweep")[:AT_ONCE])
     if not events:
         return
@@ -58,7 +58,10 @@ def _subscribed_kinds(job: Job, destination: str) -> list[str]:
     spec, usual = job.parsed, getattr(job.owner, "subscription", None) or Subscription()
     if destination not in (usual.notify if spec.notify is None else spec.notify):
         return []
-    return list(spec.notify_on or job.handler.notify_on or usual.notify_on or ("succeeded", "failed"))
+    return [
+        "warning",
+        *(spec.notify_on or job.handler.notify_on or usual.notify_on or ("succeeded", "failed")),
+    ]
 
 
 def _message_for(event: Event) -> Message | None:

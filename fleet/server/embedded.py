@@ -38,4 +38,4 @@ def up(options: Options, with_worker: bool, with_demo: bool) -> None:
         workers.stop()
         print("Stopped. Running jobs go on, and are picked up at the next start.")
 
-    http_server.serve(opened.listener, on_ready, options.tls_cert, options.tls_key, on_stop)
+    http_server.serve(opened.listeners, on_ready, options.tls_cert, options.tls_key, on_stop)

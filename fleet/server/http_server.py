@@ -19,6 +19,7 @@ from fleet.core import blobs
 from fleet.messaging import longpoll
 from gpufleet.errors import UserError
 from gpufleet.files import raise_open_file_limit
+from gpufleet.units import MIB
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -88,7 +89,7 @@ class _Server(uvicorn.Server):
 
 
 def serve(
-    listener: socket.socket,
+    listeners: list[socket.socket],
     on_ready: Callable[[], None],
     tls_cert: str | None = None,
     tls_key: str | None = None,
@@ -105,7 +106,8 @@ def serve(
         timeout_keep_alive=75,
         timeout_graceful_shutdown=3,
         forwarded_allow_ips=settings.TRUSTED_PROXIES,
-        ws_max_size=4096,
+        ws_max_size=16 * MIB,
+        ws_per_message_deflate=False,
         ssl_certfile=tls_cert,
         ssl_keyfile=tls_key,
     )
@@ -114,7 +116,7 @@ def serve(
     # After shutting down, uvicorn sends the signal again, to whatever handled it before.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-    server.run([listener])
+    server.run(listeners)
     on_stop()
     sys.stdout.flush()
     # A request thread in the middle of a transfer would hold up a normal exit. All that counts is committed.

@@ -41,7 +41,8 @@ def serve(options: Options, processes: int) -> None:
         async def run() -> None:
             await asyncio.gather(background.run_in_every_process(), start() or asyncio.sleep(0))
 
-        opened.listener.close()
+        for listener in opened.listeners:
+            listener.close()
         os.nice(niceness)
         asyncio.run(run())
 
@@ -49,7 +50,7 @@ def serve(options: Options, processes: int) -> None:
     with tempfile.TemporaryDirectory(prefix="gpufleet-") as folder:
         for name, app in asgi.FORWARDED.items():
             roles.append(partial(work, 0, partial(forwarding.serve, forwarding.listen(folder, name), app)))
-        answer = partial(http_server.serve, opened.listener, lambda: None, options.tls_cert, options.tls_key)
+        answer = partial(http_server.serve, opened.listeners, lambda: None, options.tls_cert, options.tls_key)
         print(greeting, flush=True)
         Children([*roles, *[answer] * processes]).keep_running()
     log.info("Stopped. Running jobs go on, and are picked up at the next start.")

@@ -17,7 +17,7 @@ from fleet.accounts.models import User
 from fleet.core import blobs, disk, symptoms
 from fleet.core.leader_election import own_session
 from fleet.maintenance import schema
-from fleet.server import http_server
+from fleet.server import http_server, service_ports
 from fleet.server.first_admin import admin_client
 from gpufleet.connection import Connection, is_loopback
 from gpufleet.errors import UserError
@@ -37,7 +37,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Opened:
-    listener: socket.socket
+    listeners: list[socket.socket]
+    """The server's own port, and those of services."""
     admin: User
     client: Connection
 
@@ -70,7 +71,8 @@ def open_up(options: Options) -> Opened:
         raise UserError(f"Can't use the database: {error}. Check GPUFLEET_DATABASE_URL.") from None
     public_host = socket.getfqdn() if options.host in _EVERY_ADDRESS else options.host
     settings.PUBLIC_URL = settings.PUBLIC_URL or _url(options, public_host, port)
-    return Opened(listener, admin, client)
+    listeners = [listener, *service_ports.open_all(options.host, port, bool(options.tls_cert))]
+    return Opened(listeners, admin, client)
 
 
 def _check(options: Options) -> None:

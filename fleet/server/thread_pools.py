@@ -11,7 +11,7 @@ from a2wsgi import WSGIMiddleware
 from django.db import close_old_connections
 
 from fleet.core import symptoms
-from fleet.core.body_limits import App, Receive, Scope, Send, answer_json, header
+from fleet.core.body_limits import App, Receive, Scope, Send, answer_json, header, until_gone
 
 # A pool is stuck when a request has waited this long for one of its threads.
 STUCK_AFTER_S = 10
@@ -95,14 +95,17 @@ def upload_pool(django: Any) -> App:
 
 
 async def with_streams(app: App, scope: Scope, receive: Receive, send: Send) -> None:
-    """Run `app`. If a pool hands a streamed response over, send its body from the event loop."""
+    """Run `app`. If it hands over a streamed body, or the whole answer, send that from the event loop."""
     streams: list[Any] = []
+    handovers: list[App] = []
 
     async def send_all_but_the_end(message: dict[str, Any]) -> None:
-        if not (streams and message["type"] == "http.response.body"):
+        if not (handovers or (streams and message["type"] == "http.response.body")):
             await send(message)
 
-    await app({**scope, "streams": streams}, receive, send_all_but_the_end)
+    await app({**scope, "streams": streams, "handovers": handovers}, receive, send_all_but_the_end)
+    for answer in handovers:
+        await answer(scope, receive, send)
     for response in streams:
         try:
             await _send_blocks(response if scope["method"] != "HEAD" else [], receive, send)
@@ -111,12 +114,8 @@ async def with_streams(app: App, scope: Scope, receive: Receive, send: Send) -> 
 
 
 async def _send_blocks(body: Iterable[bytes], receive: Receive, send: Send) -> None:
-    async def until_gone() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
     blocks: Iterator[bytes] = iter(body)
-    loop, gone = asyncio.get_running_loop(), asyncio.create_task(until_gone())
+    loop, gone = asyncio.get_running_loop(), asyncio.create_task(until_gone(receive))
     try:
         while (
             not gone.done()

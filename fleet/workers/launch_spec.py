@@ -9,7 +9,7 @@ from fleet.inventory.models import Gpu, Node
 from fleet.jobs.models import Job, Launch, Reservation
 from fleet.jobs.storage import resuming
 from fleet.vault import job_secrets
-from fleet.workers import launch_files
+from fleet.workers import job_tokens, launch_files
 from gpufleet import wire
 from gpufleet.connection import is_loopback
 
@@ -27,6 +27,7 @@ def order_for(launch: Launch) -> wire.Order:
         sql.select(Reservation, "gpu", launch=launch.pk) if attempt.request["gpus"] or attempt.cards else []
     )
     stops_early = job.sweep and job.sweep.spec.get("early_stopping")
+    own_secrets = job.handler.secrets_for(launch) | job_tokens.variables_for(launch)
     return wire.Order(
         job_id=job.pk,
         attempt=attempt.number,
@@ -46,7 +47,7 @@ def order_for(launch: Launch) -> wire.Order:
         files=[] if launch.base_key else launch_files.files_for(launch),
         attached_launches=launch.attached_launches.holding().count() if launch.base_key else 0,
         base_launch=launch.base_launch_id,
-        secrets=job_secrets.values_for(job.owner, job.parsed),
+        secrets=job_secrets.values_for(job.owner, job.parsed) | own_secrets,
         datasets=datasets.paths_on(launch.node, job.parsed.all_datasets),
         file_names=job.parsed.file_names,
         early_stopping_group=str(job.sweep_id) if stops_early else None,

@@ -198,7 +198,9 @@ def _take_notices(launch: Launch, report: wire.LaunchReport) -> None:
         launch.node.note(f"Job {launch.job.pk} won't end, so its cards are quarantined: {report.stuck}.")
     served = Attempt.objects.filter(**{"launches__base_launch" if launch.base_key else "launches": launch})
     for attempt in () if launch.abandoned else served.filter(state=JobState.RUNNING):
-        for text in texts.values():
-            lifecycle.record(attempt.job_id, "notice", text)
+        for key, text in texts.items():
+            lifecycle.record(
+                attempt.job_id, "warning" if key.startswith(wire.WARNING_NOTICE) else "notice", text
+            )
     Launch.objects.filter(pk=launch.pk).update(notices=[*launch.notices, *texts], stuck=report.stuck)
     invalidation.touch(launch.node_id)

@@ -8,11 +8,15 @@ import typer
 
 from gpufleet.cli.job_actions import changes_in
 from gpufleet.cli.options import Json, Limit, Wait, connect
+from gpufleet.cli.services import Share, UntilReady
+from gpufleet.cli.sessions import IdleLimit
 
 if TYPE_CHECKING:
     from gpufleet import schemas
 
-app = typer.Typer(help="List trained adapters, and download, compare, tag, continue, merge or try them.")
+app = typer.Typer(
+    help="List trained adapters, and download, compare, tag, continue, merge, try, serve or push them."
+)
 
 AdapterId = Annotated[int, typer.Argument(metavar="ADAPTER")]
 
@@ -129,6 +133,62 @@ def continue_training(
 def merge(adapter_id: AdapterId, wait: Wait = False, as_json: Json = False) -> None:
     """Merge an adapter into its base. The job's files are the whole model."""
     _start(adapter_id, "merge", {}, wait, as_json)
+
+
+@app.command()
+def serve(
+    adapter_ids: Annotated[list[int], typer.Argument(metavar="ADAPTER...")],
+    max_length: Annotated[
+        int | None, typer.Option(help="Tokens of a prompt and its answer. [default: 4096]")
+    ] = None,
+    max_batch: Annotated[
+        int | None, typer.Option(help="Requests that it answers at once. [default: 8]")
+    ] = None,
+    engine: Annotated[
+        str | None, typer.Option(help="transformers or vllm. [default: vllm, if it can]")
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(help="0 or 1. [default: as they were trained]")] = None,
+    vram: Annotated[str | None, typer.Option(metavar="SIZE", help="[default: estimated]")] = None,
+    cpus: float | None = None,
+    node: str | None = None,
+    idle_limit: IdleLimit = None,
+    share: Share = False,
+    wait: UntilReady = True,
+    as_json: Json = False,
+) -> None:
+    """Serve adapters at /openai/v1. Those of one base join one server, which runs only while it is used."""
+    from gpufleet.cli import output
+    from gpufleet.cli.submit_output import announce_services
+
+    client = connect()
+    given: dict[str, Any] = {
+        "max_length": max_length,
+        "max_batch": max_batch,
+        "engine": engine,
+        "idle_limit": idle_limit,
+    }
+    given |= {"gpus": gpus, "vram": vram, "cpus": cpus, "node": node, "share": "project" if share else None}
+    announce_services(client, client.serve_adapters(adapter_ids, **given), wait, as_json)
+    models = ", ".join(f"adapter-{one}" for one in adapter_ids)
+    output.remark(f"Give an OpenAI client that as its base URL, and your token as its key. Models: {models}.")
+
+
+@app.command()
+def unserve(adapter_ids: Annotated[list[int], typer.Argument(metavar="ADAPTER...")]) -> None:
+    """Stop serving adapters. A model server ends with its last one."""
+    for adapter_id in adapter_ids:
+        connect().unserve_adapter(adapter_id)
+        print(f"Adapter {adapter_id} is no longer served.")
+
+
+@app.command()
+def push(
+    adapter_id: AdapterId,
+    repo: Annotated[str, typer.Argument(help="Such as my-lab/tutor.")],
+    public: Annotated[bool, typer.Option("--public", help="A new repository is private otherwise.")] = False,
+) -> None:
+    """Upload an adapter, with its card, to the Hugging Face Hub, under your own login there."""
+    print(connect().push_adapter(adapter_id, repo, private=not public))
 
 
 @app.command("try")

@@ -10,6 +10,7 @@ from gpufleet import describe, schemas
 from gpufleet.cli.output import plain, remark, remarks
 from gpufleet.client import Client
 from gpufleet.connection import Unreachable
+from gpufleet.errors import UserError
 from gpufleet.states import JobState
 
 T = TypeVar("T")
@@ -49,6 +50,31 @@ def wait_for_all(client: Client, job_ids: list[int], timeout_s: float) -> list[s
 
     poll(step)
     return jobs
+
+
+def until_running(client: Client, job_id: int) -> schemas.Job:
+    """Wait until a job runs and, if it is a service, is ready. Say meanwhile why it waits, and how long."""
+    said: set[str] = set()
+
+    def step() -> schemas.Job | None:
+        job = client.job(job_id)
+        attempt = job.attempts[-1] if job.state == JobState.RUNNING else None
+        if job.state.ended:
+            see = f" `gpufleet logs {job_id}` has its output." * bool(
+                job.started_at and job.state == JobState.FAILED
+            )
+            raise UserError(f"Job {job_id} has ended ({job.state}). {job.detail}{see}")
+        if (attempt or job.placement.candidates) and job.state not in said:
+            said.add(job.state)
+            starts = f" {job.placement.suggestion} Starts: {describe.starts(job.eta)}." * (not attempt)
+            remark(job.placement.summary + starts)
+        text = "starting" if attempt else f"queued; starts: {describe.starts(job.eta)}"
+        bar.update(task, description=plain(text))
+        return job if attempt and attempt.started_at and (not job.service or job.service.ready) else None
+
+    with _new_bar() as bar:
+        task = bar.add_task("", total=None)
+        return poll(step)
 
 
 def follow_sweep(client: Client, sweep: schemas.Sweep) -> schemas.Sweep:

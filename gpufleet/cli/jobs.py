@@ -93,6 +93,7 @@ def status(
         ("Memory", job.memory and job.memory.total_mb and job.memory.in_words()),
         ("Code", describe.commit(job.spec.get("git")) or None),
         ("Variables", job.hold and describe.exports(job.hold)),
+        ("Address", job.service and job.service.in_words()),
         ("Sweep", job.sweep_id),
         ("Adapter", job.adapter_id),
     ]
@@ -118,7 +119,9 @@ def status(
     rows += [(name, describe.number(value)) for name, value in job.metrics.items()]
     rows += [(name, "NaN") for name in job.non_finite]
     events = client.items(schemas.Event, f"/jobs/{job.id}/events", limit=1000) if job.spec else ()
-    rows += [("Notice", event.text) for event in events if event.kind == "notice"][-NOTICES_SHOWN:]
+    rows += [("Notice", event.text) for event in events if event.kind in ("notice", "warning")][
+        -NOTICES_SHOWN:
+    ]
     output.print_table(("", ""), (row for row in rows if row[1] is not None))
     if job.state == JobState.FAILED and job.spec:
         tail = client.log(job.id, -logtext.TAIL_BYTES, setup=job.started_at is None)

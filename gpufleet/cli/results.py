@@ -79,12 +79,23 @@ def examples(job_id: JobId, attempt: Attempt = None, as_json: Json = False) -> N
 def files(
     job_id: JobId, attempt: Attempt = None, checkpoint: Checkpoint = False, as_json: Json = False
 ) -> None:
-    """List a job's artifacts."""
+    """List a job's artifacts, or its files so far if it is running."""
     from gpufleet.cli import output
-    from gpufleet.downloading import NO_FILES, kept_on_nodes
+    from gpufleet.downloading import NO_FILES, kept_on_nodes, live_files_of
     from gpufleet.units import show_bytes
 
     client = connect()
+    if not (attempt or checkpoint) and (live := live_files_of(client, job_id)) is not None:
+        return output.print_list(
+            live,
+            as_json,
+            lambda file: {
+                "PATH": file.path,
+                "SIZE": show_bytes(file.size_bytes),
+                "CHANGED": output.local_time(file.modified_at),
+            },
+            "It is running, and has written none yet.",
+        )
     output.print_list(
         client.artifacts(job_id, attempt=attempt, checkpoint=checkpoint),
         as_json,
@@ -99,6 +110,7 @@ def files(
         output.remark(f"Also {kept.in_words()}. `gpufleet download` fetches them.")
     if len(job.attempts) > 1 and not (attempt or checkpoint):
         output.remark(f"This is attempt {len(job.attempts)}. --attempt lists an earlier one's files.")
+    return None
 
 
 @app.command()
@@ -111,7 +123,15 @@ def download(
     attempt: Attempt = None,
     checkpoint: Checkpoint = False,
 ) -> None:
-    """Download a job's artifacts. An adapter job's are the adapter, ready for PEFT."""
+    """Download a job's artifacts, or a running job's files so far. An adapter job's are ready for PEFT."""
+    from gpufleet.cli import output
+    from gpufleet.downloading import live_files_of
+
     out = out or Path(f"job-{job_id}")
-    saved = connect().download(job_id, out, paths or (), attempt=attempt, checkpoint=checkpoint)
+    client = connect()
+    if not (attempt or checkpoint) and live_files_of(client, job_id) is not None:
+        output.remark(f"Job {job_id} is running, so these are its files as they are now.")
+        saved = client.download_live(job_id, out, paths or ())
+    else:
+        saved = client.download(job_id, out, paths or (), attempt=attempt, checkpoint=checkpoint)
     print(f"Saved {len(saved)} file{'s' if len(saved) > 1 else ''} in {out}")

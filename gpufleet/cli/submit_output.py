@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from gpufleet import describe, schemas
-from gpufleet.cli import following, holds, output
+from gpufleet.cli import following, holds, output, sessions
 from gpufleet.cli.options import connect
 from gpufleet.client import Client
 from gpufleet.spec import JobSpec
@@ -34,8 +34,12 @@ def send(spec: JobSpec, base: Path, wait: bool, dry_run: bool, as_json: bool) ->
 def announce(client: Client, job: schemas.Job, wait: bool, as_json: bool) -> int:
     if job.kind == "hold":
         return holds.announce(client, job, wait, as_json)
+    if job.service:
+        return announce_services(client, [job], wait, as_json)
     submitted = f"Submitted job {job.id}: {client.connection.url}/jobs/{job.id}"
     output.remark(submitted) if wait or as_json else print(submitted)
+    if job.kind == "shell" and wait and not as_json:
+        return sessions.enter_new_shell(client, job)
     if job.on_cpu and not wait:  # Following it prints its events, which say so.
         output.remark(describe.on_cpu(job.spec))
     if wait:
@@ -45,6 +49,29 @@ def announce(client: Client, job: schemas.Job, wait: bool, as_json: bool) -> int
     if as_json:
         output.print_json(job)
     return following.exit_status(job) if wait else 0
+
+
+def announce_services(client: Client, jobs: list[schemas.Job], wait: bool, as_json: bool) -> int:
+    """Report jobs that listen on a port. Once they are ready, their addresses go to standard output."""
+    for job in jobs:
+        submitted = f"Job {job.id}, {job.name}: {client.connection.url}/jobs/{job.id}"
+        output.remark(submitted) if wait or as_json else print(output.plain(submitted))
+    try:
+        jobs = [following.until_running(client, job.id) for job in jobs] if wait else jobs
+    except KeyboardInterrupt:
+        output.remark(f"It goes on. `gpufleet cancel {' '.join(str(job.id) for job in jobs)}` stops it.")
+        raise
+    if as_json:
+        output.print_json(jobs[0] if len(jobs) == 1 else jobs)
+    elif wait:
+        print(
+            *{
+                job.service.url or f"`gpufleet forward {job.id} 8888` reaches it."
+                for job in jobs
+                if job.service
+            }
+        )
+    return 0
 
 
 def _announce_sweep(client: Client, sweep: schemas.Sweep, wait: bool, as_json: bool) -> int:

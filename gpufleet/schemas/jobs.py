@@ -164,6 +164,19 @@ class Hold(BaseModel):
     idle_since: datetime | None = Field(description="Set once none of its cards has worked for a while.")
 
 
+class Service(BaseModel):
+    """Where a job that listens on a port is reached."""
+
+    url: str | None = Field(description="Behind your login or token. Null until the job first starts.")
+    ready: bool
+    share: Literal["owner", "project"] = "owner"
+
+    def in_words(self) -> str | None:
+        return self.url and self.url + ", not ready" * (not self.ready) + ", shared" * (
+            self.share == "project"
+        )
+
+
 class Job(BaseModel):
     id: int
     name: str
@@ -193,6 +206,7 @@ class Job(BaseModel):
     paused: bool = False
     on_cpu: bool = Field(False, description="It is a fine-tune that gets no card.")
     hold: Hold | None = Field(None, description="While a job of kind hold has its cards.")
+    service: Service | None = None
 
 
 class Standing(BaseModel):
@@ -274,6 +288,14 @@ class Artifact(BaseModel):
     sha256: str
     link: str = Field("", description="Where it leads, if it is a link to a folder. That is its content too.")
     executable: bool = False
+
+
+class LiveFile(BaseModel):
+    """A file of a running job, named as it will be among the artifacts."""
+
+    path: str
+    size_bytes: int
+    modified_at: datetime
 
 
 class Adapter(BaseModel):

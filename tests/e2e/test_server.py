@@ -39,7 +39,7 @@ def test_the_printed_link_logs_in_once(server):
 
 def test_it_listens_on_loopback_alone(server):
     listening = [c for c in psutil.Process(server.server.popen.pid).net_connections() if c.status == "LISTEN"]
-    assert [connection.laddr.ip for connection in listening] == ["127.0.0.1"]
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
 
 
 def test_a_socket_needs_a_login_and_our_own_origin(server):

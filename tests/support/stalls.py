@@ -1,9 +1,14 @@
 """Clients of a lab's own server that stop reading, or stop sending."""
 
+import asyncio
 import contextlib
 import os
 import socket
+import threading
 from urllib.parse import urlsplit
+
+from gpufleet.tunnel.dialling import open_stream
+from gpufleet.tunnel.messages import Ask
 
 
 def connect(lab, text, exits):
@@ -37,3 +42,24 @@ def dead_uploads(lab, count, path="/uploads/resumable", token=None, more=""):
 
     with contextlib.ExitStack() as exits:
         yield [connect(lab, start(), exits) for _ in range(count)]
+
+
+@contextlib.contextmanager
+def stalled_commands(connection, job_id, count, command=("cat", "/dev/zero")):
+    """Each runs in the job, and nobody reads its output."""
+
+    async def start():
+        ask = Ask(target="exec", command=list(command))
+        return [(await open_stream(connection, job_id, ask))[0] for _ in range(count)]
+
+    async def close(streams):
+        await asyncio.gather(*(stream.close() for stream in streams))
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    streams = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    try:
+        yield streams
+    finally:
+        asyncio.run_coroutine_threadsafe(close(streams), loop).result()
+        loop.call_soon_threadsafe(loop.stop)

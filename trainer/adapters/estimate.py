@@ -5,6 +5,7 @@ python -m trainer.adapters.estimate < QUESTIONS    (a JSON list in; one JSON ans
 
 import gc
 import sys
+from typing import Any
 from unittest import mock
 
 import torch
@@ -69,7 +70,17 @@ def estimate(question: Question) -> Answer:
         adapter_mb=kept / MIB,
         activations_mb=passing / MIB,
         download_mb=sum(each.numel() for each in model.parameters()) * saved_dtype.itemsize / MIB,
+        cache_mb_per_token=_cached_per_token(config.get_text_config()) * base.dtype.itemsize / MIB,
     )
+
+
+def _cached_per_token(config: Any) -> int:
+    """Count the keys and values of one token, in all layers. 0 for a model without the usual attention."""
+    if not isinstance(heads := getattr(config, "num_attention_heads", None), int):
+        return 0
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    shared_heads = getattr(config, "num_key_value_heads", None)
+    return int(2 * config.num_hidden_layers * (shared_heads if isinstance(shared_heads, int) else heads) * width)
 
 
 def _longest_sample(number: int, length: int, is_pair: bool) -> Sample:

@@ -40,6 +40,11 @@ def removal(name: str) -> list[str]:
     return ["/bin/sh", "-c", _REMOVE, _engine(), name]
 
 
+def entering(name: str, on_a_terminal: bool = False) -> list[str]:
+    """Return the words to put before a command, to run it in a running container."""
+    return [_engine(), "exec", "--interactive", *["--tty", "--env=TERM"] * on_a_terminal, name]
+
+
 def command(
     name: str,
     image: str,

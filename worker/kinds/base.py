@@ -26,6 +26,7 @@ class StagedLaunch:
     account: Account | None
     fetch: Fetch
     add_notice: Callable[[str, str], None]
+    port: int | None = None
 
     def write_job_file(self) -> Path:
         path = self.folder.data / "job.json"
@@ -44,6 +45,12 @@ class Kind(ABC):
     """Whether the supervisor enforces the job's time and silence limits."""
     is_measured = True
     """Whether the supervisor samples the job's RAM and CPU use."""
+    has_port = False
+    """Whether it is given a free $PORT, and is watched until it listens there."""
+
+    def terminal_program(self, spec: JobSpec, order: Order) -> list[str] | None:
+        """Return what runs in its terminal, if the job ends with that. An empty list means a shell."""
+        return None
 
     @abstractmethod
     def prepare(self, launch: StagedLaunch) -> list[str]:

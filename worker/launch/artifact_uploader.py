@@ -155,13 +155,25 @@ class ArtifactUploader:
         )
         return wire.Kept(files=unsent.files, size_bytes=unsent.size_bytes, for_s=for_s)
 
-    def _send_workdir(self, sender: FileSender, completed: bool, fetching: bool, left_out: LeftOut) -> None:
+    def entries_so_far(self, checkpoint: bool) -> Iterator[Entry]:
+        """List the checkpoint, or else what would be the job's artifacts if it ended now."""
+        if checkpoint:
+            return self._checkpoint().entries(LeftOut())
+        return itertools.chain(
+            self._listing("output").entries(LeftOut()), self._workdir()[1].entries(LeftOut())
+        )
+
+    def _workdir(self) -> tuple[str, workdir.Workdir]:
+        """Return the name that the working folder has among the artifacts, and its listing."""
         names = (f"workdir~{count}" if count > 1 else "workdir" for count in itertools.count(1))
         name = next(name for name in names if not os.path.lexists(self.folder.output / name))
         listing = self._listing("code", prefix=f"{name}/", copies_linked=False)
         has_baseline = self.order is None or "workdir_limit_bytes" in self.order.model_fields_set
         baseline, outputs = self._baseline if has_baseline else None, self._spec.get("outputs")
-        found = workdir.Workdir(listing, baseline, outputs, writes_data=self._kind.writes_data)
+        return name, workdir.Workdir(listing, baseline, outputs, writes_data=self._kind.writes_data)
+
+    def _send_workdir(self, sender: FileSender, completed: bool, fetching: bool, left_out: LeftOut) -> None:
+        name, found = self._workdir()
         sizes = [entry.size for entry in found.entries(LeftOut())]
         if sizes and name != "workdir":
             self.add_notice(

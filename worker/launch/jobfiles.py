@@ -27,7 +27,7 @@ def open_own(path: Path | str, folder: Path, uid: int | None) -> BinaryIO:
         os.close(handle)
 
 
-def open_inside(path: Path, folder: Path, uid: int | None) -> BinaryIO | None:
+def open_inside(path: Path | str, folder: Path, uid: int | None) -> BinaryIO | None:
     """Do as `open_own`, but return None for a file that is missing or not the job's."""
     try:
         return open_own(path, folder, uid)

@@ -1,6 +1,7 @@
 """Getting a launch's software ready, and describing to its supervisor what to start."""
 
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 import gpufleet
 from gpufleet import sweeps
+from gpufleet.fields import is_assigned
+from gpufleet.service_spec import PORT_VARIABLE
 from gpufleet.spec import JobSpec
 from gpufleet.units import MIB
 from gpufleet.wire import CardReading, Order
@@ -37,6 +40,7 @@ class ProcessSpec:
     add_notice: Callable[[str, str], None]
     argv: list[str]
     cwd: Path
+    port: int | None = None
     _prefix: Path | None = None
     _python_path: list[str] = field(default_factory=list)
     _of_environment: dict[str, str] = field(default_factory=dict)
@@ -77,13 +81,23 @@ class ProcessSpec:
             cards = (self.context.host.devices.read().cards or []) if held else []
             own = self._variables([card for card in cards if card.uuid in held])
             exported = self._setup.run_lines(self.cwd, lambda argv: self._entering(argv, own))
-            self._exported = {
-                name: value for name, value in exported.items() if not name.startswith("CUDA_VISIBLE")
-            }
+            ours = {*filter(is_assigned, own), *[PORT_VARIABLE] * bool(self.port)}
+            self._exported = {name: value for name, value in exported.items() if name not in ours}
 
     def _variables(self, cards: list[CardReading]) -> dict[str, str]:
         own = env_vars.variables_of(self.spec, self.order, self.folder, self.context.address)
-        return own | self.context.host.devices.job_variables(cards)
+        own |= {PORT_VARIABLE: str(self.port)} if self.port else {}
+        return own | self._way_to_the_server() | self.context.host.devices.job_variables(cards)
+
+    def _way_to_the_server(self) -> dict[str, str]:
+        """Return where the API is, for a job that was given a token of its own."""
+        if "GPUFLEET_TOKEN" not in self.order.secrets:
+            return {}
+        connection = self.context.server.connection
+        if not connection.ca_cert:
+            return {"GPUFLEET_URL": connection.url}
+        (copy := shutil.copyfile(connection.ca_cert, self.folder.path / "server.pem")).chmod(0o644)
+        return {"GPUFLEET_URL": connection.url, "GPUFLEET_CA_CERT": str(copy)}
 
     def _entering(self, argv: list[str], own: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         """Return the command line and variables that run `argv` on the host, in the job's environment."""
@@ -105,11 +119,14 @@ class ProcessSpec:
         own, image = self._variables(cards), spec.image
         # Each attached launch has its own limits in time.
         is_timed = kind.is_timed and not order.attached_launches
+        program = kind.terminal_program(spec, order)
         return {
             **(self._in_container(image, own, cards) if image else self._on_host(own, cards)),
             "cwd": str(self.cwd),
             "account": self.account and asdict(self.account),
             "cpus": order.cpus,
+            "port": self.port,
+            "terminal": None if program is None else {"argv": program},
             # An attached launch only prints, and of a container we may see only the client.
             "measured": kind.is_measured and not (order.base_launch or image),
             "ram_mb": order.ram_cap_mb,
@@ -132,7 +149,8 @@ class ProcessSpec:
         if self.order.nodes > 1 and kinds.named(self.spec.kind).runs_own_program:
             env = _with_paths(env, "PATH", str(INJECTED / "bin"))
         env |= self.context.host.devices.share_variables(self.order, cards)
-        return {"argv": argv, "env": env, "cgroup": self._make_cgroup()}
+        enter = dict.fromkeys(("plain", "terminal"), argv[: len(argv) - len(self.argv)])
+        return {"argv": argv, "env": env, "enter": enter, "cgroup": self._make_cgroup()}
 
     def _in_container(self, image: str, own: dict[str, str], cards: list[CardReading]) -> dict[str, Any]:
         """Return the part of run.json that starts a container, whose engine enforces the limits."""
@@ -151,6 +169,7 @@ class ProcessSpec:
         return {
             "argv": argv,
             "env": client | passed,
+            "enter": {"plain": containers.entering(name), "terminal": containers.entering(name, True)},
             "cleanup": {"argv": containers.removal(name), "env": client},
         }
 

@@ -25,14 +25,17 @@ from gpufleet.units import parse_duration
 from worker import kinds
 from worker.context import Context
 from worker.environments import setup
+from worker.host import ports
 from worker.host.accounts import Account, account_for
 from worker.kinds.base import StagedLaunch
 from worker.launch import admission, jobfiles, live_checkpoints, saved_state, staging, supervision, workdir
+from worker.launch.activity import Activity
 from worker.launch.artifact_uploader import ArtifactUploader
 from worker.launch.file_listing import Tally
 from worker.launch.metrics_file import MetricsFile
 from worker.launch.process_spec import ProcessSpec
 from worker.launch.supervision import NotStarted
+from worker.launch.watch import watching
 from worker.metrics.collector import Collector
 from worker.supervisor import processes
 from worker.supervisor.cgroups import Cgroup
@@ -56,6 +59,7 @@ class Launch:
         self.folder = folder
         self.order, self.job_uid = saved_state.order_in(folder), saved_state.uid_in(folder)
         self.metrics = MetricsFile(folder, self.add_notice)
+        self.activity, self.ports = Activity(), ports.JobPorts(str(launch_id))
         self.kept: wire.Kept | None = None
         self.notices: dict[str, str] = {}
         self.peak_vram_mb: int | None = None
@@ -94,6 +98,17 @@ class Launch:
                 processes.send(
                     processes.marked_with(str(self.id)), signal.SIGTERM if is_first else signal.SIGKILL
                 )
+
+    @property
+    def is_stopping(self) -> bool:
+        return bool(self._stop)
+
+    def note_card(self, card: wire.CardReading) -> None:
+        """Count a card's work as a use of the launch, if that has all of the card or a process on it."""
+        if (card.utilization_pct or 0) >= wire.IDLE_BELOW_PCT and self.order:
+            is_whole = any(share.whole and share.uuid == card.uuid for share in self.order.cards)
+            if is_whole or any(process.launch == self.id for process in card.processes):
+                self.activity.touch()
 
     def _grace_s(self) -> float:
         grace = self.order.spec.get("grace") if self.order else None
@@ -161,7 +176,8 @@ class Launch:
                     # It may be running all the same, if this worker has lost its record of it.
                     self._end_processes()
                     return self._record(refusal.ending)
-        with self._uploader().uploading_in_background(self._collect_metrics), supervision.lock(self.folder):
+        uploading = self.uploader().uploading_in_background(self._collect_metrics)
+        with uploading, watching(self), supervision.lock(self.folder):
             ending = saved_state.ending_in(self.folder) or self._record(
                 supervision.clean_up(self.folder, str(self.id), self._set_stuck)
             )
@@ -214,10 +230,13 @@ class Launch:
             self.job_uid = account.uid if account else None
             if self.folder.setup.path.exists():
                 supervision.lock(self.folder.setup).close()  # A build from before a restart uses the code.
-            argv, cwd = self._stage(order, spec, account)
+            port = ports.free_port() if kinds.named(spec.kind).has_port else None
+            argv, cwd = self._stage(order, spec, account, port)
             restored, borrowed = staging.restored_paths(order)
             order.files = []
-            process = ProcessSpec(self.context, self.folder, order, spec, account, self.add_notice, argv, cwd)
+            process = ProcessSpec(
+                self.context, self.folder, order, spec, account, self.add_notice, argv, cwd, port
+            )
             process.set_up()
             workdir.record_baseline(self.folder, restored, borrowed)
             live_checkpoints.note_restored(self.folder)
@@ -243,7 +262,9 @@ class Launch:
             why = f"The node could not set it up: {type(error).__name__}. Its worker's log has the rest."
             raise NotStarted(Reason.NODE_FAULT, why) from None
 
-    def _stage(self, order: wire.Order, spec: JobSpec, account: Account | None) -> tuple[list[str], Path]:
+    def _stage(
+        self, order: wire.Order, spec: JobSpec, account: Account | None, port: int | None
+    ) -> tuple[list[str], Path]:
         """Put the launch's files in its folder. Return its command line and working directory."""
 
         def fetch(sha256: str, target: Path) -> None:
@@ -257,7 +278,14 @@ class Launch:
             self._retrying(lambda: self._interrupted.wait(0.05))
         cwd = staging.stage(fetch, fetch_small, self.folder, order, spec)
         staged = StagedLaunch(
-            order, spec, self.folder, base if order.base_launch else None, account, fetch, self.add_notice
+            order,
+            spec,
+            self.folder,
+            base if order.base_launch else None,
+            account,
+            fetch,
+            self.add_notice,
+            port,
         )
         argv = kinds.named(spec.kind).prepare(staged)
         if account:
@@ -333,7 +361,7 @@ class Launch:
             self.complain(error)
             self.add_notice("no_metrics", "Some metrics in its log or event files can't be read.")
 
-    def _uploader(self) -> ArtifactUploader:
+    def uploader(self) -> ArtifactUploader:
         return ArtifactUploader(self.context, self.id, self.folder, self.order, self.job_uid, self.add_notice)
 
     def _deliver(self) -> wire.Kept | None:
@@ -350,7 +378,7 @@ class Launch:
             self.notices |= done.get("notices", {})
             return saved_state.parsed(wire.Kept, done.get("kept"))
         self._collect_metrics(is_end=True)
-        uploader = self._uploader()
+        uploader = self.uploader()
         kept = uploader.keep(uploader.deliver(self.ending["reason"] == Reason.COMPLETED, self._pause))
         with contextlib.suppress(OSError):
             done = {"kept": kept and kept.model_dump(), "notices": self.notices.copy()}
@@ -360,13 +388,13 @@ class Launch:
     def _pause(self, seconds: float, failures: int) -> bool:
         """Sleep between two tries at sending. Return whether to give up."""
         is_cancelled = self._stop and self._stop["reason"] == Reason.CANCELLED
-        if is_cancelled and failures >= TRIES_ONCE_CANCELLED and self._is_in_contact():
+        if is_cancelled and failures >= TRIES_ONCE_CANCELLED and self.is_in_contact():
             return True
         return self._unwanted.wait(seconds) if seconds else self._unwanted.is_set()
 
-    def _is_in_contact(self) -> bool:
+    def is_in_contact(self) -> bool:
         return now_s() < last_contact_s(self.context.contact_file) + LATE_S
 
     def _keep_all(self, error: Exception) -> wire.Kept | None:
         (unsent := Tally()).add("its folder", f"{type(error).__name__}; the worker's log has the rest")
-        return self._uploader().keep(unsent)
+        return self.uploader().keep(unsent)

@@ -15,6 +15,7 @@ collected.json how far its log and event files have been read for metrics
 examples.json  which version of a fine-tune's rendered examples the server was sent
 delivered.json the server has its files, but for those that are to be kept here
 rivals.json    the losses of the other jobs of its sweep, for early stopping
+*.socket       where the worker asks for a session, and reaches the job's terminal
 log            standard output and error
 setup/         the same again, for the supervisor that builds its environment
 work/          the job's own: code, data, inputs, output, checkpoint, metrics.jsonl

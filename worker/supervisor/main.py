@@ -1,7 +1,6 @@
 """Start a job once, keep its output, stop it when told or when a limit is hit, and record its end."""
 
 import contextlib
-import ctypes
 import os
 import resource  # noqa: F401 (or else os.wait4 loads it in every supervisor)
 import select
@@ -11,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from worker.supervisor import endings, processes
+from worker.supervisor import endings, processes, sessions, spawning
 from worker.supervisor.cgroups import Cgroup
 from worker.supervisor.folder import LaunchFolder, last_contact_s, now_s
 from worker.supervisor.limits import Meter
@@ -24,9 +23,6 @@ STRAY_GRACE_S = 5.0
 STUCK_AFTER_S = 5.0
 # For how long a job that has ended on a full disk keeps its cards, for the sake of its log.
 WAIT_FOR_SPACE_S = 300.0
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl
 _NO_STATUS: dict[str, Any] = {"ram_mb": None, "peak_ram_mb": None, "stuck": "", "notices": {}}
 _VMSTAT = Path("/proc/vmstat")
 _UNLESS_SET: dict[str, Any] = {"measured": True, "ram_mb": None, "lease_s": None, "silence_limit_s": None}
@@ -53,15 +49,15 @@ class Supervisor:
         self.stuck = ""
 
     def supervise(self) -> dict[str, Any]:
-        # Orphans come to us, not to init, so no way of forking takes a process out of our tree.
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        wake = self._catch_signals()
+        spawning.adopt_orphans()
+        wake, listener = self._catch_signals(), sessions.listen_for_sessions(self.folder)
         self.folder.write("started", {**processes.identity(os.getpid()), "at_s": self.started_s})
         if cause := self._cause_to_stop():
             return {"reason": cause[0], "detail": cause[1]}
         pipe, job_end = os.pipe()
         try:
-            self.main = self._start(job_end)
+            stdio = (subprocess.DEVNULL, job_end, job_end)
+            self.main = spawning.spawn(self.run, self.run["argv"], self.secrets, stdio, is_main=True)
         except (OSError, subprocess.SubprocessError) as error:
             return self._could_not_start(error)
         # Our copy of `job_end` stays open, so that the pipe never reads as closed.
@@ -69,7 +65,14 @@ class Supervisor:
         while self._reap():
             self._enforce()
             self._write_status()
-            ready = select.select([pipe, wake], [], [], self._tick_s())[0]
+            if listener and self.exit_code is not None:
+                listener.close()
+                listener = None
+            ready = select.select(
+                [pipe, wake, *([listener.fileno()] if listener else [])], [], [], self._tick_s()
+            )[0]
+            if listener and listener.fileno() in ready:
+                sessions.accept(listener, self.folder, self.run, self.secrets)
             if wake in ready:
                 os.read(wake, 4096)
             self._copy_output(pipe)
@@ -101,36 +104,12 @@ class Supervisor:
         return IDLE_TICK_S if is_idle and not self.run["measured"] else TICK_S
 
     def _catch_signals(self) -> int:
-        wake, waker = os.pipe()
-        os.set_blocking(waker, False)
-        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        wake = spawning.wake_on_signals()
         # Handlers, unlike SIG_IGN, are not passed on to the job.
         for number in (signal.SIGCHLD, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
             signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "host_is_stopping", True))
         return wake
-
-    def _start(self, output: int) -> subprocess.Popen[bytes]:
-        def enter() -> None:
-            if self.cgroup:
-                self.cgroup.join()
-            if account := self.run["account"]:
-                os.setgroups(account["groups"])
-                os.setgid(account["gid"])
-                os.setuid(account["uid"])
-            # With no supervisor there is no lease, so the job must not run on.
-            _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-
-        return subprocess.Popen(
-            self.run["argv"],
-            cwd=self.run["cwd"],
-            env=self.run["env"] | self.secrets,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            preexec_fn=enter,
-        )
 
     def _could_not_start(self, error: Exception) -> dict[str, Any]:
         program = self.run["argv"][0]
@@ -163,7 +142,7 @@ class Supervisor:
                 return True
             if pid == self.main.pid and self.exit_code is None:
                 code = self.main.returncode = os.waitstatus_to_exitcode(status)
-                self.exit_code = code if code >= 0 else 128 - code
+                self.exit_code = spawning.exit_status(code)
                 self.duration_s = now_s() - self.started_s
                 if self.meter.peak_ram_mb is None and self.run["measured"]:
                     self.meter.peak_ram_mb = usage.ru_maxrss // 1024
@@ -260,6 +239,6 @@ class Supervisor:
         return {
             "reason": reason,
             "detail": detail,
-            "exit_code": self.exit_code,
+            "exit_code": (self.folder.read("stop") or {}).get("exit_code", self.exit_code),
             "duration_s": self.duration_s,
         }

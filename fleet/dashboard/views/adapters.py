@@ -6,7 +6,7 @@ from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from fleet.accounts.auth import person
-from fleet.adapters import actions, registry
+from fleet.adapters import actions, registry, serving
 from fleet.api import adapters as adapters_api
 from fleet.dashboard.views.filters import Window, errors_as_messages, is_id
 from fleet.dashboard.views.live import render_live
@@ -40,7 +40,9 @@ def adapter(request: HttpRequest, adapter_id: int) -> HttpResponse:
         tries = [job for job in children if actions.is_a_try(job) and job.is_open_to(user)][:TRIES_SHOWN]
         answered = zip(job_serializer.show_all(tries, user), map(actions.answers_of, tries), strict=True)
         context |= {"tries": list(answered), "card": registry.card_of(row)}
-    return render_live(request, "adapter", context, parts=("tries",))
+    if context["acts"] and (server := serving.in_service().filter(adapters=row).first()):
+        context["server"] = job_serializer.show_job(server.job, user)
+    return render_live(request, "adapter", context, parts=("tries", "serving"))
 
 
 def compare(request: HttpRequest) -> HttpResponse:

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db.models import F
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import render
+from django.shortcuts import redirect, render
 
 from fleet.accounts.auth import person
 from fleet.accounts.models import User
@@ -20,6 +20,8 @@ from fleet.jobs.models import Job, Project
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.jobs.storage import log_files
 from fleet.serializers import job_serializer
+from fleet.services import addresses
+from fleet.services.models import Address
 from gpufleet import logtext
 from gpufleet.states import JobState, Reason
 
@@ -69,6 +71,9 @@ def job(request: HttpRequest, job_id: int) -> HttpResponse:
         "latest": shown.attempts[-1] if shown.attempts else None,
         "manages": row.is_managed_by(user),
         "acts": row.is_owned_by(user),
+        "own_project": row.project.name if row.owner_id == user.pk else "",
+        "is_enterable": row.active and row.handler.runs_code,
+        **row.handler.banner_context(row, user),
     }
     if shown.attempts and (parallel := shown.attempts[-1].parallel) and (attempt := row.latest):
         ranks = timelines(parallel, attempt.metrics["moments"])
@@ -92,6 +97,16 @@ def job(request: HttpRequest, job_id: int) -> HttpResponse:
         if request.GET.get("part") not in ("head", "side"):
             context |= row.handler.panel_context(row)
     return render_live(request, "job", context, parts=("head", "side", "panel"))
+
+
+def open_service(request: HttpRequest, job_id: int) -> HttpResponse:
+    """Send a browser that is logged in to a service's address, under the host name that its login is for."""
+    row = lookup.open_job(request, job_id)
+    if (port := Address.objects.filter(job=row).values_list("port", flat=True).first()) is None:
+        return redirect(row)
+    return redirect(
+        addresses.url_of(port, request.get_host()) + request.GET.get("path", "").lstrip("/")[:4000]
+    )
 
 
 def examples(request: HttpRequest, job_id: int) -> HttpResponse:

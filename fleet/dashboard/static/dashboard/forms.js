@@ -4,7 +4,7 @@
 //   name="quota.gpus"                a key within a section
 //   data-as="list" or "pairs"        ticked boxes as a list, or lines of KEY=value as a mapping
 //   data-as="json"                   the value is JSON already
-//   data-then="stay" or a path       by default the page is loaded again
+//   data-then="stay" or a path       by default the page is loaded again; {id} in a path is that key of the answer
 //   data-show="token"                that key of the answer goes into the form's hidden command box
 const trouble = document.getElementById("trouble");
 const sending = new Set();
@@ -30,10 +30,11 @@ function pairs(text) {
   return Object.fromEntries(lines.map((line) => (/^[^/]*=/.test(line) ? line.split(/\s*=\s*(.*)/, 2) : ["*", line])));
 }
 
-function valuesOf(form) {
+function valuesOf(form, submitter) {
   const values = {};
-  for (const { name, value, type, checked, disabled, dataset } of form.elements) {
-    if (!name || disabled) continue;
+  for (const element of form.elements) {
+    const { name, value, type, checked, disabled, dataset } = element;
+    if (!name || disabled || (type === "submit" && element !== submitter)) continue;
     const [first, inner] = name.split(".");
     const [within, key] = inner ? [(values[first] ??= {}), inner] : [values, first];
     if (dataset.as === "list") (within[key] ??= []).push(...(checked ? [value] : []));
@@ -44,9 +45,9 @@ function valuesOf(form) {
   return values;
 }
 
-async function send(form) {
+async function send(form, submitter) {
   const [method, pattern] = form.dataset.api.split(" ");
-  const body = valuesOf(form);
+  const body = valuesOf(form, submitter);
   const path = pattern.replace(/\{(\w+)\}/g, (_, name) => {
     const value = encodeURIComponent(body[name].trim());
     delete body[name];
@@ -63,7 +64,11 @@ async function send(form) {
     document.querySelectorAll("[data-refreshed]").forEach((region) => htmx.trigger(region, "refresh"));
   } else if (done) tell(done, false);
   else if (!then) location.reload();
-  else if (then !== "stay") location.assign(then.replace("{name}", encodeURIComponent(answer.name)));
+  else if (then !== "stay") {
+    location.assign(then.replace(/\{(\w+)\}/, (_, key) => encodeURIComponent(answer[key])));
+    // Another click must do nothing until the page is gone. It works again after Back.
+    await new Promise((done) => addEventListener("pageshow", done, { once: true }));
+  }
 }
 
 document.addEventListener("submit", async (event) => {
@@ -74,7 +79,7 @@ document.addEventListener("submit", async (event) => {
   if (sending.has(form)) return;
   sending.add(form);
   trouble.hidden = true;
-  await send(form).catch((error) => tell(error.message));
+  await send(form, event.submitter).catch((error) => tell(error.message));
   sending.delete(form);
 });
 trouble.querySelector("button").addEventListener("click", () => (trouble.hidden = true));

@@ -3,7 +3,9 @@
 import "./forms.js";
 import { goLive, watch } from "./live.js";
 
-document.cookie = `gpufleet_zone=${Intl.DateTimeFormat().resolvedOptions().timeZone}; path=/; max-age=31536000; samesite=lax`;
+// The server keeps the zone in a cookie that no script can read, as jobs' pages share this host's cookies.
+const { timeZone } = Intl.DateTimeFormat().resolvedOptions();
+if (timeZone !== document.body.dataset.zone) fetch("/login", { method: "HEAD", headers: { "X-Gpufleet-Zone": timeZone }, keepalive: true });
 
 // htmx fetches a region and morphs it into place, which keeps scroll position, selection and focus.
 for (const region of document.querySelectorAll("[data-topics]")) {

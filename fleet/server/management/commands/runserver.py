@@ -33,4 +33,4 @@ class Command(BaseCommand):
             background.start_for_the_fleet()
             self.stdout.write(f"Serving at http://{host or '127.0.0.1'}:{port}")
 
-        http_server.serve(listener, on_ready)
+        http_server.serve([listener], on_ready)
