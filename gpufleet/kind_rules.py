@@ -28,6 +28,13 @@ RULES = {
     "ddp": Rules(),
     "hold": Rules(),
     "shell": Rules(("command",), takes_image=True, is_session=True),
+    "service": Rules(
+        ("command", "service"),
+        ("command",),
+        {"retries": 3, "resume_workdir": True},
+        takes_image=True,
+        is_session=True,
+    ),
 }
 _NOT_FOR_ALL = sorted({key for rules in RULES.values() for key in rules.keys})
 _NOT_FOR_SESSIONS = ("sweep", "ddp", "slurm", "silence_limit")

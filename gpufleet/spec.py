@@ -144,7 +144,7 @@ class JobSpec(Strict):
     project: Slug = "default"
     kind: Annotated[
         Literal[
-            "command", "adapter", "ddp", "hold", "shell"
+            "command", "adapter", "ddp", "hold", "shell", "service"
         ],
         ANY_CASE,
     ] = "command"
