@@ -35,6 +35,11 @@ RULES = {
         takes_image=True,
         is_session=True,
     ),
+    "notebook": Rules(("service",), defaults={"resume_workdir": True}, takes_image=True, is_session=True),
+    "tensorboard": Rules(("service", "tensorboard"), ("tensorboard",), is_session=True),
+    "model_server": Rules(
+        ("service", "model_server"), ("model_server",), {"service": {"ready_within": "1h"}}, is_session=True
+    ),
 }
 _NOT_FOR_ALL = sorted({key for rules in RULES.values() for key in rules.keys})
 _NOT_FOR_SESSIONS = ("sweep", "ddp", "slurm", "silence_limit")

@@ -144,7 +144,7 @@ class JobSpec(Strict):
     project: Slug = "default"
     kind: Annotated[
         Literal[
-            "command", "adapter", "ddp", "hold", "shell", "service"
+            "command", "adapter", "ddp", "hold", "shell", "service", "notebook", "tensorboard", "model_server"
         ],
         ANY_CASE,
     ] = "command"
