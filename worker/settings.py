@@ -15,10 +15,16 @@ from gpufleet.textfiles import load_document
 # Taken before Celery adds its own variables.
 _ENVIRONMENT = dict(os.environ)
 _NOT_FOR_JOBS = ("GPUFLEET_", "CELERY_", "DJANGO_SETTINGS_MODULE", "INVOCATION_ID", "NOTIFY_SOCKET")
+# Programs would take these over the size of their own terminal.
+_OF_OUR_TERMINAL = ("LINES", "COLUMNS")
 
 
 def inherited_environment() -> dict[str, str]:
-    return {name: value for name, value in _ENVIRONMENT.items() if not name.startswith(_NOT_FOR_JOBS)}
+    return {
+        name: value
+        for name, value in _ENVIRONMENT.items()
+        if not (name.startswith(_NOT_FOR_JOBS) or name in _OF_OUR_TERMINAL)
+    }
 
 
 class Settings(Strict):

@@ -8,11 +8,11 @@ from django.conf import settings
 from fleet.accounts.models import User
 from fleet.adapters import serving_memory
 from fleet.adapters.models import Adapter
+from fleet.core.errors import NotAllowed
 from fleet.jobs.kind import Sized
 from fleet.jobs.models import Job, Launch
 from fleet.kinds.ddp import trainer_labels
 from fleet.services.kind import PortKind
-from gpufleet.errors import InvalidInput
 from gpufleet.spec import JobSpec
 
 
@@ -32,7 +32,7 @@ class Kind(PortKind):
         found = Adapter.objects.select_related("job__project").in_bulk(wanted.adapters)
         for pk in wanted.adapters:
             if pk not in found or not found[pk].job.is_open_to(job.owner):
-                raise InvalidInput(
+                raise NotAllowed(
                     ("model_server.adapters", f"you have no adapter {pk}; `gpufleet adapters` lists them")
                 )
 

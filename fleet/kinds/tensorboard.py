@@ -1,8 +1,8 @@
 """TensorBoard, which reads other jobs' event files and metrics through the API."""
 
+from fleet.core.errors import NotAllowed
 from fleet.jobs.models import Job
 from fleet.services.kind import PortKind
-from gpufleet.errors import InvalidInput
 from gpufleet.spec import JobSpec
 
 
@@ -26,7 +26,7 @@ class Kind(PortKind):
         for pk in _shown(job.parsed):
             if pk not in found or not found[pk].is_open_to(job.owner):
                 problem = f"there is no job {pk} that you may read; `gpufleet jobs` lists them"
-                raise InvalidInput(("tensorboard.jobs", problem))
+                raise NotAllowed(("tensorboard.jobs", problem))
 
     def history_key(self, spec: JobSpec) -> tuple[tuple[str, ...], None]:
         return ("tensorboard:",), None

@@ -56,6 +56,10 @@ def test_a_container_gets_its_secret_data_and_output_folder_and_goes_with_its_jo
     lab.printed(job, "Read-only file system")
     lab.printed(job, r"\*\*\* 7")
     assert podman("ps", "--quiet").stdout
+    for how in ("--no-tty", "--tty"):
+        assert (
+            lab.cli("exec", job, how, "--", "test -e /usr || echo inside $KEY").stdout == "inside hunter2\n"
+        )
     lab.post(f"/jobs/{job}/cancel")
     assert lab.ended(job)["state"] == "cancelled"
     assert podman("ps", "--all", "--quiet").stdout == ""

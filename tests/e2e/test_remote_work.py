@@ -61,9 +61,13 @@ def client_of(lab):
 
 
 def run_cell(page, code):
-    page.locator(".jp-Notebook .jp-Cell .cm-content").last.fill(code)
+    # The kernel starts after the file has loaded, which replaces whatever was typed before.
     expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
-    page.keyboard.press("Shift+Enter")
+    expect(page.get_by_role("button", name="Python 3 | Idle")).to_be_visible()
+    (cell := page.locator(".jp-Notebook .jp-Cell .cm-content").last).click()
+    cell.fill(code)
+    expect(cell).to_have_text(code)
+    cell.press("Shift+Enter")
     return page.locator(".jp-OutputArea-output").last
 
 

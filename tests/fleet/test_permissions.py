@@ -17,6 +17,7 @@ from fleet import asgi
 from fleet.accounts.models import User
 from fleet.api.root import api as routes
 from fleet.inventory.models import Node
+from fleet.services.models import Address
 from gpufleet import wire
 from tests.fleet.standins import card, plan
 from tests.fleet.test_examples import send_examples
@@ -55,7 +56,7 @@ def every_page(patterns, prefix="/"):
 
 def test_every_route_page_and_socket_has_a_row():
     of_the_api = {f"{method} {shape(path)}" for _, method, path, _ in ROWS if re.match("/api/|/live", path)}
-    pages = {shape(path) for _, _, path, _ in ROWS if not re.match("/api/|/live", path)}
+    pages = {shape(path) for _, _, path, _ in ROWS if re.match("/(?!api/|live)", path)}
     assert set(every_route()) == of_the_api
     assert set(every_page(get_resolver().url_patterns)) == pages
 
@@ -82,6 +83,10 @@ def world(api, host, person):
     trained = owner.submit(None, **job_file({"dataset": f"/{PRIVATE}"}, **here))
     failed, job = (owner.submit(f"echo {PRIVATE}", code=code, secrets=["vision"], **here) for _ in range(2))
     hold = owner.submit(None, kind="hold", **here)
+    service, shared = (
+        owner.submit(f"echo {PRIVATE}", kind="service", service={"share": share}, **here)
+        for share in ("owner", "project")
+    )
     node.start()
     send_examples(node, trained, PRIVATE)
     succeed(node, trained, data_remarks=[PRIVATE])
@@ -97,6 +102,8 @@ def world(api, host, person):
     sweep = owner.post(
         "/sweeps", {"command": "echo {n}", "sweep": {"n": [PRIVATE]}, "after": [job], **here}
     ).json()
+    adapter = owner.job(trained)["adapter_id"]
+    owner.post("/model-servers", {"adapters": [adapter]})
     plan()
     places = {
         "job_id": job,
@@ -105,7 +112,11 @@ def world(api, host, person):
         "hold_id": hold,
         "queued_id": sweep["job_ids"][0],
         "sweep_id": sweep["id"],
-        "adapter_id": owner.job(trained)["adapter_id"],
+        "adapter_id": adapter,
+        "model": f"adapter-{adapter}",
+        "service_id": service,
+        "service_port": Address.objects.get(job=service).port,
+        "shared_port": Address.objects.get(job=shared).port,
         "launch_id": node.launches[job],
         "name": "vision",
         "idle_node": "idle",
@@ -143,6 +154,10 @@ async def outside_django(method, path, headers):
 
 def answer_to(method, path, body, headers):
     """The status, with a redirect to the login as 401; and the text. Whatever it changed is undone."""
+    if method == "ADDRESS":
+        own = {"Host": f"testserver:{path}", "Origin": f"http://testserver:{path}", **headers}
+        [status] = {outside_django(kind, "/", own) for kind in ("SOCKET", "POLL")}
+        return 200 if status == 503 else status, ""  # Whoever is let in hears that it is still starting.
     if method in ("SOCKET", "POLL"):
         return outside_django(method, path, headers), ""
     with transaction.atomic():
@@ -160,6 +175,7 @@ def test_each_row_lets_in_those_it_names_and_nobody_else(world, monkeypatch):
     (everyone, places), wrong = world, []
     for allowed, method, pattern, body in ROWS:
         path = re.sub(r"<\w+:(\w+)>", r"{\1}", pattern).format(**places)
+        body = re.sub(r"\{(\w+)\}", lambda name: str(places.get(name[1], name[0])), body)
         for who, headers in everyone.items():
             status, text = answer_to(method, path, body, headers)
             if not (status < 400 if who in allowed else status in (401, 403, 404)):

@@ -15,6 +15,7 @@ import sys
 import termios
 import threading
 from functools import partial
+from typing import Any
 
 import asyncssh
 
@@ -25,6 +26,8 @@ from worker.supervisor.terminal import open_terminal
 
 READ_BYTES = 64 * 1024
 Client = asyncssh.SSHServerProcess[bytes]
+Reader = asyncio.StreamReader | asyncssh.SSHReader[bytes]
+Writer = asyncio.StreamWriter | asyncssh.SSHWriter[bytes]
 
 
 class _Server(asyncssh.SSHServer):
@@ -33,11 +36,41 @@ class _Server(asyncssh.SSHServer):
     def begin_auth(self, username: str) -> bool:
         return False
 
-    def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> bool:
-        return True
+    # The library's own forwarder can lose the first bytes of a program that speaks first.
+    def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
+        with contextlib.suppress(OSError, OverflowError):
+            return partial(_forward, socket.create_connection((dest_host, dest_port), timeout=5))
+        return False
 
-    def unix_connection_requested(self, dest_path: str) -> bool:
-        return True
+    def unix_connection_requested(self, dest_path: str) -> Any:
+        with contextlib.suppress(OSError):
+            (target := socket.socket(socket.AF_UNIX)).connect(dest_path)
+            return partial(_forward, target)
+        return False
+
+
+async def _copy(source: Reader, target: Writer, passes_end: bool = True) -> None:
+    while data := await source.read(READ_BYTES):
+        target.write(data)
+        await target.drain()
+    if passes_end:
+        target.write_eof()
+
+
+async def _forward(target: socket.socket, from_client: Reader, to_client: Writer) -> None:
+    from_target, to_target = await asyncio.open_connection(sock=target)
+    with (
+        contextlib.closing(to_target),
+        contextlib.closing(to_client),
+        contextlib.suppress(OSError, asyncssh.Error),
+    ):
+        await pipes.all_of(_copy(from_client, to_target), _copy(from_target, to_client))
+
+
+class _Files(asyncssh.SFTPServer):
+    def exit(self) -> None:
+        """End with a status, without which OpenSSH's scp takes the copy for failed."""
+        self.channel.exit(0)
 
 
 async def _run(ways_in: dict[str, list[str]], client: Client) -> None:
@@ -63,14 +96,8 @@ async def _on_pipes(argv: list[str], client: Client) -> int:
         stdin.close()
         await client.wait_closed()
 
-    async def copy(source: asyncio.StreamReader, target: asyncssh.SSHWriter[bytes]) -> None:
-        while data := await source.read(READ_BYTES):
-            target.write(data)
-            await target.drain()
-
-    output = pipes.all_of(
-        copy(process.stdout, client.stdout), copy(process.stderr, client.stderr), process.wait()
-    )
+    streams = ((process.stdout, client.stdout), (process.stderr, client.stderr))
+    output = pipes.all_of(*(_copy(*pair, passes_end=False) for pair in streams), process.wait())
     await first_of(feed(process.stdin), output, client.wait_closed())
     return _status_of(process)
 
@@ -148,7 +175,7 @@ async def main(ways_in: dict[str, list[str]]) -> None:
         process_factory=partial(_run, ways_in),
         encoding=None,
         line_editor=False,
-        sftp_factory=True,
+        sftp_factory=_Files,
         allow_scp=True,
         gss_host=None,
     )

@@ -20,7 +20,7 @@ fi
 mkdir -p "$own/kernels/python3"
 cat > "$own/kernels/python3/kernel.json" << END
 {{"argv": ["$python", "-m", "ipykernel_launcher", "-f", "{{connection_file}}"],
-  "display_name": "Python 3", "language": "python"}}
+  "display_name": "Python 3", "language": "python", "metadata": {{"debugger": true}}}}
 END
 export JUPYTER_PATH="$own${{JUPYTER_PATH:+:$JUPYTER_PATH}}"
 has "$python" jupyterlab && exec "$python" -m jupyterlab "$@"
