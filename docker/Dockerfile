@@ -26,7 +26,7 @@ FROM base AS worker
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc git libc6-dev python3-dev \
     && rm -rf /var/lib/apt/lists/* \
-    && pip install -c /opt/gpufleet/constraints.txt "/usr/src/gpufleet[worker,train]" \
+    && pip install -c /opt/gpufleet/constraints.txt "/usr/src/gpufleet[worker,train,notebook]" \
     && useradd --uid 10002 --create-home fleet-jobs
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 VOLUME /data /home/fleet-jobs

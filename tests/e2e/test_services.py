@@ -11,8 +11,11 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from gpufleet.client import Client
+from tests.support import stalls
 from tests.support.browser import log_in
 from tests.support.inbox import inbox
+from tests.support.lab import gate
+from tests.support.nvml import card
 from tests.support.waiting import until
 
 APP = [sys.executable, str(Path(__file__).with_name("stock") / "web_app.py"), "$PORT"]
@@ -156,15 +159,26 @@ def test_one_that_is_never_ready_fails_and_says_why(lab):
     assert not lab.job(unwell)["service"]["ready"]
 
 
-def test_an_idle_session_is_warned_and_ended_but_not_one_that_is_connected_or_computing(lab):
-    with inbox() as hook:
+def test_an_idle_session_is_warned_and_ended_but_not_one_that_is_connected_or_at_work(lab, driver):
+    driver.show(card(utilization=37))
+    lab.add_worker("cedar", "--cpus", 16, env=driver.env)
+    limited = {"idle_limit": "6s", "resources": {"node": "cedar"}}
+    in_use = [
+        lab.submit(None, kind="shell", **limited | {"resources": {"node": "cedar", "gpus": 1}}),
+        lab.submit(f"(while [ ! -e rest ]; do :; done) & exec {' '.join(APP)}", kind="service", **limited),
+        # It is not idle before it is ready.
+        connected := lab.submit(f"{gate('go')}; exec {' '.join(APP)}", kind="service", **limited),
+    ]
+    lab.wait_for(connected, lambda job: job["started_at"])
+    with inbox() as hook, stalls.stalled_commands(lab.connection, connected, 1, ["sh", "-c", ": > go; cat"]):
         lab.http.put("/destinations/chat", json={"url": hook.url})
-        busy = lab.submit("sleep 600", kind="shell", idle_limit="4s")
-        url = ready(lab, used := lab.submit(APP, kind="service", idle_limit="4s"))
-        with connect(f"ws{url[4:]}socket", additional_headers=bearing(lab.connection.token), proxy=None):
-            idle = lab.ended(lab.submit(None, kind="shell", idle_limit="4s", notify=["chat"]))
-            assert lab.job(used)["state"] == "running"
+        for job in in_use[1:]:
+            ready(lab, job)
+        idle = lab.ended(lab.submit(None, kind="shell", idle_limit="7s", notify=["chat"]))
+        assert [lab.job(job)["state"] for job in in_use] == ["running"] * 3
         assert (idle["state"], idle["reason"]) == ("succeeded", "expired") and "idle_limit" in idle["detail"]
         assert "unless it is used" in lab.events(idle["id"])
         until(lambda: "unless it is used" in json.dumps(hook.messages))
-    assert lab.ended(used)["reason"] == lab.ended(busy)["reason"] == "expired"
+    driver.show(card(utilization=0))
+    Client(lab.url, lab.connection.token).exec(in_use[1], ["touch", "rest"])
+    assert [lab.ended(job)["reason"] for job in in_use] == ["expired"] * 3

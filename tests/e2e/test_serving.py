@@ -69,7 +69,7 @@ def test_three_adapters_on_one_base_answer_as_stock_peft_does_also_after_a_rest(
             assert (
                 list(threads.map(ask, [*expected] * 2, [False] * 4 + [True] * 4)) == [*expected.values()] * 2
             )
-        with pytest.raises(openai.BadRequestError, match="256 tokens.*has 300"):
+        with pytest.raises(openai.BadRequestError, match=r"256 tokens.*has 300"):
             api.completions.create(model="adapter-1", prompt="x" * 300)
 
     assert lab.ended(server["id"])["reason"] == "expired"
