@@ -22,25 +22,23 @@ _WITHIN_A_PROJECT = re.compile(
 )
 
 
-def login_cookie(cookies: str) -> str:
-    """Return the login's key from a Cookie header. Two are none: a job's page may have planted one."""
-    pairs = (part.strip().partition("=") for part in cookies.split(";"))
-    found = [value for name, _, value in pairs if name.strip() == settings.SESSION_COOKIE_NAME]
-    return found[0] if len(found) == 1 else ""
+def own_login(header: Callable[[str], str]) -> str:
+    """Return the key in a request's login cookie, unless a job's page may be behind the request.
+
+    Jobs' pages are on other ports of this host, and a browser sends a cookie to every port. Such a page may
+    link here, but not fetch from here, nor plant a second cookie.
+    """
+    pairs = (part.partition("=") for part in header("cookie").split(";"))
+    found = [value.strip() for name, _, value in pairs if name.strip() == settings.SESSION_COOKIE_NAME]
+    is_fetched = header("sec-fetch-site") == "same-site" and header("sec-fetch-dest") != "document"
+    return found[0] if len(found) == 1 and not is_fetched else ""
 
 
 def only_our_own_login(view: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
-    """Ignore the login cookie in what a job's page has the browser fetch. This is a middleware.
-
-    Jobs' pages are on other ports of this host, and a browser sends a cookie to every port.
-    """
+    """Drop a login cookie that `own_login` does not accept. This is a middleware."""
 
     def middleware(request: HttpRequest) -> HttpResponse:
-        headers = request.headers
-        is_fetched = (
-            headers.get("Sec-Fetch-Site") == "same-site" and headers.get("Sec-Fetch-Dest") != "document"
-        )
-        if is_fetched or not login_cookie(headers.get("Cookie", "")):
+        if not own_login(lambda name: request.headers.get(name, "")):
             request.COOKIES.pop(settings.SESSION_COOKIE_NAME, None)
         return view(request)
 

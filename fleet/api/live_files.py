@@ -1,6 +1,6 @@
 """The routes for the files of a job that is still running, which its worker sends through a tunnel."""
 
-from functools import partial
+import contextlib
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
@@ -14,11 +14,12 @@ from fleet.core.body_limits import Receive, Scope, Send, until_gone
 from fleet.core.pagination import Paging, answers_with, responses
 from fleet.tunnel import access, meeting
 from fleet.tunnel.asgi_link import refuse
+from fleet.workers import job_tokens
 from gpufleet import schemas
 from gpufleet.fields import MAX_ID, Line, Text
 from gpufleet.files import MAX_STORED_PATH_CHARS
 from gpufleet.tunnel.messages import Request
-from gpufleet.tunnel.stream import TunnelError, first_of
+from gpufleet.tunnel.stream import Stream, TunnelError, first_of
 
 router = Router(tags=["results"])
 _UNREACHED = {502: schemas.Error, 503: schemas.Error}
@@ -66,32 +67,29 @@ def _from_worker(
 ) -> HttpResponse:
     launch = access.running_launch(lookup.open_job(request, job_id), which.node)
     asked = Request(launch=launch.pk, checkpoint=which.checkpoint, **fields)
-    return handover.to(request, partial(_answer, person(request).pk, launch.node_id, asked, headers))
+    user_id, is_of_a_job = person(request).pk, job_tokens.PREFIX in request.headers.get("Authorization", "")
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        grant = access.Grant(access.Credential.of(scope, writes=False), job_id, access.may_read)
+        try:
+            with meeting.counted(user_id):
+                stream, size = await meeting.open_stream(launch.node_id, asked)
+                async with stream:
+                    sending = first_of(_send(stream, size, headers, send), until_gone(receive))
+                    with contextlib.suppress(TunnelError):  # The answer has begun, and breaks off.
+                        await (sending if is_of_a_job else access.while_granted(grant, sending))
+        except TunnelError as refusal:
+            await refuse(scope, send, refusal.status, str(refusal))
+
+    return handover.to(request, answer)
 
 
-async def _answer(
-    user_id: int,
-    node_id: int,
-    asked: Request,
-    headers: dict[str, str],
-    scope: Scope,
-    receive: Receive,
-    send: Send,
-) -> None:
-    async def copy() -> None:
-        stream, size = await meeting.open_stream(node_id, asked)
-        safely = {"X-Content-Type-Options": "nosniff", "Cross-Origin-Resource-Policy": "same-origin"}
-        fields = headers | safely | {"Content-Length": str(size), "Cache-Control": "no-store"}
-        async with stream:
-            listed = [(name.lower().encode(), value.encode()) for name, value in fields.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": listed})
-            while size > 0 and (block := await stream.read_bytes()):
-                size -= len(block)
-                await send({"type": "http.response.body", "body": block, "more_body": True})
-            await send({"type": "http.response.body"})
-
-    try:
-        with meeting.counted(user_id):
-            await first_of(copy(), until_gone(receive))
-    except TunnelError as refusal:
-        await refuse(scope, send, refusal.status, str(refusal))
+async def _send(stream: Stream, size: int, headers: dict[str, str], send: Send) -> None:
+    safely = {"X-Content-Type-Options": "nosniff", "Cross-Origin-Resource-Policy": "same-origin"}
+    fields = headers | safely | {"Content-Length": str(size), "Cache-Control": "no-store"}
+    listed = [(name.lower().encode(), value.encode()) for name, value in fields.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": listed})
+    while size > 0 and (block := await stream.read_bytes()):
+        size -= len(block)
+        await send({"type": "http.response.body", "body": block, "more_body": True})
+    await send({"type": "http.response.body"})

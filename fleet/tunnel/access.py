@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +16,7 @@ from django.contrib.sessions.backends.db import SessionStore
 from django.db import DatabaseError, InterfaceError
 
 from fleet.accounts import audit, tokens
-from fleet.accounts.auth import login_cookie
+from fleet.accounts.auth import own_login
 from fleet.accounts.models import User
 from fleet.core import sql
 from fleet.core.body_limits import Scope, header
@@ -47,7 +47,7 @@ class Credential:
             return cls(token=token, writes=writes)
         origin, site = header(scope, "origin"), header(scope, "sec-fetch-site")
         is_own = not origin or urlsplit(origin).netloc == header(scope, "host") or site == "same-origin"
-        return cls(login=login_cookie(header(scope, "cookie"))) if is_own else cls()
+        return cls(login=own_login(partial(header, scope))) if is_own else cls()
 
     def user(self) -> User | None:
         if self.token:
@@ -86,6 +86,11 @@ class Grant:
 def may_enter(job: Job, user: User) -> None:
     if not job.is_owned_by(user):
         raise TunnelError(f"Job {job.pk} belongs to {job.owner}. Only they, or an admin, can enter it.", 403)
+
+
+def may_read(job: Job, user: User) -> None:
+    if not job.is_open_to(user):
+        raise TunnelError(f"Job {job.pk} belongs to {job.owner}. Ask to join project {job.project}.", 403)
 
 
 def running_launch(job: Job, node: str | None = None) -> Launch:

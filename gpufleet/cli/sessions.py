@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +13,7 @@ import typer
 from gpufleet.cli.job_options import NOT_FOR_SESSIONS, DryRun, as_command, with_job_options
 from gpufleet.cli.options import JobId, Json, connect
 from gpufleet.errors import InvalidInput, UserError
+from gpufleet.states import JobState
 
 if TYPE_CHECKING:
     from gpufleet import schemas
@@ -92,12 +94,25 @@ def _attach(client: "Client", job_id: int, node: str | None) -> int:
     try:
         status = RemoteTerminal(client.connection, job_id, _ask(target="terminal", node=node)).run()
     except TunnelError as error:
-        if error.status in (409, 410) and (job := client.job(job_id)).state.ended:
-            raise UserError(f"Job {job_id} has ended ({job.state}). {job.detail}") from None
+        if error.status in (409, 410) and (why := _why_stopped(client, job_id)):
+            raise UserError(why) from None
         raise
     if status is None:
         output.remark(f"Job {job_id} goes on. `gpufleet attach {job_id}` comes back to it.")
     return status or 0
+
+
+def _why_stopped(client: "Client", job_id: int) -> str:
+    """Wait a moment for a job that is stopping, and say what became of it."""
+    for _ in range(40):
+        job = client.job(job_id)
+        if job.state.ended:
+            return f"Job {job_id} has ended ({job.state}). {job.detail}"
+        if job.state == JobState.QUEUED:
+            why = job.attempts[-1].detail
+            return f"Job {job_id} is queued again. {why} `gpufleet attach {job_id}` waits for it."
+        time.sleep(0.25)
+    return ""
 
 
 @app.command("exec")

@@ -54,8 +54,9 @@ def announce(client: Client, job: schemas.Job, wait: bool, as_json: bool) -> int
 def announce_services(client: Client, jobs: list[schemas.Job], wait: bool, as_json: bool) -> int:
     """Report jobs that listen on a port. Once they are ready, their addresses go to standard output."""
     for job in jobs:
-        submitted = f"Job {job.id}, {job.name}: {client.connection.url}/jobs/{job.id}"
-        output.remark(submitted) if wait or as_json else print(output.plain(submitted))
+        how = "Served by" if job.kind == "model_server" else "Submitted"
+        submitted = f"{how} job {job.id}: {client.connection.url}/jobs/{job.id}"
+        output.remark(submitted) if wait or as_json else print(submitted)
     try:
         jobs = [following.until_running(client, job.id) for job in jobs] if wait else jobs
     except KeyboardInterrupt:

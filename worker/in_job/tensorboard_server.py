@@ -23,7 +23,7 @@ from gpufleet.files import MAX_STORED_PATH_CHARS, relative_parts
 from gpufleet.service_spec import KEY_VARIABLE, PORT_VARIABLE
 from gpufleet.states import JobState
 
-COPY_EVERY_S = 3
+COPY_EVERY_S, LONGEST_PAUSE_S = 3, 60
 EVENT_FILE = "tfevents"
 
 
@@ -38,15 +38,19 @@ class Mirror:
         self._writers: dict[int, tuple[Any, str]] = {}
         """By attempt: the writer of its metrics, and their cursor."""
         self._points = 0
-        self._last_error = ""
+        self._last_error, self._rest_until_s = "", 0.0
 
     def update(self) -> None:
+        if time.monotonic() < self._rest_until_s:
+            return
         try:
             job = self._client.job(self._job_id)
             name = "".join(char if char.isalnum() or char in "=.,_-" else " " for char in job.name[:60])
             for attempt in job.attempts:
                 if attempt.number not in self._done and attempt.started_at:
                     self._copy(attempt, self._top / f"{job.id} {name}".strip())
+            # One that has ended may yet be retried.
+            self._rest_until_s = time.monotonic() + LONGEST_PAUSE_S * job.state.ended
         except (UserError, OSError) as error:
             if str(error) != self._last_error:
                 print(f"Job {self._job_id}: {error}", flush=True)
@@ -119,9 +123,11 @@ def main(top: Path, job_ids: list[int]) -> None:
 
     def keep_copying() -> None:
         while True:
+            began_s = time.monotonic()
             for mirror in mirrors:
                 mirror.update()
-            time.sleep(COPY_EVERY_S)
+            # Many jobs, or large folders, must not keep the server and their workers busy.
+            time.sleep(min(LONGEST_PAUSE_S, max(COPY_EVERY_S, 5 * (time.monotonic() - began_s))))
 
     threading.Thread(target=keep_copying, daemon=True).start()
     board = program.TensorBoard(server_class=_only_with_key)

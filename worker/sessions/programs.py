@@ -15,6 +15,7 @@ from worker.launch.runner import Launch
 from worker.sessions import pipes
 from worker.supervisor.packets import PACKET_BYTES, SESSIONS, TERMINAL, address_of
 
+_ENDING = "The job is ending, and its sessions with it."
 _TYPED_AT_ONCE = 4096
 _attaching: WeakKeyDictionary[Launch, asyncio.Lock] = WeakKeyDictionary()
 
@@ -34,14 +35,17 @@ class _Session:
     async def ask(self, request: dict[str, Any], pipes: list[int]) -> Control:
         socket.send_fds(self.socket, [json.dumps(request, ensure_ascii=False).encode()], pipes)
         if not isinstance(answer := await self.receive(), Control) or answer.error:
-            raise TunnelError(answer.error if isinstance(answer, Control) else "The job is ending.", 422)
+            raise TunnelError(answer.error if isinstance(answer, Control) else _ENDING, 422)
         return answer
 
     async def send(self, packet: bytes) -> None:
         await asyncio.get_running_loop().sock_sendall(self.socket, packet)
 
     async def receive(self) -> Control | Data | None:
-        packet = await asyncio.get_running_loop().sock_recv(self.socket, PACKET_BYTES)
+        try:
+            packet = await asyncio.get_running_loop().sock_recv(self.socket, PACKET_BYTES)
+        except ConnectionResetError:
+            return None
         if packet.startswith(b"{"):
             return Control.model_validate_json(packet)
         return Data(packet[0], packet[1:]) if packet else None
@@ -105,6 +109,7 @@ async def _join_terminal(session: _Session, ready: Control, stream: Stream) -> N
                 await stream.write(message.payload, message.channel)
             else:
                 await stream.tell(**message.model_dump(exclude_unset=True))
+        raise TunnelError(_ENDING, 410)
 
     async def type_in() -> None:
         while True:
@@ -146,7 +151,8 @@ async def _run_on_pipes(launch: Launch, argv: list[str], stream: Stream) -> None
 
         async def report() -> None:
             await pipes.all_of(copy(ours[1].fileno(), MAIN), copy(ours[2].fileno(), ASIDE))
-            if isinstance(ending := await session.receive(), Control):
-                await stream.tell(exit=ending.exit)
+            if not isinstance(ending := await session.receive(), Control):
+                raise TunnelError(_ENDING, 410)
+            await stream.tell(exit=ending.exit)
 
         await first_of(feed(), report(), stream.closed.wait())

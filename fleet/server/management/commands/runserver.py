@@ -6,7 +6,7 @@ from typing import Any
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError
 
-from fleet.server import background, http_server
+from fleet.server import background, http_server, service_ports
 from gpufleet.errors import UserError
 from gpufleet.files import lock_home
 
@@ -33,4 +33,6 @@ class Command(BaseCommand):
             background.start_for_the_fleet()
             self.stdout.write(f"Serving at http://{host or '127.0.0.1'}:{port}")
 
-        http_server.serve([listener], on_ready)
+        settings.PUBLIC_URL = settings.PUBLIC_URL or f"http://{host or '127.0.0.1'}:{port}"
+        others = service_ports.open_all(host.strip("[]") or "127.0.0.1", int(port), has_tls=False)
+        http_server.serve([listener, *others], on_ready)
