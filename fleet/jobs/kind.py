@@ -39,6 +39,8 @@ class Sized:
 class JobKind:
     runs_code: ClassVar[bool] = True
     """If not, it only holds its cards: any node takes it, and the server ends it at its time limit."""
+    is_open_ended: ClassVar[bool] = False
+    """Whether it lasts as long as someone wants it. Its runs then teach nothing, and it has `time_left`."""
     name_is_public: ClassVar[bool] = False
     """Whether everyone may see its default name."""
     sizes_itself: ClassVar[bool] = False
@@ -81,6 +83,10 @@ class JobKind:
     def history_key(self, spec: JobSpec) -> tuple[str | tuple[str, ...], float | None]:
         """Return the command by which earlier runs count as alike, and its amount of work if known."""
         return tuple(spec.command) if isinstance(spec.command, list) else spec.command or "", None
+
+    def time_left(self, time_limit_s: float | None, elapsed_s: float) -> scheduler.Estimate | None:
+        """Say how much longer it lasts, in place of an estimate from earlier runs."""
+        return None
 
     def size(self, job: "Job", asked: Sized) -> Sized:
         """Adjust the request of a job that is not saved yet."""

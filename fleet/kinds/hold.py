@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import scheduler
 from fleet.inventory.models import Gpu
 from fleet.jobs.kind import JobKind
 from fleet.jobs.models import Job, Launch
@@ -15,7 +16,7 @@ from gpufleet.states import JobState
 
 class Kind(JobKind):
     runs_code, name_is_public, notify_on = False, True, ("started",)
-    keeps_workdir = False
+    keeps_workdir, is_open_ended = False, True
 
     def default_name(self, spec: JobSpec) -> str:
         return "held by hand"
@@ -25,6 +26,10 @@ class Kind(JobKind):
 
     def history_key(self, spec: JobSpec) -> tuple[tuple[str, ...], None]:
         return ("hold:",), None
+
+    def time_left(self, time_limit_s: float | None, elapsed_s: float) -> scheduler.Estimate:
+        left_s = max(1, (time_limit_s or 0) - elapsed_s)
+        return scheduler.Estimate(left_s, left_s, "its expiry, unless it is released or extended")
 
     def api_fields(self, jobs: Sequence[Job], gpus: Mapping[int, list[Gpu]]) -> dict[int, dict[str, Any]]:
         running = Launch.objects.filter(attempts__job__in=jobs, attempts__state=JobState.RUNNING)

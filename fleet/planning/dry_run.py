@@ -27,7 +27,7 @@ def of(job: Job) -> schemas.Preview:
     simulated = to_scheduler.runs_simulated(work.request, to_scheduler.real_card_types(snapshot.nodes))
     to_succeed = set(spec.after) - set(sql.column(Job, "pk", pk=spec.after, state=JobState.SUCCEEDED))
     to_end = set(sql.column(Job, "pk", pk=spec.after_any, state=ACTIVE))
-    estimate = snapshots.shared().history.remaining(work, now_s, simulated, runs_code=job.handler.runs_code)
+    estimate = snapshots.shared().history.remaining(work, now_s, simulated, kind=job.handler)
     new_job = replace(to_scheduler.job_of(job, work), id=MAX_ID, estimate=estimate)
     new_job = to_scheduler.waiting(new_job, to_succeed, to_end, spec.start_at, now_s)
     if len(snapshot.queued) < LONG_QUEUE:
@@ -35,7 +35,7 @@ def of(job: Job) -> schemas.Preview:
         explanation, eta = answer.explanation, schemas.Eta.model_validate(answer.eta, from_attributes=True)
     else:
         explanation, eta = _roughly(job, new_job, snapshot, now_s)
-    notes, learns_memory = [], job.handler.runs_code and not job.handler.sizes_itself
+    notes, learns_memory = [], not (job.handler.is_open_ended or job.handler.sizes_itself)
     if learns_memory and (learned := resource_requests.learned_memory(job, work.request, snapshot.nodes)):
         sizes = {"vram": learned.vram_mb, "ram": learned.ram_mb}
         enough = " and ".join(f"{name}: {show_size(mb)}" for name, mb in sizes.items() if mb)

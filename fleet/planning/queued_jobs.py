@@ -128,7 +128,7 @@ class Queued:
                 if known.estimated_after >= 0 and (re_estimate := re_estimate - 1) < 0:
                     break
                 simulated, kind = to_scheduler.runs_simulated(work.request, types), known.handler
-                alike[work] = self._history.remaining(work, now_s, simulated, runs_code=kind.runs_code)
+                alike[work] = self._history.remaining(work, now_s, simulated, kind=kind)
             known.job, known.estimated_after = replace(known.job, estimate=alike[work]), ended
 
 

@@ -5,6 +5,7 @@ import threading
 import scheduler
 from fleet.cluster import to_scheduler
 from fleet.core import sql
+from fleet.jobs.kind import JobKind
 from fleet.jobs.models import Attempt
 from fleet.planning.event_cursor import EventCursor
 from gpufleet.states import Reason
@@ -52,7 +53,7 @@ def _attempts_in(events: list[tuple[int, str]] | None) -> list[Attempt]:
     else:
         which = {"job": [job_id for job_id, kind in events if kind not in ("submitted", "placed", "notice")]}
     found = sql.select(Attempt, "job", "job__owner", **which)
-    return [attempt for attempt in found if attempt.started_at and attempt.job.handler.runs_code]
+    return [attempt for attempt in found if attempt.started_at and not attempt.job.handler.is_open_ended]
 
 
 class RunHistory:
@@ -87,12 +88,11 @@ class RunHistory:
         elapsed_s: float = 0,
         speed: float | None = None,
         progress: scheduler.Progress | None = None,
-        runs_code: bool = True,
+        kind: JobKind | None = None,
     ) -> scheduler.Estimate | None:
         """Estimate how much longer this work takes, after `elapsed_s`."""
-        if not runs_code and work.time_limit_s:
-            left_s = max(1, work.time_limit_s - elapsed_s)
-            return scheduler.Estimate(left_s, left_s, "its expiry, unless it is released or extended")
+        if kind and (own := kind.time_left(work.time_limit_s, elapsed_s)):
+            return own
         speed = None if simulated else speed
         with self._lock:
             if not elapsed_s and not progress:

@@ -83,9 +83,9 @@ class Running:
         elapsed_s = max(0, now_s - attempt.started_at.timestamp()) if attempt.started_at else 0
         # History is in the time of a job that is alone. Live progress is in its own.
         sharers = 1 if reported and reported.per_s else attempt.sharers
-        alone_s, runs_code = elapsed_s / sharers, attempt.job.handler.runs_code
+        alone_s = elapsed_s / sharers
         left = self._history.remaining(
-            run.work, now_s, attempt.simulated, alone_s, attempt.speed, reported, runs_code
+            run.work, now_s, attempt.simulated, alone_s, attempt.speed, reported, attempt.job.handler
         )
         run.left, run.estimated_s, run.shown = grouping.stretched(left, sharers), now_s, None
 

@@ -71,9 +71,9 @@ class Snapshots:
         """Estimate how long a queued job would run on these cards."""
         if not (known := self._queued.known.get(job_id)):
             return None
-        simulated, runs_code = any(card.gpu.simulated for card in cards), known.handler.runs_code
+        simulated = any(card.gpu.simulated for card in cards)
         speed = min((card.speed for card in cards), default=None)
-        return self.history.remaining(known.work, now_s, simulated, speed=speed, runs_code=runs_code)
+        return self.history.remaining(known.work, now_s, simulated, speed=speed, kind=known.handler)
 
 
 @cache

@@ -83,7 +83,7 @@ def test_100_viewers_come_and_go_leaving_nothing_behind(server):
                 viewers.callback(reader.close)
                 reader.request("GET", f"/api/v1/jobs/{job}/logs", headers={"Cookie": login})
                 assert reader.getresponse().read().startswith(b"1\n")
-            assert len(process.net_connections()) > 200
+            assert len(process.net_connections()) > connections + 190
             seen = server.node("birch")["last_seen_at"]
             until(lambda: server.node("birch")["last_seen_at"] != seen)
         until(lambda: len(process.net_connections()) <= connections + 2)

@@ -199,3 +199,13 @@ def test_a_tag_on_two_adapters_and_a_request_with_no_model_are_refused_in_openai
     assert problem(api, {"model": "best"}) == (400, f"best may mean {both}. Name one, or move the tag.")
     assert [problem(api, body)[0] for body in ("[]", "{", {"model": 1})] == [400] * 3
     assert problem(ann := person("ann"), {"model": f"adapter-{adapters[0]}"})[0] == 404 and models(ann) == []
+
+
+def test_a_session_neither_teaches_run_times_nor_is_quoted_by_them(api, host):
+    node, shell = host(), api.submit(None, kind="shell")
+    node.start()
+    node.end(shell, "released", took_s=5)
+    assert api.job(short := api.submit("short"))["eta"]["finish_p50_s"] is None
+    node.start()
+    node.end(short, took_s=5)
+    assert api.job(api.submit(None, kind="notebook"))["eta"]["finish_p50_s"] > 3000
