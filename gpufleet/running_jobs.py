@@ -16,9 +16,6 @@ class RunningJobs(Session):
         self, job_id: int, command: Sequence[str] | str, *, input: bytes = b"", node: str | None = None
     ) -> CompletedProcess[bytes]:
         """Run a command in a running job, and return its exit status and output. A string runs in bash."""
-        import asyncio
-        from concurrent.futures import ThreadPoolExecutor
-
         from gpufleet.tunnel import client as tunnels
 
         ask = Ask(
@@ -32,10 +29,8 @@ class RunningJobs(Session):
         async def keep(data: Data) -> None:
             outputs[data.channel].extend(data.payload)
 
-        # On a thread, as a notebook's own has an event loop running.
-        with ThreadPoolExecutor(1) as thread:
-            running = thread.submit(asyncio.run, tunnels.execute(self.connection, job_id, ask, given(), keep))
-        return CompletedProcess(command, running.result(), bytes(out), bytes(err))
+        with tunnels.in_background(tunnels.execute(self.connection, job_id, ask, given(), keep)) as status:
+            return CompletedProcess(command, status.result(), bytes(out), bytes(err))
 
     def forward(
         self, job_id: int, port: int | None = None, *, local_port: int = 0, node: str | None = None

@@ -63,7 +63,7 @@ def _key_of(adapter: Adapter) -> str:
     # A folder in a job's code, or on one node, is another model elsewhere.
     place = [job.parsed.code, job.parsed.workdir] if adapter.base_model.startswith(".") else []
     place += [job.request["node"]] if adapter.base_model.startswith("/") and job.request["node"] else []
-    parts = [job.owner_id, adapter.base_model, adapter.base_revision, trained.quantize, place]
+    parts = [job.owner_id, job.project_id, adapter.base_model, adapter.base_revision, trained.quantize, place]
     return hashlib.sha256(json.dumps([*parts, sorted(trained.modules_to_save)]).encode()).hexdigest()
 
 
@@ -96,10 +96,6 @@ def serve(adapters: Sequence[Adapter], wish: Wish, by: User) -> list[Job]:
 
 def _serve(key: str, adapters: list[Adapter], wish: Wish, by: User) -> Job:
     server = in_service().filter(key=key).first()
-    if server and not server.job.is_owned_by(by):
-        raise Refusal(
-            f"Its model server is job {server.job_id}, which this token does not reach. Use another."
-        )
     earlier = list(server.adapters.values_list("pk", flat=True)) if server else []
     before = server.job.spec if server else _first_job(adapters[0])
     wanted = JobSpec.parse(with_changes(before, wish.changes())).to_json()

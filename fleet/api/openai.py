@@ -130,6 +130,8 @@ def complete(request: HttpRequest) -> HttpResponse:
     if not isinstance(name, str):
         raise Problem(400, 'The body must be a JSON object with a model, such as "adapter-12".')
     model = _model_named(name, person(request))
+    used = f"Used the model server of {model.server.job.owner} for {model.name}"
+    access.record({"client": [request.META.get("REMOTE_ADDR", "")]}, person(request), used, repeats=True)
     return handover.to(request, partial(_answer, model, person(request), request.body))
 
 
@@ -138,15 +140,33 @@ def no_such_route(request: HttpRequest) -> HttpResponse:
     raise Problem(404, "No such route. There are /models, /chat/completions and /completions.")
 
 
-def _ready_launch(model: Model, user: User, scope: Scope) -> Launch | str:
+def _ready_launch(server_id: int, user: User) -> Launch | str:
     """Return the model server's launch, or else what it waits for."""
-    job = serving.current_job(model.server.pk, user)
+    job = serving.current_job(server_id, user)
     try:
         launch = access.running_launch(job)
     except TunnelError as error:
         return f"It is job {job.pk}. {job.wait.get('summary') or error}"
-    access.record(scope, user, f"Used the model server, job {job.pk}", repeats=True)
     return launch if addresses.is_ready(launch) else f"Job {job.pk} is still loading the model."
+
+
+_looks: dict[int, asyncio.Task[Launch | str]] = {}
+
+
+async def _look(server_id: int, user: User) -> Launch | str:
+    """Do as `_ready_launch`, once for all the requests that wait for the server. A miss takes a moment."""
+
+    async def look() -> Launch | str:
+        try:
+            if isinstance(found := await database_sync_to_async(_ready_launch)(server_id, user), str):
+                await asyncio.sleep(LOOK_EVERY_S)
+            return found  # type: ignore[no-any-return]
+        finally:
+            del _looks[server_id]
+
+    if server_id not in _looks:
+        _looks[server_id] = asyncio.create_task(look())
+    return await asyncio.shield(_looks[server_id])
 
 
 async def _answer(model: Model, user: User, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
@@ -173,7 +193,7 @@ async def _answer(model: Model, user: User, body: bytes, scope: Scope, receive: 
     async def ask_once_ready() -> None:
         deadline_s, failures = time.monotonic() + START_WITHIN_S, 0
         while True:
-            if isinstance(found := await database_sync_to_async(_ready_launch)(model, user, scope), Launch):
+            if isinstance(found := await _look(model.server.pk, user), Launch):
                 try:
                     return await ask(found)
                 except TunnelError:  # It may just be ending, and then the next one answers.
@@ -182,7 +202,6 @@ async def _answer(model: Model, user: User, body: bytes, scope: Scope, receive: 
                     await asyncio.sleep(failures)
             elif time.monotonic() > deadline_s:
                 raise TunnelError(f"The model server is not ready yet; try again later. {found}", 503)
-            await asyncio.sleep(LOOK_EVERY_S)
 
     grant = access.Grant(access.Credential.of(scope), model.server.job_id, addresses.may_use)
     try:

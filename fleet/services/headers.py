@@ -17,7 +17,15 @@ from gpufleet.service_spec import KEY_HEADER
 
 # A person's token, and what a proxy in front adds about them.
 _NOT_FOR_JOBS = (
-    *(b"authorization", b"proxy-", b"cookie", b"expect", b"forwarded", b"sec-websocket-"),
+    *(
+        b"authorization",
+        b"proxy-",
+        b"cookie",
+        b"expect",
+        b"if-modified-since",
+        b"forwarded",
+        b"sec-websocket-",
+    ),
     *(b"x-gpufleet-", b"x-forwarded-", b"x-auth-request-", b"x-amzn-oidc-", b"x-goog-", b"cf-access-"),
     SECRET_HEADER.lower().encode(),
 )
@@ -29,12 +37,15 @@ _NOT_FROM_JOBS = (
     b"alt-svc",
     b"x-accel-",
     b"x-sendfile",
+    b"expires",
+    b"last-modified",
 )
 _ALWAYS = [
     (b"content-security-policy", b"frame-ancestors 'self'"),
     (b"cross-origin-resource-policy", b"same-origin"),
-    # The port will be another job's one day, whose pages must not come from this one's cache.
-    (b"vary", b"cookie"),
+    # The port will be another job's one day, whose pages must not come from this one's cache. So the browser
+    # always asks, by an ETag that names the job.
+    (b"cache-control", b"private, no-cache"),
 ]
 _OURS = "gpufleet"
 
@@ -43,12 +54,18 @@ def _cookie_prefix(launch: Launch) -> str:
     return f"{_OURS}_job{launch.job.pk}_"
 
 
+def _etag_mark(launch: Launch) -> bytes:
+    return b'"%s-' % launch.pk.hex.encode()
+
+
 def to_job(scope: Scope, launch: Launch, user: User) -> Headers:
+    mark = _etag_mark(launch)
     unwanted = (*_NOT_FOR_JOBS, *[settings.SSO_HEADER.lower().encode()] * bool(settings.SSO_HEADER))
     kept = [
-        (name, value)
+        (name, value.replace(mark, b'"') if name.startswith(b"if-") else value)
         for name, value in scope["headers"]
         if not (name in HOP_BY_HOP or name.startswith(unwanted) or b"_" in name)
+        and (name != b"if-none-match" or mark in value or value == b"*")
     ]
     prefix, cookies = _cookie_prefix(launch), (one.strip() for one in header(scope, "cookie").split(";"))
     added = {
@@ -65,7 +82,9 @@ def to_job(scope: Scope, launch: Launch, user: User) -> Headers:
 
 def from_job(sent: Headers, launch: Launch) -> Iterator[tuple[bytes, bytes]]:
     for name, value in sent:
-        if not name.lower().startswith(_NOT_FROM_JOBS):
+        if name.lower() == b"etag":
+            yield name, value.replace(b'"', _etag_mark(launch), 1)
+        elif not name.lower().startswith(_NOT_FROM_JOBS):
             yield name, value
         elif name.lower() == b"set-cookie" and not launch.job.handler.takes_key_as_login:
             yield from ((name, one.encode("latin-1")) for one in _cookies(value.decode("latin-1"), launch))

@@ -9,6 +9,7 @@ from typing import Any
 from uuid import UUID
 
 import httpcore2
+from django.conf import settings
 from django.utils.crypto import salted_hmac
 
 from fleet.core.body_limits import Send
@@ -39,8 +40,9 @@ class _Connection(httpcore2.AsyncNetworkStream):
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         try:
-            await self._stream.write(buffer)
-        except Closed:
+            await asyncio.wait_for(self._stream.write(buffer), settings.STALL_TIMEOUT_S)
+        except (Closed, TimeoutError):
+            await self._stream.close()
             raise httpcore2.WriteError from None
 
     async def aclose(self) -> None:

@@ -12,7 +12,7 @@ from fleet.core.body_limits import Receive, Scope, Send
 from fleet.tunnel import access, meeting
 from fleet.tunnel.asgi_link import AsgiLink, refuse
 from gpufleet.errors import InvalidInput
-from gpufleet.tunnel.messages import Ask, Control, Request
+from gpufleet.tunnel.messages import MAX_COMMAND_BYTES, Ask, Control, Request
 from gpufleet.tunnel.stream import Link, TunnelError, relay
 
 ASK_WITHIN_S = 30
@@ -39,7 +39,9 @@ async def open_session(scope: Scope, receive: Receive, send: Send) -> None:
 
 async def _join(scope: Scope, grant: access.Grant, client: Link) -> None:
     try:
-        ask = Ask.model_validate_json(await asyncio.wait_for(client.receive(), ASK_WITHIN_S))
+        if len(raw := await asyncio.wait_for(client.receive(), ASK_WITHIN_S)) > 8 * MAX_COMMAND_BYTES:
+            raise TunnelError("The request is too large. Send a script through standard input.", 413)
+        ask = Ask.model_validate_json(raw)
         node_id, request = await database_sync_to_async(_admit)(scope, grant, ask)
     except ValidationError as error:
         raise TunnelError(str(InvalidInput.from_pydantic(error.errors())), 422) from None

@@ -32,7 +32,7 @@ def with_job_options(without: Collection[str] = ()) -> Callable[[Command], Comma
         def with_options(**given: Any) -> None:
             command(_job(**{one.name: given.pop(one.name) for one in shared}), **given)
 
-        parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (*shared, *own)]
+        parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (*own, *shared)]
         with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         with_options.__annotations__ = {one.name: one.annotation for one in parameters}
         return with_options

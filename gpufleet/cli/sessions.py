@@ -56,6 +56,8 @@ def shell(
     from gpufleet.cli.submit_output import send
     from gpufleet.spec import JobSpec
 
+    if command and (detach or as_json):
+        raise UserError("A shell's command starts only once it is opened. Use `gpufleet run`.")
     spec = JobSpec.parse(
         job | {"kind": "shell", "command": as_command(command) if command else None, "idle_limit": idle_limit}
     )

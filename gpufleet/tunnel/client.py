@@ -5,14 +5,17 @@ import contextlib
 import queue
 import socket
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from gpufleet.connection import Connection
 from gpufleet.errors import UserError
 from gpufleet.tunnel.dialling import open_stream
 from gpufleet.tunnel.messages import Ask, Control, Data
-from gpufleet.tunnel.stream import CHUNK_BYTES, Closed, Stream, TunnelError, bridge, first_of
+from gpufleet.tunnel.stream import CHUNK_BYTES, Closed, Stream, TunnelError, bridge
 
+T = TypeVar("T")
 Show = Callable[[Data], Awaitable[object]]
 
 
@@ -87,6 +90,7 @@ async def forward(
             stream, _ = await open_stream(connection, job_id, ask)
             async with stream:
                 await bridge(stream, reader, writer)
+                await stream.finish()
         except TunnelError as error:
             on_error(error)
         except asyncio.CancelledError:
@@ -101,29 +105,29 @@ async def forward(
 
 
 @contextlib.contextmanager
-def forwarding(connection: Connection, job_id: int, ask: Ask, local_port: int) -> Iterator[int]:
-    """Forward a local port on a thread during the block, and yield its number."""
-    started: queue.SimpleQueue[Callable[[], object] | Exception] = queue.SimpleQueue()
+def in_background(work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
+    """Run a coroutine on a thread, as a notebook's own has a loop already. Leaving the block cancels it."""
+    loops, over = queue.SimpleQueue[asyncio.AbstractEventLoop](), asyncio.Event()
 
     async def run() -> None:
-        loop, over = asyncio.get_running_loop(), asyncio.Event()
-        try:
-            await check_port(connection, job_id, ask)
-        except Exception as error:
-            return started.put(error)
-        started.put(lambda: loop.call_soon_threadsafe(over.set))
-        return await first_of(forward(connection, job_id, ask, listener, lambda _: None), over.wait())
+        loops.put(asyncio.get_running_loop())
+        await over.wait()
 
+    (thread := threading.Thread(target=asyncio.run, args=[run()], daemon=True)).start()
+    loop = loops.get()
+    try:
+        yield asyncio.run_coroutine_threadsafe(work, loop)
+    finally:
+        loop.call_soon_threadsafe(over.set)
+        thread.join()
+
+
+@contextlib.contextmanager
+def forwarding(connection: Connection, job_id: int, ask: Ask, local_port: int) -> Iterator[int]:
+    """Forward a local port during the block, and yield its number."""
+    with in_background(check_port(connection, job_id, ask)) as checked:
+        checked.result()
     with listen_locally(local_port) as listener:
-        port, thread = (
-            listener.getsockname()[1],
-            threading.Thread(target=asyncio.run, args=[run()], daemon=True),
-        )
-        thread.start()
-        if isinstance(stop := started.get(), Exception):
-            raise stop
-        try:
+        port = listener.getsockname()[1]
+        with in_background(forward(connection, job_id, ask, listener, lambda _: None)):
             yield port
-        finally:
-            stop()
-            thread.join()

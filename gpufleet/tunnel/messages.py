@@ -38,7 +38,7 @@ class Ask(BaseModel):
 
     target: Literal["exec", "terminal", "port", "ssh"]
     node: Line | None = Field(None, description="Of a job on several nodes; by default, the first.")
-    command: list[Text] = []
+    command: list[Text] = Field([], max_length=10_000)
     term: Annotated[str, Field(pattern=r"^[\w.+-]{0,60}$")] = ""
     """For `exec`, a terminal of this type is made for the command."""
     rows: Cells = 24
@@ -74,6 +74,7 @@ class Control(BaseModel):
     status: int = Field(409, ge=400, le=599, description="Of an error, as in HTTP.")
     ack: int = Field(0, ge=0, description="This many more bytes have been consumed.")
     eof: bool = False
+    last: bool = Field(False, description="Nothing follows, and the receiver is to close.")
     exit: int | None = None
     rows: Cells = 0
     columns: Cells = 0

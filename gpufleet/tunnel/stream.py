@@ -19,7 +19,9 @@ from gpufleet.tunnel.messages import MAIN, Control, Data
 CHUNK_BYTES = 256 * 1024
 WINDOW_BYTES = 8 * CHUNK_BYTES
 MAX_MESSAGE_BYTES = 2 * CHUNK_BYTES
-_OVERHEAD_BYTES = 100
+# Each message counts this much besides its data, so that many small ones fill the window too.
+OVERHEAD_BYTES = 100
+FINISH_WITHIN_S = 600
 
 
 class Closed(ConnectionError):
@@ -83,6 +85,13 @@ class Stream:
         self._reading.cancel()
         await self._link.close()
 
+    async def finish(self) -> None:
+        """Have the other end close, once it has had all. Closing here could drop what is still on its way."""
+        with contextlib.suppress(Closed, TimeoutError):
+            async with asyncio.timeout(FINISH_WITHIN_S):
+                await self.tell(last=True)
+                await self.closed.wait()
+
     @property
     def has_news(self) -> bool:
         """Tell whether `read` would return, or raise, at once."""
@@ -94,6 +103,9 @@ class Stream:
             answer = await self.read()
         except Closed:
             answer = None
+        except asyncio.CancelledError:
+            await self.close()
+            raise
         if isinstance(answer, Control) and answer.ready:
             return answer
         await self.close()
@@ -107,7 +119,7 @@ class Stream:
                 self._has_credit.clear()
                 await self._has_credit.wait()
             chunk = payload[at : at + CHUNK_BYTES]
-            self._credit -= len(chunk)
+            self._credit -= len(chunk) + OVERHEAD_BYTES
             await self._link.send(bytes([channel]) + chunk)
 
     async def tell(self, **fields: Any) -> None:
@@ -125,7 +137,7 @@ class Stream:
             raise Closed
         self._held -= cost
         self._has_room.set()
-        self._consumed += len(message.payload) if isinstance(message, Data) else 0
+        self._consumed += len(message.payload) + OVERHEAD_BYTES if isinstance(message, Data) else 0
         return message
 
     async def read_bytes(self) -> bytes:
@@ -139,11 +151,13 @@ class Stream:
         try:
             while raw := await self._link.receive():
                 message = Control.model_validate_json(raw) if isinstance(raw, str) else Data(raw[0], raw[1:])
+                if isinstance(message, Control) and message.last:
+                    break
                 if isinstance(message, Control) and message.ack:
                     self._credit += message.ack
                     self._has_credit.set()
                     continue
-                self._inbox.put_nowait((message, cost := len(raw) + _OVERHEAD_BYTES))
+                self._inbox.put_nowait((message, cost := len(raw) + OVERHEAD_BYTES))
                 self._held += cost
                 while self._held > 2 * WINDOW_BYTES:  # A peer that ignores the window is left to TCP.
                     self._has_room.clear()
@@ -154,6 +168,7 @@ class Stream:
             self.closed.set()
             self._has_credit.set()
             self._inbox.put_nowait((None, 0))
+        await self._link.close()
 
 
 async def first_of(*steps: Awaitable[object]) -> None:

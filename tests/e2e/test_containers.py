@@ -64,3 +64,12 @@ def test_a_container_gets_its_secret_data_and_output_folder_and_goes_with_its_jo
     assert lab.ended(job)["state"] == "cancelled"
     assert podman("ps", "--all", "--quiet").stdout == ""
     assert [file["path"] for file in lab.get(f"/jobs/{job}/artifacts")["items"]] == ["made"]
+    in_a_shell = [
+        "--environment",
+        f"image:{IMAGE}",
+        "--setup",
+        "export A=1",
+        "--",
+        "test -e /usr || echo in $A",
+    ]
+    assert "in 1" in lab.cli("shell", *in_a_shell).stdout

@@ -51,6 +51,12 @@ def test_requests_and_sockets_pass_with_none_of_the_persons_credentials(lab, app
     assert seen["headers"]["x-gpufleet-user"] == "admin"
     assert not seen["headers"].keys() & {"authorization", "cookie", "x-forwarded-access-token"}
     assert not lab.http.get(f"{url}meddle").headers.keys() & {"x-accel-redirect", "clear-site-data"}
+    cached = lab.http.get(f"{url}script.js").headers
+    assert "no-cache" in cached["cache-control"]
+    asked_again = [
+        lab.http.get(f"{url}script.js", headers={"If-None-Match": tag}) for tag in (cached["etag"], '"1"')
+    ]
+    assert [answer.status_code for answer in asked_again] == [304, 200]
     assert httpx2.get(url, trust_env=False).status_code == 401
     talk = {"additional_headers": bearing(lab.connection.token), "subprotocols": ["a", "b"], "max_size": None}
     with connect(f"ws{url[4:]}socket", proxy=None, **talk) as socket:

@@ -102,7 +102,19 @@ def test_a_shells_command_or_piped_script_shows_its_output_and_a_failure_is_one(
     job = lab.ended(lab.get("/jobs")["items"][0]["id"])
     assert (failed.returncode, failed.stdout, job["state"], job["exit_code"]) == (3, "made\n", "failed", 3)
     assert lab.files(job["id"]) == {"workdir/f": b"made\n"}
+    lab.cli("shell", "--node", "birch", "--", "pyhton", check=False)
+    assert lab.ended(job["id"] + 1)["exit_code"] == 127
     assert "42\n" in lab.cli("shell", "--node", "birch", stdin="echo $((6 * 7))\n").stdout
+
+
+def test_a_program_in_a_terminal_gets_its_jobs_grace(lab):
+    saving = "import signal, time; signal.signal(15, lambda *_: (time.sleep(2), open('saved', 'w'), exit()))"
+    job = lab.submit(None, kind="shell", resources={"node": "birch"})
+    with Terminal([lab.program, "attach", job], lab.env) as terminal:
+        terminal.type(f'python -c "{saving}; print(6 * 7); time.sleep(600)"\r')
+        terminal.shows("^42$")
+        lab.post(f"/jobs/{job}/cancel")
+        assert lab.ended(job)["state"] == "cancelled" and lab.files(job) == {"workdir/saved": b""}
 
 
 def test_a_forward_carries_a_half_close_and_reaches_only_the_jobs_own_ports(lab, client):

@@ -205,7 +205,8 @@ def test_a_session_neither_teaches_run_times_nor_is_quoted_by_them(api, host):
     node, shell = host(), api.submit(None, kind="shell")
     node.start()
     node.end(shell, "released", took_s=5)
-    assert api.job(short := api.submit("short"))["eta"]["finish_p50_s"] is None
+    short = api.submit("short")
+    assert api.job(short)["eta"]["finish_p50_s"] is None
     node.start()
     node.end(short, took_s=5)
     assert api.job(api.submit(None, kind="notebook"))["eta"]["finish_p50_s"] > 3000

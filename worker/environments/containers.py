@@ -13,6 +13,12 @@ _PULL = """
 "$0" image inspect "$1" > /dev/null 2>&1 && echo "This node has $1 already." || "$0" pull "$1" || exit
 "$0" image inspect --format '{"entries": {{json .Config.Env}}}' "$1" > "$2"
 """
+_ONCE_IT_RUNS = """
+until [ "$("$0" container inspect --format '{{.State.Running}}' "$1" 2> /dev/null)" = true ]; do
+  sleep 0.2
+done
+shift; exec "$0" "$@"
+"""
 _REMOVE = '"$0" rm --force "$1"; left=$("$0" ps --all --quiet --filter "name=$1") && [ -z "$left" ]'
 # These would change what the client itself does, so they go by value. The rest stay out of `ps`.
 _OF_THE_CLIENT = ("PATH", "HOME", "LD_", "XDG_", "DOCKER_", "CONTAINER", "TMPDIR")
@@ -41,8 +47,9 @@ def removal(name: str) -> list[str]:
 
 
 def entering(name: str, on_a_terminal: bool = False) -> list[str]:
-    """Return the words to put before a command, to run it in a running container."""
-    return [_engine(), "exec", "--interactive", *["--tty", "--env=TERM"] * on_a_terminal, name]
+    """Return the words to put before a command, to run it in a container once that runs."""
+    options = ["--interactive", *["--tty", "--env=TERM"] * on_a_terminal]
+    return ["/bin/sh", "-c", _ONCE_IT_RUNS, _engine(), name, "exec", *options, name]
 
 
 def command(

@@ -25,6 +25,7 @@ from worker.supervisor.spawning import exit_status
 from worker.supervisor.terminal import open_terminal
 
 READ_BYTES = 64 * 1024
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 Client = asyncssh.SSHServerProcess[bytes]
 Reader = asyncio.StreamReader | asyncssh.SSHReader[bytes]
 Writer = asyncio.StreamWriter | asyncssh.SSHWriter[bytes]
@@ -38,14 +39,16 @@ class _Server(asyncssh.SSHServer):
 
     # The library's own forwarder can lose the first bytes of a program that speaks first.
     def connection_requested(self, dest_host: str, dest_port: int, orig_host: str, orig_port: int) -> Any:
+        if dest_host not in _LOOPBACK:  # That may take long, so a failure only closes the connection.
+            return partial(_forward, {"host": dest_host, "port": dest_port})
         with contextlib.suppress(OSError, OverflowError):
-            return partial(_forward, socket.create_connection((dest_host, dest_port), timeout=5))
+            return partial(_forward, {"sock": socket.create_connection((dest_host, dest_port), timeout=5)})
         return False
 
     def unix_connection_requested(self, dest_path: str) -> Any:
         with contextlib.suppress(OSError):
             (target := socket.socket(socket.AF_UNIX)).connect(dest_path)
-            return partial(_forward, target)
+            return partial(_forward, {"sock": target})
         return False
 
 
@@ -57,14 +60,11 @@ async def _copy(source: Reader, target: Writer, passes_end: bool = True) -> None
         target.write_eof()
 
 
-async def _forward(target: socket.socket, from_client: Reader, to_client: Writer) -> None:
-    from_target, to_target = await asyncio.open_connection(sock=target)
-    with (
-        contextlib.closing(to_target),
-        contextlib.closing(to_client),
-        contextlib.suppress(OSError, asyncssh.Error),
-    ):
-        await pipes.all_of(_copy(from_client, to_target), _copy(from_target, to_client))
+async def _forward(target: dict[str, Any], from_client: Reader, to_client: Writer) -> None:
+    with contextlib.closing(to_client), contextlib.suppress(OSError, OverflowError, asyncssh.Error):
+        from_target, to_target = await asyncio.open_connection(**target)
+        with contextlib.closing(to_target):
+            await pipes.all_of(_copy(from_client, to_target), _copy(from_target, to_client))
 
 
 class _Files(asyncssh.SFTPServer):

@@ -13,7 +13,8 @@ class Shell(Kind):
     runs_own_program = True
 
     def prepare(self, launch: StagedLaunch) -> list[str]:
-        return ["sleep", str(MAX_DURATION_S)]
+        # A loop, so that `pkill sleep` in the terminal does not end the job.
+        return ["/bin/sh", "-c", f"while :; do sleep {MAX_DURATION_S} & wait; done"]
 
     def terminal_program(self, spec: JobSpec, order: Order) -> list[str]:
         return as_argv(sweeps.filled_command(spec.command or [], env_vars.data_paths(order)))

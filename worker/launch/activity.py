@@ -9,28 +9,26 @@ from worker.supervisor.folder import now_s
 class Activity:
     def __init__(self) -> None:
         self.sessions = 0
-        self._holders: set[object] = set()
+        self._held_until_s: dict[object, float] = {}
         self._used_s = now_s()
 
     @property
     def idle_s(self) -> float:
-        return 0 if self._holders else now_s() - self._used_s
+        return max(0, now_s() - max([self._used_s, *self._held_until_s.copy().values()]))
 
     def touch(self) -> None:
         self._used_s = now_s()
 
-    def hold(self, holder: object, is_held: bool) -> None:
-        """Note a use. While it is held, as by an open connection or an unanswered request, it lasts."""
-        self.touch()
-        (self._holders.add if is_held else self._holders.discard)(holder)
+    def hold(self, holder: object, for_s: float) -> None:
+        """Note a use, which lasts for this long or until the same holder's next."""
+        self._held_until_s[holder] = now_s() + for_s
 
     @contextlib.contextmanager
-    def session(self, holder: object, is_held: bool) -> Iterator[None]:
+    def session(self, holder: object, for_s: float) -> Iterator[None]:
         self.sessions += 1
-        self.hold(holder, is_held)
+        self.hold(holder, for_s)
         try:
             yield
         finally:
             self.sessions -= 1
-            if holder in self._holders:
-                self.hold(holder, False)
+            self._used_s = max(self._used_s, min(now_s(), self._held_until_s.pop(holder)))

@@ -126,7 +126,7 @@ class ProcessSpec:
             "account": self.account and asdict(self.account),
             "cpus": order.cpus,
             "port": self.port,
-            "terminal": None if program is None else {"argv": program},
+            "terminal": None if program is None else {"argv": program, "before": self._setup_in_image()},
             # An attached launch only prints, and of a container we may see only the client.
             "measured": kind.is_measured and not (order.base_launch or image),
             "ram_mb": order.ram_cap_mb,
@@ -152,6 +152,11 @@ class ProcessSpec:
         enter = dict.fromkeys(("plain", "terminal"), argv[: len(argv) - len(self.argv)])
         return {"argv": argv, "env": env, "enter": enter, "cgroup": self._make_cgroup()}
 
+    def _setup_in_image(self) -> list[str]:
+        """Return the words that run `setup` before a command in the job's image, if it has both."""
+        lines = sweeps.filled_command(self.spec.setup or "", env_vars.data_paths(self.order))
+        return ["/bin/sh", "-ec", f'{lines}\nexec "$@"', "setup"] if lines and self.spec.image else []
+
     def _in_container(self, image: str, own: dict[str, str], cards: list[CardReading]) -> dict[str, Any]:
         """Return the part of run.json that starts a container, whose engine enforces the limits."""
         name, order = f"gpufleet-{self.folder.path.name}", self.order
@@ -160,8 +165,9 @@ class ProcessSpec:
         devices = self.context.host.devices
         mounts |= dict.fromkeys((str(INJECTED), str(Path(gpufleet.__file__).parent)), False)
         own = self._with_hooks({"PYTHONPATH": self._of_environment.get("PYTHONPATH", "")} | own)
-        lines = sweeps.filled_command(self.spec.setup or "", env_vars.data_paths(order))
-        before = ["/bin/sh", "-ec", f'{lines}\nexec "$@"', "setup"] if lines else []
+        # A job that is its terminal needs what `setup` exports there.
+        is_a_terminal = kinds.named(self.spec.kind).terminal_program(self.spec, order) is not None
+        before = [] if is_a_terminal else self._setup_in_image()
         argv, passed = containers.command(
             name, image, [*before, *self.argv], self.cwd, own, mounts, order, devices, cards, self.account
         )

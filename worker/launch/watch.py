@@ -101,7 +101,10 @@ class _Watch:
             self._launch.add_notice(f"{wire.WARNING_NOTICE}idle {now_s():.0f}", said)
         elif left_s <= 0:
             said = f"It had no connection, request or work for {limit}, its idle_limit, so it was ended."
-            self._launch.stop(Reason.EXPIRED, said)
+            if ((self._launch.folder.read("run") or {}).get("terminal") or {}).get("argv"):
+                self._launch.stop(Reason.SILENCE_LIMIT, f"{said} Its command had not finished.")
+            else:
+                self._launch.stop(Reason.EXPIRED, said)
 
     def _has_computed(self, supervisor_pid: int) -> bool:
         since_s, before_s = self._cpu

@@ -1,11 +1,13 @@
 """Connecting a tunnel to a port that the job itself listens on."""
 
 import asyncio
-from functools import partial
+import contextlib
 
 from gpufleet.tunnel.messages import Request
-from gpufleet.tunnel.stream import CHUNK_BYTES, Stream, TunnelError, bridge
+from gpufleet.tunnel.stream import CHUNK_BYTES, Stream, TunnelError, bridge, first_of
 from worker.launch.runner import Launch
+
+ANSWER_WITHIN_S, READ_THE_REST_WITHIN_S = 600, 300
 
 
 async def connect(launch: Launch, request: Request, stream: Stream) -> None:
@@ -27,10 +29,17 @@ async def connect(launch: Launch, request: Request, stream: Stream) -> None:
         raise TunnelError(
             f"The job's port {port} takes no connection ({error or 'timed out'}).", 502
         ) from None
-    try:
+
+    def on_traffic(is_inward: bool) -> None:
+        """Count a pooled connection as a use from a request's bytes until those of its answer."""
+        if request.pooled:
+            launch.activity.hold(stream, ANSWER_WITHIN_S * is_inward)
+
+    async def until_deserted() -> None:
+        await stream.closed.wait()
+        await asyncio.sleep(READ_THE_REST_WITHIN_S)
+        writer.transport.abort()
+
+    with contextlib.closing(writer):
         await stream.tell(ready=True)
-        # A pooled connection is in use from a request's bytes until those of its answer.
-        on_traffic = partial(launch.activity.hold, stream) if request.pooled else lambda _: None
-        return await bridge(stream, reader, writer, on_traffic)
-    finally:
-        writer.close()
+        return await first_of(bridge(stream, reader, writer, on_traffic), until_deserted())

@@ -54,13 +54,17 @@ class _Session:
 def _run_of(launch: Launch) -> dict[str, Any]:
     run = launch.folder.read("run") or {}
     if "enter" not in run:
-        raise TunnelError("The job was started by an older worker, so it can't be entered. Run it again.")
+        raise TunnelError(
+            "The job was started by an older worker, so it can't be entered. Run it again.", 422
+        )
     return run
 
 
 def _terminal_request(run: dict[str, Any], request: Request, argv: list[str], stays: bool) -> dict[str, Any]:
+    before = (run.get("terminal") or {}).get("before", [])
     return {
-        "argv": [*run["enter"]["terminal"], *(argv or SHELL)],
+        "argv": [*run["enter"]["terminal"], *(before if stays else []), *(argv or SHELL)],
+        "is_shell": not argv,
         "env": {"TERM": request.term or "xterm-256color"},
         "stays": stays,
         **request.model_dump(include={"rows", "columns", "offset"}),

@@ -69,16 +69,21 @@ def _serve(
     master, stdio = (None, pipes) if pipes else terminal.open_terminal(request)
     for descriptor in stdio if run["account"] else ():  # Or it could not open /dev/stdout.
         os.fchown(descriptor, run["account"]["uid"], -1)
+    ends_the_job = request.get("stays") and run.get("terminal")
     try:
         process = spawning.spawn(run, request["argv"], secrets | request["env"], stdio)
     except (OSError, subprocess.SubprocessError) as error:
-        return tell(worker, error=f"Could not start {request['argv'][0]!r:.200} in the job: {error}.")
-    if master is None:
-        return _watch(worker, process, pipes)
-    listener = listen(folder, TERMINAL) if request["stays"] else None
-    status = terminal.Terminal(master, process, listener).serve(worker, request)
-    if request["stays"] and run.get("terminal") and not folder.has("stop"):
-        folder.write("stop", _ending(run["terminal"], status), durable=False)
+        said = f"Could not start {request['argv'][0]!r:.200} in the job: {error}."
+        ending = {"reason": "setup_failed", "detail": said, "exit_code": 127}
+        tell(worker, error=said)
+    else:
+        if master is None:
+            return _watch(worker, process, pipes)
+        listener = listen(folder, TERMINAL) if request["stays"] else None
+        status = terminal.Terminal(master, process, listener, request["is_shell"]).serve(worker, request)
+        ending = _ending(request["is_shell"], status)
+    if ends_the_job and not folder.has("stop"):
+        folder.write("stop", ending, durable=False)
     return None
 
 
@@ -98,9 +103,9 @@ def _watch(worker: socket.socket, process: subprocess.Popen[bytes], pipes: list[
     tell(worker, exit=spawning.exit_status(process.wait()))
 
 
-def _ending(program: dict[str, Any], status: int) -> dict[str, Any]:
+def _ending(is_shell: bool, status: int) -> dict[str, Any]:
     """Return the request that ends a job whose terminal has closed."""
     # A shell's status is only that of the last command typed.
-    if status and program["argv"]:
+    if status and not is_shell:
         return {"reason": "exit_code", "detail": f"Its command exited with {status}.", "exit_code": status}
     return {"reason": "released", "detail": "Its terminal was closed."}

@@ -37,8 +37,11 @@ def open_terminal(size: dict[str, Any]) -> tuple[int, list[int]]:
 class Terminal:
     """The program waits for the quickest client. With none it runs on, and a slower one skips ahead."""
 
-    def __init__(self, master: int, process: subprocess.Popen[bytes], listener: socket.socket | None) -> None:
+    def __init__(
+        self, master: int, process: subprocess.Popen[bytes], listener: socket.socket | None, is_shell: bool
+    ) -> None:
         self._master, self._process, self._listener = master, process, listener
+        self._is_shell, self._is_stopping = is_shell, False
         self._output, self._end = bytearray(), 0
         self._typed = bytearray()
         self._sent: dict[socket.socket, int] = {}
@@ -49,9 +52,11 @@ class Terminal:
     def serve(self, first: socket.socket, request: dict[str, Any]) -> int:
         """Serve clients until the program exits, and return its exit status."""
         wake = spawning.wake_on_signals()
+        signal.signal(signal.SIGTERM, self._stop)
         self._greet(first, request | {"offset": 0})
         while self._process.poll() is None:
-            if not (self._sent or self._listener):
+            is_at_prompt = self._is_shell and os.tcgetpgrp(self._master) == self._process.pid
+            if not (self._sent or self._listener) or (self._is_stopping and is_at_prompt):
                 os.close(self._master)  # The kernel hangs up on the program.
                 return 128 + signal.SIGHUP
             self._step(wake)
@@ -61,13 +66,22 @@ class Terminal:
             self._listener.close()
         for client in reversed(self._sent):  # An older one may be dead, and be waited for in vain.
             with contextlib.suppress(OSError):
-                client.settimeout(LAST_OUTPUT_S)
+                client.settimeout(1 if self._is_stopping else LAST_OUTPUT_S)
                 self._send_output(client)
+                if self._is_stopping:
+                    continue
                 tell(client, exit=status)
                 # The job may end with this process, so the client must have had all of it.
                 while client.recv(PACKET_BYTES):
                     pass
         return status
+
+    def _stop(self, *_: object) -> None:
+        """Pass the job's SIGTERM on to the program in the foreground, which then has the job's grace."""
+        self._is_stopping = True
+        with contextlib.suppress(OSError):
+            if (foreground := os.tcgetpgrp(self._master)) > 0:
+                os.kill(foreground, signal.SIGTERM)
 
     def _step(self, wake: int) -> None:
         poll, is_awaited = select.poll(), max(self._sent.values(), default=self._end) == self._end
@@ -76,7 +90,7 @@ class Terminal:
             poll.register(source, select.POLLIN)
         for client, sent in self._sent.items():
             poll.register(client, select.POLLIN * (not self._typed) | select.POLLOUT * (sent < self._end))
-        events = dict(poll.poll(100 if self._redraw_at else None))
+        events = dict(poll.poll(100 if self._redraw_at or self._is_stopping else None))
         if self._redraw_at:
             termios.tcsetwinsize(self._master, self._redraw_at)
             self._redraw_at = None

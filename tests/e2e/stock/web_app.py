@@ -23,7 +23,10 @@ async def missing(request):
 
 @routes.get("/script.js")
 async def script(request):
-    return web.Response(text="window.secret = 1", content_type="text/javascript")
+    if request.headers.get("If-None-Match") == '"1"':
+        return web.Response(status=304)
+    caching = {"ETag": '"1"', "Cache-Control": "max-age=31536000"}
+    return web.Response(text="window.secret = 1", content_type="text/javascript", headers=caching)
 
 
 @routes.post("/echo{rest:.*}")

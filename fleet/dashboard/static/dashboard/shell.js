@@ -2,6 +2,7 @@
 const panel = document.getElementById("shell");
 const [screen, status] = ["shell-screen", "shell-status"].map((id) => document.getElementById(id));
 const ACK_EVERY_BYTES = 256 * 1024;
+const OVERHEAD_BYTES = 100;
 const PASTE_BYTES = 64 * 1024;
 const RETRY_MS = 1000;
 let [terminal, socket, offset, decoder] = [null, null, null, new TextDecoder()];
@@ -54,13 +55,13 @@ function connect() {
       if (control.error) status.textContent = control.error.replaceAll("`", "");
       if (control.error && control.status < 500 && control.status !== 409) ending = status.textContent;
       if (control.exit !== undefined) ending = `Its shell has exited with ${control.exit}.`;
-      if (ending) own.close();
+      if (ending || control.last) own.close();
       return;
     }
     const bytes = new Uint8Array(data);
     terminal.write(decoder.decode(bytes.subarray(1), { stream: true }));
     if (bytes[0] === 0) offset += bytes.length - 1;
-    unacknowledged += bytes.length - 1;
+    unacknowledged += bytes.length - 1 + OVERHEAD_BYTES;
     if (unacknowledged < ACK_EVERY_BYTES) return;
     own.send(JSON.stringify({ ack: unacknowledged }));
     unacknowledged = 0;
