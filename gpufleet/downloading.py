@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 POLL_S = 0.5
 NO_FILES = "What it writes in its own folder or in $GPUFLEET_OUTPUT_DIR is sent when an attempt ends."
+_AS_LISTED = "Give paths as `gpufleet files` lists them; those of its own folder start with workdir/."
 
 
 def kept_on_nodes(job: schemas.Job, attempt: int | None) -> list[schemas.KeptFiles]:
@@ -52,7 +53,8 @@ def download_live(
                 partial.writelines(client.read_live_file(job_id, file.path, node=node))
             saved.append(Path(folder, "file").replace(target))
     if not saved:
-        raise UserError(f"Job {job_id} has written no {', '.join(paths) or 'files'} yet.")
+        advice = f" {_AS_LISTED}" * bool(paths)
+        raise UserError(f"Job {job_id} has written no {', '.join(paths) or 'files'} yet.{advice}")
     return saved
 
 
@@ -107,6 +109,6 @@ def _fetch_and_wait(client: "Client", job_id: int, attempt: int | None) -> str:
 
 def _why_none(job: schemas.Job, paths: Sequence[str]) -> str:
     if paths:
-        return f"Job {job.id} has no {', '.join(paths)}. Leave the paths out to get everything."
+        return f"Job {job.id} has no {', '.join(paths)}. {_AS_LISTED} Leave them out to get everything."
     earlier = " Name an earlier attempt for its files." * (len(job.attempts) > 1)
     return f"Job {job.id} has no files{'' if job.state.ended else ' yet'}. {NO_FILES}{earlier}"

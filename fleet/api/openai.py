@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -63,7 +64,8 @@ def _models(user: User) -> Iterator[Model]:
     for server in serving.in_service().prefetch_related("adapters__job__project"):
         if addresses.is_usable_by(server.job, user):
             for adapter in (one for one in server.adapters.all() if one.job.is_open_to(user)):
-                yield from (Model(name, server, adapter) for name in (f"adapter-{adapter.pk}", *adapter.tags))
+                tags = (tag for tag in adapter.tags if not re.fullmatch(r"adapter-[0-9]+", tag))
+                yield from (Model(name, server, adapter) for name in (f"adapter-{adapter.pk}", *tags))
             yield Model(base := server.job.spec["model_server"]["base_model"], server, None)
             yield Model(base.rstrip("/").rpartition("/")[2], server, None, is_listed=False)
 
@@ -73,7 +75,6 @@ def _model_named(name: str, user: User) -> Model:
     found = [one for one in every if one.name.lower() == name.lower()]
     # An admin can reach everyone's, and means their own.
     found = [one for one in found if one.server.job.owner_id == user.pk] or found
-    found = [one for one in found if one.adapter and name.lower() == f"adapter-{one.adapter.pk}"] or found
     if len(meant := {f"adapter-{one.adapter.pk}" if one.adapter else "a base" for one in found}) > 1:
         raise Problem(400, f"{name} may mean {' or '.join(sorted(meant))}. Name one, or move the tag.")
     if not found:

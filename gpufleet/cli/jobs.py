@@ -93,7 +93,7 @@ def status(
         ("Memory", job.memory and job.memory.total_mb and job.memory.in_words()),
         ("Code", describe.commit(job.spec.get("git")) or None),
         ("Variables", job.hold and describe.exports(job.hold)),
-        ("Address", job.service and job.service.in_words()),
+        ("Address", job.service.in_words() if job.service and not job.state.ended else None),
         ("Sweep", job.sweep_id),
         ("Adapter", job.adapter_id),
     ]

@@ -84,3 +84,5 @@ def share(
     """Let the members of a service's project use its address."""
     job = connect().share(job_id, with_project=not off)
     print(f"Job {job.id} is open to {job.owner if off else f'the members of {job.project}'}, and the admins.")
+    if not off:
+        print(f"Only those who were added to {job.project} are members: `gpufleet projects` lists them.")

@@ -17,8 +17,20 @@ TICKET_HEADER = "X-Gpufleet-Ticket"
 MAX_COMMAND_BYTES = 64 * 1024
 # The first byte of a binary message. A terminal sends what it showed earlier as ASIDE; a command, its errors.
 MAIN, ASIDE = 0, 1
-# Only a container's image knows whether it has bash.
-SHELL = ["/bin/sh", "-c", 'command -v bash > /dev/null && exec bash "$@"; exec /bin/sh "$@"', "sh"]
+# Only a container's image knows whether it has bash. An account's .bashrc is read, but its conda, pyenv or
+# choice of cards must not take the place of the job's.
+_START_SHELL = """
+command -v bash > /dev/null || exec /bin/sh "$@"
+[ $# = 0 ] && [ -t 0 ] || exec bash --norc "$@"
+exec bash --rcfile /dev/fd/9 9<< 'END'
+exec 9<&-
+_of_the_job=$(declare -p CUDA_VISIBLE_DEVICES VIRTUAL_ENV CONDA_PREFIX 2> /dev/null) _path=$PATH _folder=$PWD
+[ -r ~/.bashrc ] && . ~/.bashrc
+eval "$_of_the_job"; [ "$PATH" = "$_path" ] || PATH=$_path:$PATH; cd "$_folder"
+unset _of_the_job _path _folder
+END
+"""
+SHELL = ["/bin/sh", "-c", _START_SHELL, "sh"]
 
 Cells = Annotated[int, Field(ge=0, le=10_000)]
 

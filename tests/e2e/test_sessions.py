@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -105,6 +106,16 @@ def test_a_shells_command_or_piped_script_shows_its_output_and_a_failure_is_one(
     lab.cli("shell", "--node", "birch", "--", "pyhton", check=False)
     assert lab.ended(job["id"] + 1)["exit_code"] == 127
     assert "42\n" in lab.cli("shell", "--node", "birch", stdin="echo $((6 * 7))\n").stdout
+
+
+def test_a_shell_keeps_its_jobs_python_and_cards_over_a_bashrc_and_installs_only_for_itself(lab, tmp_path):
+    (tmp_path / "python").touch(0o755)
+    (tmp_path / ".bashrc").write_text(f"PATH={tmp_path}:$PATH; export CUDA_VISIBLE_DEVICES=7; own=mine; cd /")
+    asked = (
+        "python -c 'import site; print(site.getsitepackages()[0])'; echo $own:$CUDA_VISIBLE_DEVICES:$PWD\n"
+    )
+    shown = lab.cli("shell", "--node", "birch", "--gpus", 1, "--env", f"HOME={tmp_path}", stdin=asked).stdout
+    assert re.search(r"/launches/\S+/site-packages\s+mine:0:/\S+/work/code", shown), shown
 
 
 def test_a_program_in_a_terminal_gets_its_jobs_grace(lab):

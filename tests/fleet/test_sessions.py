@@ -197,6 +197,8 @@ def test_a_tag_on_two_adapters_and_a_request_with_no_model_are_refused_in_openai
 
     both = " or ".join(sorted(f"adapter-{one}" for one in adapters))
     assert problem(api, {"model": "best"}) == (400, f"best may mean {both}. Name one, or move the tag.")
+    api.put(f"/adapters/{adapters[0]}/tags", tags=["adapter-999"])
+    assert problem(api, {"model": "adapter-999"})[0] == 404
     assert [problem(api, body)[0] for body in ("[]", "{", {"model": 1})] == [400] * 3
     assert problem(ann := person("ann"), {"model": f"adapter-{adapters[0]}"})[0] == 404 and models(ann) == []
 

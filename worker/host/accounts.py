@@ -44,12 +44,12 @@ def check_accounts(settings: Settings, home: Path) -> list[str]:
     warnings = []
     for account in map(look_up, names):
         home.chmod(0o711)
-        if not _may_enter(account, str(home)):
+        if not may_enter(account, str(home)):
             raise UserError(
                 f"The account {account.name} can't reach {home}. "
                 "Give a --home outside private folders, such as /var/lib/gpufleet."
             )
-        if not _may_enter(account, sys.executable):
+        if not may_enter(account, sys.executable):
             warnings.append(
                 f"The account {account.name} can't run {sys.executable}, so its adapter jobs will fail. "
                 "Install gpufleet and its Python outside private folders."
@@ -57,7 +57,7 @@ def check_accounts(settings: Settings, home: Path) -> list[str]:
     return warnings
 
 
-def _may_enter(account: Account, path: str) -> bool:
+def may_enter(account: Account, path: str) -> bool:
     result = subprocess.run(
         ["test", "-x", path], user=account.uid, group=account.gid, extra_groups=account.groups
     )

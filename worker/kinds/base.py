@@ -45,6 +45,8 @@ class Kind(ABC):
     """Whether the supervisor enforces the job's time and silence limits."""
     is_measured = True
     """Whether the supervisor samples the job's RAM and CPU use."""
+    is_used_by_hand = False
+    """Whether it gets a virtual environment of its own, so that a `pip install` reaches no other job."""
     has_port = False
     """Whether it is given a free $PORT, and is watched until it listens there."""
 

@@ -15,7 +15,7 @@ export JUPYTERLAB_WORKSPACES_DIR="$own/workspaces"
   IPYTHONDIR="$own/ipython"
 python=$(command -v python || command -v python3)
 if ! has "$python" ipykernel; then
-  echo "EnvironmentError: the job's environment can't run a notebook. Add jupyterlab to it." >&2; exit 1
+  echo "EnvironmentError: the job's environment can't run a notebook. Add ipykernel to it." >&2; exit 1
 fi
 mkdir -p "$own/kernels/python3"
 cat > "$own/kernels/python3/kernel.json" << END
@@ -39,7 +39,7 @@ _OPTIONS = (
 
 
 class Notebook(Kind):
-    runs_own_program = has_port = True
+    runs_own_program = is_used_by_hand = has_port = True
 
     def prepare(self, launch: StagedLaunch) -> list[str]:
         own = launch.folder.data / ".cache" / "jupyter"

@@ -10,7 +10,7 @@ from worker.launch import env_vars
 
 
 class Shell(Kind):
-    runs_own_program = True
+    runs_own_program = is_used_by_hand = True
 
     def prepare(self, launch: StagedLaunch) -> list[str]:
         # A loop, so that `pkill sleep` in the terminal does not end the job.

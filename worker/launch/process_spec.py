@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,7 +19,7 @@ from worker import kinds
 from worker.context import Context
 from worker.environments import containers, prefixes
 from worker.environments.setup import Setup
-from worker.host.accounts import Account
+from worker.host.accounts import Account, may_enter
 from worker.launch import env_vars
 from worker.supervisor.cgroups import Cgroup
 from worker.supervisor.folder import LaunchFolder
@@ -76,13 +77,19 @@ class ProcessSpec:
 
     def run_setup_lines(self) -> None:
         """Run `setup` with the job's variables and cards. In an image, it runs just before the command."""
-        if self.spec.setup and not (self.order.base_launch or self.spec.image):
-            held = {share.uuid for share in self.order.cards}
-            cards = (self.context.host.devices.read().cards or []) if held else []
-            own = self._variables([card for card in cards if card.uuid in held])
-            exported = self._setup.run_lines(self.cwd, lambda argv: self._entering(argv, own))
-            ours = {*filter(is_assigned, own), *[PORT_VARIABLE] * bool(self.port)}
-            self._exported = {name: value for name, value in exported.items() if name not in ours}
+        spec, wanted = self.spec, self.spec.environment
+        is_shared = wanted is None or bool(wanted.recipe)
+        wants_layer = kinds.named(spec.kind).is_used_by_hand and is_shared
+        if self.order.base_launch or spec.image or not (spec.setup or wants_layer):
+            return
+        if not (spec.setup or self.account is None or may_enter(self.account, sys.executable)):
+            return
+        held = {share.uuid for share in self.order.cards}
+        cards = (self.context.host.devices.read().cards or []) if held else []
+        own = self._variables([card for card in cards if card.uuid in held])
+        exported = self._setup.run_lines(self.cwd, lambda argv: self._entering(argv, own))
+        ours = {*filter(is_assigned, own), *[PORT_VARIABLE] * bool(self.port)}
+        self._exported = {name: value for name, value in exported.items() if name not in ours}
 
     def _variables(self, cards: list[CardReading]) -> dict[str, str]:
         own = env_vars.variables_of(self.spec, self.order, self.folder, self.context.address)

@@ -9,10 +9,11 @@ const sides = [
   { model: `adapter-${adapter}`, label: "With the adapter", messages: [] },
 ];
 const made = (tag, fields) => Object.assign(document.createElement(tag), fields);
+// In characters. A limit in tokens would have to know how much of the context is left.
+const LONGEST_ANSWER = 1500;
 let running = null;
 
-async function* piecesOf(answer) {
-  const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
+async function* piecesOf(reader) {
   for (let [rest, read] = ["", null]; !(read = await reader.read()).done; ) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
@@ -31,15 +32,19 @@ async function ask(side, question, box, signal) {
     method: "POST",
     headers: { "X-Requested-With": "gpufleet", "Content-Type": "application/json" },
     // Greedily, so that only the adapter differs.
-    body: JSON.stringify({ model: side.model, messages, temperature: 0, max_tokens: 256, stream: true }),
+    body: JSON.stringify({ model: side.model, messages, temperature: 0, stream: true }),
     signal,
   });
   if (!answer.ok) throw new Error((await answer.json()).error.message);
   status.replaceChildren();
-  for await (const { text, isCut } of piecesOf(answer)) {
+  const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
+  for await (const { text, isCut } of piecesOf(reader)) {
     box.textContent += text;
-    if (isCut) box.after(made("small", { textContent: "Cut off at its length limit." }));
+    if (!isCut && box.textContent.length < LONGEST_ANSWER) continue;
+    box.after(made("small", { textContent: "Cut off at its length limit." }));
+    break;
   }
+  await reader.cancel();
   return [...messages, { role: "assistant", content: box.textContent }];
 }
 
