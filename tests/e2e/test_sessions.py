@@ -178,6 +178,9 @@ def test_a_session_runs_as_the_jobs_account_and_is_cut_with_its_token_or_person(
             assert theirs.exec(job, "id -un > /dev/stdout").stdout == b"nobody\n"
             revoke(theirs)
             assert terminal.exit_status() == 1 and "Your access has ended" in terminal.text
+        lab.post(f"/jobs/{job}/cancel")
+        lab.ended(job)
+    lab.workers["shared"].kill()
 
 
 def test_readers_that_have_stopped_hold_up_only_themselves(lab, client):
