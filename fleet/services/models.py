@@ -12,5 +12,8 @@ class Address(models.Model):
     job = models.OneToOneField(Job, models.CASCADE, related_name="address")
     given_at = models.DateTimeField()
 
+    class Meta:
+        verbose_name_plural = "addresses"
+
     def __str__(self) -> str:
         return f"port {self.port}"

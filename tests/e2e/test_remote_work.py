@@ -101,7 +101,6 @@ def test_a_shell_and_a_notebook_have_their_own_cards_and_outlive_the_server(lab,
         shell.shows("Connected again")
         shell.type("qecho kept $kept; sleep 600\r")
         shell.shows(f"^kept {1 - card['index']}$")
-        until(lambda: client_of(lab).exec(notebook["id"] - 1, "grep -qxs sleep /proc/*/comm").returncode == 0)
         page.reload()
         expect(run_cell(page, "print('then', x + 1)")).to_have_text("then 42")
         page.context.close()

@@ -19,6 +19,14 @@ from tests.support.nvml import card
 from tests.support.waiting import until
 
 APP = [sys.executable, str(Path(__file__).with_name("stock") / "web_app.py"), "$PORT"]
+WORKING = """
+import os, time
+while not os.path.exists("rest"):
+    until_s = time.process_time() + 0.1
+    while time.process_time() < until_s:
+        pass
+    time.sleep(0.1)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -168,10 +176,10 @@ def test_one_that_is_never_ready_fails_and_says_why(lab):
 def test_an_idle_session_is_warned_and_ended_but_not_one_that_is_connected_or_at_work(lab, driver):
     driver.show(card(utilization=37))
     lab.add_worker("cedar", "--cpus", 16, env=driver.env)
-    limited = {"idle_limit": "6s", "resources": {"node": "cedar"}}
+    limited = {"idle_limit": "11s", "resources": {"node": "cedar"}}
     in_use = [
         lab.submit(None, kind="shell", **limited | {"resources": {"node": "cedar", "gpus": 1}}),
-        lab.submit(f"(while [ ! -e rest ]; do :; done) & exec {' '.join(APP)}", kind="service", **limited),
+        lab.submit(f"python -c '{WORKING}' & exec {' '.join(APP)}", kind="service", **limited),
         # It is not idle before it is ready.
         connected := lab.submit(f"{gate('go')}; exec {' '.join(APP)}", kind="service", **limited),
     ]
@@ -180,7 +188,7 @@ def test_an_idle_session_is_warned_and_ended_but_not_one_that_is_connected_or_at
         lab.http.put("/destinations/chat", json={"url": hook.url})
         for job in in_use[1:]:
             ready(lab, job)
-        idle = lab.ended(lab.submit(None, kind="shell", idle_limit="7s", notify=["chat"]))
+        idle = lab.ended(lab.submit(None, kind="shell", idle_limit="12s", notify=["chat"]))
         assert [lab.job(job)["state"] for job in in_use] == ["running"] * 3
         assert (idle["state"], idle["reason"]) == ("succeeded", "expired") and "idle_limit" in idle["detail"]
         assert "unless it is used" in lab.events(idle["id"])

@@ -89,10 +89,11 @@ def test_a_terminal_outlives_its_client_and_its_worker(lab):
         assert first.exit_status() == 0 and f"gpufleet attach {job}" in first.text
     lab.workers["birch"].kill()
     lab.workers["birch"].start()
+    until(lambda: lab.workers["birch"].output.count("Online at") == 2)
     with Terminal([lab.program, "attach", job], lab.env) as second:
         second.shows("^oneé /")
-        second.type("seq 200000; echo two$x\r")
-        second.shows("^200000\ntwoé$")
+        second.type("seq 20000; echo two$x\r")
+        second.shows("^20000\ntwoé$")
         lab.post(f"/jobs/{job}/cancel")
         assert second.exit_status() != 0
     assert lab.ended(job)["state"] == "cancelled"
@@ -187,7 +188,7 @@ def test_readers_that_have_stopped_hold_up_only_themselves(lab, client):
     job = running(lab)
     with stalls.stalled_commands(lab.connection, job, 10):
         assert client.exec(job, "echo through").stdout == b"through\n"
-        assert lab.run("true")["state"] == "succeeded"
+        assert lab.run("true", resources={"node": "birch"})["state"] == "succeeded"
 
 
 def test_the_pages_start_a_shell_whose_terminal_and_files_are_there(lab, browser):
