@@ -62,8 +62,10 @@ def test_every_route_page_and_socket_has_a_row():
 
 
 @pytest.fixture
-def world(api, host, person):
+def world(api, host, person, monkeypatch):
     """Everyone's headers, and what fills the places in a path."""
+    # A socket closes its database connection, which would end the test's transaction.
+    monkeypatch.setattr("channels.db.close_old_connections", lambda: None)
     people = {letter: person(f"person-{letter}-{n}") for n, letter in enumerate("vxmlo")} | {"A": api}
     User.objects.filter(pk=people["v"].user.pk).update(read_only=True)
     for project, members in {
@@ -169,15 +171,16 @@ def answer_to(method, path, body, headers):
     ) else answer.status_code, text
 
 
-def test_each_row_lets_in_those_it_names_and_nobody_else(world, monkeypatch):
-    # That would end the test's transaction.
-    monkeypatch.setattr("channels.db.close_old_connections", lambda: None)
+def filled(body, places):
+    return re.sub(r"\{(\w+)\}", lambda name: str(places.get(name[1], name[0])), body)
+
+
+def test_each_row_lets_in_those_it_names_and_nobody_else(world):
     (everyone, places), wrong = world, []
     for allowed, method, pattern, body in ROWS:
         path = re.sub(r"<\w+:(\w+)>", r"{\1}", pattern).format(**places)
-        body = re.sub(r"\{(\w+)\}", lambda name: str(places.get(name[1], name[0])), body)
         for who, headers in everyone.items():
-            status, text = answer_to(method, path, body, headers)
+            status, text = answer_to(method, path, filled(body, places), headers)
             if not (status < 400 if who in allowed else status in (401, 403, 404)):
                 wrong.append(f"{method} {pattern} as {who}: {status} {text[:200]}")
             for word, readers in ((PRIVATE, "mloAn"), (SECRET, "n")):

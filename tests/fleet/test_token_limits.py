@@ -2,7 +2,7 @@
 
 import re
 
-from tests.fleet.test_permissions import PRIVATE, ROWS, answer_to, world
+from tests.fleet.test_permissions import PRIVATE, ROWS, answer_to, filled, world
 
 __all__ = ["world"]
 OF_THE_API = [row for row in ROWS if re.match("/api/v1/(?!openapi|worker)", row[2])]
@@ -12,7 +12,7 @@ def allowed_with(api, places, **limits):
     """Yield each route that an admin's token with these limits gets through, with the answer."""
     headers = {"Authorization": f"Bearer {api.post('/tokens', {'name': 't', **limits}).json()['token']}"}
     for _, method, pattern, body in OF_THE_API:
-        status, text = answer_to(method, pattern.format(**places), body, headers)
+        status, text = answer_to(method, pattern.format(**places), filled(body, places), headers)
         assert status < 500
         if status < 400:
             yield f"{method} {pattern.removeprefix('/api/v1')}", text
