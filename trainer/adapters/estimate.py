@@ -80,7 +80,9 @@ def _cached_per_token(config: Any) -> int:
         return 0
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     shared_heads = getattr(config, "num_key_value_heads", None)
-    return int(2 * config.num_hidden_layers * (shared_heads if isinstance(shared_heads, int) else heads) * width)
+    return int(
+        2 * config.num_hidden_layers * (shared_heads if isinstance(shared_heads, int) else heads) * width
+    )
 
 
 def _longest_sample(number: int, length: int, is_pair: bool) -> Sample:
