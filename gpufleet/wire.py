@@ -157,6 +157,7 @@ class HostFacts(Message):
     models: list[Short] = Field([], max_length=1000, description="The base models in its cache.")
     isolates_everyone: bool = False
     isolated_users: list[Short] = []
+    time_zone: Short = Field("", description="The host's own, such as Europe/Berlin.")
 
 
 class Chunk(Message):

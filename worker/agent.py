@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from uuid import UUID
 
+import tzlocal
+
 import gpufleet
-from gpufleet import trainer_versions, wire
+from gpufleet import hours, trainer_versions, wire
 from gpufleet.connection import ApiError, Unreachable
 from gpufleet.errors import UserError
 from gpufleet.states import LaunchState
@@ -228,4 +230,13 @@ class Agent:
             models=model_cache.cached(settings),
             isolates_everyone=bool(settings.run_as),
             isolated_users=sorted(settings.user_map),
+            time_zone=_time_zone(),
         )
+
+
+def _time_zone() -> str:
+    """Return the name of the host's time zone, or "" if it is set in a way that gives none."""
+    try:
+        return hours.zone_name(tzlocal.get_localzone_name() or "")
+    except (LookupError, OSError, ValueError):
+        return ""

@@ -14,6 +14,7 @@ from django.utils import timezone
 from fleet.accounts import audit
 from fleet.accounts.models import User
 from gpufleet.fields import SLUG_PATTERN
+from gpufleet.hours import zone_name
 
 log = logging.getLogger("fleet.nodes")
 WHOLE_CARD_PPM = 1_000_000
@@ -42,6 +43,26 @@ class Node(models.Model):
         "declared RAM (MiB)", null=True, blank=True, validators=[MinValueValidator(1)]
     )
     notes = models.TextField(blank=True)
+    owner = models.ForeignKey(
+        User,
+        models.SET_NULL,
+        null=True,
+        blank=True,
+        related_name="workstations",
+        help_text="Whose workstation it is. Others' jobs leave when its owner needs it.",
+    )
+    hours = models.CharField(
+        "lending hours",
+        max_length=200,
+        blank=True,
+        help_text="When others may use it, such as 19:00-08:00; Sat-Sun. Empty: at any time.",
+    )
+    time_zone = models.CharField(
+        max_length=200, blank=True, help_text="Of the hours, such as Europe/Berlin. Empty: the host's own."
+    )
+    reclaimed_until = models.DateTimeField(
+        null=True, blank=True, editable=False, help_text="Its owner has taken it back until then."
+    )
     cordon_reason = models.CharField(max_length=300, blank=True)
     drain_at = models.DateTimeField(null=True, blank=True)
     quarantine_reason = models.TextField(blank=True)
@@ -78,6 +99,14 @@ class Node(models.Model):
 
     def get_absolute_url(self) -> str:
         return reverse("node", args=[self.name])
+
+    @property
+    def zone(self) -> str:
+        """The time zone of its hours: the one that was set, else its host's, else UTC."""
+        try:
+            return zone_name(self.time_zone or self.facts.get("time_zone", "")) or "UTC"
+        except ValueError:  # The host's zone database is newer than the server's.
+            return "UTC"
 
     def note(self, text: str, by: User | None = None) -> None:
         """Record an event of the node, and an audit entry if a person caused it."""
