@@ -4,14 +4,14 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import date
 from pathlib import Path
-from typing import Any, Literal, Self
-from urllib.parse import quote
+from typing import Any, Self
 
 from gpufleet import adapter_files, downloading, schemas
 from gpufleet.connection import find_connection
 from gpufleet.jobfile import read_job_file
+from gpufleet.node_calls import NodeCalls
+from gpufleet.people_calls import PeopleCalls
 from gpufleet.running_jobs import RunningJobs
 from gpufleet.slurm import plain_runs, submitting
 from gpufleet.spec import JobSpec, upload_digest
@@ -22,7 +22,7 @@ JobLike = Mapping[str, Any] | JobSpec | str | Path
 POLL_S = 0.5
 
 
-class Client(RunningJobs):
+class Client(RunningJobs, NodeCalls, PeopleCalls):
     """A connection to a server. Defaults come from GPUFLEET_URL and GPUFLEET_TOKEN, or `gpufleet login`."""
 
     _bar: Bar
@@ -251,9 +251,6 @@ class Client(RunningJobs):
         """Queue its failed jobs again."""
         return self.call(schemas.Sweep, "POST", f"/sweeps/{sweep_id}/retry")
 
-    def nodes(self) -> list[schemas.Node]:
-        return list(self.items(schemas.Node, "/nodes"))
-
     def adapters(self, *, tag: str | None = None) -> Iterator[schemas.Adapter]:
         return self.items(schemas.Adapter, "/adapters", tag=tag)
 
@@ -264,19 +261,3 @@ class Client(RunningJobs):
         with tempfile.TemporaryDirectory() as folder:
             self.download(self.call(schemas.Adapter, "GET", f"/adapters/{adapter_id}").job_id, folder)
             return hub_push.push(Path(folder), repo, private=private)
-
-    def set_secret(self, name: str, value: str, *, project: str | None = None) -> schemas.Secret:
-        body = {"value": value, "project": project}
-        return self.call(schemas.Secret, "PUT", f"/secrets/{quote(name, safe='')}", json=body)
-
-    def usage(
-        self,
-        by: Literal["user", "project", "day"] = "user",
-        *,
-        since: date | None = None,
-        until: date | None = None,
-        user: str | None = None,
-        project: str | None = None,
-    ) -> schemas.Usage:
-        params = {"by": by, "since": since, "until": until, "user": user, "project": project}
-        return self.call(schemas.Usage, "GET", "/usage", params=params)

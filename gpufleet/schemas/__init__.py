@@ -39,10 +39,9 @@ from gpufleet.schemas.lab import (
     Secret,
     Subscription,
     Token,
-    Usage,
-    UsageRow,
 )
 from gpufleet.schemas.nodes import Dataset, Gpu, GpuProcess, ImportResult, JoinToken, Node
+from gpufleet.schemas.usage import Usage, UsageRow
 
 __all__ = [
     "Adapter",

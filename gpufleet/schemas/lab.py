@@ -1,7 +1,6 @@
-"""Models of people, tokens, projects, secrets, notifications and usage."""
+"""Models of people, tokens, projects, secrets and notifications."""
 
-from datetime import date, datetime
-from typing import Literal
+from datetime import datetime
 
 from pydantic import BaseModel, Field
 
@@ -80,21 +79,3 @@ class Destination(BaseModel):
 class Subscription(BaseModel):
     notify: list[str]
     notify_on: list[str]
-
-
-class UsageRow(BaseModel):
-    name: str
-    simulated: bool
-    allocated_gpu_hours: float
-    used_gpu_hours: float | None = Field(description="Those times how busy the cards were; null if unknown.")
-    busy_share: float | None
-    jobs: int
-    mean_wait_s: float | None
-    longest_wait_s: float | None
-
-
-class Usage(BaseModel):
-    by: Literal["user", "project", "day"]
-    since: date
-    until: date
-    rows: list[UsageRow]

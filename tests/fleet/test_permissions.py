@@ -1,4 +1,4 @@
-"""Every row of permissions.txt, tried as everyone."""
+"""Every row of the files in permissions/, tried as everyone."""
 
 import hashlib
 import re
@@ -27,7 +27,8 @@ from tests.support.inbox import inbox
 
 ROWS = [
     (*line.split(maxsplit=3), "{}")[:4]
-    for line in Path(__file__).with_name("permissions.txt").read_text().splitlines()
+    for table in sorted(Path(__file__).with_name("permissions").iterdir())
+    for line in table.read_text().splitlines()
     if line and not line.startswith("#")
 ]
 PRIVATE, SECRET = "private-words", "the value of a secret"
