@@ -18,6 +18,12 @@ class User(AbstractUser):
     max_priority = models.PositiveSmallIntegerField(
         default=50, validators=[MaxValueValidator(100)], help_text="The highest that they may give a job."
     )
+    max_gpus = models.PositiveIntegerField(
+        "most cards", null=True, blank=True, help_text="At once, in all projects. Empty: no limit."
+    )
+    max_jobs = models.PositiveIntegerField(
+        "most jobs", null=True, blank=True, help_text="Running at once, in all projects. Empty: no limit."
+    )
 
     only_project = ""
     """For one request: the project that its token is limited to."""
