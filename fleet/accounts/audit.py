@@ -13,11 +13,12 @@ from django.http import HttpRequest, HttpResponse
 from fleet.accounts.models import AuditEntry, User
 from fleet.core import sql
 
+MOST_CHARS = 4000
 _address = ContextVar("address", default="")
 
 
 def record(by: User | None, text: str, address: str = "") -> None:
-    printable = "".join(char if char.isprintable() else "?" for char in text[:1000])
+    printable = "".join(char if char.isprintable() else "?" for char in text[:MOST_CHARS])
     sql.insert(
         AuditEntry(username=by.username if by else "", text=printable, address=address[:64] or _address.get())
     )
@@ -58,6 +59,8 @@ def _failed_to_log_in(credentials: dict[str, Any], request: HttpRequest | None =
 @receiver(post_save, sender=LogEntry)
 def _used_the_admin(instance: LogEntry, **_: Any) -> None:
     assert isinstance(instance.user, User)
-    did = instance.get_change_message() if instance.is_change() else instance.get_action_flag_display()
+    did = instance.get_change_message()
+    if not instance.is_change():
+        did = "deleted" if instance.is_deletion() else f"added, with {did}"
     kind = instance.content_type.name if instance.content_type else "row"
     record(instance.user, f"In the admin, {kind} {instance.object_repr}: {did}")

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from django import forms
 from django.contrib import admin
 from django.http import HttpRequest
 
+from fleet.core import changes
 from fleet.core.locking import exclusive
 
 
@@ -24,7 +26,10 @@ class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 
 class LockedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """An admin page that saves and deletes under the lock, as `fleet.lifecycle` changes its rows too."""
+    """An admin page that saves and deletes under the lock, and logs the old and new values.
+
+    The audit trail copies each entry of the admin's log.
+    """
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         with exclusive():
@@ -33,3 +38,39 @@ class LockedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         with exclusive():
             return super().delete_view(request, *args, **kwargs)
+
+    def construct_change_message(
+        self, request: HttpRequest, form: Any, formsets: Any, add: bool = False
+    ) -> Any:
+        parts = [_described(form, add)]
+        for formset in formsets or ():
+            deleted, kind = (
+                formset.deleted_forms if formset.can_delete else (),
+                formset.model._meta.verbose_name,
+            )
+            for one in formset.forms:
+                is_new = one in formset.extra_forms
+                if one in deleted and not is_new:
+                    parts.append(f"deleted {kind} {one.instance}")
+                elif one.has_changed() and one not in deleted:
+                    parts.append(f"{'added ' * is_new}{kind} {one.instance} ({_described(one, is_new)})")
+        return "; ".join(filter(None, parts)) or "nothing changed"
+
+    def log_deletions(self, request: HttpRequest, queryset: Any) -> Any:
+        # One by one, as Django stores several entries without the signal that the audit trail hears.
+        log = super().log_deletions
+        return [log(request, [row]) for row in queryset]  # type: ignore[arg-type]
+
+
+def _described(form: forms.BaseForm, is_new: bool) -> str:
+    """Describe what a saved form changed. Of a password it says only that it was set."""
+    old, new, has_password = {}, {}, False
+    for bound in (form[name] for name in form.changed_data):
+        if isinstance(bound.field.widget, forms.PasswordInput):
+            has_password = True
+            continue
+        label, is_row = str(bound.label).lower(), isinstance(bound.field, forms.ModelChoiceField)
+        old[label] = bound.field.to_python(bound.initial) if is_row else bound.initial
+        new[label] = form.cleaned_data.get(bound.name)
+    said = changes.listed(new) if is_new else changes.between(old, new)
+    return "; ".join(filter(None, [said, "password set" * has_password]))
