@@ -13,6 +13,7 @@ from fleet.cluster.node_cache import load_fleet
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import datasets
+from fleet.jobs import project_names
 from fleet.jobs.kind import kind_named
 from fleet.jobs.models import Job, Project, Sweep
 from fleet.jobs.storage import uploads
@@ -25,6 +26,8 @@ from gpufleet import schemas, sweeps
 from gpufleet.errors import InvalidInput
 from gpufleet.resources_spec import Resources
 from gpufleet.spec import JobSpec
+from gpufleet.states import JobState
+from scheduler.explain.format import count
 
 Sent = TypeVar("Sent", Job, Sweep)
 Draft = tuple[Job, list[str]]
@@ -38,13 +41,13 @@ def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) ->
     spec = _in_tokens_project(owner, spec)
     if earlier := _sent_before(Job, owner, spec, key):
         return earlier
-    project = _check_names(owner, spec)
+    on_project = _check_names(owner, spec)
     [(job, notes)] = _drafts(owner, [spec], with_uploads=True)
     job.idempotency_key = key
     with exclusive():
         if earlier := _sent_before(Job, owner, spec, key):
             return earlier
-        _store([(job, notes)], project or _new_project(spec))
+        _store([(job, on_project + notes)], project_names.get_or_create(owner, spec.project))
         audit.record(by or owner, f"Submitted job {job.pk}" + (f" for {owner}" if by and by != owner else ""))
     if spec.after:  # A parent may have failed already.
         job.refresh_from_db()
@@ -58,8 +61,9 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
     spec = _in_tokens_project(owner, spec)
     if earlier := _sent_before(Sweep, owner, spec, key):
         return earlier
-    project, variants = _check_names(owner, spec), list(spec.variants())
+    on_project, variants = _check_names(owner, spec), list(spec.variants())
     drafts = _drafts(owner, [variant for _, variant in variants], with_uploads=True)
+    drafts[0][1][:0] = on_project
     name = spec.name or kind_named(spec.kind).default_name(spec)
     for (point, variant), (job, _) in zip(variants, drafts, strict=True):
         job.name, job.params = variant.name or f"{name} {sweeps.label(point)}"[:200], point
@@ -69,26 +73,22 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
             return earlier
         sweep = owner.sweeps.create(
             name=name,
-            project=project or _new_project(spec),
+            project=project_names.get_or_create(owner, spec.project),
             max_parallel=spec.max_parallel,
             spec=spec.to_json(),
             idempotency_key=key,
         )
         _store(drafts, sweep.project, sweep)
-        audit.record(owner, f"Submitted sweep {sweep.pk}, of {len(drafts)} jobs")
+        audit.record(owner, f"Submitted sweep {sweep.pk}, of {count(len(drafts), 'job')}")
     return sweep
 
 
-def _check_names(owner: User, spec: JobSpec) -> Project | None:
-    """Check the project, secrets and destinations that a job names. Return the project, if it exists."""
+def _check_names(owner: User, spec: JobSpec) -> list[str]:
+    """Check the project, secrets and destinations that a job names. Return notes, if the project is new."""
     project = permissions.check_project(owner, spec.project)
     job_secrets.values_for(owner, spec)
     outbox.check_known(spec.notify)
-    return project
-
-
-def _new_project(spec: JobSpec) -> Project:
-    return Project.objects.get_or_create(name=spec.project)[0]
+    return [] if project else project_names.notes_on_new(spec.project)
 
 
 def _store(drafts: list[Draft], project: Project, sweep: Sweep | None = None) -> None:
@@ -99,23 +99,43 @@ def _store(drafts: list[Draft], project: Project, sweep: Sweep | None = None) ->
     lifecycle.enqueue(drafts, sweep)
 
 
-def preview(owner: User, spec: JobSpec) -> schemas.Preview:
-    """Say where and when a job would start. Nothing is stored, or needs to have been uploaded yet."""
-    _check_names(owner, spec := _in_tokens_project(owner, spec))
+def preview(owner: User, spec: JobSpec, with_uploads: bool = False) -> schemas.Preview:
+    """Say where and when a job would start, or refuse it as `submit` would. No job is stored.
+
+    Unless `with_uploads`, its code and data may still be paths on the caller's machine.
+    """
+    on_project = _check_names(owner, spec := _in_tokens_project(owner, spec))
     variants = [variant for _, variant in spec.variants()] if spec.sweep else [spec]
-    [(job, notes)] = _drafts(owner, variants[:1])
+    [(job, notes), *_] = _drafts(owner, variants, with_uploads)
+    notes += on_project
     if spec.sweep:
-        notes.append(f"This is the first of the sweep's {len(variants)} jobs.")
+        notes.append(f"This is the first of the sweep's {count(len(variants), 'job')}.")
+    if lost := lost_parent(spec):
+        summary = f"It would be cancelled at once, as {lost}."
+        return schemas.Preview(
+            placement=schemas.Placement(summary=summary),
+            eta=schemas.Eta(basis="it would not run"),
+            notes=notes,
+        )
     answer, own = dry_run.of(job), job.handler.preview_fields(job)
     return answer.model_copy(update=own | {"notes": [*notes, *own.get("notes", ()), *answer.notes]})
 
 
+def lost_parent(spec: JobSpec) -> str:
+    """Name a job in `after` that can no longer succeed, with the remedy. Empty if there is none."""
+    lost = Job.objects.filter(pk__in=spec.after, state__in=(JobState.FAILED, JobState.CANCELLED))
+    if not (parent := lost.order_by("pk").only("state").first()):
+        return ""
+    fate = "has failed" if parent.state == JobState.FAILED else "was cancelled"
+    return f"job {parent.pk} {fate}; retry that job first, or name it in after_any"
+
+
 def checked_draft(owner: User, spec: JobSpec) -> Draft:
     """Check and size a job as `submit` does, and save only its project."""
-    project = _check_names(owner, spec)
+    on_project = _check_names(owner, spec)
     [(job, notes)] = _drafts(owner, [spec], with_uploads=True)
-    job.project = project or _new_project(spec)
-    return job, notes
+    job.project = project_names.get_or_create(owner, spec.project)
+    return job, on_project + notes
 
 
 def _in_tokens_project(owner: User, spec: JobSpec) -> JobSpec:

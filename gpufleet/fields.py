@@ -80,7 +80,13 @@ def _as_list(value: object) -> object:
 
 
 def _as_ids(value: object) -> object:
-    return str(value).replace(",", " ").split() if isinstance(value, int | str) else value
+    """Read ids as the pages show them too: `#2, #3`."""
+    ids = str(value).replace(",", " ").split() if isinstance(value, int | str) else value
+    return (
+        [one.removeprefix("#") or one if isinstance(one, str) else one for one in ids]
+        if isinstance(ids, list)
+        else ids
+    )
 
 
 def _keyword(value: object) -> object:

@@ -17,9 +17,9 @@ _USE = ["python", "-P", "-m", "trainer.adapters.use"]
 ANSWERS = "answers.json"
 
 
-def submit(adapter: Adapter, spec: JobSpec, by: User) -> Job:
+def submit(adapter: Adapter, spec: JobSpec, by: User, key: str = "") -> Job:
     """Submit a job as the adapter's owner, whoever asks: it runs with that owner's code and variables."""
-    return submission.submit(adapter.job.owner, spec, by=by)
+    return submission.submit(adapter.job.owner, spec, key, by)
 
 
 def continuing(

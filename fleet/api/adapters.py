@@ -8,15 +8,17 @@ from django.db.models import QuerySet, TextField
 from django.db.models.functions import Cast
 from django.http import HttpRequest, StreamingHttpResponse
 from django.utils.text import slugify
-from ninja import Query, Router, Status
+from ninja import Header, Query, Router, Status
 from pydantic import Field
 
+from fleet.accounts import audit
 from fleet.accounts.auth import person
 from fleet.accounts.models import User
 from fleet.adapters import actions, registry
 from fleet.adapters.models import Adapter
 from fleet.api import lookup
-from fleet.core import notify, zips
+from fleet.api.jobs import Once
+from fleet.core import changes, notify, zips
 from fleet.core.errors import find
 from fleet.core.pagination import Paging, answers_with, responses
 from fleet.jobs.models import Job
@@ -45,6 +47,9 @@ class Prompt(Strict):
 class Changes(Strict):
     adapter: dict[str, Any] = Field({}, description="Settings to change, such as steps, lr or dataset.")
     file_names: dict[Text, Text] = Field({}, description="By ref, the names of newly uploaded files.")
+
+
+_UNCHANGED = Changes()
 
 
 def adapters() -> QuerySet[Adapter]:
@@ -113,33 +118,43 @@ def download_adapter(request: HttpRequest, adapter_id: int) -> StreamingHttpResp
 @router.put("/adapters/{adapter_id}/tags", response=responses(schemas.Adapter))
 def set_tags(request: HttpRequest, adapter_id: int, body: Tags) -> schemas.Adapter:
     adapter = own_adapter(request, adapter_id, lookup.manageable)
-    adapter.tags = sorted({tag.lower() for tag in body.tags})
+    before, adapter.tags = adapter.tags, sorted({tag.lower() for tag in body.tags})
     adapter.save(update_fields=["tags"])
+    if what := changes.between({"tags": before}, {"tags": adapter.tags}):
+        audit.record(person(request), f"Changed adapter {adapter.pk}: {what}")
     notify.changed("adapters")
     return show_adapter(adapter, person(request))
 
 
 @router.post("/adapters/{adapter_id}/continue", response=_NEW_JOB)
-def continue_adapter(request: HttpRequest, adapter_id: int, body: Changes = Changes()) -> Status[schemas.Job]:  # noqa: B008
+def continue_adapter(
+    request: HttpRequest, adapter_id: int, headers: Header[Once], body: Changes = _UNCHANGED
+) -> Status[schemas.Job]:
     """A job that trains on from this adapter, and registers a new one."""
     adapter = own_adapter(request, adapter_id)
-    return _submitted(request, adapter, actions.continuing(adapter, body.adapter, body.file_names))
+    return _submitted(
+        request, adapter, actions.continuing(adapter, body.adapter, body.file_names), headers.key
+    )
 
 
 @router.post("/adapters/{adapter_id}/merge", response=_NEW_JOB)
-def merge_adapter(request: HttpRequest, adapter_id: int) -> Status[schemas.Job]:
+def merge_adapter(request: HttpRequest, adapter_id: int, headers: Header[Once]) -> Status[schemas.Job]:
     """A job whose artifacts are the base model with the adapter merged in."""
     adapter = own_adapter(request, adapter_id)
-    return _submitted(request, adapter, actions.merging(adapter))
+    return _submitted(request, adapter, actions.merging(adapter), headers.key)
 
 
 @router.post("/adapters/{adapter_id}/try", response=_NEW_JOB)
-def try_adapter(request: HttpRequest, adapter_id: int, body: Prompt) -> Status[schemas.Job]:
+def try_adapter(
+    request: HttpRequest, adapter_id: int, headers: Header[Once], body: Prompt
+) -> Status[schemas.Job]:
     """A job whose artifact `answers.json` holds what the base and the adapter answer."""
     adapter = own_adapter(request, adapter_id)
-    return _submitted(request, adapter, actions.trying(adapter, body.prompt, body.max_new_tokens))
+    return _submitted(
+        request, adapter, actions.trying(adapter, body.prompt, body.max_new_tokens), headers.key
+    )
 
 
-def _submitted(request: HttpRequest, adapter: Adapter, spec: JobSpec) -> Status[schemas.Job]:
-    job = actions.submit(adapter, spec, person(request))
+def _submitted(request: HttpRequest, adapter: Adapter, spec: JobSpec, key: str) -> Status[schemas.Job]:
+    job = actions.submit(adapter, spec, person(request), key)
     return Status(201, job_serializer.show_job(lookup.any_job(job.pk), person(request)))

@@ -2,18 +2,23 @@
 
 import re
 import uuid
+from datetime import datetime
+from functools import cached_property
 from typing import get_args
 
 from django import forms
 from pydantic import TypeAdapter, ValidationError
 
+from fleet import submission
 from fleet.accounts.models import User
-from fleet.dashboard.tabs import TABS, Tab
+from fleet.dashboard.form_errors import as_sentence, reworded
+from fleet.dashboard.tabs import TABS, UNSENT, Tab
 from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
-from gpufleet.errors import InvalidInput
+from gpufleet.errors import InvalidInput, UserError
 from gpufleet.spec import JobSpec
 
 _UPLOADS = TypeAdapter(dict[str, dict[str, str]])
+_OF_THE_PAGE = ("key", "code_note")
 # The adapter settings that are folded away until they are wanted, under their headings.
 _FOLDED = {
     "Validation, splits and chat template": (
@@ -54,6 +59,9 @@ def _choice(setting: str, label: str, **words: str) -> forms.ChoiceField:
 
 
 class SubmitForm(forms.Form):
+    next_free: datetime | None = None
+    """The time that the refusal of a booking offers in its place."""
+
     key = forms.CharField(
         widget=forms.HiddenInput, required=False, max_length=64, initial=lambda: uuid.uuid4().hex
     )
@@ -73,7 +81,9 @@ class SubmitForm(forms.Form):
         help_text="YAML or JSON as for gpufleet submit, or a Slurm script.",
         widget=_textarea("command: python train.py\nresources: {gpus: 1}", rows=16),
     )
-    code = forms.CharField(widget=forms.HiddenInput, required=False)
+    code = forms.CharField(label="Code folder", widget=forms.HiddenInput, required=False)
+    # What the page says of that folder. It travels with the ref, so that the two can't disagree.
+    code_note = forms.CharField(widget=forms.HiddenInput, required=False)
     git = forms.JSONField(widget=forms.HiddenInput, required=False)
     environment = _text(
         "Environment",
@@ -139,14 +149,14 @@ class SubmitForm(forms.Form):
     gpu_types = _text("GPU types", "any", "Such as h100, a100.")
 
     node = _text("Node", "any")
-    labels = _text("Labels", "room=lab2")
+    labels = _text("Labels", "any", "Such as room=lab2.")
     nodes = _text("Nodes", "1")
     priority = _text("Priority", "50", "0 to 100.")
     retries = _text("Retries", "0")
     exclude = _text("Not on nodes", "none")
-    after = _text("After jobs succeed", "12, 13")
-    after_any = _text("After jobs end", "12, 13", "In any way.")
-    start_at = _text("Not before", "now", "With a zone: 2030-01-31T18:00+01:00.")
+    after = _text("After jobs succeed", "none", "Such as 12, 13.")
+    after_any = _text("After jobs end", "none", "In any way.")
+    start_at = forms.CharField(label="Start at", widget=forms.HiddenInput, required=False)
     env = _lines("Variables", "SEED=1", "NAME=value, one a line.")
     sweep = _lines(
         "Sweep", "lr = 1e-4, 3e-4", "NAME = values, one a line: an adapter setting, or {NAME} in the command."
@@ -170,27 +180,66 @@ class SubmitForm(forms.Form):
 
     def spec(self, user: User | None = None) -> JobSpec:
         """Return the job that a valid form describes, or raise `InvalidInput`."""
-        ignored = {"key", *(name for tab in TABS.values() if tab is not self.tab for name in tab.own_fields)}
-        given = {name: value for name, value in self.cleaned_data.items() if value and name not in ignored}
+        filled = {name: value for name, value in self.cleaned_data.items() if value}
+        given = {name: filled[name] for name in filled if self.tab.shows(name) and name not in _OF_THE_PAGE}
+        if missing := self.tab.missing(given):
+            raise InvalidInput(*((name, "is required; fill it in") for name in missing))
+        if given.get("code") == UNSENT:
+            advice = "if that broke off, pick it again, or press Remove to go without it"
+            raise InvalidInput(("code", f"is not uploaded yet; {advice}"))
         return self.tab.spec(given | {"user": user} if "file" in given else given)
 
     def spec_to_submit(self, user: User) -> JobSpec:
-        return self.tab.for_this_fleet(self.spec(user), self.cleaned_data)
+        spec = self.tab.for_this_fleet(self.spec(user), self.cleaned_data)
+        # A script may submit such a job and retry its parent later. Here it can only be a mistake.
+        if lost := submission.lost_parent(spec):
+            raise InvalidInput(("after", lost))
+        return spec
 
-    def add_errors(self, error: InvalidInput) -> None:
-        """Show each problem beside its field, or above the form if it has no visible field."""
-        shown = {field.name for field in self.visible_fields()} - {"kind"}
-        for where, what in error.problems:
-            field = next((part for part in where.split(".") if part in shown), None)
-            if field and self.tab.errors_by_field:
-                # A file's own name, at the start of a message about it, keeps its case.
-                text = re.sub(r"\badapter\.(\w+)", self._label_of, what)
-                self.add_error(field, text if field in FILE_SETTINGS else text[0].upper() + text[1:])
-            else:
-                self.add_error(None, f"{where}: {what}" if where else what)
+    def add_errors(self, error: UserError) -> None:
+        """Show each problem beside its field, or above the form if this tab has no field for it."""
+        self.next_free = getattr(error, "next_free", None)
+        for where, what in error.problems if isinstance(error, InvalidInput) else [("", str(error))]:
+            field = next((part for part in where.split(".") if part in self._labels), None)
+            if where == "code" and not self.tab.errors_by_field:
+                field = "code"
+            text = self.reworded(what)
+            if field is None:
+                is_section = where in ("resources", "adapter") and self.tab.errors_by_field
+                self.add_error(None, f"{where}: {text}" if where and not is_section else as_sentence(text))
+                continue
+            if field in ("sweep", "env", "labels") and (entry := where.partition(f"{field}.")[2]):
+                text = f"“{entry.removesuffix('.[key]')}” {text}"
+            # A file's own name, at the start of a message about it, keeps its case.
+            keeps_case = field in FILE_SETTINGS and not text.startswith(("is ", "must ", "can't "))
+            self.add_error(field, text if keeps_case else as_sentence(text))
 
-    def _label_of(self, setting: re.Match[str]) -> str:
-        return f"“{self[setting[1]].label}”" if setting[1] in self.fields else setting[0]
+    def reworded(self, text: str) -> str:
+        return reworded(text, self._labels)
+
+    @cached_property
+    def _labels(self) -> dict[str, str]:
+        """Map each setting that has a field on this tab to its label. A job file has only its own keys."""
+        shown = [field for field in self if field.name != "kind" and self.tab.shows(field.name)]
+        named = [field for field in shown if not field.is_hidden or field.name in ("code", "start_at")]
+        labels = {field.name: str(field.label).partition(":")[0] for field in named}
+        return labels if self.tab.errors_by_field else {}
+
+    @property
+    def problems(self) -> list[str]:
+        """List every error, each after the label of its field."""
+        labelled = [f"{field.label}: {error}" for field in self for error in field.errors]
+        return [*map(str, self.non_field_errors()), *labelled]
+
+    @property
+    def start_time(self) -> str:
+        """Return the start as the page's script reads it, or "" if what was given is no time."""
+        text = re.sub(r"(:\d\d(?:\.\d+)?) (\d\d:\d\d)$", r"\1+\2", str(self["start_at"].value() or ""))
+        try:  # A link's unescaped plus has arrived as a space.
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            return ""
+        return moment.isoformat()
 
     @property
     def folds(self) -> list[tuple[str, list[forms.BoundField], bool]]:
@@ -201,7 +250,7 @@ class SubmitForm(forms.Form):
     @property
     def has_more_options(self) -> bool:
         names = ("node", "labels", "nodes", "priority", "retries", "after", "notify", "env")
-        more = ("exclude", "after_any", "start_at", "preemptible", "wait_for_hardware")
+        more = ("exclude", "after_any", "preemptible", "wait_for_hardware")
         return any(_is_in_use(self[name]) for name in (*names, *more))
 
 

@@ -1,5 +1,6 @@
 """The tabs of the submit form: how each turns the text of its fields into a job, and back."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from django.utils import timezone
@@ -16,6 +17,9 @@ from gpufleet.resources_spec import Resources
 from gpufleet.slurm.script import has_directives
 from gpufleet.spec import OF_A_HOLD, JobSpec
 
+# What the page puts in place of an upload's ref until it has arrived, so that no job goes without it.
+UNSENT = "unsent"
+
 
 class Tab:
     """The command tab, and the base of the others. `given` holds the fields' values."""
@@ -25,6 +29,18 @@ class Tab:
     """The fields that the other tabs must ignore."""
     errors_by_field = True
     """Whether an error is shown beside its field, rather than above the form."""
+    required: tuple[str, ...] = ("command",)
+
+    def shows(self, name: str) -> bool:
+        """Tell whether the field is on this tab. The others keep their text, and are no part of its job."""
+        return not any(name in tab.own_fields for tab in TABS.values() if tab is not self)
+
+    def missing(self, given: Mapping[str, Any]) -> list[str]:
+        """List the required fields that are empty, and that the sweep gives no values."""
+        swept = {
+            line.partition("=")[0].strip().removeprefix("adapter.") for line in _lines(given.get("sweep", ""))
+        }
+        return [name for name in self.required if not given.get(name) and name not in swept - {"command"}]
 
     def spec(self, given: dict[str, Any]) -> JobSpec:
         return JobSpec.parse(_parse_fields(given))
@@ -45,25 +61,27 @@ class Tab:
 
 
 class HoldTab(Tab):
-    label = "Hold cards"
+    label, required = "Hold cards", ()
 
-    def spec(self, given: dict[str, Any]) -> JobSpec:
-        return super().spec(
-            {name: given[name] for name in given if name in (*OF_A_HOLD, *Resources.model_fields)}
-        )
+    def shows(self, name: str) -> bool:
+        return name in (*OF_A_HOLD, *Resources.model_fields) and name != "nodes"
 
 
 class FileTab(Tab):
     label, own_fields, errors_by_field = "Job file", ("file",), False
+    required = ("file",)
+
+    def shows(self, name: str) -> bool:
+        return name in ("file", "code", "git")
 
     def spec(self, given: dict[str, Any]) -> JobSpec:
         """Read the job file, or a Slurm script. A folder that was picked replaces the file's own `code`."""
-        picked = {"code": given["code"], "git": given.get("git"), "workdir": None} if "code" in given else {}
+        picked = {"code": given["code"], "git": given.get("git")} if "code" in given else {}
         text = given.get("file", "").removeprefix("\ufeff")
         try:
             if text.startswith("#!") and has_directives(text):
                 job = translate(given["user"], text, timezone.get_current_timezone())
-                return JobSpec.parse(job | picked)
+                return JobSpec.parse(job | picked | ({"workdir": None} if picked else {}))
             return read_job(text, **picked)
         except InvalidInput:
             raise
@@ -73,10 +91,14 @@ class FileTab(Tab):
 
 class AdapterTab(Tab):
     label, own_fields = "Adapter", (*AdapterSpec.model_fields, "uploads", "early_stopping")
+    required = ("base_model", "dataset")
+
+    def shows(self, name: str) -> bool:
+        return super().shows(name) and name not in ("command", "workdir", "outputs", "resume_workdir")
 
     def spec(self, given: dict[str, Any]) -> JobSpec:
         job = _parse_fields(given)
-        job.update(command=None, workdir=None, outputs=None, resume_workdir=None, file_names={})
+        job["file_names"] = {}
         adapter = job["adapter"] = {name: job.pop(name) for name in AdapterSpec.model_fields if name in job}
         if "dataset" in adapter:
             lines = _lines(adapter["dataset"])
@@ -88,6 +110,12 @@ class AdapterTab(Tab):
         uploads = job.pop("uploads", {})
         for setting in FILE_SETTINGS:  # A field shows an upload's name, and the job needs its ref.
             refs = uploads.get(setting, {})
+            typed = _lines(given.get(setting, ""))
+            if unsent := next((name for name in typed if refs.get(name) == UNSENT), None):
+                raise InvalidInput(
+                    (setting, f"{unsent} is not uploaded yet; if that broke off, upload it again")
+                )
+            refs = {name: ref for name, ref in refs.items() if ref != UNSENT}
             replace_names(job, setting, refs)
             job["file_names"] = {ref: name for name, ref in refs.items()} | job["file_names"]
         if "gpu_types" in given and "gpus" not in given:

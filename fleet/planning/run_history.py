@@ -1,5 +1,6 @@
 """What past attempts teach: run times, memory needs and card speeds. Kept in memory, read from the rows."""
 
+import math
 import threading
 
 import scheduler
@@ -11,6 +12,8 @@ from fleet.planning.event_cursor import EventCursor
 from gpufleet.states import Reason
 
 REMEMBERED = 5000
+# A run that broke off sooner than this never got to its work.
+CRASHED_WITHIN_S = 60
 _OUTCOMES: dict[str, scheduler.Outcome] = {
     "": "running",
     Reason.COMPLETED: "completed",
@@ -45,6 +48,17 @@ def run_of(attempt: Attempt) -> scheduler.Run:
     )
 
 
+def _tells_a_time(run: scheduler.Run) -> bool:
+    """Tell whether a run says anything of how long such work takes."""
+    reached_its_limit = (run.duration_s or 0) >= (run.work.time_limit_s or math.inf)
+    return (
+        run.is_running
+        or run.outcome == "completed"
+        or reached_its_limit
+        or (run.duration_s or 0) >= CRASHED_WITHIN_S
+    )
+
+
 def _attempts_in(events: list[tuple[int, str]] | None) -> list[Attempt]:
     """Read the started attempts of the jobs that these events start or end, or with None the latest."""
     if events is None:
@@ -73,12 +87,15 @@ class RunHistory:
                 known = self._runs.get(attempt.pk)
                 if known is None or (known.is_running and attempt.ended_at):
                     self._runs[attempt.pk] = run = run_of(attempt)
-                    self._history.add(run)
+                    if _tells_a_time(run):
+                        self._history.add(run)
+                    elif known:  # It stays among the runs, as one that ran out of memory tells what it needs.
+                        self._history = scheduler.History(filter(_tells_a_time, self._runs.values()))
                     self.ended += bool(attempt.ended_at)
             if len(self._runs) > 2 * REMEMBERED:
                 old = set(sorted(self._runs)[:-REMEMBERED])
                 self._runs = {pk: run for pk, run in self._runs.items() if run.is_running or pk not in old}
-                self._history = scheduler.History(self._runs.values())
+                self._history = scheduler.History(filter(_tells_a_time, self._runs.values()))
 
     def remaining(
         self,

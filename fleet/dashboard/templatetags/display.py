@@ -1,18 +1,22 @@
 """Template filters for sizes, times and memory bars. An unknown value never looks like 0."""
 
 import json
+import uuid
 from datetime import datetime
 from typing import Any, Literal
 
 from django import template
 from django.utils import timezone
+from django.utils.html import format_html
 
 from fleet.cluster import to_scheduler
 from fleet.cluster.node_state import CardView
+from fleet.dashboard.form_errors import with_local_times
 from gpufleet import describe, schemas, sweeps, units
 from scheduler import HAS
 
 register = template.Library()
+register.filter("local_times", with_local_times)
 register.filter("size", units.show_size)
 register.filter("bytes", units.show_bytes)
 for function in (
@@ -94,6 +98,12 @@ def segments(card: CardView) -> list[dict[str, Any]]:
             percent = round(100 * size_mb / total_mb, 2)
             found.append({"kind": kind, "label": label, "mb": size_mb, "percent": percent})
     return found
+
+
+@register.simple_tag
+def once() -> str:
+    """Render the field by which the server knows a form that was sent twice."""
+    return format_html('<input type="hidden" name="key" value="{}">', uuid.uuid4().hex)
 
 
 @register.filter

@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse
 
 from fleet.dashboard.views.live import render_live
 from fleet.jobs.models import Attempt
-from gpufleet.states import JobState
+from gpufleet.states import JobState, Reason
 
 RECENT = 500
 # A job that started at once was never waiting, and would make the predictions look better than they are.
@@ -82,6 +82,9 @@ def accuracy(request: HttpRequest) -> HttpResponse:
 def _run_prediction(attempt: Attempt) -> Prediction | None:
     if attempt.state != JobState.SUCCEEDED or attempt.quoted_p50_s is None or attempt.duration_s is None:
         return None
+    # A hold or a session lasts as long as someone wants it, and a sweep stops its losers on purpose.
+    if attempt.job.handler.is_open_ended or attempt.job.reason == Reason.STOPPED_EARLY:
+        return None
     p50_s = attempt.quoted_p50_s
     return Prediction(attempt.job_id, p50_s, attempt.quoted_p90_s or p50_s, attempt.duration_s)
 
@@ -89,7 +92,8 @@ def _run_prediction(attempt: Attempt) -> Prediction | None:
 def _wait_prediction(attempt: Attempt) -> Prediction | None:
     quote = attempt.job.quote
     waited_s = attempt.placed_at.timestamp() - quote["at"] if quote else 0
-    if attempt.number > 1 or waited_s < WAITED_FROM_S:
+    # A start that its owner chose was no prediction.
+    if attempt.number > 1 or waited_s < WAITED_FROM_S or attempt.job.spec.get("start_at"):
         return None
     p50_s, p90_s = quote["start_p50"] - quote["at"], (quote["start_p90"] or quote["start_p50"]) - quote["at"]
     return Prediction(attempt.job_id, p50_s, p90_s, waited_s)

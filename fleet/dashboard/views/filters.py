@@ -10,13 +10,21 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from pydantic import BaseModel, ValidationError
 
+from fleet import submission
 from gpufleet.errors import InvalidInput, UserError
+from gpufleet.spec import JobSpec
 
 F = TypeVar("F", bound=BaseModel)
 
 
 def is_id(word: str) -> bool:
     return word.isascii() and word.isdigit() and len(word) < 18
+
+
+def once_key(request: HttpRequest, spec: JobSpec) -> str:
+    """Return the idempotency key of a form's job: a double click is one job, and an edited form another."""
+    key = request.POST.get("key", "")
+    return f"{key[:64]}:{submission.fingerprint(spec)}" if key.isascii() and key.isalnum() else ""
 
 
 @contextmanager

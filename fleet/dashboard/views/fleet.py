@@ -1,93 +1,130 @@
 """The first page: what is free, what is running, when mine starts, and what needs attention."""
 
-from typing import NamedTuple
+from collections import Counter
+from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 from django.template.loader import render_to_string
+from django.utils.html import format_html_join
 
 from fleet.accounts.auth import person
+from fleet.accounts.models import User
 from fleet.cluster import alerts, intervals
 from fleet.cluster.node_cache import load_fleet
 from fleet.cluster.node_state import NodeView, once_per_view
+from fleet.dashboard import availability
+from fleet.dashboard.availability import Mark, Room
+from fleet.dashboard.node_filters import NodeFilter, types_of
 from fleet.dashboard.views.filters import Window
 from fleet.dashboard.views.live import render_live
 from fleet.jobs.models import Job
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.serializers import job_serializer
-from gpufleet.states import JobState, NodeState
+from gpufleet.states import JobState
 
-JOBS_SHOWN = 8
+JOBS_SHOWN = 4
 NODES_SHOWN = 24
-
-
-class _Room(NamedTuple):
-    cards: int = 0
-    simulated: int = 0
-    free_cards: int = 0
-    free_mb: int = 0
-    online: int = 0
+TILES_SHOWN = 240
+# A fleet with more nodes than this, or a node with more cards, opens in the dense view.
+FEW_NODES, FEW_CARDS = 6, 4
 
 
 def fleet(request: HttpRequest) -> HttpResponse:
-    user, views = person(request), load_fleet()
-    by_rank = Job.objects.order_by("-priority", "pk").values_list("pk", flat=True)
-    mine = list(by_rank.filter(owner=user, state=JobState.QUEUED)[:JOBS_SHOWN])
-    first = list(by_rank.filter(state=JobState.RUNNING)[:JOBS_SHOWN])
-    first += by_rank.filter(state=JobState.QUEUED)[: JOBS_SHOWN - len(first)]
-    jobs = job_serializer.show_rows(first + mine, user)
-    starts = [job for job in jobs[len(first) :] if job.eta.start_p50_s is not None]
-    nodes = node_window(request, views)
-    shown = (
-        load_fleet(fresh=True, pk=[view.node.pk for view in nodes.rows])
-        if intervals.is_large()
-        else nodes.rows
-    )
+    user, views, filters = person(request), load_fleet(), NodeFilter.of(request)
+    is_big = len(views) > FEW_NODES or any(len(view.cards) > FEW_CARDS for view in views)
+    is_dense = {"dense": True, "detailed": False}.get(request.GET.get("view", ""), is_big)
+    found = filters.found(views, user)
+    nodes = Window.of(request, "nodes", found, TILES_SHOWN if is_dense else NODES_SHOWN)
     context = {
         "node_count": len(views),
+        "found_count": len(found),
         "nodes": nodes,
-        "panels": [(view, _cards_drawn(view)) for view in shown],
-        "is_large": len(views) > NODES_SHOWN,
-        **_Room(*map(sum, zip(*map(_room, views), strict=True)))._asdict(),
-        "counts": {state.value: Job.objects.filter(state=state).count() for state in ACTIVE},
-        "my_next": min(starts, key=lambda job: job.eta.start_p50_s or 0, default=None),
-        "i_am_waiting": bool(mine),
+        "is_dense": is_dense,
+        "tiles": [_tile(view, user) for view in nodes.rows] if is_dense else [],
+        "panels": [] if is_dense else _panels(nodes.rows, user),
+        "marks": list(Mark),
+        "filters": filters,
+        "menus": filters.menus(views) if is_big or is_dense or filters.narrows else [],
+        **Room(*map(sum, zip(*(availability.room_for(view, user) for view in views), strict=True)))._asdict(),
         "concerns": alerts.of_server() + alerts.concerns(views),
-        "jobs": jobs[: len(first)],
+        **_queue(user),
     }
     return render_live(request, "fleet", context)
 
 
 def node_window(request: HttpRequest, views: list[NodeView]) -> Window:
-    """One page of the nodes that `?node=` finds. The word `free` finds those with a free card."""
-    words = request.GET.get("node", "").lower().split()
-    found = [view for view in views if all(word in _found_by(view) for word in words)] if words else views
-    return Window.of(request, "nodes", found, NODES_SHOWN)
+    """Return one page of the nodes that the filters in the address find."""
+    return Window.of(request, "nodes", NodeFilter.of(request).found(views, person(request)), NODES_SHOWN)
+
+
+def _queue(user: User) -> dict[str, Any]:
+    """Return the first running and queued jobs, the reader's own before others', and their next start."""
+    by_rank = Job.objects.order_by("-priority", "pk").values_list("pk", flat=True)
+    first = {}
+    for state in (JobState.QUEUED, JobState.RUNNING):
+        mine = list(by_rank.filter(owner=user, state=state)[: 2 * JOBS_SHOWN])
+        first[state] = list(dict.fromkeys([*mine, *by_rank.filter(state=state)[:JOBS_SHOWN]]))
+    jobs = {
+        job.id: job for job in job_serializer.show_rows([pk for ids in first.values() for pk in ids], user)
+    }
+    waiting = [jobs[pk] for pk in first[JobState.QUEUED] if jobs[pk].owner == user.username]
+    starts = [job for job in waiting if job.eta.start_p50_s is not None]
+    counts = {state.value: Job.objects.filter(state=state).count() for state in ACTIVE}
+    return {
+        "counts": counts,
+        "queue": [
+            (state.value, counts[state], [jobs[pk] for pk in ids[:JOBS_SHOWN]])
+            for state, ids in first.items()
+            if ids
+        ],
+        "my_next": min(starts, key=lambda job: job.eta.start_p50_s or 0, default=None),
+        "i_am_waiting": bool(waiting),
+    }
+
+
+def _panels(views: list[NodeView], user: User) -> list[tuple[NodeView, str, str]]:
+    """List each node with its latest reading, its cards as drawn, and why it is closed to the reader."""
+    if intervals.is_large():
+        views = load_fleet(fresh=True, pk=[view.node.pk for view in views])
+    closed = [availability.why_closed(view, user) for view in views]
+    return [(view, _cards_drawn(view, bool(why)), why) for view, why in zip(views, closed, strict=True)]
+
+
+def _cards_drawn(view: NodeView, is_closed: bool) -> str:
+    drawn = _drawings(view)
+    if is_closed not in drawn:
+        drawn[is_closed] = render_to_string("dashboard/_cards.html", {"view": view, "is_closed": is_closed})
+    return drawn[is_closed]
+
+
+def _tile(view: NodeView, user: User) -> str:
+    """Draw a node for the dense view. Readers to whom it looks the same share one drawing."""
+    drawn, closed = _drawings(view), availability.why_closed(view, user)
+    look = (closed, availability.is_of(view, user) and user.pk)
+    if look not in drawn:
+        marks = [availability.mark_of(view, card, user) for card in view.cards]
+        context = {
+            "view": view,
+            "closed": closed,
+            "room": availability.room_for(view, user),
+            "types": ", ".join(
+                name.removeprefix("NVIDIA ").removeprefix("GeForce ") for name in types_of(view)
+            ),
+            "cells": format_html_join(
+                "",
+                '<i class="{}" title="{}">{}</i>',
+                (
+                    (mark.css, availability.in_words(card, mark), mark.sign)
+                    for card, mark in zip(view.cards, marks, strict=True)
+                ),
+            ),
+            "summary": ", ".join(f"{number} {mark.words.lower()}" for mark, number in Counter(marks).items()),
+        }
+        drawn[look] = render_to_string("dashboard/_node_tile.html", context)
+    return drawn[look]
 
 
 @once_per_view
-def _found_by(view: NodeView) -> str:
-    labels = (f"{key}={value}" for key, value in view.node.labels.items())
-    free = "free" if _room(view).free_cards else ""
-    return " ".join(
-        [view.node.name, view.state, free, *labels, *(card.gpu.type for card in view.cards)]
-    ).lower()
-
-
-@once_per_view
-def _room(view: NodeView) -> _Room:
-    serving = [card for card in view.cards if view.state == NodeState.ONLINE and not card.unavailable]
-    return _Room(
-        cards=len(view.cards),
-        simulated=sum(card.gpu.simulated for card in view.cards),
-        free_cards=sum(
-            not card.reservations and (card.foreign_mb or 0) <= alerts.FOREIGN_FROM_MB for card in serving
-        ),
-        free_mb=sum(card.free_mb or 0 for card in serving),
-        online=view.node.online,
-    )
-
-
-@once_per_view
-def _cards_drawn(view: NodeView) -> str:
-    """They look the same to everyone."""
-    return render_to_string("dashboard/_cards.html", {"view": view})
+def _drawings(view: NodeView) -> dict[object, str]:
+    """Keep what has been drawn of a node until it changes or reports."""
+    return {}

@@ -13,29 +13,32 @@ from fleet.api import lookup
 from fleet.api.sweeps import any_sweep
 from fleet.dashboard import clones
 from fleet.dashboard.forms import SubmitForm
-from fleet.dashboard.views.filters import is_id
-from gpufleet.errors import InvalidInput
-from gpufleet.jobfile import write_job
+from fleet.dashboard.tabs import TABS
+from fleet.dashboard.views.filters import is_id, once_key
+from fleet.jobs.kind import kind_named
+from gpufleet.errors import UserError
 
 # Placement doesn't depend on these, so the preview needn't wait for them.
-_PLACEHOLDERS = {"command": "true", "base_model": "model", "dataset": "data", "file": "command: 'true'"}
+_PLACEHOLDERS = {"command": "true", "base_model": "model", "dataset": "/data", "file": "command: 'true'"}
+# What a link may fill in. Nothing here decides what runs.
+_FROM_A_LINK = ("start_at", "node", "gpus", "vram", "gpu_types", "labels", "time_limit", "project")
 
 
 @never_cache
 def submit(request: HttpRequest) -> HttpResponse:
     member(request)
-    form = SubmitForm(request.POST or None, initial=_initial(request))
+    job = _cloned(request)
+    initial, only_in_file = clones.initial_values(job) if job else ({}, [])
+    form = SubmitForm(request.POST or None, initial=initial | _from_the_link(request))
     if form.is_valid():
         try:
             spec = form.spec_to_submit(person(request))
-            # A double click is one job. A form that was edited and sent again is another.
-            key = form.cleaned_data["key"] and f"{form.cleaned_data['key']}:{submission.fingerprint(spec)}"
             send = submission.submit_sweep if spec.sweep else submission.submit
-            return redirect(send(person(request), spec, key))
-        except InvalidInput as error:
+            return redirect(send(person(request), spec, once_key(request, spec)))
+        except UserError as error:
             form.add_errors(error)
-    status = 422 if form.errors else 200
-    return render(request, "dashboard/submit.html", {"form": form, "page": "submit"}, status=status)
+    context = {"form": form, "page": "submit", "is_clone": bool(job), "only_in_file": only_in_file}
+    return render(request, "dashboard/submit.html", context, status=422 if form.errors else 200)
 
 
 def _cloned(request: HttpRequest) -> dict[str, Any] | None:
@@ -46,24 +49,31 @@ def _cloned(request: HttpRequest) -> dict[str, Any] | None:
     return dict(lookup.readable(request, any_sweep(int(sweep))).spec) if is_id(sweep) else None
 
 
-def _initial(request: HttpRequest) -> dict[str, Any]:
-    """Return the form's initial values. A cloned job that the fields can't hold opens as a job file."""
-    kind = request.GET.get("kind", "command")
-    if (job := _cloned(request)) is None:
-        return {"kind": kind}
-    return (clones.as_fields(job) if kind != "file" else None) or {"kind": "file", "file": write_job(job)}
+def _from_the_link(request: HttpRequest) -> dict[str, str]:
+    given = {name: request.GET[name] for name in _FROM_A_LINK if request.GET.get(name)}
+    kind = request.GET.get("kind") or request.GET.get("tab", "")
+    return given | ({"kind": kind} if kind in TABS else {})
 
 
 @require_POST
 def preview(request: HttpRequest) -> HttpResponse:
+    """Show what Submit would refuse, or else where and when the job would run."""
     filled = {name: value for name, value in request.POST.items() if str(value).strip()}
-    form = SubmitForm(_PLACEHOLDERS | filled)
-    context: dict[str, Any] = {"problems": [f"{name}: {errors[0]}" for name, errors in form.errors.items()]}
+    form, context = SubmitForm(_PLACEHOLDERS | filled), {}
     if form.is_valid():
+        missing = form.tab.missing(filled)
+        if "command" in missing:  # A sweep's values must be used somewhere, and there is no command yet.
+            form.cleaned_data.update(sweep="", goal="", max_parallel="")
         try:
             spec = form.spec_to_submit(person(request))
-            context["preview"] = submission.preview(person(request), spec)
-            context["on_cpu"] = form.tab.cpu_notice(spec, form.cleaned_data)
-        except InvalidInput as error:
-            context["problems"] = str(error).splitlines()
-    return render(request, "dashboard/submit_preview.html", context)
+            context = {
+                "preview": (answer := submission.preview(person(request), spec, with_uploads=True)),
+                "notes": [form.reworded(note) for note in answer.notes[answer.on_cpu :]],
+                "on_cpu": form.tab.cpu_notice(spec, form.cleaned_data),
+                "missing": [form[name].label for name in missing],
+                "is_booking": not kind_named(spec.kind).runs_code,
+                "start_at": spec.start_at,
+            }
+        except UserError as error:
+            form.add_errors(error)
+    return render(request, "dashboard/submit_preview.html", {"form": form, **context})

@@ -30,7 +30,12 @@ def sweep(request: HttpRequest, sweep_id: int) -> HttpResponse:
         "params": params,
         "metrics": metrics,
         "rows": [
-            (one, [one.params.get(key, "") for key in params], [one.value_of(name) for name in metrics])
+            (
+                one,
+                [one.params.get(key, "") for key in params],
+                one.value_of(by),
+                [one.value_of(name) for name in metrics if name != by],
+            )
             for one in page.rows
         ],
         "pages": page,

@@ -6,6 +6,17 @@ const HEIGHT = 190;
 const variable = (name) => () => getComputedStyle(document.body).getPropertyValue(name);
 const short = (value) => (value == null ? "–" : String(Number(value.toPrecision(4))));
 
+const PX_PER_CHARACTER = 7.5;
+const widthOf = (labels) => Math.ceil(PX_PER_CHARACTER * Math.max(0, ...(labels ?? []).map((label) => String(label ?? "").length)));
+
+/** Labels the ticks with as few digits as tell them apart. */
+function tickLabels(ticks) {
+  const written = (digits) => ticks.map((tick) => Number(tick.toPrecision(digits)));
+  const values = [4, 6, 8, 12].map(written).find((found) => new Set(found).size === ticks.length) ?? ticks;
+  const largest = Math.max(...values.map(Math.abs));
+  return values.map((value) => (value && (largest < 1e-3 || largest >= 1e7) ? value.toExponential() : String(value)));
+}
+
 export class Chart {
   constructor(container, { title, labels, xLabel, time = false, fromZero = false }) {
     this.panel = document.createElement("section");
@@ -20,7 +31,12 @@ export class Chart {
       width: this.width(),
       height: HEIGHT,
       scales: { x: { time }, y: fromZero ? { range: (_, low, high) => [0, high * 1.1 || 1] } : {} },
-      axes: [{ ...axis, size: time ? 44 : 30 }, { ...axis, size: 52, values: (_, ticks) => ticks.map(short) }],
+      // The last label is centred on the right edge, so half of it needs room there.
+      padding: [10, 32, 0, 0],
+      axes: [
+        { ...axis, size: time ? 50 : 30, space: (_, __, ___, high) => (time ? 60 : 30 + widthOf([Math.round(high).toLocaleString()])) },
+        { ...axis, size: (_, labels) => Math.max(40, 18 + widthOf(labels)), values: (_, ticks) => tickLabels(ticks) },
+      ],
       series: [
         { label: xLabel },
         ...labels.map((label, n) => ({

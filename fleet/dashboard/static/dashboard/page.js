@@ -37,4 +37,10 @@ document.addEventListener("click", async ({ target }) => {
   setTimeout(() => (target.textContent = "Copy"), 1500);
 });
 
+// A form's key makes a double click one job. After Back, the reader means another.
+addEventListener("pageshow", ({ persisted }) => {
+  if (!persisted && performance.getEntriesByType("navigation")[0]?.type !== "back_forward") return;
+  for (const key of document.querySelectorAll("input[type=hidden][name=key]")) key.value = crypto.getRandomValues(new Uint32Array(4)).join("");
+});
+
 if (document.getElementById("connection")) goLive();
