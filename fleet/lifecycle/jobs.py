@@ -87,7 +87,7 @@ def requeue_after_node_fault(job_id: int, note: str) -> None:
     with exclusive():
         failed = Job.objects.filter(state=JobState.FAILED, cancel_requested=False, revived=False)
         if job := failed.filter(pk=job_id).first():
-            requeue_with_descendants(job, note, revived=True)
+            requeue_with_descendants(job, note, revived=True, paused=not permissions.may_run(job.owner, job.project))
 
 
 def requeue_with_descendants(job: Job, note: str, **changes: Any) -> None:

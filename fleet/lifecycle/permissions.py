@@ -9,6 +9,7 @@ from fleet.cluster import to_scheduler
 from fleet.cluster.node_cache import load_fleet
 from fleet.core import sql
 from fleet.core.errors import NotAllowed, Refusal
+from fleet.jobs import project_names
 from fleet.jobs.models import Job, Project
 from fleet.jobs.storage import uploads
 from gpufleet.spec import JobSpec
@@ -26,7 +27,14 @@ def check_project(user: User, name: str) -> Project | None:
     if project and not project.takes_jobs_of(user):
         advice = "ask an admin of it to make you one"
         raise NotAllowed(("project", f"{name} takes only its members' jobs; {advice}"))
+    if project is None:
+        project_names.check_may_create(name)
     return project
+
+
+def may_run(user: User, project: Project) -> bool:
+    """Tell whether jobs that the person has queued in the project may still start."""
+    return user.is_active and not user.read_only and project.takes_jobs_of(user)
 
 
 def check_priority(user: User, priority: int) -> None:
