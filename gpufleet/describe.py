@@ -8,6 +8,7 @@ from typing import Any
 
 from gpufleet import schemas
 from gpufleet.adapter_spec import AdapterSpec
+from gpufleet.schemas.lab import Held, Limit
 from gpufleet.states import JobState
 from gpufleet.sweeps import as_text
 from gpufleet.units import show_bytes, show_duration, show_range, show_size
@@ -63,10 +64,34 @@ def commit(git: dict[str, Any] | None) -> str:
     return f"commit {git['commit'][:10]}{branch}{', with uncommitted changes' if git.get('dirty') else ''}"
 
 
+def counted(number: float, noun: str) -> str:
+    return f"{round(number, 2):,g} {noun}{'' if round(number, 2) == 1 else 's'}"
+
+
+def _amount(resource: str, amount: float) -> str:
+    nouns = {"gpus": "card", "cpus": "CPU", "jobs": "job"}
+    return counted(amount, nouns[resource]) if resource in nouns else f"{show_size(amount)} of RAM"
+
+
 def quota(project: schemas.Project) -> str:
-    ram = project.max_ram_mb and show_size(project.max_ram_mb)
-    limits = {"cards": project.max_gpus, "CPUs": project.max_cpus, "of RAM": ram, "jobs": project.max_jobs}
-    return ", ".join(f"{most} {what}" for what, most in limits.items() if most is not None) or "none"
+    """Describe the limits that bind a project, and whose they are if not its own."""
+    limits = ", ".join(_amount(one.resource, one.most) for one in project.limits)
+    if project.draws_on in ("", project.name):
+        return limits or "none"
+    return f"shares that of {project.draws_on} ({limits or 'no limit'})"
+
+
+def use_of(limit: Limit) -> str:
+    """Describe the use of a limit, such as "1 of 2 cards"."""
+    held = show_size(limit.held) if limit.resource == "ram_mb" else f"{round(limit.held, 2):,g}"
+    return f"{held} of {_amount(limit.resource, limit.most)}"
+
+
+def in_use(limits: Sequence[Limit] | None, held: Held) -> str:
+    """Describe the use of each limit or, if there is none, the cards and jobs that are held."""
+    if limits:
+        return ", ".join(map(use_of, limits))
+    return f"{counted(held.gpus, 'card')}, {counted(held.jobs, 'job')}" if held.jobs else "nothing"
 
 
 def counts(sweep: schemas.Sweep) -> str:

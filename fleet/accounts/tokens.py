@@ -16,6 +16,8 @@ from fleet.core import sql
 from gpufleet.connection import is_loopback
 
 LOGIN_LINK_LIFE = timedelta(hours=24)
+# The names of a link that a person makes for themselves, and of one that an admin makes to send.
+OWN_LINK, SENT_LINK = "login link", "login link from an admin"
 NOTE_USE_EVERY = timedelta(minutes=10)
 
 
@@ -34,12 +36,12 @@ def issue_token(user: User, name: str, expires_at: datetime | None = None, **lim
     return secret
 
 
-def issue_login_link(user: User) -> str:
+def issue_login_link(user: User, name: str = OWN_LINK) -> str:
     """Return the path of a new one-time login link, which replaces the user's earlier ones."""
     secret = new_secret("gfl")
     user.tokens.filter(kind=Token.Kind.LOGIN_LINK).delete()
     expires_at, digest = timezone.now() + LOGIN_LINK_LIFE, digest_of(secret)
-    user.tokens.create(kind=Token.Kind.LOGIN_LINK, name="login link", digest=digest, expires_at=expires_at)
+    user.tokens.create(kind=Token.Kind.LOGIN_LINK, name=name, digest=digest, expires_at=expires_at)
     return reverse("login-link", args=[secret])
 
 
@@ -51,10 +53,9 @@ def api_token(secret: str) -> Token | None:
     return token
 
 
-def spend_login_link(secret: str) -> User | None:
-    """Delete a valid login link, and return its user."""
-    token = _valid(secret, Token.Kind.LOGIN_LINK)
-    return token.user if token and Token.objects.filter(pk=token.pk).delete()[0] else None
+def login_link(secret: str) -> Token | None:
+    """Return the login link if it is valid."""
+    return _valid(secret, Token.Kind.LOGIN_LINK)
 
 
 def _valid(secret: str, kind: Token.Kind) -> Token | None:
@@ -63,8 +64,8 @@ def _valid(secret: str, kind: Token.Kind) -> Token | None:
     return token if token and token.user.is_active and not has_expired else None
 
 
-def login_url(request: HttpRequest, user: User) -> str:
+def login_url(request: HttpRequest, user: User, name: str = OWN_LINK) -> str:
     """Issue a login link as a URL. A request over loopback gets the public URL, if one is set."""
-    url = request.build_absolute_uri(path := issue_login_link(user))
+    url = request.build_absolute_uri(path := issue_login_link(user, name))
     is_local = is_loopback(urlsplit(url).hostname or "")
     return settings.PUBLIC_URL + path if settings.PUBLIC_URL and is_local else url

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, Field
 
 from fleet.accounts import audit
 from fleet.accounts.auth import admin
+from fleet.api import replacing
+from fleet.core import changes
 from fleet.core.errors import Refusal, find
 from fleet.core.locking import exclusive
 from fleet.core.pagination import Paging, responses
@@ -42,14 +44,49 @@ def datasets() -> QuerySet[Dataset]:
     return Dataset.objects.prefetch_related("paths__node")
 
 
-def show_dataset(dataset: Dataset) -> schemas.Dataset:
-    paths = {one.node.name if one.node else EVERY_NODE: one.path for one in dataset.paths.all()}
-    return from_row(schemas.Dataset, dataset, variable=dataset_variable(dataset.name), paths=paths)
+def paths_found() -> dict[str, dict[str, bool]]:
+    """Return, by node, the paths that its worker has looked for, and whether each is there."""
+    nodes = Node.objects.filter(retired_at=None).order_by("name")
+    return {name: found or {} for name, found in nodes.values_list("name", "facts__data_paths")}
+
+
+def _paths_of(dataset: Dataset) -> dict[str, str]:
+    return {one.node.name if one.node else EVERY_NODE: one.path for one in dataset.paths.all()}
+
+
+def show_dataset(dataset: Dataset, found: dict[str, dict[str, bool]]) -> schemas.Dataset:
+    paths = _paths_of(dataset)
+    has = {
+        node: told.get(path)
+        for node, told in found.items()
+        if (path := paths.get(node, paths.get(EVERY_NODE)))
+    }
+    missing, unchecked = ([node for node in has if has[node] is answer] for answer in (False, None))
+    return from_row(
+        schemas.Dataset,
+        dataset,
+        variable=dataset_variable(dataset.name),
+        paths=paths,
+        missing_on=missing,
+        unchecked_on=unchecked,
+        warning=_warning(dataset.name, missing, any(has.values())),
+    )
+
+
+def _warning(name: str, missing: list[str], is_somewhere: bool) -> str:
+    if not missing:
+        return "" if is_somewhere else f"No host has found {name} at its path yet, so the path is unchecked."
+    where = ", ".join(missing[:5]) + f" and {len(missing) - 5} more" * (len(missing) > 5)
+    cause = f"The path of {name} does not exist on {where}" + (
+        "" if is_somewhere else ", and no host has found it"
+    )
+    return f"{cause}. A job that is sent there fails. Correct the path, or copy the data there."
 
 
 @router.get("/datasets", response=responses(schemas.Page[schemas.Dataset]))
 def list_datasets(request: HttpRequest, query: Query[Paging]) -> dict[str, Any]:
-    return query.page(datasets(), show_dataset)
+    found = paths_found()
+    return query.page(datasets(), lambda row: show_dataset(row, found))
 
 
 @router.put("/datasets/{name}", response=responses(schemas.Dataset))
@@ -64,13 +101,19 @@ def set_dataset(request: HttpRequest, name: Path[DatasetName], body: Places) -> 
         for other in Dataset.objects.exclude(name=name):
             if dataset_variable(other.name) == dataset_variable(name):
                 raise Refusal(f"name: would have the same variable as {other}; choose another")
+        old = datasets().filter(name=name).first()
+        before = {"paths": _paths_of(old), "description": old.description} if old else {}
+        at = changes.in_words(before.get("paths"))
+        replacing.check_is_wanted(request, bool(old), f"a data set {name}, at {at}")
         dataset, _ = Dataset.objects.update_or_create({"description": body.description}, name=name)
         dataset.paths.all().delete()
         for node, path in paths.items():
             dataset.paths.create(node=nodes.get(node), path=path)
-        audit.record(by, f"Set the data set {name}: {', '.join(f'{k}={v}' for k, v in paths.items())}")
+        after = {"paths": _paths_of(dataset), "description": dataset.description}
+        said = changes.between(before, after) if old else changes.listed(after)
+        audit.record(by, f"Set the data set {name}: {said or 'as it was'}")
         invalidation.touch_all()
-    return show_dataset(datasets().get(pk=dataset.pk))
+    return show_dataset(dataset, paths_found())
 
 
 @router.delete("/datasets/{name}", response=responses(None, 204))

@@ -8,6 +8,8 @@ from pydantic import Field
 
 from fleet.accounts import audit
 from fleet.accounts.auth import admin, member, person
+from fleet.api import replacing
+from fleet.core import changes
 from fleet.core.errors import Refusal, find
 from fleet.core.locking import exclusive
 from fleet.core.pagination import Paging, responses
@@ -28,7 +30,7 @@ class Address(Strict):
 
 class Wishes(Strict):
     notify: Names = []
-    notify_on: Happenings = Field([], description="By default, succeeded and failed.")
+    notify_on: Happenings = Field([], description="If left out, succeeded and failed. If empty, none.")
 
 
 def _named(name: str) -> Destination:
@@ -51,9 +53,12 @@ def set_destination(request: HttpRequest, name: Path[Slug], body: Address) -> sc
         "personal": any(placeholder in url for placeholder in sending.PLACEHOLDERS),
     }
     with exclusive():
+        old = Destination.objects.filter(name=name).first()
+        replacing.check_is_wanted(request, bool(old), f"a destination {name} ({old and old.service})")
         at_first = fields | {"seen_event_id": outbox.latest_event_id()}
         destination, _ = Destination.objects.update_or_create(fields, at_first, name=name)
-        audit.record(by, f"Allowed notifications to {name} ({destination.service})")
+        before = f", in place of its earlier URL ({old.service})" if old else ""
+        audit.record(by, f"Allowed notifications to {name} ({destination.service}){before}")
     return from_row(schemas.Destination, destination)
 
 
@@ -78,7 +83,7 @@ def test_destination(request: HttpRequest, name: str) -> Status[None]:
 @router.get("/me/notifications", response=responses(schemas.Subscription))
 def get_subscription(request: HttpRequest) -> schemas.Subscription:
     row = Subscription.objects.filter(user=person(request)).first() or Subscription()
-    return schemas.Subscription(notify=row.notify, notify_on=row.notify_on or ["succeeded", "failed"])
+    return schemas.Subscription(notify=row.notify, notify_on=row.events)
 
 
 @router.put("/me/notifications", response=responses(schemas.Subscription))
@@ -86,5 +91,9 @@ def set_subscription(request: HttpRequest, body: Wishes) -> schemas.Subscription
     """For your jobs that have no `notify` of their own."""
     outbox.check_known(body.notify)
     with exclusive():
-        Subscription.objects.update_or_create(body.model_dump(), user=person(request))
-    return get_subscription(request)
+        old, muted = get_subscription(request), "notify_on" in body.model_fields_set and not body.notify_on
+        Subscription.objects.update_or_create(body.model_dump() | {"muted": muted}, user=person(request))
+        new = get_subscription(request)
+        said = changes.between(*({"destinations": one.notify, "events": one.notify_on} for one in (old, new)))
+        audit.record(person(request), f"Changed their notifications: {said or 'nothing'}")
+    return new

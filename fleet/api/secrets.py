@@ -10,6 +10,7 @@ from pydantic import Field
 from fleet.accounts import audit
 from fleet.accounts.auth import member, person
 from fleet.accounts.models import User
+from fleet.api import replacing
 from fleet.api.projects import managed_project
 from fleet.core.errors import find
 from fleet.core.locking import exclusive
@@ -54,7 +55,7 @@ def list_secrets(request: HttpRequest, query: Query[Paging]) -> dict[str, Any]:
     return query.page(secrets_of(person(request)), show_secret)
 
 
-@router.put("/secrets/{name}", response=responses(schemas.Secret))
+@router.put("/secrets/{path:name}", response=responses(schemas.Secret))
 def set_secret(
     request: HttpRequest, name: Path[SecretName], body: Value, query: Query[Whose]
 ) -> schemas.Secret:
@@ -63,12 +64,14 @@ def set_secret(
     if len(body.value.strip()) < LEAST_CHARS or len(body.value.encode()) > MOST_BYTES:
         raise InvalidInput(("value", f"must be from {LEAST_CHARS} characters to 64 KiB long"))
     with exclusive():
+        exists = Secret.objects.filter(name=name, **owner).exists()
+        replacing.check_is_wanted(request, exists, f"a secret {name}")
         secret, _ = Secret.objects.update_or_create({"sealed": cipher.seal(body.value)}, name=name, **owner)
-        audit.record(person(request), f"Set the secret {secret}")
+        audit.record(person(request), f"Set the secret {secret}{', in place of its old value' * exists}")
     return show_secret(secret)
 
 
-@router.delete("/secrets/{name}", response=responses(None, 204))
+@router.delete("/secrets/{path:name}", response=responses(None, 204))
 def delete_secret(request: HttpRequest, name: str, query: Query[Whose]) -> Status[None]:
     missing = f"There is no such secret {name!r:.70}. `gpufleet secrets` lists them."
     secret = find(Secret.objects.filter(**_owner(request, query.project)), missing, name=name)

@@ -13,10 +13,12 @@ import gpufleet
 from fleet.accounts import audit, tokens, users
 from fleet.accounts.auth import person
 from fleet.accounts.models import Token, User
+from fleet.core import changes
 from fleet.core.errors import find
 from fleet.core.pagination import Paging, responses
 from fleet.jobs.models import Project
 from fleet.serializers import from_row
+from fleet.serializers.lab_serializer import LabSerializer, own_use
 from gpufleet import schemas
 from gpufleet.errors import InvalidInput
 from gpufleet.fields import Line, Seconds, Slug, Strict
@@ -44,7 +46,7 @@ def tokens_of(user: User) -> QuerySet[Token]:
 def get_me(request: HttpRequest) -> schemas.Identity:
     user = person(request)
     server = {"version": gpufleet.__version__, "server_time": timezone.now()}
-    return from_row(schemas.Identity, user, admin=user.is_superuser, **server)
+    return from_row(schemas.Identity, user, admin=user.is_superuser, **server, **own_use(user))
 
 
 @router.post("/login-links", response=responses(schemas.LoginLink, 201))
@@ -57,7 +59,7 @@ def create_login_link(request: HttpRequest) -> Status[schemas.LoginLink]:
 @router.patch("/me", response=responses(schemas.Person))
 def change_me(request: HttpRequest, body: OwnChanges) -> schemas.Person:
     users.change(person(request), person(request), users.Changes(email=body.email))
-    return users.show(person(request))
+    return LabSerializer().person(person(request))
 
 
 @router.get("/tokens", response=responses(schemas.Page[schemas.Token]))
@@ -78,7 +80,8 @@ def create_token(request: HttpRequest, body: TokenRequest) -> Status[schemas.New
     limits = {"read_only": body.read_only, "project": body.project or ""}
     secret = tokens.issue_token(user, body.name[:100], now + timedelta(seconds=body.expires_in), **limits)
     row = user.tokens.get(digest=tokens.digest_of(secret))
-    audit.record(user, f"Made the token {row.name}")
+    said = {"expires": row.expires_at, "read-only": row.read_only or None, "only project": row.project}
+    audit.record(user, f"Made the token {row.name}: {changes.listed(said)}")
     return Status(201, from_row(schemas.NewToken, row, token=secret, project=body.project))
 
 

@@ -6,11 +6,14 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from ninja import Field, Query, Router, Status
 
-from fleet.accounts import audit, tokens, users
+from fleet.accounts import tokens, users
 from fleet.accounts.auth import admin
 from fleet.accounts.models import AuditEntry, User
+from fleet.core.locking import exclusive
 from fleet.core.pagination import Paging, responses
+from fleet.lifecycle import lost_access
 from fleet.serializers import from_row
+from fleet.serializers.lab_serializer import LabSerializer
 from gpufleet import schemas
 from gpufleet.fields import Line
 
@@ -29,7 +32,7 @@ class AuditFilter(Paging):
 @router.get("/users", response=responses(schemas.Page[schemas.Person]))
 def list_users(request: HttpRequest, query: Query[Paging]) -> dict[str, Any]:
     admin(request)
-    return query.page(User.objects.all(), users.show)
+    return query.page(User.objects.all(), LabSerializer().person)
 
 
 @router.post("/users", response=responses(schemas.Invitation, 201))
@@ -40,16 +43,19 @@ def add_user(request: HttpRequest, body: users.NewPerson) -> Status[schemas.Invi
 
 @router.patch("/users/{username}", response=responses(schemas.Person))
 def change_user(request: HttpRequest, username: str, body: users.Changes) -> schemas.Person:
+    """What is left out stays as it is. Jobs that they may no longer run are paused."""
     by, user = admin(request), users.named(username)
-    users.change(by, user, body)
-    return users.show(user)
+    with exclusive():
+        users.change(by, user, body)
+        paused = lost_access.after_changing_person(user, by)
+    return LabSerializer().person(user, **paused.for_answer())
 
 
 @router.post("/users/{username}/login-links", response=responses(schemas.Invitation, 201))
 def invite_user(request: HttpRequest, username: str) -> Status[schemas.Invitation]:
     """For someone who has lost their link or their password."""
     by, user = admin(request), users.named(username)
-    audit.record(by, f"Made a login link for {user}")
+    users.note_invitation(by, user)
     return Status(201, _invite(request, user))
 
 
@@ -61,4 +67,5 @@ def list_audit_entries(request: HttpRequest, query: Query[AuditFilter]) -> dict[
 
 
 def _invite(request: HttpRequest, user: User) -> schemas.Invitation:
-    return from_row(schemas.Invitation, users.show(user), url=tokens.login_url(request, user))
+    url = tokens.login_url(request, user, tokens.SENT_LINK)
+    return from_row(schemas.Invitation, LabSerializer().person(user), url=url)

@@ -25,6 +25,22 @@ class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return False
 
 
+class OnlyChangesForm(forms.ModelForm):  # type: ignore[type-arg]
+    """Saves only what was changed on the page, so a page that has long been open undoes nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name, field in self.fields.items():
+            was_shown = not self.is_bound or self[name].html_initial_name in self.data
+            field.show_hidden_initial = was_shown and not field.disabled
+
+    def clean(self) -> dict[str, Any] | None:
+        if self.instance.pk:
+            for name in self.cleaned_data.keys() - self.changed_data:
+                self.cleaned_data[name] = getattr(self.instance, name)
+        return super().clean()
+
+
 class LockedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     """An admin page that saves and deletes under the lock, and logs the old and new values.
 

@@ -36,6 +36,10 @@ class LengthRequired(Refusal):
     status = 411
 
 
+class AlreadyThere(Refusal):
+    status = 412
+
+
 class TooLarge(Refusal):
     status = 413
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from fleet.core import sql
 from fleet.core.errors import check_names
+from fleet.inventory import invalidation
 from fleet.inventory.models import Dataset, DatasetPath, Node
 from gpufleet.errors import InvalidInput
 
@@ -14,6 +15,15 @@ def names_by_node() -> dict[int | None, set[str]]:
     for node_id, name in sql.values(DatasetPath, "node", "dataset__name"):
         found[node_id].add(name)
     return found
+
+
+@invalidation.once_per_revision
+def paths_to_check(node: Node) -> list[str]:
+    """Return the paths of data sets that the node's worker should look for."""
+    rows = sql.values(DatasetPath, "dataset", "node", "path")
+    everywhere = {dataset: path for dataset, node_id, path in rows if node_id is None}
+    own = {dataset: path for dataset, node_id, path in rows if node_id == node.pk}
+    return sorted(set((everywhere | own).values()))
 
 
 def check_known(names: list[str]) -> None:

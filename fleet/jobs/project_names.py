@@ -38,6 +38,7 @@ def get_or_create(by: User, name: str) -> Project:
         if project := sql.first(Project, name=name):
             return project
         check_may_create(name)
-        audit.record(by, f"Made project {name} by naming it in a job")
+        if name != DEFAULT:  # Every lab has that one, and nobody has to name it.
+            audit.record(by, f"Made project {name} by naming it in a job")
         notify.changed(plan=True)
         return Project.objects.create(name=name)

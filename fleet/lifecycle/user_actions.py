@@ -58,6 +58,9 @@ def set_paused(job: Job, by: User, paused: bool) -> None:
         job.refresh_from_db()
         if job.paused == paused:
             return
+        if not (paused or by.is_superuser or permissions.may_run(job.owner, job.project)):
+            cause = f"{job.owner} may no longer run jobs in project {job.project}"
+            raise Refusal(f"Job {job.pk} stays paused, as {cause}. An admin can resume it.")
         queued = Job.objects.filter(pk=job.pk, state__in=[QUEUED] if paused else ACTIVE)
         if not queued.update(paused=paused, queued_at=timezone.now(), forecast={}):
             raise Refusal(f"Job {job.pk} is {job.state}. Only a queued job can be paused.")

@@ -26,10 +26,15 @@ class Subscription(models.Model):
 
     user = models.OneToOneField(User, models.CASCADE, primary_key=True, related_name="subscription")
     notify = models.JSONField(default=list, blank=True)
-    notify_on = models.JSONField(default=list, blank=True)
+    notify_on = models.JSONField(default=list, blank=True, help_text="Empty: the usual events.")
+    muted = models.BooleanField(default=False, help_text="They chose no event at all.")
 
     def __str__(self) -> str:
         return f"notifications of {self.user}"
+
+    @property
+    def events(self) -> list[str]:
+        return [] if self.muted else self.notify_on or ["succeeded", "failed"]
 
 
 class Message(models.Model):

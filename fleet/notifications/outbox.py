@@ -58,10 +58,9 @@ def _subscribed_kinds(job: Job, destination: str) -> list[str]:
     spec, usual = job.parsed, getattr(job.owner, "subscription", None) or Subscription()
     if destination not in (usual.notify if spec.notify is None else spec.notify):
         return []
-    return [
-        "warning",
-        *(spec.notify_on or job.handler.notify_on or usual.notify_on or ("succeeded", "failed")),
-    ]
+    if usual.muted and spec.notify is None and not spec.notify_on:
+        return []
+    return ["warning", *(spec.notify_on or job.handler.notify_on or usual.events or Subscription().events)]
 
 
 def _message_for(event: Event) -> Message | None:

@@ -1,12 +1,13 @@
-"""Commands for logging in and out, and for opening the dashboard."""
+"""Commands for logging in and out, opening the dashboard, and showing one's limits."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gpufleet.cli.options import connect
+from gpufleet.cli.options import Json, connect
 
 app = typer.Typer()
 
@@ -49,3 +50,25 @@ def open_dashboard() -> None:
     from gpufleet import schemas
 
     print(connect().call(schemas.LoginLink, "POST", "/login-links").url)
+
+
+@app.command()
+def limits(as_json: Json = False) -> None:
+    """Show your use of your own limits, and of those of the projects that take your jobs."""
+    from gpufleet import describe
+
+    client = connect()
+    me = client.me()
+    projects = [
+        one for one in client.projects() if me.admin or me.username in one.members or not one.members_only
+    ]
+    if as_json:
+        own = me.model_dump(include={"held", "limits"})
+        theirs = [one.model_dump(include={"name", "draws_on", "held", "limits"}) for one in projects]
+        print(json.dumps(own | {"projects": theirs}, indent=2))
+        return
+    print(f"You, in all projects: {describe.in_use(me.limits, me.held)}{' (no limit)' * (not me.limits)}")
+    for one in projects:
+        shared = f" (the quota of {one.draws_on})" * (one.draws_on != one.name)
+        remark = shared if one.limits else " (no limit)"
+        print(f"Project {one.name}: {describe.in_use(one.limits, one.held)}{remark}")

@@ -1,5 +1,6 @@
 """Commands for choosing where notifications go."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -34,7 +35,8 @@ def me(
         list[str] | None, typer.Argument(metavar="[DESTINATION]...", help="Or none.")
     ] = None,
     on: Annotated[
-        str | None, typer.Option(help="Of started,succeeded,failed,cancelled. [default: succeeded,failed]")
+        str | None,
+        typer.Option(help="Of started,succeeded,failed,cancelled; or none. [default: succeeded,failed]"),
     ] = None,
     email: Annotated[str | None, typer.Option(help="Yours, for destinations that send mail.")] = None,
     as_json: Json = False,
@@ -49,10 +51,12 @@ def me(
     wishes = client.call(schemas.Subscription, "GET", "/me/notifications")
     if destinations or on:
         chosen = [] if destinations == ["none"] else destinations or wishes.notify
-        body = {"notify": chosen, "notify_on": on or wishes.notify_on}
+        body = {"notify": chosen, "notify_on": [] if on == "none" else on or wishes.notify_on}
         wishes = client.call(schemas.Subscription, "PUT", "/me/notifications", json=body)
     if as_json:
         output.print_json(wishes)
+    elif not wishes.notify_on:
+        print("You have chosen no events, so you get no messages. Choose some with --on.")
     else:
         where = ", ".join(wishes.notify) or "no message"
         print(f"When a job of yours has {' or '.join(wishes.notify_on)}: {where}.")
@@ -61,8 +65,14 @@ def me(
 @app.command()
 def allow(name: str) -> None:
     """Allow a destination. Its Apprise URL is asked for, or piped in."""
-    connect().request("PUT", f"/destinations/{segment(name)}", json={"url": ask_for("Apprise URL")})
-    print(f"Allowed. Try it: gpufleet notify test {name}")
+    from gpufleet import schemas
+
+    client = connect()
+    old = next((one for one in client.items(schemas.Destination, "/destinations") if one.name == name), None)
+    if old and sys.stdin.isatty():
+        typer.confirm(f"There is already a destination {name} ({old.service}). Replace its URL?", abort=True)
+    client.request("PUT", f"/destinations/{segment(name)}", json={"url": ask_for("Apprise URL")})
+    print(f"Allowed{', in place of its earlier URL' if old else ''}. Try it: gpufleet notify test {name}")
 
 
 @app.command()

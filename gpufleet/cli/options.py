@@ -3,11 +3,11 @@
 import re
 import sys
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import quote
 
 import typer
 
 from gpufleet.errors import UserError
+from gpufleet.url_paths import segment as segment
 
 if TYPE_CHECKING:
     from gpufleet.client import Client
@@ -47,11 +47,17 @@ def connect() -> "Client":
     return client
 
 
-def segment(name: str) -> str:
-    """Quote a name as one part of a URL's path."""
-    if name in ("", ".", ".."):
-        raise UserError(f"{name!r} is no name.")
-    return quote(name, safe="")
+def given_limits(**options: str | None) -> dict[str, str | None]:
+    """Keep the limits that were given, with the word none as None."""
+    return {key: None if value.lower() == "none" else value for key, value in options.items() if value}
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Ask before something that can't be undone, unless `yes`. With no terminal, `--yes` is required."""
+    if not (yes or sys.stdin.isatty()):
+        raise UserError("Nothing was changed. Add --yes to go ahead.")
+    if not yes:
+        typer.confirm(question, abort=True)
 
 
 def ask_for(what: str) -> str:

@@ -122,6 +122,7 @@ def world(api, host, person, monkeypatch):
         "shared_port": Address.objects.get(job=shared).port,
         "launch_id": node.launches[job],
         "name": "vision",
+        "stray": api.put("/projects/stray")["name"],
         "idle_node": "idle",
         "username": people["m"].user,
         "token_id": owner.user.tokens.get().pk,

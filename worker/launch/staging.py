@@ -17,6 +17,7 @@ from gpufleet.files import MAX_STORED_PATH_CHARS, make_links, relative_parts
 from gpufleet.spec import JobSpec, upload_digest
 from gpufleet.wire import BATCH_BYTES, SMALL_FILE_BYTES, File, Order, in_batches
 from worker.host.accounts import Account
+from worker.host.data_paths import is_absent
 from worker.launch.archives import unpack
 from worker.supervisor.folder import LaunchFolder
 
@@ -45,7 +46,7 @@ def stage(fetch: Fetch, fetch_small: FetchSmall, folder: LaunchFolder, order: Or
             f"workdir {spec.workdir} is no folder on this node. Pin a node that has it, or use code."
         )
     for name, place in order.datasets.items():
-        if _is_absent(place):
+        if is_absent(place):
             raise UserError(
                 f"The data set {name} is not at {place} on this node. An admin can correct its path."
             )
@@ -123,15 +124,6 @@ def _set_details(path: Path, file: File) -> None:
         path.chmod(0o755)
     if file.modified_ns is not None:  # Scripts find their newest save by its time.
         os.utime(path, ns=(now_ns := time.time_ns(), min(file.modified_ns, now_ns)))
-
-
-def _is_absent(path: str) -> bool:
-    """Tell whether a path is missing. One that the worker may not look at, as root on NFS, is not."""
-    try:
-        os.stat(path)
-    except OSError as error:
-        return not isinstance(error, PermissionError)
-    return False
 
 
 def change_owner(folder: LaunchFolder, account: Account) -> None:

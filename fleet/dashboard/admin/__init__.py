@@ -4,7 +4,7 @@ from django.apps import apps
 from django.contrib import admin
 
 from fleet.core.admin import ReadOnlyAdmin
-from fleet.dashboard.admin import inventory, jobs  # noqa: F401 (they register their own pages)
+from fleet.dashboard.admin import inventory, jobs, people  # noqa: F401 (they register their own pages)
 
 _COLUMNS = {
     "accounts.AuditEntry": ("at", "username", "address", "text"),
@@ -21,6 +21,7 @@ _COLUMNS = {
         "cordon_reason",
     ),
     "inventory.NodeEvent": ("at", "node", "text"),
+    "inventory.RefusedRequest": ("user", "at", "request"),
     "jobs.Artifact": ("path", "area", "launch", "size_bytes"),
     "jobs.Attempt": ("job", "number", "state", "reason", "exit_code", "started_at", "ended_at", "simulated"),
     "jobs.Decision": ("attempt", "__str__"),
@@ -28,6 +29,7 @@ _COLUMNS = {
     "jobs.Launch": ("id", "node", "state", "stop_reason", "reason", "exit_code"),
     "jobs.Membership": ("project", "user", "role"),
     "jobs.MemoryEstimate": ("__str__", "answer", "peaks_mb", "created_at"),
+    "jobs.ProjectPolicy": ("__str__", "create_by_naming"),
     "jobs.Reservation": ("launch", "gpu", "vram_mb", "whole"),
     "jobs.Sweep": ("id", "name", "owner", "submitted_at"),
     "jobs.Upload": ("sha256", "size_bytes", "uploaded_at"),
@@ -35,6 +37,8 @@ _COLUMNS = {
     "notifications.Destination": ("name", "service", "personal"),
     "notifications.Message": ("title", "destination", "tries", "due_at"),
     "notifications.Subscription": ("user", "notify", "notify_on"),
+    "reports.DailyEnergy": ("day", "user", "project", "use", "joules"),
+    "reports.EnergyPrice": ("per_kwh", "currency"),
     "reports.DailyUsage": ("day", "user", "project", "allocated_s", "jobs"),
     "vault.Secret": ("name", "user", "project", "updated_at"),
 }

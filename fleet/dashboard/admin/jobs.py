@@ -2,15 +2,20 @@
 
 from typing import Any
 
-from django.contrib import admin
+from django import forms
+from django.contrib import admin, messages
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from pydantic import TypeAdapter, ValidationError
 
 from fleet import lifecycle
 from fleet.accounts.auth import person
 from fleet.core import notify
-from fleet.core.admin import LockedAdmin, ReadOnlyAdmin
+from fleet.core.admin import LockedAdmin, OnlyChangesForm, ReadOnlyAdmin
 from fleet.jobs.models import Job, Project
+from fleet.lifecycle import lost_access
+from gpufleet.errors import InvalidInput
+from gpufleet.fields import Slug
 
 
 @admin.register(Job)
@@ -26,13 +31,29 @@ class JobAdmin(ReadOnlyAdmin):
             lifecycle.cancel(job, person(request))
 
 
+class ProjectForm(OnlyChangesForm):
+    def clean_name(self) -> str:
+        try:
+            return TypeAdapter(Slug).validate_python(self.cleaned_data["name"])
+        except ValidationError as error:
+            raise forms.ValidationError(str(InvalidInput.from_pydantic(error.errors()))) from None
+
+
 @admin.register(Project)
 class ProjectAdmin(LockedAdmin):
-    list_display = ("name", "max_gpus", "max_cpus", "max_ram_mb", "max_jobs")
+    """Edits projects. A project's own page removes or merges one, and says what goes with it."""
+
+    form = ProjectForm
+    list_display = ("name", "draws_on", "max_gpus", "max_cpus", "max_ram_mb", "max_jobs")
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
         return ("name",) if obj else ()
 
-    def save_model(self, *args: Any) -> None:
-        super().save_model(*args)
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def save_model(self, request: HttpRequest, project: Project, form: Any, change: bool) -> None:
+        super().save_model(request, project, form, change)
+        if notice := lost_access.after_changing_project(project, person(request)).notice:
+            messages.warning(request, notice)
         notify.changed(plan=True)
