@@ -4,18 +4,21 @@ plan(snapshot, now, explain=None) -> Plan          what to start, what to preemp
 Planner().plan(snapshot, now, explain=None)        the same plan, faster when called again and again
 check_fit(request, nodes) -> Misfit | None         whether the inventory could ever run a request
 preview(snapshot, job, now) -> Preview             what would happen to one more job
+book(snapshot, wish, now) -> Offer                 a place for a booking, or the next free time
 forecast(snapshot, now) -> dict[JobId, Eta]        when and where every job starts and ends
 History(runs).estimate(work, now) -> Estimate | None
 History(runs).remaining(work, elapsed_s, now, speed=, simulated=, progress=) -> Estimate | None
 accrue_usage(usage, elapsed_s, cards=0, half_life_s=) -> float
 """
 
+from .booking import Offer, book, overstay
 from .estimates.commands import command_head
 from .estimates.history import History
 from .estimates.memory import MemorySuggestion, grow_after_oom, suggest_memory
 from .estimates.progress import parse_tqdm
 from .estimates.records import Outcome, Progress, Run, Work
 from .estimates.speeds import MeasuredSpeed, refine_speeds
+from .explain.waits import explain_booking
 from .fair_share import accrue_usage, cards_held
 from .feasibility import check_fit, largest_ram_mb, largest_vram_mb
 from .forecasting import forecast, preview
@@ -23,12 +26,14 @@ from .gpu_types import CPU_SPEED, canonical_type, default_usable_mb, nominal_mb,
 from .model import (
     HAS,
     Allocation,
+    Booking,
     Card,
     CardUse,
     Estimate,
     Files,
     Job,
     JobId,
+    Loan,
     Node,
     Quota,
     Request,
@@ -38,27 +43,44 @@ from .model import (
 )
 from .planner import Planner, plan
 from .policies import POLICIES
-from .results import Candidate, Eta, Explanation, Misfit, Plan, Preemption, Preview, Start, Wait
+from .results import (
+    BookingState,
+    Candidate,
+    Eta,
+    Eviction,
+    Explanation,
+    Misfit,
+    Plan,
+    Preemption,
+    Preview,
+    Start,
+    Wait,
+)
 
 __all__ = [
     "CPU_SPEED",
     "HAS",
     "POLICIES",
     "Allocation",
+    "Booking",
+    "BookingState",
     "Candidate",
     "Card",
     "CardUse",
     "Estimate",
     "Eta",
+    "Eviction",
     "Explanation",
     "Files",
     "History",
     "Job",
     "JobId",
+    "Loan",
     "MeasuredSpeed",
     "MemorySuggestion",
     "Misfit",
     "Node",
+    "Offer",
     "Outcome",
     "Plan",
     "Planner",
@@ -75,16 +97,19 @@ __all__ = [
     "Wait",
     "Work",
     "accrue_usage",
+    "book",
     "canonical_type",
     "cards_held",
     "check_fit",
     "command_head",
     "default_usable_mb",
+    "explain_booking",
     "forecast",
     "grow_after_oom",
     "largest_ram_mb",
     "largest_vram_mb",
     "nominal_mb",
+    "overstay",
     "parse_tqdm",
     "plan",
     "preview",

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from operator import attrgetter
 
+from .calendar import Calendar
 from .capacity import Capacity
 from .changes import ChangeTracker
 from .matching import Constraints, Matcher
-from .model import NO_FILES, Job, Node, Request, Snapshot
+from .model import NO_FILES, Job, JobId, Node, Request, Snapshot
 from .node_arrays import NodeArrays, same_configuration
+from .off_limits import OffLimits
 from .ordering import Queue
 from .placement import Placer
+from .quotas import Accounts
 
 MIX_WINDOW = 2000
 _MOST_MATCHERS = 2048
@@ -25,8 +28,12 @@ class Cluster:
         self._queued = ChangeTracker(snapshot.queued, attrgetter("id"))
         self.fleet = NodeArrays(snapshot.nodes, snapshot.settings)
         self.capacity = Capacity(self.fleet, self._running.sorted(), now)
-        self.queue = Queue(self.fleet, self._queued.items.values())
-        self.usage, self.quotas, self.recent = snapshot.usage, snapshot.quotas, list(snapshot.recent)
+        self._promised = snapshot.bookings, snapshot.loans
+        self.calendar = Calendar(self.fleet, *self._promised)
+        self.sure_bookings: frozenset[JobId] = frozenset()
+        """Those that a pass found nothing in the way of. Later passes keep them so, while the nodes stay."""
+        self.queue = Queue(self.fleet, self._queued.items.values(), self.calendar.owners)
+        self.usage, self.accounts, self.recent = snapshot.usage, Accounts(snapshot), list(snapshot.recent)
         self.placer = Placer(self.fleet, self._job_mix_requests)
         self._matchers: dict[Constraints, Matcher] = {}
         self._previous_matchers: dict[Constraints, Matcher] = {}
@@ -40,19 +47,22 @@ class Cluster:
     def update(self, snapshot: Snapshot, now: float) -> bool:
         """Apply the differences from the last snapshot. Passes must have run only on copies.
 
-        Return False, having changed nothing, if the settings or the nodes' configuration differ: every array
-        depends on those, so the caller needs a new `Cluster`.
+        Return False, having changed nothing, if the settings, the nodes' configuration or their owners
+        differ: every array depends on those, so the caller needs a new `Cluster`.
         """
         nodes = self._changed_nodes(snapshot)
-        if nodes is None:
+        promised = snapshot.bookings, snapshot.loans
+        calendar = self.calendar if promised == self._promised else Calendar(self.fleet, *promised)
+        if nodes is None or calendar.owners != self.calendar.owners:
             return False
+        self._promised, self.calendar = promised, calendar
         columns = [self.fleet.set_readings(node) for node in nodes]
         self.capacity.update(*self._running.update(snapshot.running), columns, now)
         self.queue.update(*self._queued.update(snapshot.queued))
         recent = list(snapshot.recent)
         if not recent or recent != self.recent:
             self.placer.reset_job_mix()
-        self.usage, self.quotas, self.recent = snapshot.usage, snapshot.quotas, recent
+        self.usage, self.accounts, self.recent = snapshot.usage, Accounts(snapshot), recent
         # Matchers are large, so only those of the last pass stay. Of the readings, they hold only the disks'.
         self._previous_matchers = {
             constraints: matcher
@@ -62,9 +72,11 @@ class Cluster:
         self._matchers = {}
         return True
 
-    def constraints(self, job: Job, most_part: float = 1.0) -> Constraints:
+    def constraints(
+        self, job: Job, most_part: float = 1.0, off_limits: OffLimits | None = None
+    ) -> Constraints:
         user = job.user if self.fleet.restricted and not job.admin else None
-        return Constraints(job.request, user, job.avoid, most_part)
+        return Constraints(job.request, user, job.avoid, most_part, off_limits)
 
     def matcher(self, constraints: Constraints) -> Matcher:
         """Return the matcher for these constraints, from the cache if it is there."""

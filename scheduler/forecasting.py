@@ -39,7 +39,12 @@ def forecast(
     jobs = [run.job for run in cluster.capacity.runs.values()] + ready + held
     wanted = {job.id for job in jobs} if only is None else set(only)
     to_be_ready = [job for job in held if job.after or job.not_before_s]
-    cluster.queue = Queue(cluster.fleet, ready[:_MOST_SIMULATED] + to_be_ready[:_MOST_SIMULATED])
+    booked = [job for job in held if job.id in cluster.calendar.bookings]
+    cluster.queue = Queue(
+        cluster.fleet,
+        ready[:_MOST_SIMULATED] + to_be_ready[:_MOST_SIMULATED] + booked,
+        cluster.calendar.owners,
+    )
     ids, budgets = [job.id for job in jobs], [work] + [work // max(plays, 1)] * plays
     results = [
         Rollout(cluster, now, dict(zip(ids, sample, strict=True))).run(wanted, ready, budget)
@@ -96,7 +101,9 @@ def _eta(job: Job, run: Running | None, results: list[dict[JobId, SimulatedRun]]
     else:
         p90_s = left_s(Running(job, (), median.start_s), median.start_s, 1, median.speed)
         latest_end_s = max(latest_end_s, median.start_s + p90_s)
-        if median.start_s > now:
+        if job.is_hold and job.held and not (job.after or job.not_before_s):
+            latest_end_s, basis = median.end_s, "its booking"
+        elif median.start_s > now:
             method = (
                 "a rough count of the work ahead" if not median.allocations else "the queue played forward"
             )

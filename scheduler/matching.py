@@ -20,6 +20,7 @@ from .node_arrays import (
     NodeArrays,
     millis,
 )
+from .off_limits import OffLimits
 
 
 class Constraints(NamedTuple):
@@ -30,7 +31,8 @@ class Constraints(NamedTuple):
     """None where the user makes no difference: an admin, or a fleet that is open to everyone."""
     avoid: frozenset[str] = frozenset()
     most_part: float = 1.0
-    """The largest part of each card that the project's quota still allows."""
+    """The largest part of each card that its quotas still allow."""
+    off_limits: OffLimits | None = None
 
 
 class Fit(NamedTuple):
@@ -112,6 +114,8 @@ class Matcher:
     def eligible(self) -> Flags:
         """Return the nodes that may take the job now, room aside."""
         eligible: Flags = self.wanted & self.fleet.up & self.fleet.open_to(self.constraints.user)
+        if self.constraints.off_limits:
+            eligible = eligible & self.constraints.off_limits.open
         if self.request.files.disk_mb or self.request.files.model_mb:
             eligible = eligible & self.has_disk
         return eligible & ~self.fleet.named(self.constraints.avoid) if self.constraints.avoid else eligible
@@ -124,7 +128,12 @@ class Matcher:
     def has_model(self) -> Flags:
         return self.fleet.has_model(self.request.files.model)
 
+    def _allowed(self, room: Floats, at: Columns = EVERY_NODE) -> Floats:
+        off_limits = self.constraints.off_limits
+        return room - off_limits.taken[:, at] if off_limits else room
+
     def fitting_cards(self, room: Floats, at: Columns = EVERY_NODE) -> Flags:
+        """Return the cards that could hold the job in this room, from which nothing off limits is taken."""
         fleet = self.fleet
         cards = (room[fleet.vacancy] >= 0) & self.may_go_whole[:, at]
         if self._shares:
@@ -133,12 +142,13 @@ class Matcher:
 
     def most_cpu(self, room: Floats, among: Flags) -> float:
         """Return the most CPU thousandths that enough of these nodes have beside the cards; -1 if too few."""
+        room = self._allowed(room)
         free = room[CPU, among & (self.fitting_cards(room).sum(axis=0) >= self.gpus)]
         return float(np.sort(free)[-self.request.nodes]) if len(free) >= self.request.nodes else -1.0
 
     def fit(self, room: Floats, at: Columns = EVERY_NODE, among: Flags | None = None) -> Fit:
         """Find the columns of `room`, standing for the nodes `at`, that hold one node's part of the job."""
-        fleet, ram_mb = self.fleet, self.request.ram_mb
+        fleet, ram_mb, room = self.fleet, self.request.ram_mb, self._allowed(room, at)
         nodes = (self.eligible if among is None else among)[at] & (room[CPU] >= self.cpu) & (room[SLOTS] >= 1)
         nodes &= room[RAM] >= ram_mb
         if not self.gpus:
@@ -201,10 +211,10 @@ def sizes_of(request: Request) -> tuple[float, float, int, int]:
     return request.gpu_fraction or request.vram_mb or 0, request.cpus, request.ram_mb, request.nodes
 
 
-def family_of(request: Request, user: str | None, avoid: frozenset[str], most_part: float = 1.0) -> object:
+def family_of(request: Request, user: str | None, avoid: frozenset[str], *others: object) -> object:
     """Return constraints without their sizes. In one family, a larger job fits only if a smaller does."""
     return (
         request.vram_mb is None, request.gpu_fraction is None, request.exclusive, request.gpus,
         request.gpu_types, frozenset(request.labels.items()) if request.labels else None, request.node,
-        None if request.files is NO_FILES else request.files, request.exclude, user, avoid, most_part,
+        None if request.files is NO_FILES else request.files, request.exclude, user, avoid, others,
     )  # fmt: skip

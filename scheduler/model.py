@@ -1,5 +1,6 @@
 """The planner's inputs. Sizes are in MiB; times are seconds on the caller's one clock."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -54,6 +55,8 @@ class Node:
     disk_free_mb: int | None = None
     models: frozenset[str] = frozenset()
     """The base models that it has downloaded."""
+    absent: bool = False
+    """It is only declared, and has never had a worker. Explanations name any other cause first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +139,10 @@ class Job:
     """Unfinished parents of a held job. Only `forecast` reads it, to start the job once they end."""
     not_before_s: float | None = None
     """The time that a held job waits for. Likewise, only `forecast` reads it."""
+    grace_s: float = 30.0
+    """How long it may take to exit once it is told to stop, or reaches its time limit."""
+    is_hold: bool = False
+    """It keeps its room until its time limit, so a booking of that room before then is a clash."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,11 +181,43 @@ class Running:
     """From `estimated_s`, on the cards it has. Without it, `job.estimate` and the time limit are used."""
     estimated_s: float | None = None
     """When `remaining` was estimated; None means now. The time since is taken off, leaving at least 1 s."""
+    placed_s: float | None = None
+    """When it was given its room, if that was before `started_s`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Booking:
+    """Room that is promised to a job for a period. The job is among the queued too, and is held there."""
+
+    job: Job
+    start_s: float
+    end_s: float
+    """It ends then, however late it started."""
+    allocations: tuple[Allocation, ...] = ()
+    """From `book` or `Plan.bookings`. Without them, a pass looks for a place."""
+    since_s: float = 0.0
+    """When it got that place."""
+    period: str = ""
+    """Its times in words, to follow "booked"."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loan:
+    """The terms on which a node is lent. Its owner's jobs are free of them, and go first there."""
+
+    node: str
+    owner: str = ""
+    hours: tuple[tuple[float, float], ...] = ((-math.inf, math.inf),)
+    """The periods in which others' jobs may run there, in order and apart."""
+    claimed: tuple[tuple[int, float], ...] = ()
+    """The cards that its owner uses by hand: each one's index, and until when others keep off."""
+    terms: str = "lent only in its hours"
+    """The hours in words, to follow "is"."""
 
 
 @dataclass(frozen=True, slots=True)
 class Quota:
-    """The most that a project may hold at once. A share counts as its part of the card."""
+    """The most that a project, or a person, may hold at once. A share counts as its part of the card."""
 
     gpus: float | None = None
     cpus: float | None = None
@@ -218,3 +257,10 @@ class Snapshot:
     recent: tuple[Request, ...] = ()
     """The requests of the last few hundred submissions: the job mix that placement keeps room for."""
     settings: Settings = field(default_factory=Settings)
+    user_quotas: Mapping[str, Quota] = field(default_factory=dict)
+    """By user, for their jobs in all projects."""
+    draws_on: Mapping[str, str] = field(default_factory=dict)
+    """For a project that counts against another's quota, that other."""
+    bookings: tuple[Booking, ...] = ()
+    """Those that have not started."""
+    loans: tuple[Loan, ...] = ()

@@ -69,6 +69,7 @@ class NodeArrays:
         self.card_count = int(np.count_nonzero(self.kind))
         self.top_speed = max(kind.speed for kind in self.kinds)
         self.up = np.array([not node.unavailable for node in self.nodes], dtype=bool)
+        self.absent = np.array([node.absent for node in self.nodes], dtype=bool) & ~self.up
         self.restricted = any(node.open_to is not None for node in self.nodes)
         self.installed = self._installed()
         self._disk_free_mb = np.array([_or_infinite(node.disk_free_mb) for node in self.nodes])

@@ -2,7 +2,7 @@
 
 import copy
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from operator import attrgetter
 
 import numpy as np
@@ -11,6 +11,7 @@ from .fair_share import cards_held
 from .matching import family_of, sizes_of
 from .model import Job, JobId, Request, Settings
 from .node_arrays import Floats, Ints, NodeArrays
+from .off_limits import time_to_leave_s
 from .run_times import UNKNOWN_RUN_S, longest_run_s
 
 # Loads below what the whole fleet does in this time make little difference to the handicap.
@@ -18,7 +19,7 @@ _SMALL_LOAD_S = 60.0
 # Waiting counts half for a user who has lately had this much of the fleet.
 _HEAVY_USE = 0.5
 
-_SUBMITTED, _READY, _PRIORITY, _USER, _WORK, _FAMILY, _LONGEST, _FIRST_SIZE = range(8)
+_SUBMITTED, _READY, _PRIORITY, _USER, _WORK, _FAMILY, _LONGEST, _TO_LEAVE, _FIRST_SIZE = range(9)
 _ROWS = _FIRST_SIZE + 4
 _SPARE_NUMBERS = 100
 _id_of = attrgetter("id")
@@ -70,26 +71,27 @@ class OrderedQueue:
         wanted[[bisect_left(self._ready, job_id, key=_id_of) for job_id in job_ids]] = True
         return [(at, self._ready[self._order[at]]) for at in np.flatnonzero(wanted[self._order]).tolist()]
 
-    def walk(self, projects: Collection[str]) -> Iterator[tuple[int, Job, float]]:
+    def walk(self, has_limit: Callable[[Job], bool] | None) -> Iterator[tuple[int, Job, float]]:
         """Yield each job that is not skipped, with its place and its `longest_run_s` on the fastest card.
 
-        No job of `projects` is skipped.
+        No job that `has_limit` is skipped.
         """
-        if projects:
-            self._may_skip = np.array([job.project not in projects for job in self._ready], bool)[self._order]
+        if has_limit:
+            self._may_skip = np.array([not has_limit(job) for job in self._ready], bool)[self._order]
         at = 0
         while (at := at + int(self._skipped[at:].argmin())) < len(self):
             yield at, self._ready[self._order[at]], float(self._table[_LONGEST, at])
             at += 1
 
-    def skip_like(self, at: int, least: Request, longest_s: float) -> None:
-        """Skip this job's family from size `least` up, if of no higher priority and over `longest_s` long."""
+    def skip_like(self, at: int, least: Request, longest_s: float, to_leave_s: float) -> None:
+        """Skip this job's family from size `least` up, if of no higher priority and above both times."""
         family = self._table[_FAMILY, at]
         if family not in self._families:
             places = np.flatnonzero((self._table[_FAMILY] == family) & self._may_skip)
             self._families[family] = (places, self._table.take(places, axis=1))
         places, table = self._families[family]
         like = (table[_PRIORITY] <= self._table[_PRIORITY, at]) & (table[_LONGEST] > longest_s)
+        like &= table[_TO_LEAVE] > to_leave_s
         like &= (table[_FIRST_SIZE:] >= np.array(sizes_of(least))[:, None]).all(axis=0)
         self._skipped[places[like]] = True
 
@@ -100,8 +102,8 @@ class Queue:
     The table's order breaks ties: by job id, and then in the order of `add`.
     """
 
-    def __init__(self, fleet: NodeArrays, jobs: Iterable[Job]) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: NodeArrays, jobs: Iterable[Job], owners: Collection[str] = ()) -> None:
+        self._fleet, self._owners = fleet, owners
         self._table: Floats
         self._reset(jobs)
 
@@ -182,7 +184,8 @@ class Queue:
         values: list[float] = []
         for job in jobs:
             request = job.request
-            family = family_of(request, job.user if restricted and not job.admin else None, job.avoid)
+            user = job.user if restricted and not job.admin else None
+            family = family_of(request, user, job.avoid, job.user in self._owners and job.user)
             values += (
                 job.submitted_s,
                 ready_s(job),
@@ -191,6 +194,7 @@ class Queue:
                 card_seconds(job),
                 families.setdefault(family, len(families)),
                 longest_run_s(job, top_speed),
+                time_to_leave_s(job),
             )
             values += sizes_of(request)
         return np.fromiter(values, float, len(values)).reshape(-1, _ROWS).T.copy()

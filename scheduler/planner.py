@@ -5,10 +5,10 @@ from operator import attrgetter
 
 from .cluster import Cluster
 from .cycle import Cycle
-from .explain.starts import explain_start
+from .explain.starts import explain_booked_start, explain_start
 from .explain.waits import WaitExplainer
 from .model import JobId, Snapshot
-from .results import Plan, Preemption, Start, Wait
+from .results import BookingState, Plan, Preemption, Start, Wait
 
 
 def plan(snapshot: Snapshot, now: float, explain: Collection[JobId] | None = None) -> Plan:
@@ -48,23 +48,35 @@ def _run_pass(cluster: Cluster, now: float, explain: Collection[JobId] | None) -
         if len(starts) >= max(cycle.settings.max_starts, 1):
             more = True
             break
-        starts.append(
-            Start(started.run.job.id, started.run.allocations, explain_start(started, cycle.reservations))
-        )
-    return Plan(tuple(starts), _preemptions(cycle), _waits(cycle, explain), more)
+        run = started.run
+        explanation = explain_start(started, cycle) if started.choice else explain_booked_start(run)
+        starts.append(Start(run.job.id, run.allocations, explanation))
+    evictions, next_s = cycle.evictions()
+    bookings = tuple(
+        BookingState(booking, cycle.obstacles.get(job_id, ""))
+        for job_id, booking in cluster.calendar.bookings.items()
+    )
+    return Plan(
+        tuple(starts), _preemptions(cycle), _waits(cycle, explain), more, tuple(evictions), bookings, next_s
+    )
 
 
 def _preemptions(cycle: Cycle) -> tuple[Preemption, ...]:
-    queue, runs = cycle.cluster.queue.jobs, cycle.cluster.capacity.runs
     return tuple(
-        Preemption(
-            victim,
-            job_id,
-            f"Preempted to make room for job {job_id}, which has priority {queue[job_id].priority} "
-            f"(this job has {runs[victim].job.priority}).",
-        )
+        Preemption(victim, job_id, _why_preempted(cycle.cluster, victim, job_id))
         for job_id, preemption in cycle.preemptions.items()
         for victim in preemption.victims
+    )
+
+
+def _why_preempted(cluster: Cluster, victim: JobId, job_id: JobId) -> str:
+    job, run = cluster.queue.jobs[job_id], cluster.capacity.runs[victim]
+    own = {loan.node for loan in cluster.calendar.loans.values() if loan.owner == job.user != run.job.user}
+    if node := next((part.node for part in run.allocations if part.node in own), ""):
+        return f"{job.user}, who owns {node}, needs it for job {job_id}."
+    return (
+        f"Preempted to make room for job {job_id}, which has priority {job.priority} "
+        f"(this job has {run.job.priority})."
     )
 
 

@@ -1,4 +1,4 @@
-"""Stopping preemptible jobs of lower priority: only if that makes enough room, and as few as can be."""
+"""Stopping jobs for one that goes before them: only if that makes enough room, and as few as can be."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from .placement import pick_cards
 # Every set of victims is tried on nodes with at most this many to choose from.
 _EXACT_UP_TO = 10
 _SHORTLIST = 8
+# The priority that a borrower which is not preemptible counts as, when its node's owner chooses victims.
+_NOT_PREEMPTIBLE = 1000
 
 
 class PreemptionPlan(NamedTuple):
@@ -34,7 +36,8 @@ class Preemptor:
         lowest = capacity.details[PRIORITY, self._preemptible].min(initial=np.inf)
         self.lowest = -np.inf if len(stopping) else float(lowest)
         """Only jobs of a higher priority than this can gain from `plan_for`."""
-        self._being_freed = capacity.held_by(stopping) if self.lowest < np.inf else capacity.room[:0]
+        self._being_freed = capacity.held_by(stopping) if len(stopping) else np.zeros_like(capacity.room)
+        self._leaving = set(stopping.tolist())
         self._taken = np.zeros(len(capacity.fleet.nodes), dtype=bool)
         self._failed: dict[int, FailedFits] = {}
         self._below: dict[int, tuple[Ints, Floats]] = {}
@@ -50,15 +53,37 @@ class Preemptor:
 
     def plan_for(self, job: Job, matcher: Matcher) -> PreemptionPlan | None:
         """Choose nodes and victims for the job, and keep the room for it; None if it still won't fit."""
-        capacity = self._capacity
         among = matcher.eligible & (self._taken | (self._reservations.until == np.inf))
+        planned = self._plan(job, matcher, among, *self._preemptible_below(job.priority))
+        if planned is None:
+            self._failed.setdefault(job.priority, FailedFits()).add(matcher.constraints)
+        return planned
+
+    def plan_for_owner(self, job: Job, matcher: Matcher, own: Flags) -> PreemptionPlan | None:
+        """Do as `plan_for` on the user's `own` nodes, where any job of another user may be stopped."""
+        capacity = self._capacity
+        borrowers = [
+            part
+            for part in capacity.parts_on(own).tolist()
+            if part not in self._leaving and capacity.runs[capacity.owners[part]].job.user != job.user
+        ]
+        parts = np.array(borrowers, dtype=np.intp)
+        return self._plan(job, matcher, matcher.eligible & own, parts, capacity.held_by(parts))
+
+    def is_freeing(self, nodes: Flags) -> bool:
+        """Tell whether a job is being stopped on one of these nodes."""
+        return bool(nodes[self._capacity.node[list(self._leaving)]].any())
+
+    def _plan(
+        self, job: Job, matcher: Matcher, among: Flags, parts: Ints, theirs: Floats
+    ) -> PreemptionPlan | None:
+        """Make room on some of the nodes `among`, by stopping some of `parts`, which hold `theirs`."""
+        capacity = self._capacity
         room = capacity.room + self._being_freed
         victims: list[JobId] = []
         if not matcher.fits(room, among):
-            parts, theirs = self._preemptible_below(job.priority)
             among &= matcher.fit(room + theirs).nodes
             if np.count_nonzero(among) < matcher.request.nodes:
-                self._failed.setdefault(job.priority, FailedFits()).add(matcher.constraints)
                 return None
             victims = self._fewest_victims(matcher, room, among, parts[among[capacity.node[parts]]])
             self._stop(victims)
@@ -81,6 +106,7 @@ class Preemptor:
         freed = self._held_by(victims)
         self._being_freed += freed
         gone = self._capacity.parts_of(victims)
+        self._leaving.update(gone.tolist())
         for priority, (parts, theirs) in self._below.items():
             listed = np.isin(parts, gone)
             self._below[priority] = (parts[~listed], theirs - self._capacity.held_by(parts[listed]))
@@ -123,7 +149,7 @@ class Preemptor:
             parts, 1
         )
         lost_s = np.maximum(self._now - started_s, 0) * np.maximum(gpus, 1) * nodes
-        tie_break = (priority + lost_s / (lost_s + 3600)) * 1e-5
+        tie_break = (np.nan_to_num(priority, posinf=_NOT_PREEMPTIBLE) + lost_s / (lost_s + 3600)) * 1e-5
         return np.asarray(1 / np.minimum(nodes, wanted) + tie_break)
 
     def _shortlist(self, matcher: Matcher, room: Floats, parts: Ints, costs: Floats) -> Ints:

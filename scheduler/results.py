@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .model import Allocation, JobId
+from .model import Allocation, Booking, JobId
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +51,23 @@ class Preemption:
 
 
 @dataclass(frozen=True, slots=True)
+class Eviction:
+    """Stop a job with its grace and requeue it, for a booking or for the owner of `node`."""
+
+    job_id: JobId
+    reason: str
+    node: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class BookingState:
+    """A booking with its place from now on, and a sentence on what may make it late, if anything may."""
+
+    booking: Booking
+    obstacle: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Wait:
     """Why a job stays queued. No text in it depends on the time or on the job's place in the queue."""
 
@@ -70,6 +87,11 @@ class Plan:
     waits: tuple[Wait, ...] = ()
     more: bool = False
     """The pass stopped at `max_starts`: commit it and plan again at once."""
+    evictions: tuple[Eviction, ...] = ()
+    bookings: tuple[BookingState, ...] = ()
+    """Those that neither start nor are over."""
+    next_s: float | None = None
+    """When bookings or lending hours next call for a pass, even if nothing else happens."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .calendar import Outlook
 from .cluster import Cluster
 from .cycle import Cycle
 from .fair_share import UsageMeter, cards_held
@@ -39,13 +40,17 @@ def left_s(run: Running, now: float, sample: float, speed: float | None) -> floa
     job, elapsed_s = run.job, now - run.started_s
     seconds = math.inf
     if run.stopping:
-        seconds = _STOP_S
+        seconds = _stop_s(job)
     elif remaining := remaining_at(run, now):
         seconds = _sampled_s(remaining, sample)
     elif job.estimate:
         seconds = scaled(_sampled_s(job.estimate, sample), job.estimate, speed) - elapsed_s
         seconds = seconds if seconds > 0 else elapsed_s
     return min(seconds, max(job.time_limit_s - elapsed_s, 1)) if job.time_limit_s else seconds
+
+
+def _stop_s(job: Job) -> float:
+    return min(_STOP_S, max(job.grace_s, 1))
 
 
 def _sampled_s(estimate: Estimate, sample: float) -> float:
@@ -64,7 +69,10 @@ class Rollout:
         self._ends: list[tuple[float, JobId]] = []
         self._preempted: dict[JobId, Job] = {}
         self._resumed: set[JobId] = set()
-        self._children = [job for job in cluster.queue.jobs.values() if job.held]
+        self._children = [
+            job for job in cluster.queue.jobs.values() if job.held and job.id not in cluster.calendar.bookings
+        ]
+        self._next_s: float | None = None
         self._done: set[JobId] = set()
         for run in cluster.capacity.runs.values():
             self._begin(run)
@@ -73,7 +81,7 @@ class Rollout:
         """Simulate until the `wanted` jobs start or `work` is spent. `ready` is the whole queue, in order."""
         cluster = self._cluster
         left_out = [job for job in ready if job.id not in cluster.queue.jobs]
-        going = bool(cluster.queue.jobs)
+        going = bool(cluster.queue.jobs or cluster.calendar)
         while going and work > 0:
             cluster.usage = self._meter.read(cluster.queue.users(), self._now)
             cycle = Cycle(cluster, self._now)
@@ -85,12 +93,34 @@ class Rollout:
             for preemption in cycle.preemptions.values():
                 for victim in preemption.victims:
                     self._preempt(victim)
-            if wanted <= self._runs.keys() or (left_out and not cluster.queue.jobs):
+            evictions, self._next_s = cycle.evictions()
+            for eviction in evictions:
+                self._preempt(eviction.job_id)
+            if self._has_settled(wanted) or (left_out and not cluster.queue.jobs):
                 break
             going = self._advance()
         if not wanted <= self._runs.keys():
             self._extrapolate([job for job in ready if job.id not in self._runs] if going else left_out)
+        for job_id, booked in cluster.calendar.booked.items():
+            if job_id in cluster.sure_bookings:
+                one = booked.booking
+                self._runs[job_id] = SimulatedRun(one.start_s, one.end_s, one.allocations)
         return self._runs
+
+    def _has_settled(self, wanted: set[JobId]) -> bool:
+        """Tell whether the wanted jobs have all started, and none may yet be evicted."""
+        if not wanted <= self._runs.keys():
+            return False
+        cluster = self._cluster
+        if self._next_s is None:
+            return True
+        promised = {loan.node for loan in cluster.calendar.loans.values()}
+        promised |= {part.node for one in cluster.calendar.bookings.values() for part in one.allocations}
+        return not any(
+            job_id in wanted and self._next_s < self._runs[job_id].end_s < math.inf and part.node in promised
+            for job_id, run in cluster.capacity.runs.items()
+            for part in run.allocations
+        )
 
     def _begin(self, run: Running) -> None:
         job = run.job
@@ -111,11 +141,13 @@ class Rollout:
         rest = Estimate(rest_s, rest_s, speed=simulated.speed) if rest_s < math.inf else None
         self._preempted[victim] = replace(runs[victim].job, estimate=rest, queued_s=self._now)
         self._resumed.add(victim)
-        self._ends = sorted([end for end in self._ends if end[1] != victim] + [(self._now + _STOP_S, victim)])
+        gone_s = self._now + _stop_s(runs[victim].job)
+        self._ends = sorted([end for end in self._ends if end[1] != victim] + [(gone_s, victim)])
 
     def _advance(self) -> bool:
         """Move on to the next end of a job, or time that one waits for; return False if none is known."""
         due = [at_s for child in self._children if (at_s := child.not_before_s) and at_s > self._now]
+        due += [] if self._next_s is None else [self._next_s]
         if not (self._ends or due):
             return False
         cluster, then = self._cluster, min(due + [end_s for end_s, _ in self._ends[:1]])
@@ -139,8 +171,9 @@ class Rollout:
         """Give the jobs whichever cards (or CPUs) come free first, on any nodes."""
         pools = {True: self._free_times(cards=True), False: self._free_times(cards=False)}
         possible: dict[Constraints, bool] = {}
+        outlook = Outlook(self._cluster.calendar, self._now)
         for job in _in_fair_share_order(jobs):
-            request, constraints = job.request, self._cluster.constraints(job)
+            request, constraints = job.request, self._cluster.constraints(job, 1.0, outlook.for_job(job))
             if constraints not in possible and len(possible) < _MOST_CHECKED:
                 possible[constraints] = self._cluster.matcher(constraints).fits(self._cluster.capacity.empty)
             free_times, needed = pools[request.gpus > 0], _units_needed(job)

@@ -88,6 +88,12 @@ class History:
         for pool in self._pools_of[row]:
             insort(pool, row)
 
+    def discard(self, run_id: JobId) -> None:
+        """Leave a run out of all estimates from now on, if it was added."""
+        if (row := self._row.get(run_id)) is not None:
+            for pool in self._pools_of.pop(row, ()):
+                pool.remove(row)
+
     def estimate(
         self, work: Work, now: float, *, speed: float | None = None, simulated: bool = False
     ) -> Estimate | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..model import HAS, Labels, Request
+from ..model import HAS, Allocation, Labels, Request
 
 
 def size(mb: float) -> str:
@@ -53,6 +53,13 @@ def describe_cards(request: Request) -> str:
     if request.exclusive:
         return f"{count(request.gpus, f'whole {noun}')} of at least {size(request.vram_mb)}"
     return f"{size(request.vram_mb)} of VRAM on {'each of ' * (request.gpus > 1)}{count(request.gpus, noun)}"
+
+
+def describe_place(allocations: Sequence[Allocation]) -> str:
+    """Name a job's nodes, and its cards if it has one node: "ash, cards 0 and 1"."""
+    cards = [str(use.index) for use in allocations[0].cards] if len(allocations) == 1 else []
+    on_node = f", card{'s' * (len(cards) > 1)} {listed(cards, 8)}" if cards else ""
+    return listed([part.node for part in allocations]) + on_node
 
 
 def describe_request(request: Request) -> str:

@@ -4,11 +4,11 @@ from enum import IntEnum
 
 import numpy as np
 
-from ..backfill import BackfillReservations
+from ..cycle import Cycle
 from ..gpu_types import is_mig, nominal_mb, type_matches
 from ..matching import Matcher
 from ..model import NO_FILES, Card
-from ..node_arrays import CPU, RAM, SLOTS, Floats
+from ..node_arrays import CPU, RAM, SLOTS, UNLIMITED, Flags, Floats
 from ..results import Candidate
 from .format import count, label_list, listed, missing_features, reading, size
 
@@ -18,21 +18,27 @@ class Cause(IntEnum):
 
     FITS = 0
     RESERVED = 1
-    RAM = 2
-    CPUS = 3
-    CARDS = 4
-    SLOTS = 5
-    AVOIDED = 6
-    DISK = 7
-    CLOSED = 8
-    DOWN = 9
-    UNSUITABLE = 10
-    UNWANTED = 11
+    BOOKED = 2
+    RAM = 3
+    CPUS = 4
+    CARDS = 5
+    SLOTS = 6
+    OWNED = 7
+    AVOIDED = 8
+    DISK = 9
+    CLOSED = 10
+    DOWN = 11
+    ABSENT = 12
+    UNSUITABLE = 13
+    UNWANTED = 14
 
 
 _CAUSE_PHRASES = {
     Cause.FITS: "with room",
     Cause.RESERVED: "reserved for another job",
+    Cause.BOOKED: "booked",
+    Cause.OWNED: "kept for their owners",
+    Cause.ABSENT: "without a worker",
     Cause.RAM: "short of RAM",
     Cause.CPUS: "short of CPUs",
     Cause.CARDS: "short of free cards",
@@ -49,27 +55,62 @@ _CAUSE_PHRASES = {
 class Rejections:
     """Each node's `Cause` for one request. `allowed` is the room less what is reserved for others."""
 
-    def __init__(self, matcher: Matcher, reservations: BackfillReservations, allowed: Floats) -> None:
-        self._matcher, self._reservations = matcher, reservations
+    def __init__(self, matcher: Matcher, cycle: Cycle, allowed: Floats) -> None:
+        self._reservations, self._lent_until_s = cycle.reservations, cycle.outlook.lent_until_s
         self._fleet = fleet = matcher.fleet
-        self._room = room = reservations.capacity.room
+        self._room = room = cycle.cluster.capacity.room
+        self._off_limits = off_limits = matcher.constraints.off_limits
+        is_kept = ~matcher.fit(room).nodes if off_limits else False
+        is_refused = ~matcher.fit(allowed).nodes
+        self._matcher = matcher = cycle.cluster.matcher(matcher.constraints._replace(off_limits=None))
         self._cards = matcher.fitting_cards(room)
         self._card_count = self._cards.sum(axis=0)
         self.causes = np.zeros(len(fleet.nodes), dtype=np.intp)
         for cause, applies in (
-            (Cause.RESERVED, ~matcher.fit(allowed).nodes),
+            (Cause.RESERVED, is_refused),
+            (Cause.BOOKED, is_kept),
             (Cause.RAM, ~matcher.fit(room).nodes),
             (Cause.CPUS, room[CPU] < matcher.cpu),
             (Cause.CARDS, self._card_count < matcher.gpus),
             (Cause.SLOTS, room[SLOTS] < 1),
+            (Cause.OWNED, self._kept_for_owners(is_kept)),
             (Cause.AVOIDED, ~matcher.eligible),
             (Cause.DISK, False if matcher.request.files is NO_FILES else ~matcher.has_disk),
             (Cause.CLOSED, ~fleet.open_to(matcher.constraints.user)),
             (Cause.DOWN, ~fleet.up),
+            (Cause.ABSENT, fleet.absent),
             (Cause.UNSUITABLE, matcher.suitable.sum(axis=0) < matcher.gpus),
             (Cause.UNWANTED, ~matcher.wanted),
         ):
             self.causes[applies] = cause.value
+
+    def _kept_for_owners(self, is_kept: Flags | bool) -> Flags | bool:
+        """Return the nodes that are not lent to this job, or whose owners use the cards that it lacks."""
+        if not self._off_limits:
+            return False
+        claimed = (self._off_limits.taken[self._fleet.vacancy] >= UNLIMITED) & self._cards
+        return ~self._off_limits.open | (claimed.any(axis=0) & is_kept)
+
+    def _owner_reason(self, column: int) -> str:
+        assert self._off_limits
+        loan = self._off_limits.loans[column]
+        if self._off_limits.open[column]:
+            return f"is in use by its owner, {loan.owner}, or was a moment ago"
+        if self._lent_until_s[column] == np.inf:
+            return f"is borrowed from {loan.owner}, and so used only when no other node has room"
+        return f"is {loan.terms}"
+
+    def _booking_reason(self, column: int) -> str:
+        assert self._off_limits
+        here = [one for one in self._off_limits.bookings if column in one.columns]
+        vacancy = self._fleet.vacancy
+        wanted = [
+            one
+            for one in here
+            if one.charges[vacancy][self._cards[:, column]][:, one.columns == column].any()
+        ]
+        booking = (wanted or here)[0].booking
+        return f"has room, but it is booked {booking.period} by {booking.job.user} (booking {booking.job.id})"
 
     def nearest(self, most: int, *, fitting: bool) -> list[int]:
         """Return nodes from the nearest miss on, with or without those where one node's part fits."""
@@ -118,6 +159,10 @@ class Rejections:
                 return f"has room for one of its {request.nodes} nodes" if request.nodes > 1 else "has room"
             case Cause.RESERVED:
                 return f"has room, but it is reserved for job {self._reservations.reserved_for[column]}"
+            case Cause.BOOKED:
+                return self._booking_reason(column)
+            case Cause.OWNED:
+                return self._owner_reason(column)
             case Cause.RAM:
                 return self._ram_reason(column)
             case Cause.CPUS:
@@ -136,7 +181,7 @@ class Rejections:
                     f"takes only admins' jobs{whose}, because its worker runs jobs as its own user; "
                     "an admin can mark the node as trusting everyone"
                 )
-            case Cause.DOWN:
+            case Cause.DOWN | Cause.ABSENT:
                 return f"is {node.unavailable}"
             case Cause.UNWANTED if request.node not in (None, node.name):
                 return f"is ruled out, as the job is pinned to {request.node}"
@@ -212,4 +257,4 @@ class Rejections:
         most_mb = usable_mb if card.unified else nominal_mb(card.total_mb)
         if request.vram_mb and request.vram_mb > most_mb:
             return f"can give {size(most_mb)} at most, of the {size(request.vram_mb)} needed"
-        return "would take the project over its quota"
+        return "would take its project or its owner over a limit"

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from ..backfill import BackfillReservations
-from ..cycle import Started
+from ..cycle import Cycle, Started
+from ..model import Loan, Running
+from ..off_limits import latest_end_s
 from ..placement import Choice
 from ..results import Candidate, Explanation
-from .format import count, listed, size
+from .format import count, describe_place, listed, size
 from .rejections import Rejections
 
 _WINS_BY = {
@@ -17,12 +18,18 @@ _WINS_BY = {
 }
 
 
-def explain_start(started: Started, reservations: BackfillReservations) -> Explanation:
+def explain_booked_start(run: Running) -> Explanation:
+    nodes = tuple(part.node for part in run.allocations)
+    return Explanation(f"Placed on {describe_place(run.allocations)}, as booked.", nodes)
+
+
+def explain_start(started: Started, cycle: Cycle) -> Explanation:
     """Explain a placement: a sentence, the scored runners-up, and the nearest rejected nodes."""
     choice = started.choice
+    assert choice
     fleet = choice.matcher.fleet
     most = fleet.settings.max_candidates
-    rejections = Rejections(choice.matcher, reservations, started.room)
+    rejections = Rejections(choice.matcher, cycle, started.room)
     rejected = rejections.nearest(most, fitting=False)
     best, spare = _ranked(choice)
     # On a large fleet, runners-up and the rejected share the list.
@@ -39,7 +46,7 @@ def explain_start(started: Started, reservations: BackfillReservations) -> Expla
     others = rejections.counts_by_cause(shown)
     nodes = tuple(part.node for part in started.run.allocations)
     return Explanation(
-        _summary(started, reservations), nodes, tuple(candidates), others and f"Other nodes: {others}."
+        _summary(started.run, choice, cycle), nodes, tuple(candidates), others and f"Other nodes: {others}."
     )
 
 
@@ -68,8 +75,8 @@ def _scored(choice: Choice, option: int) -> Candidate:
     return Candidate(fleet.nodes[column].name, gpu, True, score, reason, factors)
 
 
-def _summary(started: Started, reservations: BackfillReservations) -> str:
-    choice, parts = started.choice, started.run.allocations
+def _summary(run: Running, choice: Choice, cycle: Cycle) -> str:
+    parts, reservations = run.allocations, cycle.reservations
     request, cards = choice.matcher.request, parts[0].cards
     where = listed([part.node for part in parts])
     if len(parts) > 1:
@@ -79,7 +86,9 @@ def _summary(started: Started, reservations: BackfillReservations) -> str:
         kinds = fleet.kind[choice.options.picked[:, choice.won[0]], column].tolist()
         types = listed(sorted({fleet.kinds[kind].type for kind in kinds}))
         where += f", card{'s' * (len(cards) > 1)} {listed([str(use.index) for use in cards], 8)} ({types})"
-    summary = f"Placed on {where}: {_advantage(choice)}."
+    loans = [loan for at in choice.columns.tolist() if (loan := cycle.cluster.calendar.loans.get(at))]
+    is_own = len(loans) == len(parts) and all(loan.owner and loan.owner == run.job.user for loan in loans)
+    summary = f"Placed on {where}: {run.job.user + ' owns it' if is_own else _advantage(choice)}."
     if request.vram_mb and not request.exclusive and any(use.whole for part in parts for use in part.cards):
         summary += f" It takes the whole card, because {size(request.vram_mb)} is too much to share it."
     if holders := [
@@ -88,7 +97,17 @@ def _summary(started: Started, reservations: BackfillReservations) -> str:
         if column in reservations.reserved_for
     ]:
         summary += f" It starts ahead of job {holders[0]}, which it is not expected to delay."
-    return summary
+    return summary + _warning_of_loan(run, loans, cycle)
+
+
+def _warning_of_loan(run: Running, loans: list[Loan], cycle: Cycle) -> str:
+    for loan in loans:
+        if loan.owner not in ("", run.job.user):
+            return f" {loan.node} belongs to {loan.owner}; if they need it, the job is stopped and requeued."
+        lent_until_s = cycle.outlook.lent_until_s[cycle.cluster.fleet.column[loan.node]]
+        if not loan.owner and latest_end_s(run) > lent_until_s:
+            return f" {loan.node} is {loan.terms}; when those end, the job is stopped and requeued."
+    return ""
 
 
 def _advantage(choice: Choice) -> str:

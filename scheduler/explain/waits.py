@@ -5,14 +5,27 @@ from dataclasses import replace
 from ..cycle import Cycle
 from ..feasibility import misfit_on
 from ..matching import Constraints, Matcher
-from ..model import Job
-from ..node_arrays import Ints
+from ..model import Booking, Job
+from ..node_arrays import Floats, Ints
 from ..results import Explanation, Wait
-from .format import count, describe_request, listed
+from .format import count, describe_place, describe_request, listed
 from .rejections import Cause, Rejections
 from .suggestions import with_suggestion
 
 _DEFERRED = Explanation("Many jobs are starting at once; this one is looked at in a moment.")
+_BE_GONE_SOONER = (
+    "It would start now if it were preemptible, or had a time limit that ends, with its grace, "
+    "before the room is booked or its lending hours end."
+)
+
+
+def explain_booking(booking: Booking, obstacle: str) -> Explanation:
+    """Say where and when a booking is, and what may make it late."""
+    if not booking.allocations:
+        return Explanation(f"It is to run {booking.period}, but has no place. {obstacle}")
+    summary = f"Booked on {describe_place(booking.allocations)}, {booking.period}."
+    nodes = tuple(part.node for part in booking.allocations)
+    return Explanation(summary + f" It may start late. {obstacle}" * bool(obstacle), nodes)
 
 
 class WaitExplainer:
@@ -26,6 +39,8 @@ class WaitExplainer:
 
     def explain(self, job: Job, *, reached: bool = True) -> Wait:
         cycle = self._cycle
+        if booking := cycle.cluster.calendar.bookings.get(job.id):
+            return Wait(job.id, "held", explain_booking(booking, cycle.obstacles.get(job.id, "")))
         if job.held:
             return Wait(job.id, "held", self._sentence(job.held))
         if not reached:
@@ -39,9 +54,7 @@ class WaitExplainer:
                 "preempting",
                 self._sentence(f"It starts on {where} as soon as the jobs being stopped there have exited."),
             )
-        constraints = cycle.cluster.constraints(
-            job, cycle.quota_usage.most_part(job) if job.project in cycle.quota_usage.quotas else 1.0
-        )
+        constraints = cycle.constraints(job)
         if job.id in cycle.reserved:
             return Wait(job.id, "reserved", self._explain_reserved(job))
         known = self._known.get(constraints)
@@ -63,17 +76,17 @@ class WaitExplainer:
         room = self._room.copy()
         mine = [column for column, holder in cycle.reservations.reserved_for.items() if holder == job.id]
         room[:, mine] = cycle.cluster.capacity.room[:, mine]
-        matcher = cycle.cluster.matcher(cycle.cluster.constraints(job))
-        explanation = self._in_detail(matcher, Rejections(matcher, cycle.reservations, room))
+        matcher = cycle.cluster.matcher(cycle.cluster.constraints(job, 1.0, cycle.outlook.for_job(job)))
+        explanation = self._in_detail(matcher, Rejections(matcher, cycle, room))
         summary = f"{explanation.summary} Room is reserved for it on {self._names(cycle.reserved[job.id])}."
-        return with_suggestion(replace(explanation, summary=summary), matcher, room)
+        return self._advised(replace(explanation, summary=summary), matcher, room)
 
     def _explain_constraints(self, constraints: Constraints) -> tuple[str, Explanation]:
         if len(self._known) >= self._detailed:
             return "resources", Explanation(f"Waiting for {describe_request(constraints.request)}.")
         cycle = self._cycle
         matcher = cycle.cluster.matcher(constraints)
-        rejections = Rejections(matcher, cycle.reservations, self._room)
+        rejections = Rejections(matcher, cycle, self._room)
         explanation = self._in_detail(matcher, rejections)
         if matcher.fits(cycle.cluster.capacity.room):
             helps = cycle.reservations.longest_backfill_s(matcher) > 0
@@ -81,10 +94,20 @@ class WaitExplainer:
                 "With a time limit that ends before the reservation begins, it would start now." * helps
             )
             return "behind", with_suggestion(replace(explanation, suggestion=backfill), matcher, self._room)
-        explanation = with_suggestion(explanation, matcher, self._room)
+        explanation = self._advised(explanation, matcher, self._room)
         if misfit := misfit_on(matcher.fleet, constraints.request):
             return "impossible", replace(explanation, summary=misfit.message)
         return "resources", explanation
+
+    def _advised(self, explanation: Explanation, matcher: Matcher, room: Floats) -> Explanation:
+        """Add a suggestion: to be gone sooner if that is enough, or else to ask for less."""
+        cycle, constraints = self._cycle, matcher.constraints
+        brief = cycle.outlook.for_job(Job(0, preemptible=True)) if constraints.off_limits else None
+        if constraints.off_limits and cycle.cluster.matcher(constraints._replace(off_limits=brief)).fits(
+            room
+        ):
+            return replace(explanation, suggestion=_BE_GONE_SOONER)
+        return with_suggestion(explanation, matcher, room)
 
     def _in_detail(self, matcher: Matcher, rejections: Rejections) -> Explanation:
         most = matcher.fleet.settings.max_candidates

@@ -3,10 +3,11 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from ..booking import place
 from ..cluster import MIX_WINDOW, Cluster
 from ..cycle import Cycle
 from ..estimates.history import History
@@ -15,7 +16,7 @@ from ..fair_share import UsageMeter
 from ..feasibility import misfit_on
 from ..forecasting import forecast
 from ..gpu_types import type_matches
-from ..model import Estimate, Job, Node, Request, Running, Settings, Snapshot
+from ..model import Booking, Estimate, Job, Node, Request, Running, Settings, Snapshot
 from .pack import add_to_job_mix
 from .predict import by_submission
 from .traces import TraceJob
@@ -35,14 +36,30 @@ class Outcome:
 
 
 def replay(
-    nodes: Sequence[Node], jobs: Sequence[TraceJob], policy: str = Settings().policy, quotes: int = 500
+    nodes: Sequence[Node],
+    jobs: Sequence[TraceJob],
+    policy: str = Settings().policy,
+    quotes: int = 500,
+    booked_for: Mapping[int, float] | None = None,
 ) -> list[Outcome]:
-    """Replay the jobs under a placement policy, or "fifo" for strict order. Forecast about `quotes` waits."""
-    return _Replay(tuple(nodes), jobs, policy, quotes).run()
+    """Replay the jobs under a placement policy, or "fifo" for strict order. Forecast about `quotes` waits.
+
+    `booked_for` turns some jobs, by their place in `jobs`, into bookings from these times. One that clashes
+    has that as its `misfit`.
+    """
+    return _Replay(tuple(nodes), jobs, policy, quotes, booked_for or {}).run()
 
 
 class _Replay:
-    def __init__(self, nodes: tuple[Node, ...], jobs: Sequence[TraceJob], policy: str, quotes: int) -> None:
+    def __init__(
+        self,
+        nodes: tuple[Node, ...],
+        jobs: Sequence[TraceJob],
+        policy: str,
+        quotes: int,
+        booked_for: Mapping[int, float],
+    ) -> None:
+        self._booked_for = booked_for
         self._nodes, self._jobs, self._quotes = nodes, jobs, quotes
         self._fifo = policy == FIFO
         self._settings = (
@@ -61,9 +78,11 @@ class _Replay:
         self._waited = 0
 
     def run(self) -> list[Outcome]:
-        while self._arrivals or self._ends:
+        while self._arrivals or self._ends or self._next_booking_s() < math.inf:
             next_arrival_s = self._jobs[self._arrivals[0]].submit_s if self._arrivals else math.inf
-            self._now = min(next_arrival_s, self._ends[0][0] if self._ends else math.inf)
+            self._now = min(
+                next_arrival_s, self._ends[0][0] if self._ends else math.inf, self._next_booking_s()
+            )
             while self._ends and self._ends[0][0] <= self._now:
                 self._finish(heapq.heappop(self._ends)[1])
             arrived = []
@@ -74,10 +93,27 @@ class _Replay:
             self._quote(arrived)
         return self._outcomes
 
+    def _next_booking_s(self) -> float:
+        return next((at_s for at_s in self._cluster.calendar.starts_s if at_s > self._now), math.inf)
+
+    def _book(self, number: int, request: Request) -> None:
+        cluster, traced, start_s = self._cluster, self._jobs[number], self._booked_for[number]
+        length_s = traced.duration_s or 1
+        job = Job(number, request, traced.work.user, submitted_s=self._now, held="It is booked.")
+        job = replace(job, time_limit_s=length_s, grace_s=0, is_hold=True)
+        if booked := place(cluster, Booking(job, start_s, start_s + length_s), self._now):
+            cluster.calendar = cluster.calendar.replacing(number, booked.booking)
+            cluster.queue.jobs[number] = job
+        else:
+            self._outcomes[number].misfit = "It clashes with other bookings."
+
     def _submit(self, number: int) -> None:
         traced = self._jobs[number]
         request, self._outcomes[number].misfit = self._shape(traced.work.request)
         if self._outcomes[number].misfit:
+            return
+        if number in self._booked_for:
+            self._book(number, request)
             return
         work = traced.work
         estimate = None if self._fifo else self._history.estimate(work, self._now)
@@ -117,6 +153,9 @@ class _Replay:
         outcome = self._outcomes[number]
         outcome.start_s, outcome.nodes = self._now, tuple(held.node for held in run.allocations)
         self._meter.start(run.job, self._now)
+        if run.job.is_hold:
+            heapq.heappush(self._ends, (self._booked_for[number] + (traced.duration_s or 1), number))
+            return
         self._history.add(Run(number, traced.work, self._now, outcome="running"))
         if traced.duration_s is not None:
             heapq.heappush(self._ends, (self._now + traced.duration_s, number))
@@ -126,7 +165,8 @@ class _Replay:
     def _finish(self, number: int) -> None:
         run, traced = self._cluster.capacity.remove(number), self._jobs[number]
         self._meter.stop(run.job, self._now)
-        self._history.add(Run(number, traced.work, run.started_s, traced.duration_s, traced.outcome))
+        if not run.job.is_hold:
+            self._history.add(Run(number, traced.work, run.started_s, traced.duration_s, traced.outcome))
 
     def _re_estimate(self) -> None:
         """Estimate afresh the jobs that are halfway to their expected end, or past it."""
@@ -158,7 +198,13 @@ class _Replay:
         )
         queued, recent = tuple(cluster.queue.jobs.values()), tuple(cluster.recent[-MIX_WINDOW:])
         snapshot = Snapshot(
-            self._nodes, running, queued, cluster.usage, recent=recent, settings=self._settings
+            self._nodes,
+            running,
+            queued,
+            cluster.usage,
+            recent=recent,
+            settings=self._settings,
+            bookings=tuple(cluster.calendar.bookings.values()),
         )
         for job_id, eta in forecast(snapshot, self._now, plays=0, work=_QUOTE_WORK, only=sample).items():
             if eta.start_p50_s is not None:
