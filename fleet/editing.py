@@ -7,18 +7,20 @@ from typing import Any
 from django.core.exceptions import PermissionDenied
 from django.utils import timezone
 
-from fleet import submission
+from fleet import lifecycle, submission
 from fleet.accounts.models import User
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.jobs.models import Job, Launch
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.lifecycle import edits, permissions
+from fleet.planning import bookings
 from gpufleet.errors import InvalidInput
 from gpufleet.jobfile import with_changes
 from gpufleet.spec import JobSpec
 from gpufleet.states import JobState
 from gpufleet.sweeps import as_text
+from gpufleet.units import exact_duration
 
 _FIXED = ("kind", "sweep")
 _FIXED_IN_A_SWEEP = ("project", "after")
@@ -41,12 +43,27 @@ def edit(job: Job, by: User, changes: dict[str, Any]) -> None:
         raise PermissionDenied(f"Only {job.owner}, or an admin, may change {others[0]} of job {job.pk}.")
     spec, what = JobSpec.parse(changed), ", ".join(_in_words(*change) for change in changes.items())[:1000]
     if job.state == JobState.RUNNING:
-        edits.apply(job, _with_time_limit(job, by, spec, keys), by, what)
+        new = _with_time_limit(job, by, spec, keys)
+        with exclusive():
+            bookings.check_longer(job, "time_limit", spec.time_limit)
+            edits.apply(job, new, by, what)
         return
     new, notes = _queued_draft(job, by, spec, keys)
     with exclusive():
         _check_no_cycle(job, set(spec.parents) - set(job.parsed.parents))
         edits.apply(job, new, by, what, notes)
+
+
+def extend(job: Job, by: User, more_s: float) -> None:
+    """Add to a hold's time, unless that takes it into another's booking or past its node's hours."""
+    if job.state == JobState.QUEUED and job.parsed.booked_until:
+        edit(job, by, {"time_limit": exact_duration((job.parsed.time_limit or 0) + more_s)})
+        return
+    with exclusive():
+        job = Job.objects.get(pk=job.pk)
+        if not job.handler.runs_code:
+            bookings.check_longer(job, "by", (job.parsed.time_limit or 0) + more_s)
+        lifecycle.extend(job, by, more_s)
 
 
 def _in_words(key: str, value: Any) -> str:
@@ -76,7 +93,7 @@ def _with_time_limit(job: Job, by: User, spec: JobSpec, keys: set[str]) -> Job:
     launches = list(Launch.objects.holding().filter(attempts__job=job).select_related("node"))
     if not launches or any(launch.stop_reason for launch in launches):
         raise Refusal(f"Job {job.pk} is ending, so its time limit no longer counts.")
-    since = job.latest and job.latest.started_at
+    since = job.parsed.start_at if job.parsed.booked_until else job.latest and job.latest.started_at
     used_s = (timezone.now() - since).total_seconds() if since else 0
     if spec.time_limit and spec.time_limit <= used_s:
         advice = f"a limit counts from the start, {used_s:,.0f} s ago; give a longer one, or cancel the job"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 from gpufleet import adapter_files, downloading, schemas
 from gpufleet.connection import find_connection
@@ -162,6 +163,19 @@ class Client(RunningJobs, NodeCalls, PeopleCalls):
 
     def set_priority(self, job_id: int, priority: int) -> schemas.Job:
         return self._act(job_id, "priority", priority=priority)
+
+    def bookings(self) -> list[schemas.Job]:
+        """Return the bookings that are to come or under way. `submit` a hold with `start_at` to make one."""
+        return list(self.items(schemas.Job, "/bookings"))
+
+    def reclaim(self, node: str, duration: str = "8h") -> schemas.Node:
+        """Take a borrowed workstation back from others' jobs, for a time."""
+        return self.call(
+            schemas.Node, "POST", f"/nodes/{quote(node, safe='')}/reclaim", json={"duration": duration}
+        )
+
+    def lend(self, node: str) -> schemas.Node:
+        return self.call(schemas.Node, "POST", f"/nodes/{quote(node, safe='')}/lend")
 
     def extend(self, job_id: int, by: str) -> schemas.Job:
         """Make a hold last longer, such as by `2h`."""

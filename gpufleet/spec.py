@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -58,6 +58,7 @@ OF_A_HOLD = (
     "time_limit",
     "after",
     "after_any",
+    "start_at",
     "wait_for_hardware",
     "notify",
     "notify_on",
@@ -382,6 +383,9 @@ class JobSpec(Strict):
             raise InvalidField((other[0], "has no use in a hold, which runs nothing; remove it"))
         if self.resources and (self.resources.nodes > 1 or self.resources.vram == "auto"):
             raise InvalidField(("resources", "a hold is on one node, with whole cards or a given vram"))
+        for key in ("after", "after_any", "wait_for_hardware") if self.start_at else ():
+            if getattr(self, key):
+                raise InvalidField((key, "has no use in a booking, which starts at its time; remove one"))
 
     def _check_command(self) -> None:
         if self.ddp and self.ddp.model_fields_set - {"min_nodes"}:
@@ -415,6 +419,13 @@ class JobSpec(Strict):
         file = self.ddp.entry.rpartition(":")[0]
         if file.endswith(".py") and not (file.startswith("/") or self.code or self.workdir):
             raise InvalidField(("code", f"is needed to bring {file:.60} to the nodes; give it, or workdir"))
+
+    @property
+    def booked_until(self) -> datetime | None:
+        """Return the end of a booking, which is a hold with `start_at`; None for any other job."""
+        if self.kind != "hold" or self.start_at is None:
+            return None
+        return self.start_at + timedelta(seconds=self.time_limit or 0)
 
     @property
     def min_nodes(self) -> int | None:

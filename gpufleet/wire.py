@@ -108,6 +108,7 @@ class GpuProcess(Message):
     user: Short = ""
     command: Short = ""
     launch: UUID | None = None
+    computes: bool = Field(False, description="It uses CUDA, and draws nothing.")
 
 
 class CardReading(Message):
@@ -158,6 +159,9 @@ class HostFacts(Message):
     isolates_everyone: bool = False
     isolated_users: list[Short] = []
     time_zone: Short = Field("", description="The host's own, such as Europe/Berlin.")
+    data_paths: dict[Sentence, bool] = Field(
+        {}, description="Whether it has each path that it was asked about."
+    )
 
 
 class Chunk(Message):
@@ -238,6 +242,7 @@ class SyncReply(Message):
     estimate_requests: list[EstimateRequest] = []
     takes_manifests: bool = False
     fetches: list[UUID] = Field([], description="Ended launches whose kept files someone has asked for.")
+    data_paths: list[str] = Field([], description="Paths of data sets, to look for.")
 
 
 class Claim(Message):

@@ -6,7 +6,7 @@ from django.http import HttpRequest
 from ninja import Header, Router, Status
 from pydantic import Field
 
-from fleet import lifecycle, submission
+from fleet import editing, lifecycle, submission
 from fleet.accounts.auth import member, person
 from fleet.api import lookup
 from fleet.api.jobs import Once, get_job
@@ -93,7 +93,7 @@ def rerun_job(
 
 @router.post("/jobs/{job_id}/extend", response=_JOB)
 def extend_hold(request: HttpRequest, job_id: int, body: Extension) -> schemas.Job:
-    lifecycle.extend(_managed(request, job_id), person(request), body.by)
+    editing.extend(_managed(request, job_id), person(request), body.by)
     return get_job(request, job_id)
 
 

@@ -35,6 +35,7 @@ _RESOURCES = {
     "sweeps": "jobs_sweeps_api",
     "adapters": "adapters_api",
     "services": "services",
+    "sharing": "sharing",
     "nodes": "inventory_api",
     "datasets": "inventory_datasets_api",
     "secrets": "vault_api",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any
 
@@ -102,7 +102,30 @@ def job_of(job: Job, work: scheduler.Work) -> scheduler.Job:
         submitted_s=job.submitted_at.timestamp(),
         queued_s=job.queued_at.timestamp(),
         time_limit_s=work.time_limit_s,
+        grace_s=job.parsed.grace if job.handler.runs_code else 0,
+        is_hold=not job.handler.runs_code,
     )
+
+
+def booking_of(job: scheduler.Job, start_at: datetime, stored: dict[str, Any]) -> scheduler.Booking:
+    """Make the booking of a hold. `stored` is from `write_booking`, or empty."""
+    end_at = start_at + timedelta(seconds=job.time_limit_s or 0)
+    period = f"from {start_at.isoformat(' ', 'seconds')} to {end_at.isoformat(' ', 'seconds')}"
+    place = tuple(
+        scheduler.Allocation(node, tuple(scheduler.CardUse(*use) for use in cards), cpus, ram_mb)
+        for node, cards, cpus, ram_mb in stored.get("place", ())
+    )
+    return scheduler.Booking(
+        job, start_at.timestamp(), end_at.timestamp(), place, stored.get("since", 0), period
+    )
+
+
+def write_booking(booking: scheduler.Booking, obstacle: str) -> dict[str, Any]:
+    place = [
+        [part.node, [[use.index, use.reserved_mb, use.whole] for use in part.cards], part.cpus, part.ram_mb]
+        for part in booking.allocations
+    ]
+    return {"place": place, "since": booking.since_s, "obstacle": obstacle}
 
 
 def nodes_of(fleet: list[NodeView]) -> tuple[scheduler.Node, ...]:
@@ -123,6 +146,7 @@ def _node(view: NodeView) -> scheduler.Node:
         open_to=view.open_to,
         disk_free_mb=_disk_free_mb(view),
         models=frozenset(view.node.facts.get("models", ())),
+        absent=not (view.node.credential_digest or view.reading),
     )
 
 

@@ -1,7 +1,6 @@
 """The URLs of the pages."""
 
 from django.urls import path
-from django.views.generic import RedirectView
 
 from fleet.dashboard.views import (
     account,
@@ -20,7 +19,7 @@ from fleet.dashboard.views import (
 
 urlpatterns = [
     path("", fleet.fleet, name="fleet"),
-    path("nodes", RedirectView.as_view(pattern_name="fleet")),
+    path("nodes", nodes.node_list, name="nodes"),
     path("add-node", nodes.add_node, name="add-node"),
     path("nodes/<str:name>", nodes.node, name="node"),
     path("nodes/<str:name>/history", nodes.node_history, name="node-history"),

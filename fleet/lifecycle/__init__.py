@@ -6,7 +6,17 @@ late call changes nothing.
 
 from fleet.lifecycle.attempts import Placed, add_node, attach, start, start_base_launch
 from fleet.lifecycle.jobs import choose_resources_again, enqueue, record, refuse, resize
-from fleet.lifecycle.launches import abandon, claim, ended, exited, fail_results, preempt, started, unassign
+from fleet.lifecycle.launches import (
+    abandon,
+    claim,
+    ended,
+    evict,
+    exited,
+    fail_results,
+    preempt,
+    started,
+    unassign,
+)
 from fleet.lifecycle.user_actions import (
     cancel,
     cancel_all,
@@ -20,5 +30,5 @@ from fleet.lifecycle.user_actions import (
 
 __all__ = ["Placed", "add_node", "attach", "start", "start_base_launch"]
 __all__ += ["choose_resources_again", "enqueue", "record", "refuse", "resize"]
-__all__ += ["abandon", "claim", "ended", "exited", "fail_results", "preempt", "started", "unassign"]
+__all__ += ["abandon", "claim", "ended", "evict", "exited", "fail_results", "preempt", "started", "unassign"]
 __all__ += ["cancel", "cancel_all", "extend", "pause_queue", "release", "retry", "set_paused", "set_priority"]

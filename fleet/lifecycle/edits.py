@@ -10,10 +10,10 @@ from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
 from fleet.jobs.models import Event, Job, Launch
 from fleet.jobs.storage import uploads
-from fleet.lifecycle.jobs import ENDED_BADLY, QUEUED, cancel_descendants, record
+from fleet.lifecycle.jobs import BOOKED, ENDED_BADLY, QUEUED, cancel_descendants, record, record_booking
 
 EDITED = "edited"
-_REPLACED = ("name", "is_named", "project", "spec", "request", "priority", "estimate", "memory")
+_REPLACED = ("name", "is_named", "project", "spec", "request", "priority", "estimate", "memory", "booking")
 
 
 def apply(old: Job, new: Job, by: User, what: str, notes: Sequence[str] = ()) -> None:
@@ -21,6 +21,7 @@ def apply(old: Job, new: Job, by: User, what: str, notes: Sequence[str] = ()) ->
     with exclusive():
         if old.state == QUEUED:
             uploads.renew(new.parsed)
+            new.pk = old.pk
             new.handler.before_saving(new)
         unchanged = Job.objects.filter(pk=old.pk, state=old.state)
         if unchanged.values_list("spec", flat=True).first() != old.spec:
@@ -30,6 +31,7 @@ def apply(old: Job, new: Job, by: User, what: str, notes: Sequence[str] = ()) ->
         record(old.pk, EDITED, f"Edited by {by}: {what}.")
         for note in notes:
             record(old.pk, "notice", note)
+        record_booking(old.pk, changed.get("booking", {}))
         audit.record(by, f"Edited job {old.pk}")
         if new.parsed.after != old.parsed.after:
             old.parents.set(new.parsed.after)
@@ -40,5 +42,5 @@ def apply(old: Job, new: Job, by: User, what: str, notes: Sequence[str] = ()) ->
 
 
 def any_since(event_id: int) -> bool:
-    """Tell whether a job has been edited after this event, which puts a plan made then out of date."""
-    return Event.objects.filter(pk__gt=event_id, kind=EDITED).exists()
+    """Tell whether a job was edited or booked after this event, which outdates a plan made then."""
+    return Event.objects.filter(pk__gt=event_id, kind__in=(EDITED, BOOKED)).exists()

@@ -21,6 +21,7 @@ from gpufleet.states import JobState, Reason
 
 log = logging.getLogger("fleet.jobs")
 QUEUED, RUNNING = JobState.QUEUED, JobState.RUNNING
+BOOKED = "booked"
 ENDED_BADLY = (JobState.FAILED, JobState.CANCELLED)
 AFRESH: dict[str, Any] = {"retries_used": 0, "cancel_requested": False, "avoid": {}}
 NOT_ENDED: dict[str, Any] = {"reason": "", "detail": "", "exit_code": None, "ended_at": None, "wait": {}}
@@ -34,6 +35,25 @@ def record(job_id: int, kind: str, text: str) -> None:
     transaction.on_commit(lambda: log.info("Job %s: %s", job_id, kind, extra={"job": job_id, "event": kind}))
 
 
+def record_booking(job_id: int, booking: dict[str, Any]) -> None:
+    """Tell the maker of a new booking where it is, and what may make it late."""
+    if booking:
+        record(job_id, BOOKED, booked_on(booking))
+        if booking["obstacle"]:
+            warn_of_lateness(job_id, booking)
+
+
+def booked_on(booking: dict[str, Any]) -> str:
+    [(node, cards, *_)] = booking["place"]
+    indices = ", ".join(str(index) for index, *_ in cards)
+    return f"Booked on {node}" + f", card{'s' * (len(cards) > 1)} {indices}" * bool(cards) + "."
+
+
+def warn_of_lateness(job_id: int, booking: dict[str, Any]) -> None:
+    moves = "It moves as soon as there is a place that is sure to be free."
+    record(job_id, "warning", f"This booking may start late. {booking['obstacle']} {moves}")
+
+
 def enqueue(drafts: Sequence[tuple[Job, list[str]]], sweep: Sweep | None = None) -> None:
     """Save new jobs, each with notes for its owner. Parents that a whole sweep has are linked to it once."""
     with exclusive():
@@ -44,6 +64,7 @@ def enqueue(drafts: Sequence[tuple[Job, list[str]]], sweep: Sweep | None = None)
             record(job.pk, "submitted", f"Submitted by {job.owner}.")
             for note in notes:
                 record(job.pk, "notice", note)
+            record_booking(job.pk, job.booking)
             if job.parsed.after and not (sweep and len(afters) == 1):
                 job.parents.add(*job.parsed.after)
         if parents := {pk for after in afters for pk in after}:
@@ -87,7 +108,9 @@ def requeue_after_node_fault(job_id: int, note: str) -> None:
     with exclusive():
         failed = Job.objects.filter(state=JobState.FAILED, cancel_requested=False, revived=False)
         if job := failed.filter(pk=job_id).first():
-            requeue_with_descendants(job, note, revived=True, paused=not permissions.may_run(job.owner, job.project))
+            requeue_with_descendants(
+                job, note, revived=True, paused=not permissions.may_run(job.owner, job.project)
+            )
 
 
 def requeue_with_descendants(job: Job, note: str, **changes: Any) -> None:
@@ -154,7 +177,7 @@ def end_job(
 ) -> bool:
     """End a job that is still in the state `was`. Return whether it was."""
     ending = {"reason": reason, "detail": detail, "exit_code": exit_code, "ended_at": timezone.now()}
-    cleared = {"forecast": {}, "wait": {}, "paused": False}
+    cleared = {"forecast": {}, "wait": {}, "paused": False, "booking": {}}
     moved = sql.update(Job, {"pk": job_id, "state": was}, state=state, **ending, **cleared)
     if moved:
         record(job_id, state, detail or "Succeeded.")

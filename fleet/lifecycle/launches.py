@@ -66,14 +66,14 @@ def stop(job_id: int, reason: Reason, detail: str) -> None:
             _stop_launch(launch, reason, detail)
 
 
-def drain(launch: Launch, detail: str) -> None:
-    """Stop a launch on a drained node: alone if its elastic job can spare it, or else with its job."""
+def drain(launch: Launch, detail: str, reason: Reason = Reason.DRAINED) -> None:
+    """Stop a launch that must leave its node: alone if its elastic job can spare it, or else with its job."""
     with exclusive():
         staying = launch.attempt.launches.holding().filter(stop_reason="").exclude(pk=launch.pk).count()
         if launch.is_dispensable and staying >= (launch.job.parsed.min_nodes or 0):
-            _stop_launch(launch, Reason.DRAINED, detail)
+            _stop_launch(launch, reason, detail)
         else:
-            stop(launch.job.pk, Reason.DRAINED, detail)
+            stop(launch.job.pk, reason, detail)
 
 
 def preempt(job_id: int, detail: str) -> None:
@@ -83,6 +83,18 @@ def preempt(job_id: int, detail: str) -> None:
         sharers = Attempt.objects.filter(launches__base_launch__in=base_launches, state=RUNNING)
         for victim in {job_id, *sharers.values_list("job", flat=True)}:
             stop(victim, Reason.PREEMPTED, detail)
+
+
+def evict(job_id: int, detail: str, node: str) -> None:
+    """Preempt a job for a booking, or for the owner of `node`, which an elastic job may leave alone."""
+    with exclusive():
+        there = Launch.objects.holding().filter(
+            attempts__job=job_id, attempts__state=RUNNING, node__name=node
+        )
+        if spare := next((launch for launch in there if launch.is_dispensable), None):
+            drain(spare, detail, Reason.PREEMPTED)
+        else:
+            preempt(job_id, detail)
 
 
 def _stop_launch(launch: Launch, reason: Reason, detail: str) -> None:
@@ -215,7 +227,7 @@ def _advance(launch: Launch, state: LaunchState, **fields: Any) -> bool:
 def _record_failure(launch: Launch, reason: Reason, detail: str, exit_code: int | None) -> None:
     """Keep the first cause, and stop the rest of the gang."""
     if launch.is_dispensable:
-        if launch.stop_reason in ("", Reason.NODE_LOST, Reason.DRAINED):
+        if launch.stop_reason in ("", Reason.NODE_LOST, Reason.DRAINED, Reason.PREEMPTED):
             record(launch.job.pk, "notice", f"It lost its part on {launch.node}. {detail}")
         return
     for attempt in launch.attempts.filter(state=RUNNING, reason=""):

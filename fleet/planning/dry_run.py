@@ -11,7 +11,7 @@ from fleet.cluster.node_cache import load_fleet
 from fleet.core import sql
 from fleet.jobs.models import Job
 from fleet.jobs.models.jobs import ACTIVE
-from fleet.planning import forecasts, resource_requests, snapshots
+from fleet.planning import bookings, forecasts, resource_requests, snapshots
 from gpufleet import schemas
 from gpufleet.fields import MAX_ID
 from gpufleet.states import JobState
@@ -22,8 +22,10 @@ LONG_QUEUE = 2000
 
 def of(job: Job) -> schemas.Preview:
     """Preview a job that is sized but not saved."""
+    if job.parsed.booked_until:
+        return _of_booking(job)
     now_s, work, spec = time.time(), to_scheduler.work_of(job), job.parsed
-    snapshot, _ = snapshots.shared().take(load_fleet(), now_s)
+    snapshot, _ = snapshots.shared().take(load_fleet(), now_s, project=spec.project)
     simulated = to_scheduler.runs_simulated(work.request, to_scheduler.real_card_types(snapshot.nodes))
     to_succeed = set(spec.after) - set(sql.column(Job, "pk", pk=spec.after, state=JobState.SUCCEEDED))
     to_end = set(sql.column(Job, "pk", pk=spec.after_any, state=ACTIVE))
@@ -42,6 +44,15 @@ def of(job: Job) -> schemas.Preview:
         notes.append(f"Earlier runs suggest {enough} ({learned.basis}).")
     placement = to_scheduler.placement_of(explanation, to_scheduler.simulated_cards(snapshot.nodes))
     return schemas.Preview(placement=placement, eta=eta, notes=notes)
+
+
+def _of_booking(job: Job) -> schemas.Preview:
+    offer, now_s = bookings.offer_for(job), time.time()
+    booking, explanation = offer.booking, scheduler.explain_booking(offer.booking, offer.obstacle)
+    start_s, end_s = max(booking.start_s - now_s, 0), booking.end_s - now_s
+    eta = schemas.Eta(start_p50_s=start_s, finish_p50_s=end_s, finish_p90_s=end_s, basis="its booking")
+    eta.start_p90_s = None if offer.obstacle else start_s
+    return schemas.Preview(placement=to_scheduler.placement_of(explanation, frozenset()), eta=eta, notes=[])
 
 
 def _roughly(

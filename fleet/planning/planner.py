@@ -1,5 +1,6 @@
 """The planner: take a snapshot, ask the scheduler, commit its answer."""
 
+import threading
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any
 
 import scheduler
 from fleet import lifecycle
-from fleet.cluster import intervals, reservations, to_scheduler
+from fleet.cluster import intervals, lending, reservations, to_scheduler
 from fleet.cluster.node_cache import load_fleet
 from fleet.cluster.node_state import NodeView, once_per_view
 from fleet.core import notify, sql
@@ -15,7 +16,8 @@ from fleet.core.locking import exclusive
 from fleet.jobs.kind import JobKind
 from fleet.jobs.models import Job, Launch
 from fleet.jobs.models.launches import HOLDING
-from fleet.lifecycle import edits
+from fleet.lifecycle import bookings, edits
+from fleet.lifecycle.lending import note_owners_work
 from fleet.planning import elastic, snapshots
 from fleet.planning.pending_reasons import PendingReasons
 from fleet.planning.shared_base.attaching import Attacher
@@ -24,6 +26,8 @@ from gpufleet.states import JobState
 
 # So that nobody waits long for the lock.
 STARTS_AT_ONCE = 8
+# A pass comes at least this often, so only what is due sooner needs an alarm.
+SOON_S = 5
 _Placements = Mapping[scheduler.JobId, dict[str, Any]]
 _Groups = Mapping[scheduler.JobId, Group]
 _Parts = list[tuple[NodeView, scheduler.Allocation]]
@@ -32,11 +36,14 @@ _Parts = list[tuple[NodeView, scheduler.Allocation]]
 class Planner:
     def __init__(self) -> None:
         self._waits, self._scheduler = PendingReasons(), scheduler.Planner()
+        self._alarm_s = 0.0
         self.rest = 0.0
         """How many times its length to pause after the last pass. Little, while jobs wait only for us."""
 
     def run_once(self) -> None:
         now_s, fleet = time.time(), load_fleet()
+        if note_owners_work(fleet):
+            fleet = load_fleet()
         kinds, invalid = snapshots.shared().catch_up()
         for job_id, problem in invalid.items():
             lifecycle.refuse(job_id, problem)
@@ -44,7 +51,7 @@ class Planner:
         if any([kind.before_planning() for kind in present]):  # noqa: C419 (each must run)
             snapshots.shared().catch_up()
         short = elastic.short_of_nodes(fleet)
-        if not (kinds or short):
+        if not (kinds or short or any(view.launches and lending.is_borrowed(view.node) for view in fleet)):
             return
         seen = snapshots.shared().last_event
         snapshot, groups = snapshots.shared().take(fleet, now_s, caught_up=True)
@@ -52,6 +59,9 @@ class Planner:
         self.rest = 1 if plan.more else 7 if intervals.is_large() else 3
         out_of_date = _commit(plan, snapshot, groups, now_s, seen)
         self._waits.store(snapshot, groups, plan)
+        _keep_bookings(plan, now_s, seen)
+        if plan.next_s is not None and plan.next_s < now_s + SOON_S:
+            self._wake_at(plan.next_s)
         if plan.starts:
             notify.reforecast.set()
         if out_of_date:
@@ -60,6 +70,35 @@ class Planner:
         grew = not plan.starts and any(elastic.offer_replacement(one, snapshot, plan, now_s) for one in short)
         if plan.more or out_of_date or grew:
             notify.replan.set()
+
+    def _wake_at(self, at_s: float) -> None:
+        if at_s != self._alarm_s:
+            self._alarm_s, alarm = at_s, threading.Timer(at_s - time.time(), notify.replan.set)
+            alarm.daemon = True
+            alarm.start()
+
+
+def _keep_bookings(plan: scheduler.Plan, now_s: float, seen: int) -> None:
+    """Store what has changed in the bookings, and end those whose time has passed."""
+    queued = snapshots.shared().booked()
+    rows = (
+        sql.values(Job, "pk", "booking", "paused", pk=list(queued), state=JobState.QUEUED) if queued else []
+    )
+    planned = {state.booking.job.id: state for state in plan.bookings}
+    changed = []
+    for pk, stored, paused in rows:
+        if queued[pk].end_s <= now_s:
+            bookings.lapse(pk)
+        elif paused and stored:
+            bookings.give_up_place(pk)
+        elif (state := planned.get(pk)) and stored | to_scheduler.write_booking(
+            state.booking, state.obstacle
+        ) != stored:
+            changed.append((pk, stored, state))
+    if changed:
+        with exclusive():
+            for change in () if edits.any_since(seen) else changed:
+                bookings.update(*change)
 
 
 @once_per_view
@@ -89,6 +128,8 @@ def _commit(
             for preemption in plan.preemptions:
                 if Job.objects.filter(pk=preemption.for_id, state=JobState.QUEUED).exists():
                     lifecycle.preempt(int(preemption.victim_id), preemption.reason)
+    for eviction in plan.evictions:
+        lifecycle.evict(int(eviction.job_id), eviction.reason, eviction.node)
     return not held
 
 
@@ -134,7 +175,8 @@ def _attach(
         views = _views(starts, *loaded_on)
 
         def attacher(group: Group, parts: _Parts) -> Attacher:
-            return Attacher(views, bool(waiting_keys - {group.first.key}), partial(_quote, parts, now_s))
+            others_wait = bool(waiting_keys - {group.first.key})
+            return Attacher(views, others_wait, partial(_quote, parts, now_s), snapshot)
 
         for start in starts:
             group, parts, placement = groups[start.job_id], _parts(start, views), placements[start.job_id]

@@ -41,6 +41,7 @@ class Known:
     """Its parents that have yet to succeed. Jobs with the same parents share this set."""
     waits_for_end_of: set[int]
     start_at: datetime | None
+    booking: scheduler.Booking | None = None
     estimated_after: int = -1
 
 
@@ -60,6 +61,13 @@ class Queued:
         jobs = {pk: _as_of(known, admins, now_s) for pk, known in self.known.items()}
         sweep_of = {pk: known.sweep_id for pk, known in self.known.items() if known.sweep_id}
         return list(sweep_limits.applied(jobs, sweep_of, nodes).values())
+
+    def bookings(self, now_s: float) -> tuple[scheduler.Booking, ...]:
+        return tuple(
+            replace(known.booking, job=replace(known.job, avoid=retry_policy.avoided(known.avoid, now_s)))
+            for known in self.known.values()
+            if known.booking and not known.paused
+        )
 
     def catch_up(self) -> None:
         with self.cursor.new_events() as events:
@@ -100,6 +108,8 @@ class Queued:
                 work, handler = to_scheduler.work_of(job), job.handler
                 queued, sharing = to_scheduler.job_of(job, work), handler.sharing(job)
                 known = Known(work, queued, handler, job.avoid, sharing, job.paused, job.sweep_id, *waits)
+                if spec.start_at and spec.booked_until:
+                    known.booking = to_scheduler.booking_of(queued, spec.start_at, job.booking)
             except (KeyError, TypeError, ValueError) as error:
                 job.spec_problem = f"Its stored request can't be read ({error!r:.200}). Submit it again."
             if job.spec_problem:
@@ -136,6 +146,8 @@ def _as_of(known: Known, admins: set[str], now_s: float) -> scheduler.Job:
     job = known.job
     if known.paused:
         return replace(job, held="It is paused, and waits to be resumed.")
+    if known.booking:
+        return replace(job, held="It waits for its booked time.")
     admin = job.user in admins or not known.handler.runs_code
     waits = known.waits_for, known.waits_for_end_of, known.start_at
     if not (any(waits) or known.avoid or job.admin != admin):

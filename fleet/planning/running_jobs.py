@@ -64,6 +64,9 @@ class Running:
         if known and known.attempt is attempt:
             return known
         work = to_scheduler.work_of(attempt.job, attempt.request)
+        if until := attempt.job.parsed.booked_until:
+            left_s = (until - (attempt.started_at or attempt.placed_at)).total_seconds()
+            work = replace(work, time_limit_s=max(left_s, 0.001))
         run = _Run(attempt, work, to_scheduler.job_of(attempt.job, work))
         if known and known.work.time_limit_s == work.time_limit_s:
             run.left, run.estimated_s = known.left, known.estimated_s
@@ -114,6 +117,7 @@ def _as_of(run: _Run, parts: list[_Part]) -> scheduler.Running:
             stopping=all(part.stopping for part in parts),
             remaining=run.left,
             estimated_s=run.estimated_s,
+            placed_s=attempt.placed_at.timestamp(),
         )
     return run.shown
 
@@ -126,8 +130,10 @@ def _charged_once(members: list[scheduler.Running], held: scheduler.Allocation) 
     """Charge a base launch's room to the job that should end last. The others hold a job slot each."""
     last = max(members, key=lambda run: (not run.stopping, _expected_end_s(run), run.job.id))
     nothing = scheduler.Request(cpus=0)
+    ends_s = [run.job.time_limit_s and run.started_s + run.job.time_limit_s for run in members]
+    limit_s = max(filter(None, ends_s)) - last.started_s if all(ends_s) else None
     return [
-        replace(run, allocations=(held,))
+        replace(run, job=replace(run.job, time_limit_s=limit_s), allocations=(held,))
         if run is last
         else replace(run, job=replace(run.job, request=nothing, preemptible=False))
         for run in members

@@ -1,16 +1,16 @@
 """Building the scheduler's snapshot."""
 
 import threading
+from dataclasses import replace
 from functools import cache
 
 from django.conf import settings
 
 import scheduler
-from fleet.cluster import fair_share, to_scheduler
+from fleet.cluster import fair_share, lending, limits, to_scheduler
 from fleet.cluster.node_state import CardView, NodeView
-from fleet.core import sql
 from fleet.jobs.kind import JobKind
-from fleet.jobs.models import Project
+from fleet.jobs.models.projects import DEFAULT
 from fleet.planning.queued_jobs import Queued
 from fleet.planning.run_history import RunHistory
 from fleet.planning.running_jobs import Running
@@ -39,11 +39,17 @@ class Snapshots:
         return self._queued.cursor.position or 0
 
     def take(
-        self, fleet: list[NodeView], now_s: float, re_estimate: int = 0, caught_up: bool = False
+        self,
+        fleet: list[NodeView],
+        now_s: float,
+        re_estimate: int = 0,
+        caught_up: bool = False,
+        project: str = DEFAULT,
     ) -> tuple[scheduler.Snapshot, dict[scheduler.JobId, Group]]:
         """Take a snapshot. Up to `re_estimate` queued jobs, and as many running, get a newer estimate.
 
         Of jobs that will share a base, only the first is in the snapshot; its group has them all.
+        `project` is that of a job which the caller is going to add.
         """
         nodes = to_scheduler.nodes_of(fleet)
         self.history.catch_up()
@@ -54,18 +60,27 @@ class Snapshots:
             held = {run.job.id for run in running}
             waiting = [job for job in self._queued.jobs(nodes, now_s, re_estimate) if job.id not in held]
             members = {pk: known.member for pk, known in self._queued.known.items() if known.member}
-            recent = tuple(self._queued.recent.values())
+            recent, bookings = tuple(self._queued.recent.values()), self._queued.bookings(now_s)
         queued, groups = grouping.gather(waiting, members, nodes) if members else (waiting, {})
-        snapshot = scheduler.Snapshot(
-            nodes=nodes,
-            running=running,
+        snapshot = replace(
+            _without_queue(fleet, running, now_s, project),
             queued=tuple(queued),
             usage=fair_share.current(running, now_s),
-            quotas=_quotas(),
             recent=recent,
-            settings=scheduler.Settings(policy=settings.POLICY),
+            bookings=bookings,
         )
         return snapshot, groups
+
+    def of_running(self, fleet: list[NodeView], now_s: float, project: str) -> scheduler.Snapshot:
+        """Take a snapshot without the queue and the bookings, which is quick enough for under the lock."""
+        with self._lock:
+            running = self._running.jobs(fleet, now_s, 0)
+        return _without_queue(fleet, running, now_s, project)
+
+    def booked(self) -> dict[int, scheduler.Booking]:
+        """Return the queued bookings, also those that are paused."""
+        with self._lock:
+            return {pk: known.booking for pk, known in self._queued.known.items() if known.booking}
 
     def run_time(self, job_id: int, now_s: float, cards: list[CardView]) -> scheduler.Estimate | None:
         """Estimate how long a queued job would run on these cards."""
@@ -81,6 +96,17 @@ def shared() -> Snapshots:
     return Snapshots()
 
 
-def _quotas() -> dict[str, scheduler.Quota]:
-    projects = sql.values(Project, "name", "max_gpus", "max_cpus", "max_ram_mb", "max_jobs")
-    return {name: scheduler.Quota(*most) for name, *most in projects if most != [None] * len(most)}
+def _without_queue(
+    fleet: list[NodeView], running: tuple[scheduler.Running, ...], now_s: float, project: str
+) -> scheduler.Snapshot:
+    """Describe the nodes, their jobs and the limits. `project` need not be stored yet."""
+    known = limits.load()
+    return scheduler.Snapshot(
+        nodes=to_scheduler.nodes_of(fleet),
+        running=running,
+        quotas=known.by_project,
+        user_quotas=known.by_user,
+        draws_on=known.draws_on | {project: known.holder_of(project)},
+        loans=lending.loans_of(fleet, now_s),
+        settings=scheduler.Settings(policy=settings.POLICY),
+    )

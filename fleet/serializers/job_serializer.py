@@ -19,7 +19,7 @@ from gpufleet import schemas
 from gpufleet.states import JobState, LaunchState
 
 # What the API always has, and only some kinds fill in.
-KIND_DEFAULTS: dict[str, Any] = {"adapter_id": None}
+KIND_DEFAULTS: dict[str, Any] = {"adapter_id": None, "booking": None}
 
 
 @dataclass

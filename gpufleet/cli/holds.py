@@ -1,4 +1,4 @@
-"""Holding cards to use by hand."""
+"""Holding cards to use by hand, now or from a booked time."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -26,6 +26,10 @@ def reserve(
     ] = None,
     vram: Annotated[Text, typer.Option(metavar="SIZE", help="A share of each card.")] = None,
     duration: Annotated[Text, typer.Option("--for", "--time-limit", help="How long. [default: 4h]")] = None,
+    start: Annotated[
+        Text,
+        typer.Option("--start", "--start-at", metavar="TIME", help="Book them: 'tomorrow 09:00', or +2h."),
+    ] = None,
     gpu_types: Annotated[Text, typer.Option("--gpu-types", "--gpu-type", help="Such as h100,a100.")] = None,
     cpus: float | None = None,
     ram: Annotated[Text, typer.Option(metavar="SIZE")] = None,
@@ -34,19 +38,45 @@ def reserve(
     name: Text = None,
     project: Text = None,
     priority: int | None = None,
-    wait: Annotated[bool, typer.Option(help="Until the cards are yours.")] = True,
+    wait: Annotated[
+        bool | None,
+        typer.Option("--wait/--no-wait", help="Until the cards are yours. [default: unless booked]"),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say where and when it would be.")] = False,
     as_json: Json = False,
 ) -> None:
     """Queue for cards to use in a shell or a notebook. Prints the host, and the variables to set there."""
     from gpufleet.cli.submit_output import send
+    from gpufleet.moments import read_moment
     from gpufleet.spec import JobSpec
 
     resources = {"gpus": gpus, "vram": vram, "gpu_types": gpu_types, "cpus": cpus, "ram": ram, "node": node}
     job = {"kind": "hold", "name": name, "project": project, "priority": priority, "time_limit": duration}
+    job["start_at"] = read_moment(start).isoformat() if start else None
     spec = JobSpec.parse(
         {**job, "resources": {**resources, "labels": pairs("--label", label) if label else None}}
     )
-    raise typer.Exit(send(spec, Path(), wait, False, as_json))
+    raise typer.Exit(send(spec, Path(), not start if wait is None else wait, dry_run, as_json))
+
+
+@app.command()
+def bookings(as_json: Json = False) -> None:
+    """List the bookings that are to come, or under way."""
+    from gpufleet.cli import output
+
+    def row(job: "schemas.Job") -> dict[str, object]:
+        assert job.booking
+        booking, state = job.booking, "paused" if job.paused else job.state
+        times = {"from": output.local_time(booking.start_at), "to": output.local_time(booking.end_at)}
+        place = {"node": booking.node or "", "cards": ",".join(map(str, booking.gpus))}
+        return {"id": job.id, "owner": job.owner, **times, **place, "note": booking.warning or state}
+
+    found = sorted(
+        connect().bookings(), key=lambda job: job.booking.start_at if job.booking else job.submitted_at
+    )
+    output.print_list(
+        found, as_json, row, "No bookings. `gpufleet reserve --start 'tomorrow 09:00'` makes one."
+    )
 
 
 def announce(client: "Client", job: "schemas.Job", wait: bool, as_json: bool) -> int:
@@ -54,7 +84,14 @@ def announce(client: "Client", job: "schemas.Job", wait: bool, as_json: bool) ->
     from gpufleet import describe
     from gpufleet.cli import output
 
-    output.remark(f"Hold {job.id} is queued: {client.connection.url}/jobs/{job.id}")
+    link = f"{client.connection.url}/jobs/{job.id}"
+    if booking := job.booking:
+        start, end = output.local_time(booking.start_at), output.local_time(booking.end_at)
+        output.remark(f"Hold {job.id} is booked on {booking.node}, from {start} to {end}: {link}")
+        if booking.warning:
+            output.remark(f"It may start late. {booking.warning}")
+    else:
+        output.remark(f"Hold {job.id} is queued: {link}")
     job = _until_held(client, job.id) if wait else job
     if as_json:
         output.print_json(job)
@@ -84,8 +121,11 @@ def _until_held(client: "Client", job_id: int) -> "schemas.Job":
         try:
             return following.poll(step)
         except KeyboardInterrupt:
-            client.release(job_id)
-            output.remark(f"Hold {job_id} is given up.")
+            if client.job(job_id).booking:
+                output.remark(f"Booking {job_id} stands. `gpufleet release {job_id}` gives it up.")
+            else:
+                client.release(job_id)
+                output.remark(f"Hold {job_id} is given up.")
             raise
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from gpufleet.cli.local_programs import pairs
+from gpufleet.moments import read_moment
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show where and when it would run; submit nothing.")]
 Text = str | None
@@ -97,7 +98,7 @@ def _job(
     after_any: Annotated[
         list[int] | None, typer.Option(metavar="JOB", help="Wait for it to end, in any way. Repeatable.")
     ] = None,
-    start_at: Annotated[Text, typer.Option(metavar="TIME", help="Such as 2030-01-31T18:00+01:00.")] = None,
+    start_at: Annotated[Text, typer.Option(metavar="TIME", help="Such as 18:00, or +2h.")] = None,
     wait_for_hardware: Annotated[
         bool, typer.Option("--wait-for-hardware", help="Queue it even if no node fits.")
     ] = False,
@@ -118,7 +119,7 @@ def _job(
         "notify": notify,
         "after": after,
         "after_any": after_any,
-        "start_at": start_at,
+        "start_at": read_moment(start_at).isoformat() if start_at else None,
         "priority": priority,
         "retries": retries,
         "time_limit": time_limit,

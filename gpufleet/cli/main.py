@@ -17,6 +17,7 @@ from gpufleet.cli import (
     holds,
     job_actions,
     jobs,
+    lending,
     local_programs,
     nodes,
     notify,
@@ -58,6 +59,7 @@ for part in (
     doctor,
 ):
     app.add_typer(part.app)
+nodes.app.add_typer(lending.app)
 for part in (sweeps, adapters, nodes, datasets, secrets, notify, tokens, projects, users):
     app.add_typer(part.app, name=part.__name__.rpartition(".")[2])
 

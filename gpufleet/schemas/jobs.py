@@ -164,6 +164,16 @@ class Hold(BaseModel):
     idle_since: datetime | None = Field(description="Set once none of its cards has worked for a while.")
 
 
+class Booking(BaseModel):
+    """The period of a hold with `start_at`, and the cards that are kept for it."""
+
+    start_at: datetime
+    end_at: datetime
+    node: str | None = Field(description="Null while it has no place, and once it has ended.")
+    gpus: list[int]
+    warning: str = Field(description="What may make it start late; empty if nothing.")
+
+
 class Service(BaseModel):
     """Where a job that listens on a port is reached."""
 
@@ -205,6 +215,7 @@ class Job(BaseModel):
     memory: Memory | None = None
     paused: bool = False
     on_cpu: bool = Field(False, description="It is a fine-tune that gets no card.")
+    booking: Booking | None = None
     hold: Hold | None = Field(None, description="While a job of kind hold has its cards.")
     service: Service | None = None
 

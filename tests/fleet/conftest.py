@@ -2,8 +2,9 @@ import pytest
 
 from fleet.accounts.models import User
 from fleet.cluster import node_cache
-from fleet.inventory import history
+from fleet.inventory import history, power_log
 from fleet.planning import resource_requests, snapshots
+from tests.fleet.clock import Clock
 from tests.fleet.standins import Api, Host
 
 
@@ -15,6 +16,7 @@ def empty_server(db, settings, tmp_path):
     node_cache.forget()
     resource_requests._sample_in.cache_clear()
     history._open.clear()
+    power_log.take()
 
 
 @pytest.fixture
@@ -30,3 +32,8 @@ def person():
 @pytest.fixture
 def host(api):
     return lambda name="birch", cards=(), **reading: Host(api, name, cards, **reading)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)

@@ -33,7 +33,7 @@ def _name(process: GpuProcess, supervisors: Mapping[int, UUID]) -> GpuProcess:
     if launch is None and supervisors and process.pid:
         # A container's processes are children of its engine.
         launch = {str(one): one for one in supervisors.values()}.get(processes.mark_of(process.pid))
-    return GpuProcess(pid=process.pid, vram_mb=process.vram_mb, user=user, command=command, launch=launch)
+    return process.model_copy(update={"user": user, "command": command, "launch": launch})
 
 
 def _short_command(argv: list[str]) -> str:

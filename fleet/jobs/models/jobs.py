@@ -84,6 +84,7 @@ class Job(Owned, models.Model):
     params = models.JSONField(default=dict, blank=True, help_text="Its own values in its sweep.")
     estimate = models.ForeignKey(MemoryEstimate, models.SET_NULL, null=True, blank=True, related_name="jobs")
     memory = models.JSONField(default=dict, blank=True, help_text="An adapter's estimate, once it is known.")
+    booking = models.JSONField(default=dict, blank=True, help_text="The room that is kept for it, if booked.")
 
     state = models.CharField(max_length=20, choices=choices(JobState), default=JobState.QUEUED.value)
     reason = models.CharField(max_length=40, choices=reason_choices, blank=True)
@@ -166,6 +167,11 @@ class Job(Owned, models.Model):
         """Tell whether each of its nodes gets what the others saved. In an elastic job, one saves for all."""
         return bool(self.request["nodes"] > 1 and self.handler.saves_shards and not self.parsed.min_nodes)
 
+    @classmethod
+    def bookings(cls) -> "models.QuerySet[Job]":
+        """Find the bookings that have not ended."""
+        return cls.objects.filter(state__in=ACTIVE, kind="hold", spec__has_key="start_at")
+
     def name_for(self, user: User) -> str:
         return self.name if self.is_named or self.is_open_to(user) else f"job of {self.owner}"
 
@@ -230,7 +236,8 @@ class Attempt(models.Model):
     def deadline(self) -> datetime:
         """Return when a started attempt's time is up. With an invalid spec, that is at once."""
         assert self.started_at
-        return self.started_at + timedelta(seconds=self.job.parsed.time_limit or 0)
+        spec = self.job.parsed
+        return spec.booked_until or self.started_at + timedelta(seconds=spec.time_limit or 0)
 
 
 class Decision(models.Model):

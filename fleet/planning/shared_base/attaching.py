@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from django.db.models import Q
+
 import scheduler
 from fleet import lifecycle
-from fleet.cluster import reservations
+from fleet.cluster import lending, reservations
 from fleet.cluster.node_state import NodeView
 from fleet.jobs.models import Job, Launch
 from fleet.lifecycle import retry_policy
@@ -28,6 +30,7 @@ class Attacher:
     others_wait: bool
     """Room and time beyond the plan's are taken only when no other job is waiting for them."""
     quote: Callable[[int], scheduler.Estimate | None]
+    snapshot: scheduler.Snapshot
 
     def start(self, group: Group, allocation: scheduler.Allocation, placement: _Placement) -> bool:
         """Start a group where the plan says, on a base that is there or a new one. False if out of date."""
@@ -35,7 +38,8 @@ class Attacher:
         version = trainer_versions.reported_in(view.node.facts)
         if self.join(group, lambda there, held: there is view and held == indices):
             return True
-        allocation = self._with_room_to_fuse(view, allocation, group.fusing_mb)
+        if not (self._is_promised(view) or self._limits_of(next(iter(group.members)))):
+            allocation = self._with_room_to_fuse(view, allocation, group.fusing_mb)
         if len(group.members) > 1:
             together = f" {len(group.members)} adapters share one copy of the base model"
             size_mb = next((use.reserved_mb for use in allocation.cards), allocation.ram_mb)
@@ -50,7 +54,7 @@ class Attacher:
         if not (base_launch := lifecycle.start_base_launch(first, view, allocation, key, caps_ram)):
             return False
         for placed in others:
-            if _within_quota(placed.job_id):
+            if self._within_limits(placed.job_id):
                 lifecycle.attach(placed, view, base_launch)
         return True
 
@@ -73,7 +77,7 @@ class Attacher:
             placement = schemas.Placement(summary=summary, nodes=[view.node.name]).model_dump()
             for job_id, member in list(waiting.items())[: grouping.MAX_MEMBERS - len(sharers)]:
                 has_room = not room_mb or grouping.fits_beside(member, sharers, room_mb)
-                fits = has_room and base_launch.base_key in member.base_keys
+                fits = has_room and base_launch.base_key in member.base_keys and self._within_limits(job_id)
                 quote = grouping.stretched(self.quote(job_id), len(sharers) + 1)
                 placed = lifecycle.Placed(job_id, placement, quote)
                 if not (
@@ -85,8 +89,34 @@ class Attacher:
 
     def _base_launches(self, keys: list[str]) -> Iterator[tuple[NodeView, Launch]]:
         for view in self.views.values():
-            if view.state == NodeState.ONLINE and not self.others_wait:
+            if view.state == NodeState.ONLINE and not (self.others_wait or self._is_promised(view)):
                 yield from ((view, launch) for launch in list(view.launches) if launch.base_key in keys)
+
+    def _is_promised(self, view: NodeView) -> bool:
+        """Tell whether a node has hours or a booking. Only the scheduler may then add to its work."""
+        booked = (part.node for booking in self.snapshot.bookings for part in booking.allocations)
+        return lending.is_borrowed(view.node) or view.node.name in booked
+
+    def _limits_of(self, job_id: int) -> list[tuple[scheduler.Quota, Q]]:
+        """List the quotas that a job counts against, each with a filter for the jobs that do."""
+        snapshot, job = self.snapshot, Job.objects.select_related("owner", "project").get(pk=job_id)
+        holder = snapshot.draws_on.get(job.project.name, job.project.name)
+        sharing = [name for name, of in snapshot.draws_on.items() if of == holder]
+        found = (
+            (snapshot.user_quotas.get(job.owner.username), Q(owner=job.owner)),
+            (snapshot.quotas.get(holder), Q(project__name__in=sharing)),
+        )
+        return [(quota, whose) for quota, whose in found if quota]
+
+    def _within_limits(self, job_id: int) -> bool:
+        """Check the limits on jobs, with a place kept for each booking. A group was counted as one."""
+        counted = Job.objects.filter(
+            Q(state=JobState.RUNNING) | Q(pk__in=[one.job.id for one in self.snapshot.bookings])
+        )
+        limits = self._limits_of(job_id) if self.snapshot.quotas or self.snapshot.user_quotas else []
+        return all(
+            quota.jobs is None or counted.filter(whose).count() < quota.jobs for quota, whose in limits
+        )
 
     def _with_room_to_fuse(
         self, view: NodeView, allocation: scheduler.Allocation, more_mb: int
@@ -106,13 +136,7 @@ class Attacher:
 
 
 def _may_join(job_id: int, base_launch: Launch) -> bool:
-    """Tell whether a job may attach: within its quota, and not where it failed or was handed back."""
+    """Tell whether a job may attach: not where it failed or was handed back."""
     avoided = base_launch.node.name in retry_policy.avoided(Job.objects.get(pk=job_id).avoid, time.time())
     failed_there = base_launch.attached_launches.filter(attempts__job=job_id)
-    return not (avoided or failed_there.exists()) and _within_quota(job_id)
-
-
-def _within_quota(job_id: int) -> bool:
-    """Check the project's limit on jobs, as the scheduler counted the whole group as one."""
-    project = Job.objects.select_related("project").get(pk=job_id).project
-    return project.max_jobs is None or project.jobs.filter(state=JobState.RUNNING).count() < project.max_jobs
+    return not (avoided or failed_there.exists())

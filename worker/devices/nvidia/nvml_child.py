@@ -46,6 +46,7 @@ class Device:
         compute = self.ask(pynvml.nvmlDeviceGetComputeRunningProcesses)
         graphics = self.ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses)
         held = {process.pid: _mb(process.usedGpuMemory) for process in [*(graphics or []), *(compute or [])]}
+        drawing = {process.pid for process in graphics or []}
         return {
             "uuid": self.ask(pynvml.nvmlDeviceGetUUID) or "",
             "type": name,
@@ -57,7 +58,10 @@ class Device:
             "temperature_c": self.ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
             "power_w": _watts(self.ask(pynvml.nvmlDeviceGetPowerUsage)),
             "power_limit_w": _watts(self.ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)),
-            "processes": [{"pid": pid, "vram_mb": vram_mb} for pid, vram_mb in held.items()],
+            "processes": [
+                {"pid": pid, "vram_mb": vram_mb, "computes": pid not in drawing}
+                for pid, vram_mb in held.items()
+            ],
             "attributed": compute is not None and None not in held.values(),
             "problem": self._health(),
         }
