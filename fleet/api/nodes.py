@@ -1,43 +1,82 @@
 """The routes for nodes, the inventory's import and export, and join tokens."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router, Status
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from fleet.accounts.auth import admin
+from fleet.accounts.auth import admin, member, person
+from fleet.cluster import alerts
 from fleet.cluster.node_cache import load_fleet, load_node
 from fleet.core import blobs
-from fleet.core.errors import find
 from fleet.core.pagination import Paging, answers_with, responses
-from fleet.inventory import enrolment, exporting, importing
+from fleet.inventory import enrolment, exporting, importing, selection
 from fleet.inventory.models import Node
+from fleet.inventory.selection import node_named
 from fleet.lifecycle import node_actions
+from fleet.serializers import from_row
 from fleet.serializers.node_serializer import node_as_json, show_node
 from gpufleet import schemas
 from gpufleet.fields import Count, Line, Seconds, Strict
+from gpufleet.inventory.changes import CardIndex, NodeChanges, Selection
 
 router = Router(tags=["nodes"])
 _NODE = responses(schemas.Node)
+_NODES = responses(schemas.NodeOutcomes)
+
+
+def _is_given(reason: str) -> str:
+    if not reason:
+        raise ValueError("is required; say why, as everyone whose job waits will read it")
+    return reason
+
+
+Reason = Annotated[Line, AfterValidator(_is_given), Field(json_schema_extra={"minLength": 1})]
 
 
 class NodePaging(Paging):
     limit: int = Field(1000, ge=1, le=1000)
+    label: list[str] = Field([], description="KEY=value. Only the nodes that have each one that is given.")
 
 
 class CardChoice(Strict):
-    gpu: Annotated[Count, Field(ge=0, le=10**6)] | None = Field(None, description="One card, by its index.")
+    gpu: CardIndex | None = Field(None, description="One card, by its index.")
 
 
 class Cordon(CardChoice):
-    reason: Line = Field(min_length=1)
+    reason: Reason
+
+
+class Uncordon(CardChoice):
+    cards: bool | None = Field(
+        None,
+        description="Whether its cordoned cards come back. By default, if the node itself is in service.",
+    )
 
 
 class Drain(Strict):
-    reason: Line = Field(min_length=1)
+    reason: Reason
     deadline: Seconds = Field(description="From now. Jobs still running then are stopped.")
+
+
+class ManyChanges(NodeChanges, Selection):
+    """A key that is left out stays as it is on each node. One that is null or empty is cleared."""
+
+
+class ManyCordon(Cordon, Selection):
+    pass
+
+
+class ManyUncordon(Uncordon, Selection):
+    pass
+
+
+class ManyDrain(Drain, Selection):
+    pass
 
 
 class JoinRequest(Strict):
@@ -45,18 +84,35 @@ class JoinRequest(Strict):
     expires_in: Seconds = 86400
 
 
-def node_named(name: str) -> Node:
-    missing = f"There is no node {name!r:.70}. `gpufleet nodes` lists them."
-    return find(Node.objects.all(), missing, name__iexact=name)
+def _after(act: Callable[[Node], str], name: str) -> schemas.Node:
+    """Apply an action, and return its node with what it did."""
+    outcome = act(node := node_named(name))
+    return show_node(load_node(node)).model_copy(update={"outcome": outcome})
+
+
+def _after_each(act: Callable[[Node], str], chosen: Selection) -> schemas.NodeOutcomes:
+    done = {node.pk: outcome for node, outcome in node_actions.to_each(chosen, act).items()}
+    views = load_fleet(fresh=True, pk=list(done))
+    nodes = [show_node(view).model_copy(update={"outcome": done[view.node.pk]}) for view in views]
+    return schemas.NodeOutcomes(nodes=nodes)
 
 
 @router.get("/nodes", response=responses(schemas.Page[schemas.Node]))
 def list_nodes(request: HttpRequest, query: Query[NodePaging]) -> HttpResponse:
     """Retired nodes are left out."""
-    page = query.page(Node.objects.filter(retired_at=None).only("pk"), lambda node: node.pk)
+    rows = Node.objects.filter(retired_at=None).only("pk")
+    for labels in map(selection.parsed_labels, query.label):
+        rows = rows.filter(pk__in=selection.ids_with(labels))
+    page = query.page(rows, lambda node: node.pk)
     items = ",".join(map(node_as_json, load_fleet(pk=page["items"])))
     body = f'{{"items":[{items}],"next":{json.dumps(page["next"])}}}'
     return HttpResponse(body, content_type="application/json")
+
+
+@router.patch("/nodes", response=_NODES)
+def change_nodes(request: HttpRequest, body: ManyChanges) -> schemas.NodeOutcomes:
+    """Change the settings of all of the chosen nodes, or of none."""
+    return _after_each(partial(node_actions.change, by=member(request), asked=body), body)
 
 
 @router.post(
@@ -82,45 +138,93 @@ def get_node(request: HttpRequest, name: str) -> schemas.Node:
     return show_node(load_node(node_named(name)))
 
 
+@router.patch("/nodes/{name}", response=_NODE)
+def change_node(request: HttpRequest, name: str, body: NodeChanges) -> schemas.Node:
+    """An admin may set everything. The node's owner may set `hours` and `time_zone`."""
+    return _after(partial(node_actions.change, by=member(request), asked=body), name)
+
+
 @router.post("/nodes/{name}/cordon", response=_NODE)
 def cordon_node(request: HttpRequest, name: str, body: Cordon) -> schemas.Node:
-    """The node, or one card, takes no new jobs. Running ones carry on."""
-    node_actions.cordon(node_named(name), admin(request), body.reason, body.gpu)
-    return get_node(request, name)
+    """The node, or one card, takes no new jobs. Running ones carry on, though a drain's deadline stands."""
+    return _after(partial(node_actions.cordon, by=member(request), reason=body.reason, gpu=body.gpu), name)
 
 
 @router.post("/nodes/{name}/uncordon", response=_NODE)
-def uncordon_node(request: HttpRequest, name: str, body: CardChoice = CardChoice()) -> schemas.Node:  # noqa: B008
-    """For a whole node, this also ends a drain and lifts a quarantine."""
-    node_actions.uncordon(node_named(name), admin(request), body.gpu)
-    return get_node(request, name)
+def uncordon_node(request: HttpRequest, name: str, body: Uncordon = Uncordon()) -> schemas.Node:  # noqa: B008
+    """For a whole node, this also ends a drain or a quarantine. An owner lifts only their own cordon."""
+    return _after(partial(node_actions.uncordon, by=member(request), gpu=body.gpu, cards=body.cards), name)
 
 
 @router.post("/nodes/{name}/drain", response=_NODE)
 def drain_node(request: HttpRequest, name: str, body: Drain) -> schemas.Node:
-    node_actions.drain(node_named(name), admin(request), body.reason, body.deadline)
-    return get_node(request, name)
+    by = admin(request)
+    return _after(partial(node_actions.drain, by=by, reason=body.reason, deadline_s=body.deadline), name)
 
 
 @router.post("/nodes/{name}/revoke", response=_NODE)
 def revoke_node(request: HttpRequest, name: str) -> schemas.Node:
     """Its worker is shut out until it enrols again."""
-    node_actions.revoke(node_named(name), admin(request))
-    return get_node(request, name)
+    return _after(partial(node_actions.revoke, by=admin(request)), name)
 
 
 @router.post("/nodes/{name}/declare-dead", response=_NODE)
 def declare_node_dead(request: HttpRequest, name: str) -> schemas.Node:
     """Give up on an offline node's jobs: those with retries move, the others fail."""
-    node_actions.declare_dead(node_named(name), admin(request))
-    return get_node(request, name)
+    return _after(partial(node_actions.declare_dead, by=admin(request)), name)
 
 
 @router.post("/nodes/{name}/retire", response=_NODE)
 def retire_node(request: HttpRequest, name: str) -> schemas.Node:
     """Take it out of the inventory, keeping its history."""
-    node_actions.retire(node_named(name), admin(request))
-    return get_node(request, name)
+    return _after(partial(node_actions.retire, by=admin(request)), name)
+
+
+@router.post("/nodes/{name}/remove-lost-cards", response=_NODE)
+def remove_lost_cards(request: HttpRequest, name: str) -> schemas.Node:
+    """Forget the cards that its driver no longer lists."""
+    return _after(partial(node_actions.remove_lost_cards, by=admin(request)), name)
+
+
+# These act on all of the chosen nodes, or on none. Under /nodes, their paths would hide nodes of those names.
+@router.post("/node-actions/cordon", response=_NODES)
+def cordon_nodes(request: HttpRequest, body: ManyCordon) -> schemas.NodeOutcomes:
+    by = member(request)
+    return _after_each(partial(node_actions.cordon, by=by, reason=body.reason, gpu=body.gpu), body)
+
+
+@router.post("/node-actions/uncordon", response=_NODES)
+def uncordon_nodes(request: HttpRequest, body: ManyUncordon) -> schemas.NodeOutcomes:
+    by = member(request)
+    return _after_each(partial(node_actions.uncordon, by=by, gpu=body.gpu, cards=body.cards), body)
+
+
+@router.post("/node-actions/drain", response=_NODES)
+def drain_nodes(request: HttpRequest, body: ManyDrain) -> schemas.NodeOutcomes:
+    by = admin(request)
+    return _after_each(partial(node_actions.drain, by=by, reason=body.reason, deadline_s=body.deadline), body)
+
+
+@router.post("/node-actions/revoke", response=_NODES)
+def revoke_nodes(request: HttpRequest, body: Selection) -> schemas.NodeOutcomes:
+    return _after_each(partial(node_actions.revoke, by=admin(request)), body)
+
+
+@router.post("/node-actions/declare-dead", response=_NODES)
+def declare_nodes_dead(request: HttpRequest, body: Selection) -> schemas.NodeOutcomes:
+    return _after_each(partial(node_actions.declare_dead, by=admin(request)), body)
+
+
+@router.post("/node-actions/retire", response=_NODES)
+def retire_nodes(request: HttpRequest, body: Selection) -> schemas.NodeOutcomes:
+    return _after_each(partial(node_actions.retire, by=admin(request)), body)
+
+
+@router.get("/alerts", response=responses(schemas.Alerts))
+def list_alerts(request: HttpRequest) -> schemas.Alerts:
+    """What needs attention. Only an admin's list has the jobs that can run nowhere."""
+    found = alerts.for_person(person(request), load_fleet())
+    return schemas.Alerts(items=[from_row(schemas.Alert, one, node=one.node or None) for one in found])
 
 
 @router.post("/join-tokens", response=responses(schemas.JoinToken, 201))

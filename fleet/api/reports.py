@@ -1,10 +1,11 @@
-"""The routes for the usage report and Prometheus metrics."""
+"""The routes for the usage report, the price of energy and Prometheus metrics."""
 
 from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router
 
+from fleet.accounts.auth import admin
 from fleet.core.pagination import answers_with, responses
-from fleet.reports import prometheus, usage
+from fleet.reports import energy_price, prometheus, usage
 from gpufleet import schemas
 
 router = Router(tags=["reports"])
@@ -16,7 +17,7 @@ class Grouped(usage.Period):
 
 @router.get("/usage", response=responses(schemas.Usage))
 def get_usage(request: HttpRequest, query: Query[Grouped]) -> schemas.Usage:
-    """GPU-hours and waits. Time on simulated cards has rows of its own."""
+    """GPU-hours, energy and waits. Time on simulated cards has rows of its own."""
     return usage.report(query, query.by)
 
 
@@ -26,6 +27,17 @@ def get_usage_csv(request: HttpRequest, query: Query[Grouped]) -> HttpResponse:
     name = f"usage-by-{report.by}-{report.since}-to-{report.until}.csv"
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     return HttpResponse(usage.as_csv(report), content_type="text/csv; charset=utf-8", headers=headers)
+
+
+@router.get("/energy-price", response=responses(schemas.EnergyPrice))
+def get_energy_price(request: HttpRequest) -> schemas.EnergyPrice:
+    return energy_price.current()
+
+
+@router.put("/energy-price", response=responses(schemas.EnergyPrice))
+def set_energy_price(request: HttpRequest, body: energy_price.NewPrice) -> schemas.EnergyPrice:
+    """Reports cost all energy at this price, that of earlier days too."""
+    return energy_price.change(admin(request), body)
 
 
 @router.get("/metrics", response=responses(None), openapi_extra=answers_with("text/plain"))

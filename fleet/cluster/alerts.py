@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from django.utils import timezone
 
+from fleet.accounts.models import User
+from fleet.cluster import unplaceable
 from fleet.cluster.node_state import CardView, NodeView, once_per_view
 from fleet.core import disk, symptoms
 from fleet.jobs.models import Job
@@ -19,10 +21,24 @@ LOW_DISK_MB = 2048
 @dataclass(frozen=True)
 class Concern:
     node: str
-    """Empty for the server."""
+    """Empty unless it is about a node."""
     serious: bool
     what: str
     remedy: str
+    about: str = ""
+    """What it is about, if neither a node nor the server."""
+    url: str = ""
+
+    @property
+    def subject(self) -> str:
+        return self.about or self.node or "The server"
+
+
+def for_person(user: User, fleet: list[NodeView]) -> list[Concern]:
+    """List all that needs attention. Only an admin hears of jobs that can run nowhere."""
+    stuck = unplaceable.find(fleet) if user.is_superuser else []
+    of_jobs = [Concern("", *one) for one in stuck]
+    return sorted(of_server() + of_jobs + concerns(fleet), key=lambda concern: not concern.serious)
 
 
 def concerns(fleet: list[NodeView]) -> list[Concern]:
@@ -71,7 +87,7 @@ def _of_node(view: NodeView) -> Iterator[tuple[bool, str, str]]:
     if view.state == NodeState.OFFLINE:
         if node.last_seen_at:
             silent = show_duration((timezone.now() - node.last_seen_at).total_seconds())
-            jobs = f" It keeps its {view.jobs} job(s)." if view.launches else ""
+            jobs = f" It keeps its {view.jobs} job{'s' * (view.jobs != 1)}." if view.launches else ""
             yield True, f"Offline for {silent}: {view.reason}.{jobs}", "Check the host and its worker."
         return
     if view.state == NodeState.UNHEALTHY:

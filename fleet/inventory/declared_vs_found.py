@@ -22,7 +22,11 @@ def pair_up(declared: list[Gpu], found: list[Gpu]) -> list[tuple[Gpu, Gpu]]:
 
 
 def _same_type(declared: Gpu, found: Gpu) -> bool:
-    return type_matches(found.type, [declared.type]) or type_matches(declared.type, [found.type])
+    return is_same_type(declared.type, found.type)
+
+
+def is_same_type(one: str, other: str) -> bool:
+    return type_matches(one, [other]) or type_matches(other, [one])
 
 
 def differences(node: Node, gpus: list[Gpu]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 from django.utils import timezone
 
 from fleet.core import notify, sql
-from fleet.inventory import history, invalidation
+from fleet.inventory import history, invalidation, power_log
 from fleet.inventory.declared_vs_found import pair_up
 from fleet.inventory.models import Gpu, Node
 from gpufleet import wire
@@ -48,10 +48,11 @@ def record(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire
 
 
 def _store(node: Node, where: dict[str, Any], reading: wire.HostReading, **fields: Any) -> bool:
-    new = _as_stored(reading)
-    if not sql.update(Node, where, False, reading=new, last_seen_at=timezone.now(), **fields):
+    new, now = _as_stored(reading), timezone.now()
+    if not sql.update(Node, where, False, reading=new, last_seen_at=now, **fields):
         return False
     history.add(node.pk, reading)
+    power_log.add(node, now)
     notify.changed("nodes", f"node.{node.pk}")
     if _room(new) != _room(node.reading):
         invalidation.touch(node.pk, plan=True)
@@ -113,7 +114,7 @@ def _match_cards(node: Node, cards: list[wire.CardReading]) -> None:
             if gpu.pk:
                 gpu.save(update_fields=list(fields))
     for declared, gpu in pair_up([gpu for gpu in gpus if not gpu.found], new):
-        for name in ("usable_share", "speed", "cordon_reason"):
+        for name in ("usable_share", "speed", "cordon_reason", "cordoned_by_owner"):
             setattr(gpu, name, getattr(declared, name))
     Gpu.objects.bulk_create(new)
 

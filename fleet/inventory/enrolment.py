@@ -24,7 +24,7 @@ def issue_join_token(by: User, uses: int = 1, life_s: float = 86400) -> schemas.
     secret = new_secret("gfj")
     expires_at = timezone.now() + timedelta(seconds=life_s)
     JoinToken.objects.create(digest=digest_of(secret), created_by=by, expires_at=expires_at, uses_left=uses)
-    audit.record(by, f"Made a join token for {uses} node(s)")
+    audit.record(by, f"Made a join token for {uses} node{'s' * (uses != 1)}")
     return schemas.JoinToken(token=secret, uses=uses, expires_at=expires_at, url=settings.PUBLIC_URL)
 
 
@@ -45,7 +45,7 @@ def enrol(join_secret: str, enrolment: wire.Enrolment) -> Node:
         if enrolled := Node.objects.filter(credential_digest=digest).first():
             return enrolled
         valid = JoinToken.objects.filter(uses_left__gt=0, expires_at__gt=timezone.now())
-        if not valid.filter(digest=digest_of(join_secret)).update(uses_left=F("uses_left") - 1):
+        if not (token := valid.filter(digest=digest_of(join_secret)).first()):
             advice = 'Get one on the "Add a node" page.'
             raise Unauthorized(f"This join token is unknown, used up or expired. {advice}")
         node = Node.objects.filter(name__iexact=enrolment.name).first() or Node(name=enrolment.name)
@@ -54,9 +54,14 @@ def enrol(join_secret: str, enrolment: wire.Enrolment) -> Node:
                 f"A node named {node.name} has enrolled already. Give this worker another --name, "
                 f"or revoke the old one first: gpufleet nodes revoke {node.name}"
             )
+        valid.filter(pk=token.pk).update(uses_left=F("uses_left") - 1)
+        was = "new" if not node.pk else "retired" if node.retired_at else "listed without a worker"
         node.credential_digest, node.machine, node.retired_at = digest, "", None
         node.save()
         node.note("Enrolled.")
+        audit.record(
+            token.created_by, f"Node {node}: Enrolled with {token} of {token.created_by}; it was {was}"
+        )
         invalidation.touch(node.pk, plan=True)
     return node
 

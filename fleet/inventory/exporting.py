@@ -4,89 +4,84 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from typing import Any, Literal
 
 import yaml
 
-from fleet.core.spreadsheets import as_cell
-from fleet.inventory.declared_vs_found import pair_up
-from fleet.inventory.models import Gpu, Node
-from gpufleet.errors import InvalidInput
-from gpufleet.inventory.schema import CardEntry, NodeEntry
+from fleet.inventory import card_settings, node_settings
+from fleet.inventory.models import Node
+from gpufleet.inventory.parsing import needs_apostrophe
+from gpufleet.inventory.schema import CardEntry, labels_text
 
 Format = Literal["yaml", "json", "csv"]
 CONTENT_TYPES = {"yaml": "application/yaml", "json": "application/json", "csv": "text/csv"}
+_CARD_COLUMNS = {key: key for key in ("vram_mb", "memory_type", *card_settings.SETTINGS)}
 _COLUMNS = (
     *("name", "host", "cpus", "ram_mb", "max_adapters", "labels", "notes"),
-    *("gpus", "gpu_type", "vram_mb", "memory_type", "usable_share", "speed", "gpu_uuids"),
+    *("gpus", "gpu_type", *_CARD_COLUMNS, "gpu_uuids"),
+    *("trust_everyone", "owner", "hours", "time_zone"),
 )
 
 
-def cards_of(node: Node) -> list[tuple[Gpu, Gpu]]:
-    """Return the declared cards, or else the found ones, each with the row that holds its settings."""
-    rows = [gpu for gpu in node.gpus.all() if not gpu.removed] if node.pk else []
-    declared, found = [gpu for gpu in rows if not gpu.found], [gpu for gpu in rows if gpu.found]
-    stand_ins = {card.pk: gpu for card, gpu in pair_up(declared, found)}
-    return [(card, stand_ins.get(card.pk, card)) for card in declared or found]
-
-
-def entry_of(node: Node) -> NodeEntry:
-    return NodeEntry(
-        name=node.name,
-        host=node.host,
-        cpus=node.declared_cpus,
-        ram_mb=node.declared_ram_mb,
-        max_adapters=node.slots,
-        labels=node.labels,
-        notes=node.notes,
-        gpus=[
-            CardEntry(
-                uuid=card.uuid,
-                type=card.type,
-                vram_mb=card.vram_total_mb,
-                memory_type="unified" if card.unified else "discrete",
-                usable_share=settings.usable_share,
-                speed=settings.speed,
-            )
-            for card, settings in cards_of(node)
-        ],
-    )
-
-
 def export(file_format: Format) -> str:
-    entries = [entry_of(node) for node in Node.objects.filter(retired_at=None).prefetch_related("gpus")]
+    nodes = Node.objects.filter(retired_at=None).select_related("owner").prefetch_related("gpus")
+    cards = {node: card_settings.entries_of(node) for node in nodes}
+    # Two workers on one machine find the same cards, and a file may name a UUID only once.
+    uses = Counter(card.uuid.lower() for own in cards.values() for card in own)
+    entries = [
+        _entry(
+            node,
+            [card.model_copy(update={"uuid": ""}) if uses[card.uuid.lower()] > 1 else card for card in own],
+        )
+        for node, own in cards.items()
+    ]
     if file_format == "csv":
         return _as_csv(entries)
-    nodes = [
-        {**e.model_dump(exclude_defaults=True), "max_adapters": e.max_adapters or "none"} for e in entries
-    ]
+    document = {"nodes": [entry | {"max_adapters": entry.get("max_adapters", "none")} for entry in entries]}
     if file_format == "json":
-        return json.dumps({"nodes": nodes}, indent=2, ensure_ascii=False) + "\n"
-    return yaml.safe_dump({"nodes": nodes}, sort_keys=False, allow_unicode=True)
+        return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
-def _as_csv(entries: list[NodeEntry]) -> str:
+def _entry(node: Node, cards: list[CardEntry]) -> dict[str, Any]:
+    """Return what is set on a node, by a file's keys."""
+    values = {"name": node.name, **node_settings.values_of(node)}
+    values["max_adapters"] = values.pop("slots")
+    values["gpus"] = [card.model_dump(exclude_defaults=True) for card in cards]
+    return {key: value for key, value in values.items() if value}
+
+
+def _as_csv(entries: list[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, _COLUMNS)
     writer.writeheader()
     for entry in entries:
-        writer.writerow({key: as_cell(value) for key, value in _row(entry).items()})
+        row = entry | _card_cells(entry.get("gpus", []))
+        row["labels"] = labels_text(entry.get("labels", {}), ";")
+        row["trust_everyone"] = "yes" if entry.get("trust_everyone") else "no"
+        writer.writerow({key: _cell(value) for key, value in row.items()})
     return text.getvalue()
 
 
-def _row(entry: NodeEntry) -> dict[str, Any]:
-    kinds = {card.model_copy(update={"uuid": ""}) for card in entry.gpus}
-    if len(kinds) > 1 or any(re.search("[;,|=]", key + value) for key, value in entry.labels.items()):
-        raise InvalidInput(
-            ("format", f"one CSV row can't hold the mixed cards or labels of {entry.name}; use yaml or json")
-        )
-    card = kinds.pop().model_dump(exclude={"uuid"}) if kinds else {}
-    return {
-        **entry.model_dump(exclude={"gpus", "labels"}),
-        "cpus": entry.cpus and f"{entry.cpus:g}",
-        "labels": ";".join(f"{key}={value}" for key, value in entry.labels.items()),
-        "gpus": len(entry.gpus),
-        "gpu_type": card.pop("type", ""),
-        "gpu_uuids": " ".join(gpu.uuid for gpu in entry.gpus) if all(gpu.uuid for gpu in entry.gpus) else "",
-        **card,
-    }
+def _cell(value: object) -> str:
+    """Write a value so that neither a spreadsheet nor an import takes it for something else."""
+    text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    return f"'{text}" if text and needs_apostrophe(text) else text
+
+
+def _card_cells(cards: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return a count and a column for each key, with `a|b` where cards differ. Failing that, a JSON list."""
+    uuids = [card["uuid"] for card in cards if "uuid" in card]
+    types = [card.get("type", "unknown") for card in cards]
+    if (
+        len(uuids) not in (0, len(cards))
+        or any(re.search(r"[\s;,|]", uuid) for uuid in uuids)
+        or any("|" in one or needs_apostrophe(one) for one in types)
+    ):
+        return {"gpus": json.dumps(cards, ensure_ascii=False)}
+    columns = {"gpu_type": types}
+    for key in _CARD_COLUMNS:
+        columns[key] = [_cell(card.get(key, CardEntry.model_fields[key].default) or "") for card in cards]
+    cells = {key: "|".join(each if len(set(each)) > 1 else each[:1]) for key, each in columns.items()}
+    return cells | {"gpus": len(cards), "gpu_uuids": " ".join(uuids)}

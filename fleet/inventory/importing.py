@@ -2,134 +2,106 @@
 
 from django.db import transaction
 
+from fleet.accounts import audit
 from fleet.accounts.models import User
+from fleet.core import changes
 from fleet.core.locking import exclusive
-from fleet.inventory import invalidation
-from fleet.inventory.exporting import cards_of, entry_of
-from fleet.inventory.models import Gpu, Node
+from fleet.inventory import card_settings, invalidation, node_settings
+from fleet.inventory.models import Node
 from gpufleet import schemas
 from gpufleet.errors import InvalidInput
-from gpufleet.inventory.parsing import Inventory, read_inventory
-from gpufleet.inventory.schema import CardEntry, NodeEntry
+from gpufleet.inventory.parsing import MAX_PROBLEMS, Inventory, read_inventory
+from gpufleet.inventory.schema import LONGEST_NOTES
 
-_FIELDS = {
-    "host": "host",
-    "cpus": "declared_cpus",
-    "ram_mb": "declared_ram_mb",
-    "max_adapters": "slots",
-    "labels": "labels",
-    "notes": "notes",
-}
+_NAMES_LISTED = 5
 
 
 def import_nodes(raw: bytes, by: User, dry_run: bool = False) -> schemas.ImportResult:
     """Add or update the nodes that the file names. A dry run does the same work, and rolls it back."""
-    inventory = read_inventory(raw)
-    result = schemas.ImportResult(
-        applied=not dry_run, created=[], updated={}, unchanged=[], notes=inventory.notes
-    )
+    stored_notes = Node.objects.exclude(notes="").values_list("name", "notes")
+    inventory = read_inventory(raw, {name.lower(): notes for name, notes in stored_notes})
+    result = schemas.ImportResult(applied=not dry_run, created=[], updated={}, unchanged=[], notes=[])
     with exclusive():
-        nodes = {node.name.lower(): node for node in Node.objects.prefetch_related("gpus")}
-        _check_uuids(inventory, nodes)
-        for entry in inventory.entries.values():
-            node = nodes.get(entry.name.lower())
-            changes = _apply(node or Node(name=entry.name), entry, by)
-            if node is None:
-                result.created.append(entry.name)
-            elif changes:
-                result.updated[node.name] = changes
-            else:
-                result.unchanged.append(node.name)
+        rows = Node.objects.select_related("owner").prefetch_related("gpus")
+        nodes = {node.name.lower(): node for node in rows}
+        result.notes = inventory.notes + _about_blanks(inventory, nodes)
+        problems = _taken_uuids(inventory, nodes)
+        claimed = {card.uuid.lower() for entry in inventory.entries.values() for card in entry.gpus}
+        for where, entry in inventory.entries.items():
+            node = nodes.get(entry.name.lower()) or Node(name=entry.name)
+            try:
+                _apply(node, inventory, where, claimed, by, result)
+            except InvalidInput as error:
+                problems += [(where, f"{key}: {what}") for key, what in error.problems]
+        if problems:
+            raise InvalidInput(*problems[:MAX_PROBLEMS])
         if result.created or result.updated:
             invalidation.touch_all()
+        else:
+            audit.record(by, "Imported an inventory file, which changed nothing")
         transaction.set_rollback(dry_run)
     return result
 
 
-def _check_uuids(inventory: Inventory, nodes: dict[str, Node]) -> None:
-    redefined = {
-        entry.name.lower() for entry in inventory.entries.values() if "gpus" in entry.model_fields_set
-    }
-    taken = {
-        gpu.uuid.lower(): node.name
-        for name, node in nodes.items()
-        if name not in redefined and not node.retired_at
-        for gpu in node.gpus.all()
-        if gpu.uuid and not gpu.missing
-    }
-    problems = [
+def _taken_uuids(inventory: Inventory, nodes: dict[str, Node]) -> list[tuple[str, str]]:
+    entries = inventory.entries.values()
+    taken = card_settings.uuid_owners({one.name.lower() for one in entries if "gpus" in one.model_fields_set})
+    return [
         (where, f"the GPU UUID {card.uuid} belongs to {owner}; correct it, or import that node too")
         for where, entry in inventory.entries.items()
         for card in entry.gpus
         if (owner := taken.get(card.uuid.lower()))
     ]
-    if problems:
-        raise InvalidInput(*problems)
 
 
-def _apply(node: Node, entry: NodeEntry, by: User) -> list[str]:
-    """Update the node from its entry, and return the changes in words."""
-    before, is_new = entry_of(node), node.pk is None
-    changes = ["back from retirement"] if node.retired_at else []
-    for key in (key for key in _FIELDS if key in entry.model_fields_set):
-        old, new = getattr(before, key), getattr(entry, key)
-        if old != new:
-            changes.append(f"{key}: {old or 'none'} -> {new or 'none'}")
-            setattr(node, _FIELDS[key], new)
-    cards = [_merged(card, before.gpus[at : at + 1]) for at, card in enumerate(entry.gpus)]
-    cards_differ = (
-        "gpus" in entry.model_fields_set and cards != before.gpus and bool(cards or _declared(node))
-    )
-    if cards_differ:
-        changes.append(f"gpus: {_describe(before.gpus)} -> {_describe(cards)}")
-    if changes or is_new:
+def _about_blanks(inventory: Inventory, nodes: dict[str, Node]) -> list[str]:
+    """Say which settings stay although the file has them empty, as that may have been meant to clear them."""
+    kept: dict[str, list[str]] = {}
+    for where, entry in inventory.entries.items():
+        if node := nodes.get(entry.name.lower()):
+            values = node_settings.values_of(node) | {"max_adapters": node.slots}
+            for key in filter(values.get, inventory.blanks[where]):
+                kept.setdefault(key, []).append(node.name)
+    return [
+        f"An empty {key} leaves that of {', '.join(names[:_NAMES_LISTED])}"
+        f"{' and others' * (len(names) > _NAMES_LISTED)} as it is. To clear it, write "
+        + ('none in a table, or "" in YAML.' if key in ("host", "notes") else "none.")
+        for key, names in kept.items()
+    ]
+
+
+def _apply(
+    node: Node, inventory: Inventory, where: str, claimed: set[str], by: User, result: schemas.ImportResult
+) -> None:
+    """Update a node from its entry, and add what happened to `result`."""
+    entry, is_new = inventory.entries[where], node.pk is None
+    values = node_settings.given_in(entry)
+    if "max_adapters" in entry.model_fields_set:
+        values["slots"] = entry.max_adapters
+    elif is_new and where in inventory.one_slot:
+        values["slots"] = 1
+    notes = values.get("notes", node_settings.values_of(node)["notes"])
+    if lines := [line for line in inventory.noted[where] if line not in notes.splitlines()]:
+        values["notes"] = "\n".join([*lines, notes]).strip()
+        if len(values["notes"]) > LONGEST_NOTES:
+            raise InvalidInput(("notes", f"would pass {LONGEST_NOTES:,} characters; shorten them"))
+    said = ["back from retirement"] * bool(node.retired_at) + node_settings.assign(node, values)
+    if said or is_new:
         node.retired_at = None
         node.save()
-        node.note("Imported" if is_new else f"Changed by an import: {'; '.join(changes)}", by)
-    if cards_differ:
-        _declare(node, cards)
-    return changes
+    if "gpus" in entry.model_fields_set:
+        said += card_settings.declare(node, entry.gpus, claimed)
+    if is_new:
+        result.created.append(node.name)
+        result.values[node.name] = _described(node, card_settings.describe(entry.gpus))
+        node.note(f"Imported: {'; '.join(result.values[node.name])}", by)
+    elif said:
+        result.updated[node.name] = said
+        node.note(f"Changed by an import: {'; '.join(said)}", by)
+    else:
+        result.unchanged.append(node.name)
 
 
-def _declared(node: Node) -> list[Gpu]:
-    return [gpu for gpu in node.gpus.all() if not gpu.found] if node.pk else []
-
-
-def _merged(card: CardEntry, before: list[CardEntry]) -> CardEntry:
-    """Fill in the card's share and speed from its earlier entry, where the file gives none."""
-    unset = [key for key in ("usable_share", "speed") if getattr(card, key) is None]
-    kept = {key: getattr(old, key) for old in before for key in unset}
-    return CardEntry(**{**card.model_dump(), **kept})
-
-
-def _declare(node: Node, cards: list[CardEntry]) -> None:
-    """Replace the node's declared cards, and copy their settings to the matching found cards."""
-    cordons = {gpu.index: gpu.cordon_reason for gpu in _declared(node)}
-    Gpu.objects.filter(node=node, found=False).delete()
-    Gpu.objects.bulk_create(
-        Gpu(
-            node=node,
-            index=index,
-            uuid=card.uuid,
-            type=card.type,
-            vram_total_mb=card.vram_mb,
-            unified=card.memory_type == "unified",
-            usable_share=card.usable_share,
-            speed=card.speed,
-            cordon_reason=cordons.get(index, ""),
-        )
-        for index, card in enumerate(cards)
-    )
-    if node.cards_found and cards:
-        for card, found in cards_of(Node.objects.get(pk=node.pk)):
-            found.usable_share = card.usable_share or found.usable_share
-            found.speed = card.speed or found.speed
-            found.save(update_fields=["usable_share", "speed"])
-
-
-def _describe(cards: list[CardEntry]) -> str:
-    kinds = [
-        " ".join(f"{key}={value}" for key, value in card.model_dump(exclude_defaults=True).items())
-        for card in cards
-    ]
-    return ", ".join(f"{kinds.count(kind)} x ({kind})" for kind in dict.fromkeys(kinds)) or "none"
+def _described(node: Node, cards: str) -> list[str]:
+    values = node_settings.in_words(node) | {"job slots": node.slots or "unlimited"}
+    return [*(changes.listed({title: value}) for title, value in values.items() if value), f"cards {cards}"]

@@ -64,6 +64,7 @@ class Node(models.Model):
         null=True, blank=True, editable=False, help_text="Its owner has taken it back until then."
     )
     cordon_reason = models.CharField(max_length=300, blank=True)
+    cordoned_by_owner = models.BooleanField(default=False, editable=False)
     drain_at = models.DateTimeField(null=True, blank=True)
     quarantine_reason = models.TextField(blank=True)
     trusted_since = models.DateTimeField(default=timezone.now, help_text="Earlier failures are forgiven.")
@@ -108,6 +109,10 @@ class Node(models.Model):
         except ValueError:  # The host's zone database is newer than the server's.
             return "UTC"
 
+    def is_run_by(self, user: User) -> bool:
+        """Tell whether someone may cordon it and set its hours: an admin, or its owner unless a viewer."""
+        return user.is_superuser or (user.pk == self.owner_id and not user.read_only)
+
     def note(self, text: str, by: User | None = None) -> None:
         """Record an event of the node, and an audit entry if a person caused it."""
         self.events.create(text=f"{text} ({by})" if by else text)
@@ -133,6 +138,12 @@ class Gpu(models.Model):
     missing = models.BooleanField(default=False, help_text="The driver no longer lists it.")
     removed = models.BooleanField(default=False, help_text="Taken out of the node; kept for its history.")
     idle_since = models.DateTimeField(null=True, blank=True)
+    owner_until = models.DateTimeField(
+        null=True,
+        blank=True,
+        editable=False,
+        help_text="Its node's owner was using it lately, so others keep off until then.",
+    )
 
     usable_share = models.FloatField(
         null=True,
@@ -144,6 +155,7 @@ class Gpu(models.Model):
         null=True, blank=True, validators=_SPEEDS, help_text="An RTX 4090 is 1. Empty: that of its type."
     )
     cordon_reason = models.CharField(max_length=300, blank=True)
+    cordoned_by_owner = models.BooleanField(default=False, editable=False)
     booked_ppm = models.PositiveIntegerField(default=0, help_text="Millionths of it that launches hold.")
 
     class Meta:
@@ -220,6 +232,17 @@ class JoinToken(models.Model):
 
     def __str__(self) -> str:
         return f"join token {self.pk}"
+
+
+class RefusedRequest(models.Model):
+    """What a member last asked for that no node could ever give."""
+
+    user = models.OneToOneField(User, models.CASCADE)
+    request = models.JSONField()
+    at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return f"refused request of {self.user}"
 
 
 class NodeEvent(models.Model):

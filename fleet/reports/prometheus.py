@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from datetime import date
 
-from django.db.models import Count, Min
+from django.db.models import Count, Min, Sum
 from django.utils import timezone
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,13 +11,22 @@ from prometheus_client.registry import Collector
 
 from fleet.cluster.node_cache import load_fleet
 from fleet.cluster.node_state import CardView
+from fleet.inventory import versions
 from fleet.jobs.models import Job
-from fleet.reports import usage
+from fleet.reports import energy_price, usage
+from fleet.reports.models import DailyEnergy
 from gpufleet.states import JobState, NodeState
 from gpufleet.units import MIB
 from gpufleet.wire import CardReading
 
 _Sample = tuple[list[str], float | None]
+# Each counter's name and meaning, its column, and the column that is 0 while it is unknown.
+_ENERGY = (
+    ("gpu_energy_joules_total", "What the cards drew.", "joules", "metered_s"),
+    ("gpu_metered_seconds_total", "Card-seconds with a power reading.", "metered_s", "card_s"),
+    ("gpu_unused_seconds_total", "Card-seconds held while not busy.", "unused_s", "watched_s"),
+    ("gpu_unused_joules_total", "What the cards drew meanwhile.", "unused_joules", "metered_s"),
+)
 
 
 def _family(name: str, meaning: str, labels: list[str], samples: Iterable[_Sample]) -> Metric:
@@ -52,6 +61,7 @@ class _Fleet(Collector):
         yield from self._jobs()
         yield from self._nodes()
         yield from self._usage()
+        yield from self._energy()
 
     def _jobs(self) -> Iterator[Metric]:
         counts = dict(Job.objects.values_list("state").annotate(Count("pk")))
@@ -64,6 +74,12 @@ class _Fleet(Collector):
         fleet = load_fleet()
         states = (([view.node.name, one], int(view.state == one)) for view in fleet for one in NodeState)
         yield _family("node_state", "1 for the state that a node is in.", ["node", "state"], states)
+        workers = (
+            ([view.node.name, version], int(versions.is_outdated(view.node)))
+            for view in fleet
+            if (version := view.node.facts.get("version"))
+        )
+        yield _family("worker_outdated", "1 if it is older than the server.", ["node", "version"], workers)
         cards = [
             (
                 [view.node.name, str(card.gpu.index), card.gpu.type, str(card.gpu.simulated).lower()],
@@ -84,6 +100,24 @@ class _Fleet(Collector):
                 for row in rows
             )
             yield _family(f"gpu_{name}_seconds_total", meaning, ["project", "simulated"], samples)
+
+    def _energy(self) -> Iterator[Metric]:
+        sums = {f"all_{name}": Sum(name) for _, _, *names in _ENERGY for name in names}
+        keys = ("use", "user__username", "project__name", "simulated")
+        rows = list(DailyEnergy.objects.values(*keys).annotate(**sums))
+        for name, meaning, column, known_by in _ENERGY:
+            samples = (
+                (
+                    [*(row[key] or "" for key in keys[:-1]), str(row["simulated"]).lower()],
+                    row[f"all_{column}"],
+                )
+                for row in rows
+                if row[f"all_{known_by}"] and (row["use"] == DailyEnergy.Use.JOBS or "unused" not in name)
+            )
+            yield _family(name, meaning, ["use", "user", "project", "simulated"], samples)
+        price = energy_price.current()
+        priced = [([price.currency], price.price_per_kwh)]
+        yield _family("energy_price_per_kwh", "As an admin has set it.", ["currency"], priced)
 
 
 def render() -> bytes:

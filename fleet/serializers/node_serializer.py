@@ -1,12 +1,16 @@
 """Nodes as the API shows them."""
 
+from django.utils import timezone
+
 from fleet.cluster.node_state import CardView, NodeView, once_per_view
+from fleet.inventory import versions
 from fleet.serializers import from_row
 from gpufleet import schemas
 
 
 def show_node(view: NodeView) -> schemas.Node:
     node, reading = view.node, view.reading
+    is_reclaimed = node.reclaimed_until and node.reclaimed_until > timezone.now()
     return from_row(
         schemas.Node,
         node,
@@ -20,6 +24,11 @@ def show_node(view: NodeView) -> schemas.Node:
         ram_available_mb=reading.ram_available_mb if reading else None,
         disk_free_mb=reading.disk_free_mb if reading else None,
         enforcement=node.facts.get("enforcement"),
+        open_to=None if view.open_to is None else sorted(view.open_to),
+        owner=node.owner.username if node.owner else None,
+        reclaimed_until=node.reclaimed_until if is_reclaimed else None,
+        version=node.facts.get("version"),
+        outdated=versions.is_outdated(node),
         differences=view.differences,
         gpus=[_show_card(card) for card in view.cards],
     )

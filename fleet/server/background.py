@@ -15,12 +15,14 @@ from fleet.messaging import redis_acl
 from fleet.notifications import outbox
 from fleet.planning import forecasts, gpu_speeds
 from fleet.planning.planner import Planner
+from fleet.reports import energy
 from fleet.server import thread_pools
 
 
 async def run_in_every_process() -> None:
     """Write the readings that this process has taken, and tell open pages of its changes, for ever."""
     Loop("history writer", history.flush, every_s=history.FINEST_S / 2).start()
+    Loop("energy meter", energy.book, every_s=energy.EVERY_S, rest=lambda: 49, longest_rest_s=25).start()
     Loop("watch on the thread pools", thread_pools.tell_if_stuck, every_s=1).start()
     await notify.broadcast(intervals.last_page_pause_s)
 

@@ -1,37 +1,65 @@
-"""Commands for listing, adding, importing and operating nodes."""
+"""Commands for listing, adding and importing nodes."""
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
 
 import typer
 
-from gpufleet.cli.options import Json, connect, nodes_starting, segment
+from gpufleet.cli import node_actions
+from gpufleet.cli.options import Json, connect
+from gpufleet.errors import UserError
 
 if TYPE_CHECKING:
     from gpufleet import schemas
 
 app = typer.Typer(help="List nodes and their cards. Admins also manage them here.")
-Name = Annotated[str, typer.Argument(metavar="NODE", autocompletion=nodes_starting)]
-Why = Annotated[str, typer.Option("--reason", help="Shown to everyone whose job waits.")]
-Card = Annotated[int | None, typer.Option("--gpu", help="Only the card with this index.")]
 
 
 @app.callback(invoke_without_command=True)
-def list_nodes(context: typer.Context, as_json: Json = False) -> None:
+def list_nodes(
+    context: typer.Context,
+    labels: node_actions.Labelled = None,
+    settings: Annotated[bool, typer.Option("--settings", help="Show what is set on each node.")] = False,
+    as_json: Json = False,
+) -> None:
     if context.invoked_subcommand:
+        if labels:
+            raise UserError(
+                f"Put --with-label after the command: gpufleet nodes {context.invoked_subcommand} ..."
+            )
         return
     from gpufleet.cli import output
 
-    nodes = connect().nodes()
+    nodes = connect().nodes(node_actions.labels_in(labels, "--with-label"))
     if as_json:
         output.print_json(nodes)
-    elif nodes:
-        header = ("NODE", "STATE", "CPUS", "RAM FREE", "CARD", "USED", "RESERVED", "TOTAL", "NOTE")
-        output.print_table(header, (row for node in nodes for row in _rows(node)))
-    else:
+    elif not nodes and labels:
+        output.remark("No node has those labels. `gpufleet nodes --settings` shows each node's.")
+    elif not nodes:
         output.remark("No nodes yet. `gpufleet nodes add` prints the command that adds one.")
+    elif settings:
+        output.print_list(nodes, False, _settings, "")
+    else:
+        header = ("NODE", "STATE", "VERSION", "CPUS", "RAM FREE", "CARD", "USED", "RESERVED", "TOTAL", "NOTE")
+        output.print_table(header, (row for node in nodes for row in _rows(node)))
+
+
+def _settings(node: "schemas.Node") -> dict[str, object]:
+    from gpufleet.inventory.schema import labels_text
+
+    takes = "everyone" if node.open_to is None else ", ".join(["admins", *node.open_to])
+    return {
+        "NODE": node.name,
+        "HOST": node.host,
+        "LABELS": labels_text(node.labels),
+        "SLOTS": node.slots or "unlimited",
+        "TAKES JOBS OF": takes + " (trusted)" * node.trust_everyone,
+        "OWNER": node.owner,
+        "HOURS": node.hours and f"{node.hours} ({node.zone})",
+        "NOTES": node.notes[:60] + "..." * (len(node.notes) > 60),
+    }
 
 
 def _rows(node: "schemas.Node") -> list[tuple[object, ...]]:
@@ -49,11 +77,14 @@ def _rows(node: "schemas.Node") -> list[tuple[object, ...]]:
     host = (
         node.name,
         node.state,
+        (node.version or "unknown") + " (behind)" * node.outdated,
         f"{node.cpus:g}" if node.cpus else "unknown",
         show_size(node.ram_available_mb),
     )
-    note = "; ".join(filter(None, [node.reason, *node.differences, first[-1]]))
-    return [(*host, *first[:-1], note), *(("", "", "", "", *card) for card in rest)]
+    owned = node.owner and f"{node.owner}'s workstation"
+    lent = node.hours and f"lent {node.hours} ({node.zone})"
+    note = "; ".join(filter(None, [node.reason, owned, lent, *node.differences, first[-1]]))
+    return [(*host, *first[:-1], note), *((*[""] * len(host), *card) for card in rest)]
 
 
 @app.command()
@@ -97,7 +128,7 @@ def import_file(
     if as_json:
         return output.print_json(result)
     rows = [
-        *((name, "added") for name in result.created),
+        *((name, f"added: {'; '.join(result.values.get(name, ()))}") for name in result.created),
         *((name, "; ".join(changes)) for name, changes in result.updated.items()),
         *((name, "unchanged") for name in result.unchanged),
     ]
@@ -112,44 +143,22 @@ def export(file_format: Annotated[str, typer.Option("--format", help="yaml, json
     print(connect().request("GET", "/nodes/export", params={"format": file_format}).text, end="")
 
 
-def _operate(name: str, operation: str, done: str, **body: Any) -> None:
-    connect().request("POST", f"/nodes/{segment(name)}/{operation}", json=body)
-    print(f"Card {body['gpu']} of {name} {done}." if body.get("gpu") is not None else f"{name} {done}.")
-
-
 @app.command()
-def cordon(name: Name, reason: Why, gpu: Card = None) -> None:
-    """Stop placing jobs on a node or a card. Running ones carry on."""
-    _operate(name, "cordon", "is cordoned", reason=reason, gpu=gpu)
+def attention(as_json: Json = False) -> None:
+    """Show what needs attention, with the remedies."""
+    from gpufleet.cli import output
+
+    output.print_list(
+        connect().alerts(),
+        as_json,
+        lambda one: {
+            "": "problem" if one.serious else "note",
+            "ABOUT": one.subject,
+            "WHAT": one.what,
+            "REMEDY": one.remedy,
+        },
+        "Nothing needs attention.",
+    )
 
 
-@app.command()
-def uncordon(name: Name, gpu: Card = None) -> None:
-    """Put a node or a card back in service. This also ends a drain or a quarantine."""
-    _operate(name, "uncordon", "is back in service", gpu=gpu)
-
-
-@app.command()
-def drain(
-    name: Name, reason: Why, deadline: Annotated[str, typer.Option(help="From now, such as 2h.")]
-) -> None:
-    """Cordon a node, and stop the jobs that are still on it at the deadline."""
-    _operate(name, "drain", "is draining", reason=reason, deadline=deadline)
-
-
-@app.command()
-def revoke(name: Name) -> None:
-    """Shut a node's worker out until it enrols again."""
-    _operate(name, "revoke", "is shut out")
-
-
-@app.command()
-def declare_dead(name: Name) -> None:
-    """Give up on an offline node's jobs: those with retries move, the others fail."""
-    _operate(name, "declare-dead", "is declared dead")
-
-
-@app.command()
-def retire(name: Name) -> None:
-    """Take a node out of the inventory, keeping its history."""
-    _operate(name, "retire", "is retired")
+app.add_typer(node_actions.app)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 
 from gpufleet import tables, textfiles
 from gpufleet.errors import InvalidInput, UserError
-from gpufleet.inventory.schema import CardEntry, NodeEntry
+from gpufleet.inventory.schema import MOST_CARDS, CardEntry, NodeEntry, plain_notes
 from gpufleet.units import MIB
 
 MAX_BYTES = 4 * MIB
@@ -24,6 +25,9 @@ _ALIASES = {
     "address": "host",
     "hostname": "host",
     "gpu_count": "gpus",
+    "job_slots": "max_adapters",
+    "lending_hours": "hours",
+    "timezone": "time_zone",
 }
 # In a table, these columns describe each of the row's cards.
 _CARD_COLUMNS = {
@@ -34,6 +38,9 @@ _CARD_COLUMNS = {
 _NOTED = ("transport", "user")
 _COLUMNS = {*NodeEntry.model_fields, *_CARD_COLUMNS, *_NOTED, "gpu_uuids"}
 _EMPTY = ("", "-", "n/a", "na", "#n/a", "null", "nan", "\u2014")
+_TOTALS = ("total", "totals", "sum")
+# Any text is a value of these, so a table needs a word that clears them.
+_FREE_TEXT = ("host", "notes")
 _YAML_OR_JSON = re.compile(r"""\A\s*[\[{]|^["']?nodes["']?\s*:""", re.IGNORECASE | re.MULTILINE)
 
 _Rows = list[tuple[str, Any]]
@@ -44,10 +51,19 @@ class Inventory:
     entries: dict[str, NodeEntry] = field(default_factory=dict)
     """By where each stands in the file, such as "row 3"."""
     notes: list[str] = field(default_factory=list)
+    blanks: dict[str, list[str]] = field(default_factory=dict)
+    """By entry, its keys that stand in the file without a value."""
+    noted: dict[str, list[str]] = field(default_factory=dict)
+    """By entry, lines for its node's notes, made of other tools' keys."""
+    one_slot: set[str] = field(default_factory=set)
+    """The entries in a cluster file's shape. A new node there runs one job at a time unless it says more."""
 
 
-def read_inventory(raw: bytes) -> Inventory:
-    """Parse an inventory file, or raise `InvalidInput` with every problem, each by row or node."""
+def read_inventory(raw: bytes, stored_notes: Mapping[str, str] | None = None) -> Inventory:
+    """Parse an inventory file, or raise `InvalidInput` with every problem, each by row or node.
+
+    `stored_notes` are by lower-case name. Notes that equal those are no change, however long they are.
+    """
     if len(raw) > MAX_BYTES:
         raise InvalidInput(("file", "is over 4 MiB; split it"))
     if raw.startswith(tables.WORKBOOK_SIGNATURES):
@@ -61,7 +77,7 @@ def read_inventory(raw: bytes) -> Inventory:
             "The file is not UTF-8, so it was read as Windows-1252. Check its accented letters."
         )
     header = None if _YAML_OR_JSON.search(text) else tables.find_header(text, _is_header, most_chars=5000)
-    rows = _table_rows(text, header, inventory.notes) if header else _document_rows(text)
+    rows = _table_rows(text, header, inventory.notes) if header else _document_rows(text, inventory)
     if not rows:
         raise InvalidInput(("file", "has no nodes; list at least one"))
     if len(rows) > MAX_NODES:
@@ -69,6 +85,9 @@ def read_inventory(raw: bytes) -> Inventory:
     problems: list[tuple[str, str]] = []
     seen: dict[str, str] = {}
     for where, row in rows:
+        if isinstance(row, dict):
+            inventory.blanks[where] = [key for key, value in row.items() if value is None]
+            inventory.noted[where] = _take_noted(row, stored_notes or {})
         try:
             inventory.entries[where] = _entry(row)
         except InvalidInput as error:
@@ -113,12 +132,13 @@ def _table_rows(text: str, header: tables.Header, notes: list[str]) -> _Rows:
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     try:
         for number, raw_cells in enumerate(reader, start=header.line + 1):
-            cells = [_cell(cell) for cell in raw_cells]
+            cells = [cell.strip().strip("\u200b\ufeff") for cell in raw_cells]
             if not any(cells) or cells[0].startswith("#") or [_key(cell) for cell in cells] == keys:
                 continue
             pairs = zip(keys, cells, strict=False)
-            row = {key: cell for key, cell in pairs if key in _COLUMNS and cell.lower() not in _EMPTY}
-            if row.get("name", "").lower().rstrip(":") in ("total", "totals", "sum"):
+            written = {key: cell for key, cell in pairs if key in _COLUMNS}
+            row = {key: _value(key, cell) for key, cell in written.items()}
+            if written.get("name", "").lower().rstrip(":") in _TOTALS:
                 notes.append(f"Row {number} is a row of totals, and was left out.")
                 continue
             rows.append((f"row {number}", _TooWide() if any(cells[len(keys) :]) else row))
@@ -131,13 +151,24 @@ class _TooWide:
     """A row with more cells than the header."""
 
 
-def _cell(text: str) -> str:
-    text = text.strip().strip("\u200b\ufeff")
-    # Spreadsheets, and our own export, put an apostrophe before text that looks like a formula.
-    return text[1:] if re.match(r"'[=+\-@0-9]", text) else text
+def _value(key: str, cell: str) -> str | None:
+    """Return what a cell says, or None if it is empty."""
+    if cell.lower() in _EMPTY:
+        return None
+    if key in _FREE_TEXT and cell.lower() == "none":
+        return ""
+    # Spreadsheets, and our own export, put an apostrophe before text that would be read as something else.
+    is_quoted = cell.startswith("'") and (cell[1:2].isdigit() or needs_apostrophe(cell[1:]))
+    return cell[1:] if is_quoted and cell != "'" else cell
 
 
-def _document_rows(text: str) -> _Rows:
+def needs_apostrophe(text: str) -> bool:
+    """Tell whether a cell with just this text would be read as a formula, a keyword or other text."""
+    is_keyword = text.lower() in (*_EMPTY, "none") or text.lower().rstrip(":") in _TOTALS
+    return is_keyword or text.startswith(("=", "+", "-", "@", "'"))
+
+
+def _document_rows(text: str, inventory: Inventory) -> _Rows:
     try:
         document = textfiles.with_plain_keys(textfiles.load_document(text))
     except UserError as error:
@@ -156,13 +187,20 @@ def _document_rows(text: str) -> _Rows:
             rows.append((f"node {number}", node))
             continue
         row = {_key(key): value for key, value in node.items()}
-        if listed and isinstance(row.get("gpus") or [], list):
-            # In a cluster file, a node runs one job at a time unless it says otherwise.
-            row["max_adapters"] = row.get("max_adapters", 1)
         name = row.get("name")
         label = f" ({name!a:.70})".replace("'", "") if isinstance(name, str) else ""
         rows.append((f"node {number}{label}", row))
+        if listed and isinstance(row.get("gpus") or [], list) and "max_adapters" not in row:
+            inventory.one_slot.add(rows[-1][0])
     return rows
+
+
+def _take_noted(row: dict[str, Any], stored_notes: Mapping[str, str]) -> list[str]:
+    """Remove a row's unchanged notes and other tools' keys, and return the latter as lines."""
+    stored = stored_notes.get(str(row.get("name")).lower())
+    if stored and isinstance(row.get("notes"), str) and plain_notes(row["notes"]) == plain_notes(stored):
+        del row["notes"]
+    return [f"{key}: {value}" for key in _NOTED if isinstance(value := row.pop(key, None), str)]
 
 
 def _entry(row: Any) -> NodeEntry:
@@ -171,11 +209,12 @@ def _entry(row: Any) -> NodeEntry:
             ("", "has more cells than the header; put quotes around a cell that holds the separator")
         )
     if isinstance(row, dict):
+        if isinstance(row.get("gpus"), str) and row["gpus"].startswith("["):
+            row["gpus"] = _listed_cards(row["gpus"])  # In place, so that repeats of its UUIDs are found.
         row = dict(row)
-        if noted := [f"{key}: {value}" for key in _NOTED if isinstance(value := row.pop(key, None), str)]:
-            row["notes"] = "\n".join([*noted, *([row["notes"]] if isinstance(row.get("notes"), str) else [])])
         if isinstance(row.get("gpus"), list):
-            row["gpus"] = [_card_keys(card) for card in row["gpus"][:257]]
+            row = {key: value for key, value in row.items() if value is not None or key not in _COLUMNS}
+            row["gpus"] = [_card_keys(card) for card in row["gpus"][: MOST_CARDS + 1]]
         else:
             _expand_cards(row)
     try:
@@ -187,6 +226,13 @@ def _entry(row: Any) -> NodeEntry:
         raise InvalidInput(*said) from None
 
 
+def _listed_cards(cell: str) -> Any:
+    try:
+        return textfiles.load_document(cell)
+    except UserError:
+        raise InvalidInput(("gpus", "must be the number of cards, such as 2, or a JSON list")) from None
+
+
 def _card_keys(card: Any) -> Any:
     if not isinstance(card, dict):
         return card
@@ -194,27 +240,33 @@ def _card_keys(card: Any) -> Any:
 
 
 def _expand_cards(row: dict[str, Any]) -> None:
-    """Turn a count of cards and their shared columns into a list of cards."""
-    card = {
-        key: value for column, key in _CARD_COLUMNS.items() if (value := row.pop(column, None)) is not None
-    }
+    """Turn a count of cards and their columns into a list. `a|b` gives each card its own value."""
+    columns = {key: value for key in _CARD_COLUMNS if (value := row.pop(key, None)) is not None}
     uuids = _uuids(row)
     row.pop("gpu_uuids", None)
     count = row.pop("gpus", None)
-    if count is None and not card:
+    if count is None and not (columns or uuids):
         return
     if not isinstance(count, str | int | float) or not (
         match := re.fullmatch(r"([0-9]{1,3})([.,]0+)?", str(count))
     ):
         raise InvalidInput(("gpus", "must be the number of cards, such as 2, or a list of cards"))
-    if uuids and len(uuids) != int(match[1]):
-        raise InvalidInput(("gpu_uuids", f"names {len(uuids)} cards, but gpus is {match[1]}; correct one"))
-    row["gpus"] = [{**card, **({"uuid": uuids[index]} if uuids else {})} for index in range(int(match[1]))]
+    cards: list[dict[str, Any]] = [{} for _ in range(int(match[1]))]
+    each = {key: str(value).split("|") for key, value in columns.items() if "|" in str(value)}
+    for column, values in (each | ({"gpu_uuids": uuids} if uuids else {})).items():
+        if len(values) != len(cards):
+            raise InvalidInput((column, f"names {len(values)} cards, but gpus is {len(cards)}; correct one"))
+    for index, card in enumerate(cards):
+        for column, value in columns.items():
+            own = _value(column, each[column][index].strip()) if column in each else value
+            card[_CARD_COLUMNS[column]] = own
+        card["uuid"] = uuids[index] if uuids else None
+    row["gpus"] = cards
 
 
 def _uuids(row: dict[str, Any]) -> list[str]:
     if isinstance(cards := row.get("gpus"), list):
-        found = (_card_keys(card).get("uuid") for card in cards[:257] if isinstance(card, dict))
+        found = (_card_keys(card).get("uuid") for card in cards[: MOST_CARDS + 1] if isinstance(card, dict))
         return [uuid for uuid in found if isinstance(uuid, str) and uuid]
     listed = row.get("gpu_uuids")
     return re.findall(r"[^\s;,|]+", listed) if isinstance(listed, str) else []

@@ -36,6 +36,7 @@ class Gpu(BaseModel):
     simulated: bool
     attributed: bool
     processes: list[GpuProcess]
+    usable_share: float | None = Field(None, description="Of its memory, if an admin has set one.")
 
 
 class Node(BaseModel):
@@ -55,6 +56,37 @@ class Node(BaseModel):
     last_seen_at: datetime | None
     differences: list[str] = Field(description="Where the hardware found is not what was declared.")
     gpus: list[Gpu]
+    host: str = ""
+    notes: str = ""
+    declared_cpus: float | None = None
+    declared_ram_mb: int | None = None
+    trust_everyone: bool = False
+    open_to: list[str] | None = Field(None, description="Whose jobs it takes besides admins'; null for all.")
+    owner: str | None = None
+    hours: str = Field("", description="When it is lent to others; empty for always.")
+    time_zone: str = Field("", description="Of the hours, as set; empty for the host's own.")
+    zone: str = Field("UTC", description="The time zone in which the hours are read.")
+    reclaimed_until: datetime | None = None
+    drain_at: datetime | None = Field(None, description="When a drain stops its jobs.")
+    version: str | None = Field(None, description="Its worker's.")
+    outdated: bool = Field(False, description="Its worker is older than the server.")
+    outcome: str = Field("", description="In the answer to an action or a change: what that did.")
+
+
+class NodeOutcomes(BaseModel):
+    nodes: list[Node]
+
+
+class Alert(BaseModel):
+    subject: str = Field(description="A node, a job, a person or the server.")
+    node: str | None
+    serious: bool
+    what: str
+    remedy: str
+
+
+class Alerts(BaseModel):
+    items: list[Alert]
 
 
 class ImportResult(BaseModel):
@@ -63,6 +95,7 @@ class ImportResult(BaseModel):
     updated: dict[str, list[str]]
     unchanged: list[str]
     notes: list[str]
+    values: dict[str, list[str]] = Field({}, description="What each created node is given.")
 
 
 class JoinToken(BaseModel):
@@ -77,3 +110,6 @@ class Dataset(BaseModel):
     description: str
     variable: str = Field(description="It holds the path in a job that names the data set.")
     paths: dict[str, str] = Field(description="By node. * stands for every other node.")
+    missing_on: list[str] = Field([], description="The nodes whose worker does not find its path.")
+    unchecked_on: list[str] = Field([], description="The nodes that have not said whether they have it.")
+    warning: str = ""

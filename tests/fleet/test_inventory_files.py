@@ -6,9 +6,11 @@ import re
 import pytest
 import yaml
 from django.core.files.uploadedfile import SimpleUploadedFile
+from django.db import transaction
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from fleet.accounts.models import User
 from fleet.inventory.models import Gpu, Node, NodeEvent
 from gpufleet.errors import InvalidInput
 from gpufleet.inventory.parsing import read_inventory
@@ -135,10 +137,127 @@ def test_an_export_imports_again_without_a_change_and_holds_no_formula(api, host
     assert b",=1+1" not in exported
 
 
+def test_a_file_with_one_label_changes_only_the_label_of_a_live_node(api, host, person):
+    host(cards=[card(0), card(1)])
+    person("ann")
+    chosen = {"slots": 4, "owner": "ann", "hours": "Sat", "trust_everyone": True, "notes": "loud", "speed": 2}
+    api.send("PATCH", "/nodes/birch", chosen)
+    before = api.node("birch")
+    file = "nodes:\n  - {name: birch, labels: {room: lab3}}\n  - {name: elm, hours: Sun}\n"
+    preview = send(api, file, dry_run=True).json()
+    assert preview["updated"] == {"birch": ["labels from none to room=lab3"]}
+    assert preview["values"] == {"elm": ["job slots 1", "lending hours Sun", "cards none"]}
+    send(api, file)
+    assert api.node("birch") == before | {"labels": {"room": "lab3"}}
+
+
+def test_what_a_file_does_not_say_about_cards_and_notes_is_kept(api):
+    send(api, CLUSTER)
+    api.send("PATCH", "/nodes/bench", {"gpu": 1, "usable_share": 0.5, "notes": "loud"})
+    before = api.node("bench")["gpus"]
+    assert send(api, "name,gpus\nbench,2\n").json()["unchanged"] == ["bench"]
+    send(api, "nodes: [{name: bench, transport: ssh, gpus: [{type: jetson-orin}, {type: rtx-3090}]}]")
+    bench = api.node("bench")
+    assert [gpu | {"index": 0} for gpu in bench["gpus"]] == [gpu | {"index": 0} for gpu in before[::-1]]
+    assert (bench["slots"], bench["notes"]) == (2, "transport: ssh\nloud")
+
+
+def test_an_empty_cell_keeps_a_setting_and_says_so_and_none_clears_it(api, person):
+    person("ann")
+    header = "name,host,slots,labels,Trust everyone,Owner,Lending hours,Time zone,gpus,speed\n"
+    send(api, header + "elm,e.test,2,a=b,Yes,Ann,19:00-08:00,europe/berlin,1,3\n")
+    keys = ("host", "slots", "labels", "trust_everyone", "owner", "hours", "time_zone")
+    filled = ["e.test", 2, {"a": "b"}, True, "ann", "19:00-08:00", "Europe/Berlin"]
+    assert [api.node("elm")[key] for key in keys] == filled
+    kept = send(api, header + "elm,,,,,,,,,\n").json()
+    assert kept["unchanged"] == ["elm"] and "An empty owner leaves that of elm as it is" in " ".join(
+        kept["notes"]
+    )
+    send(api, header + "elm,none,none,none,no,none,none,none,1,none\n")
+    assert [api.node("elm")[key] for key in keys] == ["", None, {}, False, None, "", ""]
+    assert Gpu.objects.get().speed is None
+
+
+def test_an_unknown_owner_is_refused_by_row_and_nothing_is_imported(api):
+    response = send(api, "name,owner\nelm,\nfir,nobody\n")
+    assert (response.status_code, Node.objects.count()) == (422, 0)
+    assert response.json()["detail"].startswith("row 3: owner: there is no person 'nobody'")
+
+
+def test_unlike_cards_fit_one_row_of_a_table(api):
+    send(api, CLUSTER)
+    row = api.get("/nodes/export", format="csv").content.decode().splitlines()[1]
+    assert ",2,rtx-3090|jetson-orin,24576|16384,discrete|unified,,,GPU-a GPU-b," in row
+    assert "names 2 cards, but gpus is 3" in send(api, "name,gpus,gpu_type\nelm,3,a|b\n").json()["detail"]
+
+
+@pytest.mark.parametrize("file_format", ["yaml", "json", "csv"])
+def test_what_an_earlier_release_stored_exports_and_imports_again(api, host, file_format):
+    for name in ("birch", "twin"):
+        host(name, cards=[card(0, uuid="GPU-on-one-machine"), card(1, name="T4")])
+    Node.objects.update(notes="a long note\r\n" * 600)
+    exported = api.get("/nodes/export", format=file_format)
+    assert send(api, exported.content).json()["unchanged"] == ["birch", "twin"]
+    assert "shorten it" in send(api, exported.content.replace(b"long", b"longer")).json()["detail"]
+
+
+ODD = st.sampled_from(
+    ["none", "-", "n/a", "=1+1", "'7", "'", "total", "a|b", "a;b=c", "{x", "[1]", "#1", "é ü"]
+)
+WORDS = ODD | st.text(st.sampled_from("ab1 ,;|=\"'#:-\u200b\u2028"), max_size=6)
+CARDS = st.fixed_dictionaries(
+    {"type": st.just("t4") | WORDS},
+    optional={
+        "uuid": st.uuids().map(str) | WORDS,
+        "vram_mb": st.integers(1, 10**6),
+        "memory_type": st.just("unified"),
+        "usable_share": st.floats(0.01, 1),
+        "speed": st.floats(0.001, 1000),
+    },
+)
+SETTINGS = st.fixed_dictionaries(
+    {},
+    optional={
+        "host": WORDS,
+        "cpus": st.floats(0.01, 65536),
+        "ram_mb": st.integers(1, 10**7),
+        "slots": st.integers(1, 99),
+        "labels": st.dictionaries(WORDS, WORDS, max_size=2),
+        "trust_everyone": st.booleans(),
+        "owner": st.sampled_from(["root", "na", "-x"]),
+        "hours": st.just("Mon-Fri 19:00-08:00; Sat, Sun"),
+        "time_zone": st.just("Europe/Berlin"),
+        "notes": st.lists(WORDS | st.just("nodes:"), max_size=3).map("\n".join),
+        "gpus": st.lists(CARDS, max_size=3),
+    },
+)
+
+
+@settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.dictionaries(
+        st.sampled_from(["elm", "NA", "total", "007", "null", "name"]), SETTINGS, min_size=1, max_size=2
+    )
+)
+def test_any_export_imports_again_unchanged_and_into_an_empty_fleet(api, fleet):
+    with transaction.atomic():
+        User.objects.bulk_create([User(username="na"), User(username="-x")])
+        for name, chosen in fleet.items():
+            Node.objects.create(name=name)
+            assert api.send("PATCH", f"/nodes/{name}", chosen).status_code in (200, 422)
+        files = {one: api.get("/nodes/export", format=one).content for one in ("json", "yaml", "csv")}
+        for file in files.values():
+            assert sorted(send(api, file).json().get("unchanged", ())) == sorted(fleet), file
+            Node.objects.all().delete()
+            send(api, file)
+            assert api.get("/nodes/export", format="json").content == files["json"], file
+        transaction.set_rollback(True)
+
+
 def test_the_admin_imports_after_a_preview(api):
     url = "/admin/inventory/node/import"
     preview = api.browser.post(url, {"file": SimpleUploadedFile("nodes.csv", TABLE.encode())})
-    assert b"oak" in preview.content and not Node.objects.exists()
+    assert b"added, with host oak.test; declared CPUs 48" in preview.content and not Node.objects.exists()
     api.browser.post(url, {"previewed": preview.context["previewed"]})
     assert Node.objects.count() == 2
 

@@ -1,6 +1,7 @@
 """The admin pages that edit and import nodes, join tokens and card speeds."""
 
 import base64
+import binascii
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,41 +11,78 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import URLPattern, path
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from fleet.accounts import auth
 from fleet.accounts.models import User
-from fleet.core.admin import LockedAdmin
-from fleet.inventory import invalidation
+from fleet.core.admin import LockedAdmin, OnlyChangesForm
+from fleet.inventory import invalidation, node_settings, versions
 from fleet.inventory.importing import import_nodes
 from fleet.inventory.models import CardSpeed, Gpu, JoinToken, Node
 from fleet.lifecycle import node_actions
 from gpufleet.errors import InvalidInput, UserError
-from gpufleet.inventory.schema import Labels
+from gpufleet.inventory.changes import NodeChanges, Selection
+from gpufleet.inventory.schema import MOST_CARDS, CardEntry, labels_text
 
 
 class LabelsField(forms.CharField):
     def prepare_value(self, value: Any) -> Any:
-        return "; ".join(f"{key}={text}" for key, text in value.items()) if isinstance(value, dict) else value
+        return labels_text(value) if isinstance(value, dict) else value
 
     def has_changed(self, initial: Any, data: Any) -> bool:
         return bool(self.prepare_value(initial or {}) != (data or ""))
 
-    def clean(self, value: Any) -> Any:
-        try:
-            return TypeAdapter(Labels).validate_python(super().clean(value))
-        except ValidationError as error:
-            raise forms.ValidationError(str(InvalidInput.from_pydantic(error.errors()))) from None
+
+class CheckedForm(OnlyChangesForm):
+    """Checks what was changed by the model that checks it in requests and imports."""
+
+    checker: ClassVar[type[BaseModel]]
+    keys: ClassVar[dict[str, str]]
+    """The checker's key for each field."""
+
+    def clean(self) -> dict[str, Any] | None:
+        super().clean()
+        for name, key in self.keys.items():
+            if name in self.cleaned_data and (name in self.changed_data or not self.instance.pk):
+                try:
+                    self.cleaned_data[name] = getattr(
+                        self.checker.model_validate({key: self.cleaned_data[name]}), key
+                    )
+                except ValidationError as error:
+                    problems = InvalidInput.from_pydantic(error.errors()).problems
+                    self.add_error(name, [f"{self[name].label}: {what}" for _, what in problems])
+        return self.cleaned_data
 
 
-class NodeForm(forms.ModelForm):  # type: ignore[type-arg]
+class NodeForm(CheckedForm):
+    checker = NodeChanges
+    keys = {name: key for key, name in node_settings.FIELDS.items() if key != "owner"}
     labels = LabelsField(
-        required=False, help_text="Such as: room=lab2; owner=ann", widget=forms.TextInput({"size": 60})
+        required=False, help_text="Such as: room=lab2; floor=3", widget=forms.TextInput({"size": 60})
     )
 
 
+class CardForm(CheckedForm):
+    checker = CardEntry
+    keys = {"vram_total_mb": "vram_mb", **{key: key for key in ("type", "uuid", "usable_share", "speed")}}
+
+
+class DeclaredCardsSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
+    def clean(self) -> None:
+        super().clean()
+        kept = [
+            form.cleaned_data
+            for form in self.forms
+            if form.is_valid() and not form.cleaned_data.get("DELETE")
+        ]
+        uuids = [uuid.lower() for row in kept if (uuid := row.get("uuid"))]
+        if len(set(uuids)) < len(uuids):
+            raise forms.ValidationError("Two of these cards have the same UUID. Correct one of them.")
+
+
 class DeclaredCards(admin.TabularInline):  # type: ignore[type-arg]
-    model = Gpu
+    model, form, formset = Gpu, CardForm, DeclaredCardsSet
+    max_num = MOST_CARDS
     verbose_name, verbose_name_plural = "declared card", "declared cards (these count until a worker reports)"
     fields: ClassVar[Any] = ("index", "type", "vram_total_mb", "unified", "uuid", "usable_share", "speed")
     extra = 0
@@ -63,16 +101,16 @@ class FoundCards(DeclaredCards):
         return Gpu.objects.filter(found=True, removed=False)
 
 
-def _action(operation: Callable[[Node, User], None], description: str) -> Any:
-    """Wrap an operation on a node as an admin action."""
+def _action(operation: Callable[[Node, User], str], description: str) -> Any:
+    """Wrap an operation on a node as an admin action, which is done to all of the nodes or to none."""
 
     def act(_: Any, request: HttpRequest, nodes: QuerySet[Node]) -> None:
-        for node in nodes:
-            try:
-                operation(node, auth.admin(request))
-                messages.success(request, f"{node}: done.")
-            except UserError as error:
-                messages.error(request, str(error))
+        chosen, by = Selection(nodes=[node.name for node in nodes]), auth.admin(request)
+        try:
+            for outcome in node_actions.to_each(chosen, lambda node: operation(node, by)).values():
+                messages.success(request, outcome)
+        except UserError as error:
+            messages.error(request, str(error))
 
     act.__name__ = operation.__name__
     return admin.action(description=description)(act)
@@ -82,20 +120,15 @@ def _action(operation: Callable[[Node, User], None], description: str) -> Any:
 class NodeAdmin(LockedAdmin):
     form = NodeForm
     fields = (
-        "name",
-        "host",
-        "labels",
-        "slots",
-        "trust_everyone",
-        "declared_cpus",
-        "declared_ram_mb",
-        "notes",
+        *("name", "host", "labels", "slots", "trust_everyone", "owner", "hours", "time_zone"),
+        *("declared_cpus", "declared_ram_mb", "notes"),
     )
     list_display = (
-        *("name", "host", "online", "labels_text", "slots"),
+        *("name", "host", "online", "version", "its_labels", "slots", "trust_everyone", "owner"),
         *("cordon_reason", "last_seen_at", "retired_at"),
     )
     list_filter = ("online", ("retired_at", admin.EmptyFieldListFilter))
+    list_select_related = ("owner",)
     search_fields = ("name", "host", "notes")
     inlines = [DeclaredCards, FoundCards]
     actions = [
@@ -105,8 +138,15 @@ class NodeAdmin(LockedAdmin):
     ]
 
     @admin.display(description="labels")
-    def labels_text(self, node: Node) -> Any:
-        return LabelsField().prepare_value(node.labels)
+    def its_labels(self, node: Node) -> Any:
+        return labels_text(node.labels)
+
+    def version(self, node: Node) -> str:
+        return str(node.facts.get("version", "")) + " (behind)" * versions.is_outdated(node)
+
+    def log_change(self, request: HttpRequest, node: Node, message: Any) -> Any:
+        node.note(f"Changed in the admin by {request.user}: {message}")
+        return super().log_change(request, node, message)
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
@@ -138,9 +178,13 @@ class NodeAdmin(LockedAdmin):
         if request.method == "POST":
             upload = request.FILES.get("file")
             try:
-                raw = upload.read() if upload else base64.b64decode(request.POST.get("previewed", ""))
+                raw = (
+                    upload.read() if upload else base64.b64decode(request.POST.get("previewed", "").encode())
+                )
                 result = import_nodes(raw, auth.admin(request), dry_run=bool(upload))
-            except (UserError, ValueError) as error:
+            except binascii.Error:
+                context["problems"] = ["The previewed file did not come back whole. Choose it again."]
+            except UserError as error:
                 context["problems"] = str(error).splitlines()
             else:
                 if result.applied:
@@ -152,7 +196,7 @@ class NodeAdmin(LockedAdmin):
 
 
 @admin.register(JoinToken)
-class JoinTokenAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class JoinTokenAdmin(LockedAdmin):
     """Lists join tokens, and revokes one by deleting it. The "Add a node" page makes them."""
 
     list_display = ("id", "created_by", "created_at", "expires_at", "uses_left")

@@ -1,5 +1,6 @@
 """The usage report's page."""
 
+from collections import defaultdict
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,7 @@ from fleet.accounts.models import User
 from fleet.dashboard.views.filters import filters_of
 from fleet.jobs.models import Project
 from fleet.reports import usage
+from fleet.reports.models import DailyEnergy
 from gpufleet import schemas
 
 MOST_BARS = 92
@@ -30,6 +32,11 @@ def reports(request: HttpRequest) -> HttpResponse:
             for simulated in (False, True)
             if any(row.simulated == simulated for row in days.rows)
         ],
+        "usage": users,
+        "unheld": [
+            {"name": usage.UNHELD[row.use], "row": row} for row in users.unheld if row.energy_kwh is not None
+        ],
+        "energy": _energy(days, users, projects),
         "owners": User.objects.order_by("username").values_list("username", flat=True),
         "projects": Project.objects.order_by("name").values_list("name", flat=True),
     }
@@ -61,6 +68,39 @@ def _part(simulated: bool, days: schemas.Usage, *groups: schemas.Usage) -> dict[
             if (own := [row for row in group.rows if row.simulated == simulated])
         ],
     }
+
+
+def _energy(days: schemas.Usage, *groups: schemas.Usage) -> dict[str, Any]:
+    """Return the real cards' totals of waste, and their energy by person, project and day."""
+    real = [row for row in days.rows if not row.simulated]
+    totals = {
+        name: sum(known)
+        if (known := [one for row in real if (one := getattr(row, name)) is not None])
+        else None
+        for name in ("unused_gpu_hours", "unused_kwh", "unused_cost")
+    }
+    tables = [
+        {"by": group.by, "rows": sorted(_real(group), key=lambda row: -(row.energy_kwh or 0))}
+        for group in groups
+    ]
+    by_day: dict[str, dict[str, Any]] = defaultdict(dict)
+    for row in real:
+        by_day[row.name]["jobs"] = row
+    for one in (one for one in days.unheld if not one.simulated):
+        by_day[str(one.day)][one.use] = one
+    for parts in by_day.values():
+        for name in ("energy_kwh", "cost"):
+            known = [
+                value
+                for use in DailyEnergy.Use.values
+                if (value := getattr(parts.get(use), name, None)) is not None
+            ]
+            parts[name] = sum(known) if known else None
+    return totals | {"tables": tables, "days": sorted(by_day.items(), reverse=True)[:MOST_BARS]}
+
+
+def _real(report: schemas.Usage) -> list[schemas.UsageRow]:
+    return [row for row in report.rows if not row.simulated]
 
 
 def _bars(rows: list[schemas.UsageRow], days: schemas.Usage) -> list[dict[str, Any]]:
