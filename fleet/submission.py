@@ -5,10 +5,11 @@ import hashlib
 import json
 from typing import TypeVar
 
+import scheduler
 from fleet import lifecycle
 from fleet.accounts import audit
 from fleet.accounts.models import User
-from fleet.cluster import intervals, to_scheduler
+from fleet.cluster import intervals, to_scheduler, unplaceable
 from fleet.cluster.node_cache import load_fleet
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
@@ -34,6 +35,13 @@ Draft = tuple[Job, list[str]]
 """An unsaved job, and notes for its owner."""
 
 
+class _FitsNowhere(InvalidInput):
+    def __init__(self, request: scheduler.Request, misfit: scheduler.Misfit, notes: list[str]) -> None:
+        said = [misfit.message, *notes, "To queue it all the same, set wait_for_hardware: true."]
+        super().__init__((f"resources.{misfit.field}".rstrip("."), " ".join(said)))
+        self.request, self.misfit = request, misfit
+
+
 def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) -> Job:
     """Check a job and store it durably. The same `key` gives the same job again."""
     if spec.sweep:
@@ -42,7 +50,7 @@ def submit(owner: User, spec: JobSpec, key: str = "", by: User | None = None) ->
     if earlier := _sent_before(Job, owner, spec, key):
         return earlier
     on_project = _check_names(owner, spec)
-    [(job, notes)] = _drafts(owner, [spec], with_uploads=True)
+    [(job, notes)] = _drafts_to_store(owner, [spec])
     job.idempotency_key = key
     with exclusive():
         if earlier := _sent_before(Job, owner, spec, key):
@@ -62,7 +70,7 @@ def submit_sweep(owner: User, spec: JobSpec, key: str = "") -> Sweep:
     if earlier := _sent_before(Sweep, owner, spec, key):
         return earlier
     on_project, variants = _check_names(owner, spec), list(spec.variants())
-    drafts = _drafts(owner, [variant for _, variant in variants], with_uploads=True)
+    drafts = _drafts_to_store(owner, [variant for _, variant in variants])
     drafts[0][1][:0] = on_project
     name = spec.name or kind_named(spec.kind).default_name(spec)
     for (point, variant), (job, _) in zip(variants, drafts, strict=True):
@@ -160,6 +168,15 @@ def _sent_before(model: type[Sent], owner: User, spec: JobSpec, key: str) -> Sen
     return earlier
 
 
+def _drafts_to_store(owner: User, specs: list[JobSpec]) -> list[Draft]:
+    """Check and size jobs that are really being submitted. The admins hear of one that fits no node."""
+    try:
+        return _drafts(owner, specs, with_uploads=True)
+    except _FitsNowhere as refusal:
+        unplaceable.note_refusal(owner, refusal.request, refusal.misfit)
+        raise
+
+
 def _drafts(owner: User, specs: list[JobSpec], with_uploads: bool = False) -> list[Draft]:
     """Check and size jobs without saving them. Only the whole fleet, as it is now, can refuse one."""
     for field in ("after", "after_any"):
@@ -198,8 +215,7 @@ def _size(job: Job, hardware: Hardware) -> list[str]:
     """Set the job's request, and return notes for its owner."""
     spec, sized = job.parsed, job.handler.size(job, resource_requests.as_asked(job, hardware.nodes))
     if not spec.wait_for_hardware and (misfit := hardware.misfit(sized.request)):
-        said = [misfit.message, *sized.notes, "To queue it all the same, set wait_for_hardware: true."]
-        raise InvalidInput((f"resources.{misfit.field}".rstrip("."), " ".join(said)))
+        raise _FitsNowhere(sized.request, misfit, sized.notes)
     job.request = to_scheduler.write_request(sized.request)
     if unknown := sized.request.exclude and set(sized.request.exclude) - {one.name for one in hardware.nodes}:
         sized.notes.append(f"resources.exclude: there is no node {', '.join(sorted(unknown)[:10])} today.")

@@ -17,13 +17,13 @@ class Mark(Enum):
     """A card's state, as a sign and in words, so that its colour is not the only signal."""
 
     FREE = "○", "Free"
-    SHARED = "◐", "Has room to share"
+    SHARED = "◐", "Has room"
     TAKEN = "●", "Taken"
     MINE = "★", "Yours"
-    IDLE = "z", "Taken, but idle"
-    FOREIGN = "▲", "Used outside gpufleet"
+    IDLE = "z", "Taken, idle"
+    FOREIGN = "▲", "Outside gpufleet"
     CLOSED = "\N{EN DASH}", "Not available to you"
-    BROKEN = "✕", "Has a problem"
+    BROKEN = "✕", "Faulty"
 
     def __init__(self, sign: str, words: str) -> None:
         self.sign, self.words, self.css = sign, words, f"is-{self.name.lower()}"

@@ -89,8 +89,8 @@ class RunHistory:
                     self._runs[attempt.pk] = run = run_of(attempt)
                     if _tells_a_time(run):
                         self._history.add(run)
-                    elif known:  # It stays among the runs, as one that ran out of memory tells what it needs.
-                        self._history = scheduler.History(filter(_tells_a_time, self._runs.values()))
+                    else:  # It stays among the runs, as one that ran out of memory tells what it needs.
+                        self._history.discard(run.id)
                     self.ended += bool(attempt.ended_at)
             if len(self._runs) > 2 * REMEMBERED:
                 old = set(sorted(self._runs)[:-REMEMBERED])

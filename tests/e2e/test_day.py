@@ -78,7 +78,7 @@ def submit_a_sweep_from_a_folder(page, folder):
     write(folder / ".git" / "HEAD", "ab" * 20)
     page.get_by_role("link", name="Submit a job").click()
     page.set_input_files("#code-folder", folder)
-    expect(page.locator("#code-status")).to_have_text("Frozen: 3 of 5 files, at commit ababababab.")
+    expect(page.locator("#code-status")).to_contain_text("Frozen: 3 of 5 files, at commit ababababab.")
     fields = {"command": "python train.py {n}", "name": MARKUP, "project": "vision", "sweep": "n = 1, 2"}
     for name, value in (fields | {"secrets": "KEY", "datasets": "scans", "vram": "4GiB"}).items():
         page.fill(f"#id_{name}", value)

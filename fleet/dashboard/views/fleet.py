@@ -22,11 +22,11 @@ from fleet.jobs.models.jobs import ACTIVE
 from fleet.serializers import job_serializer
 from gpufleet.states import JobState
 
-JOBS_SHOWN = 4
+JOBS_SHOWN = 5
 NODES_SHOWN = 24
 TILES_SHOWN = 240
 # A fleet with more nodes than this, or a node with more cards, opens in the dense view.
-FEW_NODES, FEW_CARDS = 6, 4
+FEW_NODES, FEW_CARDS = 12, 4
 
 
 def fleet(request: HttpRequest) -> HttpResponse:
@@ -46,7 +46,7 @@ def fleet(request: HttpRequest) -> HttpResponse:
         "filters": filters,
         "menus": filters.menus(views) if is_big or is_dense or filters.narrows else [],
         **Room(*map(sum, zip(*(availability.room_for(view, user) for view in views), strict=True)))._asdict(),
-        "concerns": alerts.of_server() + alerts.concerns(views),
+        "concerns": alerts.for_person(user, views),
         **_queue(user),
     }
     return render_live(request, "fleet", context)
