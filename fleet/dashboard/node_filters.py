@@ -5,9 +5,8 @@ from typing import Self
 
 from django.http import HttpRequest
 
-from fleet.accounts.models import User
 from fleet.cluster.node_state import NodeView, once_per_view
-from fleet.dashboard import availability
+from fleet.dashboard.availability import Reader
 from gpufleet.states import NodeState
 
 
@@ -29,19 +28,19 @@ class NodeFilter:
     def narrows(self) -> bool:
         return self != NodeFilter()
 
-    def found(self, views: list[NodeView], user: User) -> list[NodeView]:
-        return [view for view in views if self._matches(view, user)] if self.narrows else views
+    def found(self, views: list[NodeView], reader: Reader) -> list[NodeView]:
+        return [view for view in views if self._matches(view, reader)] if self.narrows else views
 
-    def _matches(self, view: NodeView, user: User) -> bool:
+    def _matches(self, view: NodeView, reader: Reader) -> bool:
         words = self.node.lower().split()
-        has_free = availability.room_for(view, user).free_cards > 0
+        has_free = reader.room(view).free_cards > 0
         return (
             all(word in _text_of(view) or (word == "free" and has_free) for word in words)
             and self.label in ("", *_labels_of(view))
             and self.type in ("", *types_of(view))
             and self.state in ("", view.state)
             and (has_free or not self.free)
-            and (availability.is_of(view, user) or not self.mine)
+            and (reader.access(view).mine is not None or not self.mine)
         )
 
     def menus(self, views: list[NodeView]) -> list[tuple[str, str, str, list[str]]]:

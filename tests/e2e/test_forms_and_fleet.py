@@ -2,7 +2,7 @@
 
 import json
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from playwright.sync_api import expect
@@ -140,6 +140,17 @@ def test_start_at_is_typed_and_shown_in_the_readers_zone(lab, page):
     expect(page.locator("#preview")).to_contain_text("31 Jan 2099, 18:00 CET")
     sent = submitted(lab, page)["spec"]["start_at"]
     assert datetime.fromisoformat(sent) == datetime(2099, 1, 31, 17, tzinfo=UTC)
+
+
+def test_a_booking_that_clashes_is_offered_the_next_free_time(lab, page):
+    start = (datetime.now(UTC) + timedelta(days=2)).replace(minute=0, second=0, microsecond=0)
+    lab.submit(None, kind="hold", start_at=start.isoformat(), resources={"gpus": 8})
+    page.goto(f"/submit?kind=hold&node=birch&start_at={start:%Y-%m-%dT%H:%M}Z")
+    page.get_by_role("button", name="Use the next free time").click()
+    expect(page.locator("#preview")).to_contain_text("Booked from")
+    booked = datetime.fromisoformat(submitted(lab, page)["booking"]["start_at"])
+    assert timedelta(hours=4) <= booked - start < timedelta(hours=5)
+    expect(page.locator("#job-state")).to_have_text("Booked")
 
 
 def test_the_priority_box_follows_the_job(lab, page):

@@ -2,13 +2,15 @@
 
 import html
 import re
+from datetime import timedelta
 
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 from fleet.cluster import intervals, node_cache
-from fleet.inventory.models import Node
+from fleet.inventory.models import Gpu, Node
 from tests.fleet.standins import card
 
 
@@ -91,7 +93,7 @@ def test_cards_on_a_host_for_admins_are_not_free_to_a_member(api, host, person, 
     assert (free(api), free(ann), shown(ann, "free=1")) == (2, 0, [])
     assert "only admins" not in api.page(f"/?view={view}")
     page = ann.page(f"/?view={view}")
-    assert "Takes only admins" in page and "2 unused cards are on nodes that take no job of yours" in page
+    assert "Takes only admins" in page and "2 unused cards are not available to you" in page
     assert not re.search(r">(2|[\d.]+ GiB) free<", page)
     change("birch", trust_everyone=True)
     assert free(ann) == 2
@@ -102,6 +104,25 @@ def test_cards_on_a_node_with_no_job_slot_left_are_not_free(api, host):
     change("birch", slots=1)
     api.submit()
     assert free(api) == 0 and "Has no free job slot" in api.page("/")
+
+
+def test_a_borrowed_card_is_free_to_others_only_while_it_is_lent(api, host, person):
+    ann, bob, _ = person("ann"), person("bob"), host("birch", cards(2))
+    change("birch", owner=ann.user, hours=f"{timezone.now() + timedelta(days=3):%a}")
+    assert (free(ann), free(bob), signs(bob)["birch"]) == (2, 0, "\N{EN DASH}" * 2)
+    assert "Lent only in the hours" in bob.page("/")
+    change("birch", hours="")
+    Gpu.objects.filter(index=0).update(owner_until=timezone.now() + timedelta(minutes=5))
+    assert (free(ann), free(bob)) == (2, 1) and "in use by its owner, ann" in bob.page("/")
+
+
+@pytest.mark.parametrize(("hours", "count", "sign"), [(0.5, 0, "\N{EN DASH}"), (5, 1, "◷"), (50, 1, "○")])
+def test_a_booked_card_says_from_when_and_is_not_free_in_its_last_hour(api, host, person, hours, count, sign):
+    host("birch", cards(1))
+    start = timezone.now() + timedelta(hours=hours)
+    person("ann").submit(None, kind="hold", start_at=start.isoformat())
+    assert (free(api), signs(api)["birch"]) == (count, sign)
+    assert (f"booked from {start:%a %H:%M} by ann" in api.page("/")) == (hours < 24)
 
 
 def test_the_readers_own_jobs_come_first_in_the_queue(api, host, person):
@@ -120,7 +141,7 @@ def test_the_number_of_queries_does_not_grow_with_the_nodes(api, host, person, m
     def queries_with(names):
         for name in names:
             host(name, cards(8))
-            change(name, owner=(owner := person(f"of-{name}")).user, hours="19:00-08:00")
+            change(name, owner=(owner := person(f"of-{name}")).user)
             owner.submit(resources={"gpus": 1, "node": name})
         node_cache.forget()
         with CaptureQueriesContext(connection) as queries:

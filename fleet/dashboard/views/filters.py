@@ -24,7 +24,7 @@ def is_id(word: str) -> bool:
 def once_key(request: HttpRequest, spec: JobSpec) -> str:
     """Return the idempotency key of a form's job: a double click is one job, and an edited form another."""
     key = request.POST.get("key", "")
-    return f"{key[:64]}:{submission.fingerprint(spec)}" if key.isascii() and key.isalnum() else ""
+    return f"{key[:64]}:{submission.fingerprint(spec)}" if key and key.isprintable() else ""
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from fleet.cluster import alerts, intervals
 from fleet.cluster.node_cache import load_fleet
 from fleet.cluster.node_state import NodeView, once_per_view
 from fleet.dashboard import availability
-from fleet.dashboard.availability import Mark, Room
+from fleet.dashboard.availability import Access, Mark, Reader, Room
 from fleet.dashboard.node_filters import NodeFilter, types_of
 from fleet.dashboard.views.filters import Window
 from fleet.dashboard.views.live import render_live
@@ -33,19 +33,19 @@ def fleet(request: HttpRequest) -> HttpResponse:
     user, views, filters = person(request), load_fleet(), NodeFilter.of(request)
     is_big = len(views) > FEW_NODES or any(len(view.cards) > FEW_CARDS for view in views)
     is_dense = {"dense": True, "detailed": False}.get(request.GET.get("view", ""), is_big)
-    found = filters.found(views, user)
+    found = filters.found(views, reader := Reader(user, views))
     nodes = Window.of(request, "nodes", found, TILES_SHOWN if is_dense else NODES_SHOWN)
     context = {
         "node_count": len(views),
         "found_count": len(found),
         "nodes": nodes,
         "is_dense": is_dense,
-        "tiles": [_tile(view, user) for view in nodes.rows] if is_dense else [],
-        "panels": [] if is_dense else _panels(nodes.rows, user),
+        "tiles": [_tile(view, reader) for view in nodes.rows] if is_dense else [],
+        "panels": [] if is_dense else _panels(nodes.rows, reader),
         "marks": list(Mark),
         "filters": filters,
         "menus": filters.menus(views) if is_big or is_dense or filters.narrows else [],
-        **Room(*map(sum, zip(*(availability.room_for(view, user) for view in views), strict=True)))._asdict(),
+        **Room(*map(sum, zip(*map(reader.room, views), strict=True)))._asdict(),
         "concerns": alerts.for_person(user, views),
         **_queue(user),
     }
@@ -54,7 +54,8 @@ def fleet(request: HttpRequest) -> HttpResponse:
 
 def node_window(request: HttpRequest, views: list[NodeView]) -> Window:
     """Return one page of the nodes that the filters in the address find."""
-    return Window.of(request, "nodes", NodeFilter.of(request).found(views, person(request)), NODES_SHOWN)
+    found = NodeFilter.of(request).found(views, Reader(person(request), views))
+    return Window.of(request, "nodes", found, NODES_SHOWN)
 
 
 def _queue(user: User) -> dict[str, Any]:
@@ -82,43 +83,41 @@ def _queue(user: User) -> dict[str, Any]:
     }
 
 
-def _panels(views: list[NodeView], user: User) -> list[tuple[NodeView, str, str]]:
+def _panels(views: list[NodeView], reader: Reader) -> list[tuple[NodeView, str, str]]:
     """List each node with its latest reading, its cards as drawn, and why it is closed to the reader."""
+    access = {view.node.pk: reader.access(view) for view in views}
     if intervals.is_large():
-        views = load_fleet(fresh=True, pk=[view.node.pk for view in views])
-    closed = [availability.why_closed(view, user) for view in views]
-    return [(view, _cards_drawn(view, bool(why)), why) for view, why in zip(views, closed, strict=True)]
+        views = load_fleet(fresh=True, pk=list(access))
+    return [(view, _cards_drawn(view, access[view.node.pk]), access[view.node.pk].closed) for view in views]
 
 
-def _cards_drawn(view: NodeView, is_closed: bool) -> str:
-    drawn = _drawings(view)
-    if is_closed not in drawn:
-        drawn[is_closed] = render_to_string("dashboard/_cards.html", {"view": view, "is_closed": is_closed})
-    return drawn[is_closed]
-
-
-def _tile(view: NodeView, user: User) -> str:
-    """Draw a node for the dense view. Readers to whom it looks the same share one drawing."""
-    drawn, closed = _drawings(view), availability.why_closed(view, user)
-    look = (closed, availability.is_of(view, user) and user.pk)
+def _cards_drawn(view: NodeView, access: Access) -> str:
+    drawn, look = _drawings(view), ("cards", access._replace(mine=None))
     if look not in drawn:
-        marks = [availability.mark_of(view, card, user) for card in view.cards]
+        cards = [
+            (card, not access.is_open(card), dict(access.notes).get(card.gpu.index)) for card in view.cards
+        ]
+        drawn[look] = render_to_string("dashboard/_cards.html", {"view": view, "cards": cards})
+    return drawn[look]
+
+
+def _tile(view: NodeView, reader: Reader) -> str:
+    """Draw a node for the dense view. Readers to whom it looks the same share one drawing."""
+    drawn, access = _drawings(view), reader.access(view)
+    if (look := ("tile", access)) not in drawn:
+        marks = [(card, availability.mark_of(view, card, access)) for card in view.cards]
+        cells = ((mark.css, availability.in_words(card, mark, access), mark.sign) for card, mark in marks)
+        counts = Counter(mark.words.lower() for _, mark in marks)
         context = {
             "view": view,
-            "closed": closed,
-            "room": availability.room_for(view, user),
+            "closed": access.closed,
+            "notes": list(dict.fromkeys(note for _, note in access.notes))[:2],
+            "room": reader.room(view),
             "types": ", ".join(
                 name.removeprefix("NVIDIA ").removeprefix("GeForce ") for name in types_of(view)
             ),
-            "cells": format_html_join(
-                "",
-                '<i class="{}" title="{}">{}</i>',
-                (
-                    (mark.css, availability.in_words(card, mark), mark.sign)
-                    for card, mark in zip(view.cards, marks, strict=True)
-                ),
-            ),
-            "summary": ", ".join(f"{number} {mark.words.lower()}" for mark, number in Counter(marks).items()),
+            "cells": format_html_join("", '<i class="{}" title="{}">{}</i>', cells),
+            "summary": ", ".join(f"{number} {words}" for words, number in counts.items()),
         }
         drawn[look] = render_to_string("dashboard/_node_tile.html", context)
     return drawn[look]

@@ -11,7 +11,6 @@ const READING = ["format", "columns", "method"];
 const DEFAULTS = {
   gpus: { adapter: "1, if there is one", hold: "1", command: "0" },
   time_limit: { hold: "4h", command: "none" },
-  name: { hold: "held by hand", command: "optional" },
 };
 let typing = null;
 
