@@ -22,6 +22,7 @@ from worker.devices import vram
 from worker.environments import containers
 from worker.environments.conda_program import conda_program
 from worker.host import containment, model_cache
+from worker.host.data_paths import DataPaths
 from worker.launch import kept_files, staging, status_reports
 from worker.launch.kept_files import KeptFiles
 from worker.launch.runner import Launch
@@ -70,6 +71,7 @@ class Agent:
         self._last_error = ""
         self._estimator = Estimator(context.settings, on_answer=context.wake.set)
         self._facts_due_s = 0.0
+        self._data_paths = DataPaths()
         self._fingerprint_sent = status_reports.fingerprint([])
         self._facts = self._read_facts()
 
@@ -150,7 +152,7 @@ class Agent:
                 for launch in launches:
                     launch.note_card(card)
         answers = self._estimator.answers()
-        if now_s() > self._facts_due_s:
+        if now_s() > self._facts_due_s or self._data_paths.found != self._facts.data_paths:
             self._facts = self._read_facts()
             with contextlib.suppress(OSError):
                 self._kept.expire()
@@ -166,6 +168,7 @@ class Agent:
         self._apply_reply(launches, reports, act)
         self._estimator.want(reply.estimate_requests)
         self._kept.fetch(reply.fetches)
+        self._data_paths.want(reply.data_paths)
         record_contact(self.context.contact_file, sent_s)
         return reply
 
@@ -230,6 +233,7 @@ class Agent:
             models=model_cache.cached(settings),
             isolates_everyone=bool(settings.run_as),
             isolated_users=sorted(settings.user_map),
+            data_paths=self._data_paths.found,
             time_zone=_time_zone(),
         )
 
