@@ -80,13 +80,11 @@ class LockedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 def _described(form: forms.BaseForm, is_new: bool) -> str:
     """Describe what a saved form changed. Of a password it says only that it was set."""
-    old, new, has_password = {}, {}, False
-    for bound in (form[name] for name in form.changed_data):
-        if isinstance(bound.field.widget, forms.PasswordInput):
-            has_password = True
-            continue
+    old, new, changed = {}, {}, form.changed_data
+    plain = [name for name in changed if "password" not in name]
+    for bound in (form[name] for name in plain):
         label, is_row = str(bound.label).lower(), isinstance(bound.field, forms.ModelChoiceField)
         old[label] = bound.field.to_python(bound.initial) if is_row else bound.initial
         new[label] = form.cleaned_data.get(bound.name)
     said = changes.listed(new) if is_new else changes.between(old, new)
-    return "; ".join(filter(None, [said, "password set" * has_password]))
+    return "; ".join(filter(None, [said, "password set" * (plain != changed)]))

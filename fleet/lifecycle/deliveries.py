@@ -2,6 +2,7 @@
 
 import time
 
+from fleet.accounts import audit
 from fleet.accounts.models import User
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
@@ -71,6 +72,7 @@ def ask_for_kept(attempt: Attempt, by: User) -> None:
             Launch.objects.filter(pk=launch.pk).update(kept=launch.kept | {"fetching": True})
             Node.objects.filter(pk=node.pk).update(fetches=[*node.fetches, str(launch.pk)])
             record(attempt.job_id, "notice", f"{by} asked for the files that are kept on {node}.")
+            audit.record(by, f"Job {attempt.job_id}: Asked for the files that are kept on {node}")
 
 
 def fetched(launch: Launch, result: wire.Fetched) -> None:

@@ -1,5 +1,7 @@
 """Merging a project into another, and removing one."""
 
+from typing import Any
+
 from django.db import transaction
 from django.db.models import QuerySet
 
@@ -9,7 +11,7 @@ from fleet.accounts.models import Token, User
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
-from fleet.jobs.models import Job, Project, Sweep
+from fleet.jobs.models import Project
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.jobs.models.projects import DEFAULT
 from fleet.lifecycle import edits, lost_access
@@ -116,8 +118,8 @@ def _exposures(source: Project, target: Project) -> list[str]:
     for one, other in ((source, target), (target, source)):
         inside, outside = _roles(one), _roles(other)
         readers = [name for name in outside if name not in inside]
-        if readers and one.jobs.exists():
-            found.append(f"{', '.join(readers)} will be able to read the jobs of {one}.")
+        if of_others := [name for name in readers if one.jobs.exclude(owner__username=name).exists()]:
+            found.append(f"{', '.join(of_others)} will be able to read the jobs of {one}.")
         raised = [name for name, role in outside.items() if role != Role.VIEWER == inside.get(name)]
         users = ", ".join(readers + raised * (one == source))
         if users and (shared := _shared_services(one)):
@@ -157,9 +159,9 @@ def _move(source: Project, target: Project, by: User) -> None:
     invalidation.touch_all()
 
 
-def _rename_in(rows: QuerySet[Job] | QuerySet[Sweep], target: Project) -> None:
+def _rename_in(rows: QuerySet[Any], target: Project) -> None:
     """Move jobs or sweeps. Their settings change too, or a rerun would make the old project again."""
     while batch := list(rows.only("spec", "project")[:_AT_ONCE]):
         for row in batch:
             row.project, row.spec = target, {**row.spec, "project": target.name}
-        rows.bulk_update(batch, ["project", "spec"])  # type: ignore[arg-type]
+        rows.bulk_update(batch, ["project", "spec"])

@@ -25,10 +25,21 @@ def send(spec: JobSpec, base: Path, wait: bool, dry_run: bool, as_json: bool) ->
         return 0
     if spec.sweep:
         sweep = client.submit_sweep(spec, base=base)
+        _tell_of_new_project(client, sweep.job_ids[0], spec, wait=False)
         if spec.adapter and (first := client.job(sweep.job_ids[0])).on_cpu:
             output.remark(describe.on_cpu(first.spec))
         return _announce_sweep(client, sweep, wait, as_json)
-    return announce(client, client.submit(spec, base=base), wait, as_json)
+    job = client.submit(spec, base=base)
+    _tell_of_new_project(client, job.id, spec, wait)
+    return announce(client, job, wait, as_json)
+
+
+def _tell_of_new_project(client: Client, job_id: int, spec: JobSpec, wait: bool) -> None:
+    """Say if the job has made its project, which may be a typing error. A followed job's events say so."""
+    if "project" in spec.model_fields_set and not wait:
+        for event in client.items(schemas.Event, f"/jobs/{job_id}/events"):
+            if event.text.startswith(f"Project {spec.project} is new"):
+                output.remark(event.text)
 
 
 def announce(client: Client, job: schemas.Job, wait: bool, as_json: bool) -> int:

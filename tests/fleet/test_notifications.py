@@ -59,3 +59,18 @@ def test_a_service_that_is_down_is_tried_again_and_the_job_says_so(api, host, ho
 
 def test_only_what_apprise_knows_is_allowed(api):
     assert "Apprise" in api.send("PUT", "/destinations/x", {"url": "nonsense"}).json()["detail"]
+
+
+def test_choosing_no_event_stops_all_messages_but_those_that_a_job_asks_for(api, host, hook):
+    node = host()
+    assert api.put("/me/notifications", notify=["chat"], notify_on=[])["notify_on"] == []
+    jobs = (
+        api.submit(),
+        api.submit(None, kind="hold", resources={"gpus": 0}),
+        api.submit(name="x", notify=["chat"]),
+    )
+    node.start()
+    for job in jobs:
+        node.end(job)
+    assert titles(hook) == [f"Job {jobs[-1]} succeeded: x"]
+    assert api.put("/me/notifications", notify=["chat"])["notify_on"] == ["succeeded", "failed"]

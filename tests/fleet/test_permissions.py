@@ -108,6 +108,7 @@ def world(api, host, person, monkeypatch):
     adapter = owner.job(trained)["adapter_id"]
     owner.post("/model-servers", {"adapters": [adapter]})
     plan()
+    api.send("PATCH", "/nodes/vision", {"owner": "root"})
     places = {
         "job_id": job,
         "trained_id": trained,

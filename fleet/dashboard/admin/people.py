@@ -1,7 +1,9 @@
-"""The admin pages for users and tokens. They keep the same rules as the People page."""
+"""The admin pages for users, tokens and locked names. They keep the same rules as the People page."""
 
 from typing import Any
 
+import axes.admin  # noqa: F401 (it registers the pages that are replaced here)
+from axes.models import AccessAttempt, AccessFailureLog, AccessLog
 from django.contrib import admin, messages
 from django.contrib.auth.admin import UserAdmin
 from django.contrib.auth.forms import UserChangeForm
@@ -12,13 +14,14 @@ from django.http import HttpRequest
 from fleet.accounts import tokens, users
 from fleet.accounts.auth import person
 from fleet.accounts.models import Token, User
-from fleet.core.admin import LockedAdmin, OnlyChangesForm
+from fleet.core.admin import LockedAdmin, OnlyChangesForm, ReadOnlyAdmin
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.lifecycle import lost_access
 
-admin.site.unregister(Group)
+# We use no groups, and of the logs of django-axes only the current locks.
+admin.site.unregister([Group, AccessAttempt, AccessFailureLog, AccessLog])
 
 
 class PersonForm(OnlyChangesForm, UserChangeForm):  # type: ignore[type-arg]
@@ -84,3 +87,14 @@ class TokenAdmin(LockedAdmin):
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
+
+
+@admin.register(AccessAttempt)
+class WrongPasswordAdmin(LockedAdmin, ReadOnlyAdmin):
+    """Lists names whose password was given wrongly. Deleting a name's rows unlocks it."""
+
+    list_display = ("username", "attempt_time", "ip_address", "failures_since_start")
+    fields = list_display
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return True
