@@ -99,8 +99,10 @@ def _cause(
         names = {node.name for node in open_nodes}
         closed = _able(request, [node for node in serving if node.name not in names])
         why = f"the hosts that fit it, such as {_listed(closed)}, don't isolate {user} or trust everyone."
-        remedy = "Start a worker there with --run-as, or let members' jobs run as the worker's own account"
-        return why, f"{remedy}: gpufleet nodes set {closed[0].name} --trust-everyone"
+        remedy = (
+            "Run the worker with --run-as, or let jobs run as its own account with Trust everyone on its page"
+        )
+        return why, f"{remedy}, or: gpufleet nodes set {closed[0].name} --trust-everyone"
     if misfit := scheduler.check_fit(request, nodes):
         return misfit.message, "Add or label a node that fits, or ask its owner to change the job."
     in_service = {node.name: len(node.cards) for node in serving}

@@ -83,8 +83,10 @@ def declare(node: Node, listed: list[CardEntry], claimed: Collection[str]) -> li
     A card keeps what the list doesn't say about it, but for a UUID among those `claimed` by others.
     """
     before = entries_of(node)
-    cards = [_merged(new, old, claimed) for new, old in zip(listed, _earlier(listed, before), strict=True)]
     declared = [gpu for gpu in node.gpus.all() if not gpu.found]
+    # A found card's UUID becomes a declared one only where the list gives it.
+    not_kept = claimed if declared else {card.uuid.lower() for card in before}
+    cards = [_merged(new, old, not_kept) for new, old in zip(listed, _earlier(listed, before), strict=True)]
     if list(map(vars, cards)) == list(map(vars, before)) or not (cards or declared):
         return []
     cordons = {
@@ -124,12 +126,12 @@ def _earlier(listed: list[CardEntry], before: list[CardEntry]) -> list[CardEntry
     return found
 
 
-def _merged(new: CardEntry, old: CardEntry | None, claimed: Collection[str]) -> CardEntry:
+def _merged(new: CardEntry, old: CardEntry | None, uuids_not_kept: Collection[str]) -> CardEntry:
     if old is None:
         return new
     is_same_card = "type" not in new.model_fields_set or is_same_type(new.type, old.type)
     keys = {*SETTINGS, *_HARDWARE * is_same_card} - new.model_fields_set
-    if old.uuid.lower() in claimed:
+    if old.uuid.lower() in uuids_not_kept:
         keys.discard("uuid")
     return new.model_copy(update={key: getattr(old, key) for key in keys})
 

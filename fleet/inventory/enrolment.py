@@ -37,7 +37,7 @@ def check_protocol(protocol: int) -> None:
         )
 
 
-def enrol(join_secret: str, enrolment: wire.Enrolment) -> Node:
+def enrol(join_secret: str, enrolment: wire.Enrolment, address: str = "") -> Node:
     """Enrol a worker. One that gives a declared, revoked or retired node's name takes over that row."""
     check_protocol(enrolment.protocol)
     digest = digest_of(enrolment.credential)
@@ -60,7 +60,9 @@ def enrol(join_secret: str, enrolment: wire.Enrolment) -> Node:
         node.save()
         node.note("Enrolled.")
         audit.record(
-            token.created_by, f"Node {node}: Enrolled with {token} of {token.created_by}; it was {was}"
+            token.created_by,
+            f"Node {node}: Enrolled with {token} of {token.created_by}; it was {was}",
+            address,
         )
         invalidation.touch(node.pk, plan=True)
     return node

@@ -60,6 +60,8 @@ def _about_blanks(inventory: Inventory, nodes: dict[str, Node]) -> list[str]:
     for where, entry in inventory.entries.items():
         if node := nodes.get(entry.name.lower()):
             values = node_settings.values_of(node) | {"max_adapters": node.slots}
+            cards = card_settings.entries_of(node)
+            values |= {key: any(getattr(card, key) for card in cards) for key in card_settings.SETTINGS}
             for key in filter(values.get, inventory.blanks[where]):
                 kept.setdefault(key, []).append(node.name)
     return [

@@ -40,7 +40,8 @@ def given_in(settings: NodeSettings) -> dict[str, Any]:
 
 def in_words(node: Node) -> dict[str, Any]:
     """Return a node's settings by the names that people read."""
-    return {_title(key): value for key, value in values_of(node).items()}
+    values = values_of(node) | {"cpus": node.declared_cpus and str(node.declared_cpus).removesuffix(".0")}
+    return {_title(key): value for key, value in values.items()}
 
 
 def _title(key: str) -> str:

@@ -59,6 +59,8 @@ class _Holder(NamedTuple):
     launch_id: UUID
     start_s: float
     end_s: float
+    allocated_until_s: float
+    """Its GPU-hours go on while its files are sent. It draws nothing then, which is not the same as unknown."""
     ppm: int
     vram_mb: int
 
@@ -95,9 +97,16 @@ def _add_spans(sums: _Sums, spans: list[Span], is_gap: bool) -> None:
             reading, own = {} if is_gap else card, holders.get((span.node_id, card["uuid"]), [])
             for start_s, end_s in _stretches(span, own):
                 present = [one for one in own if one.start_s <= start_s < one.end_s]
+                day, simulated, length_s = (
+                    int(start_s // _DAY_S),
+                    card.get("simulated", False),
+                    end_s - start_s,
+                )
                 for whose, held, part in _shares(reading, present):
-                    key = (int(start_s // _DAY_S), whose, card.get("simulated", False))
-                    _add(sums[key], reading, held * (end_s - start_s), part * (end_s - start_s))
+                    _add(sums[day, whose, simulated], reading, held * length_s, part * length_s)
+                for one in (one for one in own if one.end_s <= start_s < one.allocated_until_s):
+                    meter = {"power_w": reading.get("power_w")}
+                    _add(sums[day, one.whose, simulated], meter, one.ppm / WHOLE_CARD_PPM * length_s, 0)
 
 
 def _holders(spans: list[Span]) -> dict[tuple[int, str], list[_Holder]]:
@@ -116,15 +125,11 @@ def _holders(spans: list[Span]) -> dict[tuple[int, str], list[_Holder]]:
     ]
     by_launch: dict[UUID, dict[UUID, tuple[Any, ...]]] = defaultdict(dict)
     for _, launch_id, base_id, placed_at, exited_at, ended_at, user_id, project_id, kind in found:
-        end_s = min((at.timestamp() for at in (exited_at, ended_at) if at), default=inf)
+        ended_s = ended_at.timestamp() if ended_at else inf
+        end_s = min(exited_at.timestamp(), ended_s) if exited_at else ended_s
+        times_s = placed_at.timestamp(), end_s, end_s if base_id else ended_s
         whose, holding = _Whose(Use.JOBS, user_id, project_id), base_id or launch_id
-        by_launch[holding][launch_id] = (
-            whose,
-            kind_named(kind).runs_code,
-            holding,
-            placed_at.timestamp(),
-            end_s,
-        )
+        by_launch[holding][launch_id] = whose, kind_named(kind).runs_code, holding, *times_s
     holders = defaultdict(list)
     columns = ("gpu__node", "gpu__uuid", "launch", "ppm", "vram_mb")
     for node_id, uuid, launch_id, *share in sql.values(Reservation, *columns, launch=list(by_launch)):
@@ -135,7 +140,7 @@ def _holders(spans: list[Span]) -> dict[tuple[int, str], list[_Holder]]:
 def _stretches(span: Span, holders: list[_Holder]) -> Iterator[tuple[float, float]]:
     """Cut a span at midnights, and wherever a holder comes or goes."""
     midnights = range(int(span.start_s // _DAY_S + 1) * _DAY_S, int(span.end_s) + 1, _DAY_S)
-    edges = [*midnights, *(at for one in holders for at in (one.start_s, one.end_s))]
+    edges = [*midnights, *(at for one in holders for at in (one.start_s, one.end_s, one.allocated_until_s))]
     return pairwise(
         sorted({span.start_s, span.end_s, *(at for at in edges if span.start_s < at < span.end_s)})
     )

@@ -79,7 +79,8 @@ def _write(message: BaseModel) -> HttpResponse:
 def enrol(request: HttpRequest) -> HttpResponse:
     if not _secret(request):
         raise Unauthorized("Send a join token as `Authorization: Bearer TOKEN`.")
-    node = enrolment.enrol(_secret(request), _read(request, wire.Enrolment))
+    address = request.META.get("REMOTE_ADDR", "")
+    node = enrolment.enrol(_secret(request), _read(request, wire.Enrolment), address)
     redis_acl.grant(node)
     return _write(wire.Enrolled(name=node.name))
 

@@ -50,6 +50,7 @@ def _settings(node: "schemas.Node") -> dict[str, object]:
     from gpufleet.inventory.schema import labels_text
 
     takes = "everyone" if node.open_to is None else ", ".join(["admins", *node.open_to])
+    takes = takes if node.version or node.trust_everyone else "unknown"
     return {
         "NODE": node.name,
         "HOST": node.host,

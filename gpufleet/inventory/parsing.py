@@ -39,6 +39,8 @@ _NOTED = ("transport", "user")
 _COLUMNS = {*NodeEntry.model_fields, *_CARD_COLUMNS, *_NOTED, "gpu_uuids"}
 _EMPTY = ("", "-", "n/a", "na", "#n/a", "null", "nan", "\u2014")
 _TOTALS = ("total", "totals", "sum")
+# Other columns of a lab's spreadsheet, such as `power` and `phone`, look like misspellings of these.
+_COMMON_WORDS = ("owner?", "hours?", "time_zone?")
 # Any text is a value of these, so a table needs a word that clears them.
 _FREE_TEXT = ("host", "notes")
 _YAML_OR_JSON = re.compile(r"""\A\s*[\[{]|^["']?nodes["']?\s*:""", re.IGNORECASE | re.MULTILINE)
@@ -76,7 +78,8 @@ def read_inventory(raw: bytes, stored_notes: Mapping[str, str] | None = None) ->
         inventory.notes.append(
             "The file is not UTF-8, so it was read as Windows-1252. Check its accented letters."
         )
-    header = None if _YAML_OR_JSON.search(text) else tables.find_header(text, _is_header, most_chars=5000)
+    # A table's notes may hold a line that looks like YAML, but only below its header.
+    header = tables.find_header(_YAML_OR_JSON.split(text, 1)[0], _is_header, most_chars=5000)
     rows = _table_rows(text, header, inventory.notes) if header else _document_rows(text, inventory)
     if not rows:
         raise InvalidInput(("file", "has no nodes; list at least one"))
@@ -111,6 +114,8 @@ def _keys_of(header: tables.Header) -> list[str]:
 def _is_header(header: tables.Header) -> bool:
     """Tell whether a line has `name` beside another of our columns, or is that one column alone."""
     known = [key for key in _keys_of(header) if key in _COLUMNS]
+    if header.text.lstrip().startswith("# ") and header.cells[0].strip() != "#":  # A comment.
+        return False
     return "name" in known and (len(known) > 1 or set(tables.DELIMITERS).isdisjoint(header.text))
 
 
@@ -119,6 +124,9 @@ def _check_columns(keys: list[str], where: str, notes: list[str]) -> None:
     tables.refuse_repeated_columns(keys, where)
     for key in (key for key in keys if key and key not in _COLUMNS):
         advice = NodeEntry.advice_for(key) if key not in ("vram", "vram_gb") else "did you mean vram_mb?"
+        if advice.endswith(_COMMON_WORDS):
+            notes.append(f"The column {key!r:.60} is not one of ours, and was left out; {advice}")
+            continue
         if advice.startswith("did you mean") and len(key) > 2:
             raise InvalidInput((where, f"{key!r:.60} is an unknown column; {advice} Rename or remove it"))
         notes.append(f"The column {key!r:.60} is not one of ours, and was left out.")
@@ -133,7 +141,7 @@ def _table_rows(text: str, header: tables.Header, notes: list[str]) -> _Rows:
     try:
         for number, raw_cells in enumerate(reader, start=header.line + 1):
             cells = [cell.strip().strip("\u200b\ufeff") for cell in raw_cells]
-            if not any(cells) or cells[0].startswith("#") or [_key(cell) for cell in cells] == keys:
+            if not any(cells) or cells[0].startswith(("#", "```")) or [_key(cell) for cell in cells] == keys:
                 continue
             pairs = zip(keys, cells, strict=False)
             written = {key: cell for key, cell in pairs if key in _COLUMNS}

@@ -135,6 +135,18 @@ def test_a_reading_is_cut_where_a_job_starts_and_at_midnight(clock, api, host):
     assert usage["unheld"][0]["day"] == usage["rows"][0]["name"]
 
 
+def test_a_job_that_only_sends_its_files_draws_nothing_and_that_is_known(clock, api, host):
+    node = host(cards=[drawing(watts=100, busy=0)])
+    job = clock.placed(api, resources={"gpus": 1})
+    node.start()
+    clock.run(node, 1)
+    node.report(job, "exited", ending={"reason": "completed", "exit_code": 0}, size=100)
+    clock.run(node, 2)
+    usage = report(api)
+    assert (usage["kwh"], usage["total"]["unmetered_gpu_hours"]) == ({"root": 0.1, "idle": 0.2}, 0)
+    assert (usage["rows"][0]["allocated_gpu_hours"], usage["rows"][0]["unused_gpu_hours"]) == (3, 1)
+
+
 def test_a_gap_and_a_card_without_a_meter_are_unknown_and_simulated_cards_stay_apart(
     clock, api, host, person
 ):

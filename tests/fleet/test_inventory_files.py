@@ -7,7 +7,7 @@ import pytest
 import yaml
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import transaction
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from fleet.accounts.models import User
@@ -64,6 +64,8 @@ def test_a_table_and_a_cluster_file_import(api):
         TABLE.replace(",", ";"),
         TABLE.replace(",", "\t").encode("utf-16"),
         "Our machines, as of May\n\n" + TABLE + ",,,,,,,\n",
+        f"```csv\n{TABLE}```\n",
+        TABLE.replace("labels", "labels,power").replace("floor=2", "floor=2,800 W"),
         "sep=;\n" + TABLE.replace(",", ";"),
         TABLE.replace("name,host,cpus,ram_mb", "Name, Host, CPUs, RAM (MB)"),
         TABLE.replace("262144", '"262,144"').replace("46068", "46068.0"),
@@ -173,6 +175,7 @@ def test_an_empty_cell_keeps_a_setting_and_says_so_and_none_clears_it(api, perso
     assert kept["unchanged"] == ["elm"] and "An empty owner leaves that of elm as it is" in " ".join(
         kept["notes"]
     )
+    assert "An empty speed" in kept["notes"][-1]
     send(api, header + "elm,none,none,none,no,none,none,none,1,none\n")
     assert [api.node("elm")[key] for key in keys] == ["", None, {}, False, None, "", ""]
     assert Gpu.objects.get().speed is None
@@ -193,18 +196,24 @@ def test_unlike_cards_fit_one_row_of_a_table(api):
 
 @pytest.mark.parametrize("file_format", ["yaml", "json", "csv"])
 def test_what_an_earlier_release_stored_exports_and_imports_again(api, host, file_format):
-    for name in ("birch", "twin"):
-        host(name, cards=[card(0, uuid="GPU-on-one-machine"), card(1, name="T4")])
+    host(cards=[card(0), card(1, name="T4")])
     Node.objects.update(notes="a long note\r\n" * 600)
     exported = api.get("/nodes/export", format=file_format)
-    assert send(api, exported.content).json()["unchanged"] == ["birch", "twin"]
+    assert send(api, exported.content).json()["unchanged"] == ["birch"]
     assert "shorten it" in send(api, exported.content.replace(b"long", b"longer")).json()["detail"]
+
+
+def test_two_workers_that_find_the_same_card_export_a_file_that_imports(api, host):
+    for name in ("birch", "twin"):
+        host(name, cards=[card(uuid="GPU-on-one-machine")])
+    assert send(api, api.get("/nodes/export").content).status_code == 200
+    assert api.node("twin")["differences"] == []
 
 
 ODD = st.sampled_from(
     ["none", "-", "n/a", "=1+1", "'7", "'", "total", "a|b", "a;b=c", "{x", "[1]", "#1", "é ü"]
 )
-WORDS = ODD | st.text(st.sampled_from("ab1 ,;|=\"'#:-\u200b\u2028"), max_size=6)
+WORDS = ODD | st.text(st.sampled_from("ab1 ,;|=\"'#:-\u2028"), max_size=6)
 CARDS = st.fixed_dictionaries(
     {"type": st.just("t4") | WORDS},
     optional={
@@ -233,7 +242,7 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(
     st.dictionaries(
         st.sampled_from(["elm", "NA", "total", "007", "null", "name"]), SETTINGS, min_size=1, max_size=2

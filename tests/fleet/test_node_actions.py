@@ -130,5 +130,5 @@ def test_an_owner_does_not_lift_a_quarantine(api, rack, person):
 
 def test_the_admins_actions_say_what_they_did_and_are_audited(api, rack):
     form = {"action": "retire", "_selected_action": list(Node.objects.values_list("pk", flat=True)[:2])}
-    assert b"ash is retired." in api.browser.post("/admin/inventory/node/", form, follow=True).content
+    assert b"ash is retired." in api.browser.post("/admin/inventory/node/", form, follow=True).content.lower()
     assert (len(states(api)), AuditEntry.objects.latest("pk").text) == (1, "Node birch: Retired")
