@@ -119,8 +119,8 @@ def download_adapter(request: HttpRequest, adapter_id: int) -> StreamingHttpResp
 def set_tags(request: HttpRequest, adapter_id: int, body: Tags) -> schemas.Adapter:
     adapter = own_adapter(request, adapter_id, lookup.manageable)
     before, adapter.tags = adapter.tags, sorted({tag.lower() for tag in body.tags})
-    adapter.save(update_fields=["tags"])
     if what := changes.between({"tags": before}, {"tags": adapter.tags}):
+        adapter.save(update_fields=["tags"])
         audit.record(person(request), f"Changed adapter {adapter.pk}: {what}")
     notify.changed("adapters")
     return show_adapter(adapter, person(request))

@@ -17,6 +17,15 @@ function tickLabels(ticks) {
   return values.map((value) => (value && (largest < 1e-3 || largest >= 1e7) ? value.toExponential() : String(value)));
 }
 
+/** Labels a time axis in two short lines: the time of day, and under it the day wherever that changes. */
+function timeLabels(_, ticks, __, ___, stepS) {
+  const dates = ticks.map((seconds) => new Date(1000 * seconds));
+  const days = dates.map((date) => date.toLocaleDateString("en-GB", { day: "numeric", month: "short" }));
+  if (stepS >= 86400) return days;
+  const times = dates.map((date) => date.toLocaleTimeString("en-GB", { timeStyle: stepS < 60 ? "medium" : "short" }));
+  return times.map((time, n) => (days[n] === days[n - 1] ? time : `${time}\n${days[n]}`));
+}
+
 export class Chart {
   constructor(container, { title, labels, xLabel, time = false, fromZero = false }) {
     this.panel = document.createElement("section");
@@ -34,7 +43,9 @@ export class Chart {
       // The last label is centred on the right edge, so half of it needs room there.
       padding: [10, 32, 0, 0],
       axes: [
-        { ...axis, size: time ? 50 : 30, space: (_, __, ___, high) => (time ? 60 : 30 + widthOf([Math.round(high).toLocaleString()])) },
+        time
+          ? { ...axis, size: 50, space: 70, values: timeLabels }
+          : { ...axis, size: 30, space: (_, __, ___, high) => 30 + widthOf([Math.round(high).toLocaleString()]) },
         { ...axis, size: (_, labels) => Math.max(40, 18 + widthOf(labels)), values: (_, ticks) => tickLabels(ticks) },
       ],
       series: [
