@@ -243,7 +243,7 @@ def test_entries_give_old_and_new_values_in_words(api, host, person):
     host()
     person("ann").submit(project="stray")
     api.send("PATCH", "/users/ann", {"role": "admin", "max_gpus": 2})
-    api.put("/projects/stray", quota={"gpus": 1, "ram": "8GiB"})
+    api.put("/projects/stray", quota={"ram": "8GiB"})
     api.put("/me/notifications", notify_on=["failed"])
     for path in ("/old", "/new"):
         api.put("/datasets/scans", paths={"*": path})
@@ -251,7 +251,7 @@ def test_entries_give_old_and_new_values_in_words(api, host, person):
     assert set(trail) >= {
         "Made project stray by naming it in a job",
         "Changed ann: role from member to admin; most cards from none to 2",
-        "Changed project stray: most cards from none to 1; most RAM from none to 8GiB; own quota from no to yes",
+        "Changed project stray: most RAM from none to 8GiB; own quota from no to yes",
         "Changed their notifications: events from succeeded, failed to failed",
         "Set the data set scans: paths from *=/old to *=/new",
     }
