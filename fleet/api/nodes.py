@@ -22,7 +22,7 @@ from fleet.serializers import from_row
 from fleet.serializers.node_serializer import node_as_json, show_node
 from gpufleet import schemas
 from gpufleet.fields import Count, Line, Seconds, Strict
-from gpufleet.inventory.changes import CardIndex, NodeChanges, Selection
+from gpufleet.inventory.changes import CardIndex, NodeChanges, NodeSelection
 
 router = Router(tags=["nodes"])
 _NODE = responses(schemas.Node)
@@ -63,19 +63,19 @@ class Drain(Strict):
     deadline: Seconds = Field(description="From now. Jobs still running then are stopped.")
 
 
-class ManyChanges(NodeChanges, Selection):
+class ManyChanges(NodeChanges, NodeSelection):
     """A key that is left out stays as it is on each node. One that is null or empty is cleared."""
 
 
-class ManyCordon(Cordon, Selection):
+class ManyCordon(Cordon, NodeSelection):
     pass
 
 
-class ManyUncordon(Uncordon, Selection):
+class ManyUncordon(Uncordon, NodeSelection):
     pass
 
 
-class ManyDrain(Drain, Selection):
+class ManyDrain(Drain, NodeSelection):
     pass
 
 
@@ -90,7 +90,7 @@ def _after(act: Callable[[Node], str], name: str) -> schemas.Node:
     return show_node(load_node(node)).model_copy(update={"outcome": outcome})
 
 
-def _after_each(act: Callable[[Node], str], chosen: Selection) -> schemas.NodeOutcomes:
+def _after_each(act: Callable[[Node], str], chosen: NodeSelection) -> schemas.NodeOutcomes:
     done = {node.pk: outcome for node, outcome in node_actions.to_each(chosen, act).items()}
     views = load_fleet(fresh=True, pk=list(done))
     nodes = [show_node(view).model_copy(update={"outcome": done[view.node.pk]}) for view in views]
@@ -206,17 +206,17 @@ def drain_nodes(request: HttpRequest, body: ManyDrain) -> schemas.NodeOutcomes:
 
 
 @router.post("/node-actions/revoke", response=_NODES)
-def revoke_nodes(request: HttpRequest, body: Selection) -> schemas.NodeOutcomes:
+def revoke_nodes(request: HttpRequest, body: NodeSelection) -> schemas.NodeOutcomes:
     return _after_each(partial(node_actions.revoke, by=admin(request)), body)
 
 
 @router.post("/node-actions/declare-dead", response=_NODES)
-def declare_nodes_dead(request: HttpRequest, body: Selection) -> schemas.NodeOutcomes:
+def declare_nodes_dead(request: HttpRequest, body: NodeSelection) -> schemas.NodeOutcomes:
     return _after_each(partial(node_actions.declare_dead, by=admin(request)), body)
 
 
 @router.post("/node-actions/retire", response=_NODES)
-def retire_nodes(request: HttpRequest, body: Selection) -> schemas.NodeOutcomes:
+def retire_nodes(request: HttpRequest, body: NodeSelection) -> schemas.NodeOutcomes:
     return _after_each(partial(node_actions.retire, by=admin(request)), body)
 
 

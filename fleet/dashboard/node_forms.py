@@ -58,8 +58,8 @@ class CordonForm(NodeForm):
     gpu = forms.CharField(label="What", required=False, widget=forms.Select)
     reason = _text("Reason", required=True)
 
-    def __init__(self, *data: Any, cards: list[Gpu]) -> None:
-        super().__init__(*data, auto_id="cordon-%s")
+    def __init__(self, data: QueryDict | None = None, *, cards: list[Gpu]) -> None:
+        super().__init__(data, auto_id="cordon-%s")
         choices = [("", "The whole node"), *((card.index, f"Card {card.index}") for card in cards)]
         self.fields["gpu"].widget.choices = choices
 
@@ -69,8 +69,8 @@ class DrainForm(NodeForm):
     deadline = _text("Deadline, from now", required=True)
     reason = _text("Reason", required=True)
 
-    def __init__(self, *data: Any) -> None:
-        super().__init__(*data, auto_id="drain-%s", initial={"deadline": "2h"})
+    def __init__(self, data: QueryDict | None = None) -> None:
+        super().__init__(data, auto_id="drain-%s", initial={"deadline": "2h"})
 
 
 class SettingsForm(NodeForm):
@@ -88,10 +88,10 @@ class SettingsForm(NodeForm):
     trust_everyone = forms.BooleanField(label="Trust everyone", required=False)
     notes = forms.CharField(label="Notes", required=False, widget=forms.Textarea({"rows": 2}))
 
-    def __init__(self, *data: Any, node: Node, user: User, cards: list[Gpu]) -> None:
+    def __init__(self, data: QueryDict | None = None, *, node: Node, user: User, cards: list[Gpu]) -> None:
         initial = node_settings.values_of(node) | {"labels": labels_text(node.labels)}
         initial["cpus"] = node.declared_cpus and f"{node.declared_cpus:g}"
-        super().__init__(*data, auto_id="set-%s", initial=initial)
+        super().__init__(data, auto_id="set-%s", initial=initial)
         self._cards = cards if user.is_superuser else []
         if not user.is_superuser:
             self.fields = {key: one for key, one in self.fields.items() if key in node_settings.OWNERS_KEYS}
@@ -143,9 +143,9 @@ class ManyForm(NodeForm):
     setting = forms.CharField(label="Setting", required=False)
     value = _text("Value")
 
-    def __init__(self, *data: Any) -> None:
+    def __init__(self, data: QueryDict | None = None) -> None:
         initial = {"deadline": "2h", "cards": True}
-        super().__init__(*data, auto_id="many-%s", initial=initial)
+        super().__init__(data, auto_id="many-%s", initial=initial)
 
     def changes(self) -> NodeChanges:
         key, text = self.data.get("setting", ""), self.data.get("value", "").strip()

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from fleet.core.errors import find
 from fleet.inventory.models import Node
 from gpufleet.errors import InvalidInput
-from gpufleet.inventory.changes import Selection
+from gpufleet.inventory.changes import NodeSelection
 from gpufleet.inventory.schema import Labels, labels_text
 
 _LABELS: TypeAdapter[dict[str, str]] = TypeAdapter(Labels)
@@ -38,7 +38,7 @@ def ids_with(wanted: Mapping[str, str]) -> list[int]:
     return [pk for pk, labels in listed if has_labels(labels, wanted)]
 
 
-def selected(selection: Selection) -> list[Node]:
+def selected(selection: NodeSelection) -> list[Node]:
     """Return the chosen nodes, or raise a 404 if one is unknown or none matches."""
     if selection.nodes:
         return list(dict.fromkeys(map(node_named, selection.nodes)))

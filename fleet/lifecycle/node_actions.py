@@ -16,7 +16,7 @@ from fleet.core.locking import exclusive
 from fleet.inventory import card_settings, invalidation, node_settings, selection
 from fleet.inventory.models import Gpu, Node
 from fleet.lifecycle import launches
-from gpufleet.inventory.changes import NodeChanges, Selection
+from gpufleet.inventory.changes import NodeChanges, NodeSelection
 from gpufleet.units import show_duration
 
 
@@ -30,7 +30,7 @@ def changing(node: Node) -> Iterator[None]:
         invalidation.touch(node.pk, plan=True)
 
 
-def to_each(chosen: Selection, act: Callable[[Node], str]) -> dict[Node, str]:
+def to_each(chosen: NodeSelection, act: Callable[[Node], str]) -> dict[Node, str]:
     """Apply an action to all of the chosen nodes or, if one of them refuses it, to none."""
     with exclusive():
         nodes = selection.selected(chosen)

@@ -61,8 +61,9 @@ def restore(source: Path, pause_queue: bool) -> str:
         ) from None
     said = [f"Restored the state of {manifest.made_at:%Y-%m-%d %H:%M} UTC, with {manifest}."]
     if pause_queue:
+        paused = lifecycle.pause_queue()
         said.append(
-            f"Paused {lifecycle.pause_queue()} queued or running job(s). `gpufleet resume` lets them go."
+            f"Paused {paused} queued or running job{'s' * (paused != 1)}. `gpufleet resume` lets them go."
         )
         said.append(f"New ids skip {_skip_ids(manifest):,}, so that none is given out a second time.")
     if "keys/vault_key" not in zipped.namelist():

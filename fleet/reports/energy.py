@@ -60,7 +60,7 @@ class _Holder(NamedTuple):
     start_s: float
     end_s: float
     allocated_until_s: float
-    """Its GPU-hours go on while its files are sent. It draws nothing then, which is not the same as unknown."""
+    """Its GPU-hours go on while its files are sent. It is known to draw nothing then."""
     ppm: int
     vram_mb: int
 
@@ -130,7 +130,7 @@ def _holders(spans: list[Span]) -> dict[tuple[int, str], list[_Holder]]:
         times_s = placed_at.timestamp(), end_s, end_s if base_id else ended_s
         whose, holding = _Whose(Use.JOBS, user_id, project_id), base_id or launch_id
         by_launch[holding][launch_id] = whose, kind_named(kind).runs_code, holding, *times_s
-    holders = defaultdict(list)
+    holders: dict[tuple[int, str], list[_Holder]] = defaultdict(list)
     columns = ("gpu__node", "gpu__uuid", "launch", "ppm", "vram_mb")
     for node_id, uuid, launch_id, *share in sql.values(Reservation, *columns, launch=list(by_launch)):
         holders[node_id, uuid] += [_Holder(*one, *share) for one in by_launch[launch_id].values()]

@@ -100,7 +100,8 @@ def _drawn(period: Period, by: By) -> dict[tuple[str, str, bool], EnergySums]:
     """Sum the cards' readings, by use, by name and by whether the cards are simulated."""
     groups: dict[tuple[str, str, bool], EnergySums] = defaultdict(EnergySums)
     rows = DailyEnergy.objects.filter(**_filters(period)).values_list("use", _COLUMNS[by], "simulated")
-    for use, name, simulated, *values in rows.annotate(*map(Sum, vars(EnergySums()))):
+    sums: list[Any] = [Sum(name) for name in vars(EnergySums())]
+    for use, name, simulated, *values in rows.annotate(*sums):
         groups[use, str(name or ""), simulated] = EnergySums(*values)
     return groups
 

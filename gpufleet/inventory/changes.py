@@ -46,7 +46,7 @@ class NodeChanges(NodeSettings):
         return self
 
 
-class Selection(Strict):
+class NodeSelection(Strict):
     """Which nodes. Give one of the three."""
 
     nodes: Annotated[list[Line], AS_LIST] = Field([], max_length=5000, description="Their names.")

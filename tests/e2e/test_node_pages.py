@@ -178,6 +178,23 @@ def test_the_nodes_of_a_label_are_changed_together(lab, page):
     )
 
 
+def test_the_admin_refuses_too_long_a_note_and_audits_an_edit_in_words(lab, page):
+    page.goto("/admin/inventory/node/?q=ash")
+    page.get_by_role("link", name="ash", exact=True).click()
+    page.fill("#id_notes", "x" * 5001)
+    button(page, "Save").click()
+    expect(page.locator(".errorlist")).to_contain_text("has 5,001 characters; shorten it to 5,000")
+    assert lab.http.patch("/nodes/ash", json={"add_labels": "floor=2"}).is_success
+    page.fill("#id_notes", "x" * 5000)
+    page.check("#id_trust_everyone")
+    button(page, "Save").click()
+    expect(page.locator(".messagelist")).to_contain_text("changed successfully")
+    assert (
+        "ash: trust everyone from no to yes; notes from none to xxx" in lab.get("/audit")["items"][0]["text"]
+    )
+    assert lab.node("ash")["labels"] == {"room": "lab2", "floor": "2"}
+
+
 def test_an_export_with_unlike_cards_imports_again_and_a_label_changes_alone(lab, page, tmp_path):
     def preview(path):
         page.goto("/admin/inventory/node/import")

@@ -22,7 +22,7 @@ HOUR_S = 3600
 
 class Clock:
     def __init__(self):
-        self.now = datetime.now(UTC).replace(hour=6, minute=0, second=0, microsecond=0)
+        self.now = datetime(2025, 3, 12, 6, tzinfo=UTC)
 
     def placed(self, who, *command, **job):
         """Submit a job. The defaults of its rows have the real clock, so they are set to this one."""

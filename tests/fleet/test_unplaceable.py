@@ -2,10 +2,18 @@
 
 from datetime import timedelta
 
+import pytest
 from django.utils import timezone
 
+from fleet.cluster import unplaceable
 from fleet.inventory.models import Node, RefusedRequest
 from tests.fleet.standins import card
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_small_fleet(monkeypatch):
+    """The fleet's size is counted only now and then, so it may be that of an earlier test."""
+    monkeypatch.setattr(unplaceable, "KEPT_FROM_PAUSE_S", float("inf"))
 
 
 def told(who):

@@ -21,7 +21,7 @@ from fleet.inventory.importing import import_nodes
 from fleet.inventory.models import CardSpeed, Gpu, JoinToken, Node
 from fleet.lifecycle import node_actions
 from gpufleet.errors import InvalidInput, UserError
-from gpufleet.inventory.changes import NodeChanges, Selection
+from gpufleet.inventory.changes import NodeChanges, NodeSelection
 from gpufleet.inventory.schema import MOST_CARDS, CardEntry, labels_text
 
 
@@ -105,7 +105,7 @@ def _action(operation: Callable[[Node, User], str], description: str) -> Any:
     """Wrap an operation on a node as an admin action, which is done to all of the nodes or to none."""
 
     def act(_: Any, request: HttpRequest, nodes: QuerySet[Node]) -> None:
-        chosen, by = Selection(nodes=[node.name for node in nodes]), auth.admin(request)
+        chosen, by = NodeSelection(nodes=[node.name for node in nodes]), auth.admin(request)
         try:
             for outcome in node_actions.to_each(chosen, lambda node: operation(node, by)).values():
                 messages.success(request, outcome)

@@ -36,7 +36,7 @@ from fleet.lifecycle import node_actions
 from fleet.serializers import job_serializer
 from gpufleet.connection import is_loopback
 from gpufleet.errors import UserError
-from gpufleet.inventory.changes import Selection
+from gpufleet.inventory.changes import NodeSelection
 
 NODES_LISTED, OUTCOMES_SHOWN = 500, 8
 _OWNERS_ACTIONS, _WITH_FIELDS = ("cordon", "uncordon", "set"), ("cordon", "drain", "set")
@@ -169,7 +169,7 @@ def _operate_many(request: HttpRequest) -> HttpResponse:
     try:
         if not (names := request.POST.getlist("nodes")):
             raise UserError("Tick the nodes first.")
-        said = list(node_actions.to_each(Selection(nodes=names), _for_many(user, form)).values())
+        said = list(node_actions.to_each(NodeSelection(nodes=names), _for_many(user, form)).values())
     except (ValidationError, UserError) as error:
         keep_refused(request, request.path, error)
         return redirect(f"{request.get_full_path()}#many")
