@@ -43,6 +43,7 @@ from .model import (
 )
 from .planner import Planner, plan
 from .policies import POLICIES
+from .repacking import REPACK_EVERY_S, repacked
 from .results import (
     BookingState,
     Candidate,
@@ -61,6 +62,7 @@ __all__ = [
     "CPU_SPEED",
     "HAS",
     "POLICIES",
+    "REPACK_EVERY_S",
     "Allocation",
     "Booking",
     "BookingState",
@@ -114,6 +116,7 @@ __all__ = [
     "plan",
     "preview",
     "refine_speeds",
+    "repacked",
     "suggest_memory",
     "table_speed",
     "type_matches",

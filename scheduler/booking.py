@@ -13,7 +13,7 @@ from .cluster import Cluster
 from .eviction import gives_way, is_lent_for, stays_for, way_of
 from .explain.format import describe_request, listed
 from .matching import Matcher
-from .model import Booking, JobId, Snapshot
+from .model import Booking, JobId, Running, Snapshot
 from .node_arrays import Flags, Floats, Ints
 from .off_limits import Booked, as_arrays, latest_end_s
 from .quotas import NOTHING, held_in, least_need, most_booked, total
@@ -62,13 +62,15 @@ def overstay(snapshot: Snapshot, job_id: JobId, more_s: float | None, now: float
     return ""
 
 
-def place(cluster: Cluster, wish: Booking, now: float, *, only_sure: bool = False) -> Booked | None:
+def place(
+    cluster: Cluster, wish: Booking, now: float, *, only_sure: bool = False, within: Flags | bool = True
+) -> Booked | None:
     """Choose a place that nothing can keep the booking from; else the one that should be clear soonest."""
     most_part, over = _room_in_limits(cluster, wish)
     if over:
         return None
     matcher = cluster.matcher(cluster.constraints(wish.job, most_part))
-    among = matcher.eligible.copy()
+    among = matcher.eligible & within
     for column in cluster.calendar.loans:
         among[column] &= is_lent_for(cluster, column, wish)
     while booked := _best_place(cluster, matcher, among, wish, now, only_sure):
@@ -115,7 +117,7 @@ def _best_place(
     columns, picked = _cheapest(cluster, matcher, room, among, costs, wish)
     charges = matcher.charge(room[:, columns], columns, picked)
     parts = tuple(matcher.allocation(column, charges[:, at]) for at, column in enumerate(columns.tolist()))
-    return as_arrays(fleet, replace(wish, allocations=parts, since_s=now))
+    return as_arrays(fleet, replace(wish, allocations=parts, since_s=wish.since_s or now))
 
 
 def _cheapest(
@@ -124,12 +126,13 @@ def _cheapest(
     """Pick nodes and their cards. `costs` are by card, and each only breaks the ties of the one before."""
     fit, calendar = matcher.fit(room, among=among), cluster.calendar
     picked = np.lexsort((*reversed(costs), ~fit.cards), axis=0).argsort(axis=0) < matcher.gpus
-    late_s, *others = (np.where(picked, cost, -np.inf).max(axis=0) for cost in costs)
+    late_s, slowness, stops, idle_s = (np.where(picked, cost, -np.inf).max(axis=0) for cost in costs)
     borrowed, unbooked = np.zeros(len(among)), np.ones(len(among))
     borrowed[[at for at, loan in calendar.loans.items() if loan.owner not in ("", wish.job.user)]] = 1
     for booked in calendar.booked.values():
         unbooked[booked.columns] = 0
-    order = np.lexsort((unbooked, *reversed(others), borrowed, late_s, ~fit.nodes))
+    # Bookings keep to few nodes, as each of those is lost to long jobs that need a whole node.
+    order = np.lexsort((idle_s, unbooked, stops, slowness, borrowed, late_s, ~fit.nodes))
     columns = np.sort(order[: matcher.request.nodes])
     return columns, picked[:, columns]
 
@@ -188,7 +191,7 @@ def _room_in_limits(cluster: Cluster, wish: Booking) -> tuple[float, str]:
         held = total([most_booked(fleet, own), *(held_in(fleet, run.allocations) for run in holds)])
         need = least_need(fleet, request)
         if over := account.exceeded(held, need):
-            beside = listed([str(one.job.id) for one in (*holds, *own)])
+            beside = listed([str(run.job.id) for run in holds] + [str(one.job.id) for one in own])
             subject = "It is over" if account.exceeded(NOTHING, need) else f"Beside hold {beside}, it is over"
             return 0, f"{subject} {account.title}, {account.in_words(over[0])}; an admin can raise that."
         if account.quota.gpus is not None and request.gpus:
@@ -203,7 +206,7 @@ def refusal(cluster: Cluster, wish: Booking) -> str:
     fleet, capacity, calendar = cluster.fleet, cluster.capacity, cluster.calendar
     matcher = cluster.matcher(cluster.constraints(wish.job))
     able = matcher.fit(_in_service(cluster)).nodes
-    clashes = [
+    clashes: list[Running | Booking] = [
         *(capacity.runs[job_id] for job_id in _holds(cluster, wish)),
         *(one.booking for one in calendar.others_during(wish, wish.end_s)),
     ]

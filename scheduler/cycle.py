@@ -134,7 +134,8 @@ class Cycle:
             if (constraints := self.constraints(job)) in failed[job.user]:
                 continue
             matcher, own = cluster.matcher(constraints), self._own_nodes(job.user)
-            if choice := cluster.placer.choose(matcher, allowed := self.reservations.lasting_room(), own):
+            allowed = self.reservations.lasting_room()
+            if choice := cluster.placer.choose(matcher, allowed, own & matcher.eligible):
                 started = Started(Running(job, choice.allocations(), self.now), choice, allowed)
                 yield started
                 self._record_start(started)

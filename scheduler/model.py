@@ -196,7 +196,7 @@ class Booking:
     allocations: tuple[Allocation, ...] = ()
     """From `book` or `Plan.bookings`. Without them, a pass looks for a place."""
     since_s: float = 0.0
-    """When it got that place."""
+    """When it first got a place."""
     period: str = ""
     """Its times in words, to follow "booked"."""
 

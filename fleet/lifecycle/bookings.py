@@ -14,7 +14,7 @@ from fleet.lifecycle.jobs import QUEUED, record
 WARN_EVERY_S = 3600
 
 
-def update(job_id: int, old: dict[str, Any], state: scheduler.BookingState) -> None:
+def update(job_id: int, old: dict[str, Any], state: scheduler.BookingState, is_repacked: bool) -> None:
     """Store a booking's place and obstacle, unless the job has changed since `old` was read."""
     new = old | to_scheduler.write_booking(state.booking, state.obstacle)
     with exclusive():
@@ -22,7 +22,8 @@ def update(job_id: int, old: dict[str, Any], state: scheduler.BookingState) -> N
         if unchanged.values_list("booking", flat=True).first() != old:
             return
         if new["place"] and new["place"] != old.get("place"):
-            why = "It was moved, so as to start on time. " * bool(old.get("place"))
+            purpose = "to free cards for jobs that wait" if is_repacked else "so as to start on time"
+            why = f"It was moved, {purpose}. " * bool(old.get("place"))
             record(job_id, jobs.BOOKED, why + jobs.booked_on(new))
         if new["obstacle"] and not old.get("obstacle") and time.time() > old.get("warned", 0) + WARN_EVERY_S:
             new["warned"] = time.time()

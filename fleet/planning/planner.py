@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ _Parts = list[tuple[NodeView, scheduler.Allocation]]
 class Planner:
     def __init__(self) -> None:
         self._waits, self._scheduler = PendingReasons(), scheduler.Planner()
-        self._alarm_s = 0.0
+        self._alarm_s = self._repacked_s = 0.0
         self.rest = 0.0
         """How many times its length to pause after the last pass. Little, while jobs wait only for us."""
 
@@ -59,7 +59,9 @@ class Planner:
         self.rest = 1 if plan.more else 7 if intervals.is_large() else 3
         out_of_date = _commit(plan, snapshot, groups, now_s, seen)
         self._waits.store(snapshot, groups, plan)
-        _keep_bookings(plan, now_s, seen)
+        _keep_bookings(plan.bookings, now_s, seen)
+        if plan.bookings and not plan.starts and abs(now_s - self._repacked_s) > scheduler.REPACK_EVERY_S:
+            self._repack(snapshot, plan, now_s, seen)
         if plan.next_s is not None and plan.next_s < now_s + SOON_S:
             self._wake_at(plan.next_s)
         if plan.starts:
@@ -71,6 +73,15 @@ class Planner:
         if plan.more or out_of_date or grew:
             notify.replan.set()
 
+    def _repack(self, snapshot: scheduler.Snapshot, plan: scheduler.Plan, now_s: float, seen: int) -> None:
+        """Move bookings onto fewer cards, if jobs wait."""
+        if any(not job.held for job in snapshot.queued):
+            self._repacked_s, obstacles = now_s, {one.booking.job.id: one.obstacle for one in plan.bookings}
+            moved = scheduler.repacked(snapshot, now_s)
+            _keep_bookings(
+                [scheduler.BookingState(one, obstacles[one.job.id]) for one in moved], now_s, seen, True
+            )
+
     def _wake_at(self, at_s: float) -> None:
         if at_s != self._alarm_s:
             self._alarm_s, alarm = at_s, threading.Timer(at_s - time.time(), notify.replan.set)
@@ -78,13 +89,15 @@ class Planner:
             alarm.start()
 
 
-def _keep_bookings(plan: scheduler.Plan, now_s: float, seen: int) -> None:
+def _keep_bookings(
+    states: Iterable[scheduler.BookingState], now_s: float, seen: int, is_repacked: bool = False
+) -> None:
     """Store what has changed in the bookings, and end those whose time has passed."""
     queued = snapshots.shared().booked()
     rows = (
         sql.values(Job, "pk", "booking", "paused", pk=list(queued), state=JobState.QUEUED) if queued else []
     )
-    planned = {state.booking.job.id: state for state in plan.bookings}
+    planned = {state.booking.job.id: state for state in states}
     changed = []
     for pk, stored, paused in rows:
         if queued[pk].end_s <= now_s:
@@ -98,7 +111,8 @@ def _keep_bookings(plan: scheduler.Plan, now_s: float, seen: int) -> None:
     if changed:
         with exclusive():
             for change in () if edits.any_since(seen) else changed:
-                bookings.update(*change)
+                bookings.update(*change, is_repacked)
+            notify.changed(plan=True)
 
 
 @once_per_view

@@ -17,6 +17,7 @@ from ..feasibility import misfit_on
 from ..forecasting import forecast
 from ..gpu_types import type_matches
 from ..model import Booking, Estimate, Job, Node, Request, Running, Settings, Snapshot
+from ..repacking import REPACK_EVERY_S, repack
 from .pack import add_to_job_mix
 from .predict import by_submission
 from .traces import TraceJob
@@ -59,7 +60,7 @@ class _Replay:
         quotes: int,
         booked_for: Mapping[int, float],
     ) -> None:
-        self._booked_for = booked_for
+        self._booked_for, self._repacked_s = booked_for, -math.inf
         self._nodes, self._jobs, self._quotes = nodes, jobs, quotes
         self._fifo = policy == FIFO
         self._settings = (
@@ -136,6 +137,10 @@ class _Replay:
         if not cluster.queue.jobs:
             return
         self._re_estimate()
+        jobs_wait = len(cluster.queue.jobs) > len(cluster.calendar.bookings)
+        if cluster.calendar and jobs_wait and self._now >= self._repacked_s + REPACK_EVERY_S:
+            self._repacked_s = self._now
+            repack(cluster, self._now)
         cluster.usage = self._meter.read(cluster.queue.users(), self._now)
         for run in [started.run for started in Cycle(cluster, self._now).starts()]:
             self._start(run)

@@ -132,6 +132,21 @@ def test_it_leaves_a_node_that_is_taken_out_of_service_or_says_so(api, host, clo
     assert "may start late" in api.events(booking)[-1]
 
 
+def test_bookings_close_ranks_when_that_frees_a_card_for_a_job_that_waits(api, host, clock):
+    birch = host("birch", [card(0), card(1)])
+    first, long, last = (
+        book(api, clock.after(hours=at), length) for at, length in ((1, "1h"), (3, "2h"), (4, "1h"))
+    )
+    endless = api.submit(**CARD)
+    assert birch.start() == []
+    api.post(f"/jobs/{long}/release")
+    plan(), plan()
+    assert (
+        birch.start() == [endless] and api.job(first)["booking"]["gpus"] == api.job(last)["booking"]["gpus"]
+    )
+    assert "to free cards for jobs that wait" in api.events(last)[-1]
+
+
 def test_editing_pausing_and_extending_keep_bookings_apart(api, host, clock):
     birch = host("birch", [card()])
     first, second = book(api, clock.after(hours=1)), book(api, clock.after(hours=4))

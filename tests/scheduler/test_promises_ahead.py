@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import cache
 
 from scheduler import default_usable_mb
-from tests.scheduler.test_properties import assert_node_holds
+from tests.scheduler.test_properties import assert_node_holds, assert_part_serves
 from tests.scheduler.weeks import live_through
 
 SEEDS = range(60)
@@ -61,6 +61,15 @@ def test_a_booking_starts_on_time_unless_its_maker_was_told_of_a_job_that_was_ru
                 assert warning and earlier & stayed, (seed, job_id)
                 told += 1
     assert on_time > 150 and told > 5 and sum(story_of(seed).refused for seed in SEEDS) > 20
+
+
+def test_owners_and_bookings_too_get_only_nodes_that_suit_them():
+    for seed in SEEDS:
+        story = story_of(seed)
+        nodes = {node.name: node for node in story.state.nodes}
+        for run, _, _ in story.stays:
+            for part in run.allocations:
+                assert_part_serves(run.job, nodes[part.node], part)
 
 
 def test_only_preemptible_jobs_and_borrowers_are_stopped():

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from gpufleet.hours import Hours
-from scheduler import Booking, Loan, Planner, Quota, Running, Snapshot, book, plan
+from scheduler import Booking, Loan, Planner, Quota, Running, Snapshot, book, plan, repacked
 from tests.scheduler.builders import DAY, HOUR
 from tests.scheduler.strategies import some_job, some_node
 
@@ -85,6 +85,8 @@ def live_through(seed):
         while arrivals and arrivals[0] <= now:
             arrivals.pop(0)
             _arrive(story, rng, some_work(rng, len(arrivals), now), now)
+        if rng.random() < 0.15:
+            story.state = replace(story.state, bookings=repacked(story.state, now))
         planned = planner.plan(story.state, now, explain=())
         if rng.random() < 0.1:
             assert replace(plan(story.state, now), waits=()) == planned
