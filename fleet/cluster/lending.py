@@ -33,14 +33,23 @@ def loan_of(view: NodeView, now_s: float) -> scheduler.Loan:
     terms = f"lent only in the hours {node.hours} ({node.zone})"
     if node.reclaimed_until and (back_s := node.reclaimed_until.timestamp()) > now_s:
         hours = tuple((max(start_s, back_s), end_s) for start_s, end_s in hours if end_s > back_s)
-        until = node.reclaimed_until.astimezone(ZoneInfo(node.zone)).isoformat(" ", "minutes")
-        terms = f"taken back{f' for {owner}' * bool(owner)} until {until}"
+        back = node.reclaimed_until.astimezone(ZoneInfo(node.zone)).isoformat(" ", "minutes")
+        terms = f"taken back{f' for {owner}' * bool(owner)} until {back}"
     claimed = tuple(
         (card.gpu.index, until.timestamp())
         for card in view.cards
         if owner and (until := card.gpu.owner_until) and until.timestamp() > now_s
     )
     return scheduler.Loan(node.name, owner, hours, claimed, terms)
+
+
+def why_kept(view: NodeView, user: str, now_s: float, card: int | None = None) -> str:
+    """Say why a borrowed node, or one card of it, is not for this person to use now; or return ""."""
+    if not is_borrowed(view.node) or (loan := loan_of(view, now_s)).owner == user:
+        return ""
+    if not any(start_s <= now_s < end_s for start_s, end_s in loan.hours):
+        return loan.terms
+    return f"in use by its owner, {loan.owner}" if card in dict(loan.claimed) else ""
 
 
 @once_per_view

@@ -1,28 +1,33 @@
-"""The timeline page: past, running and forecast jobs on each card."""
+"""The timeline page: past, running and forecast jobs on each card, with bookings and lending hours."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from django.db.models import Q
 from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from fleet.accounts.auth import person
 from fleet.accounts.models import User
+from fleet.cluster import lending
 from fleet.cluster.node_cache import load_fleet
+from fleet.cluster.node_state import NodeView
 from fleet.dashboard.views.fleet import NODES_SHOWN, node_window
 from fleet.dashboard.views.live import render_live
 from fleet.jobs.models import Attempt, Job
+from fleet.serializers import job_serializer
 from gpufleet.states import JobState
 
-SPANS_S = {"10 min": 600, "1 h": 3600, "6 h": 6 * 3600, "24 h": 86400, "7 d": 7 * 86400}
+SPANS_S = {"10 min": 600, "1 h": 3600, "6 h": 6 * 3600, "24 h": 86400, "7 d": 7 * 86400, "30 d": 30 * 86400}
 PAST_SHARE = 1 / 3
 MAX_JOBS = 500
+MAX_LISTED = 50
 TICKS = 6
 _Place = tuple[str, int | None]
 
@@ -53,13 +58,14 @@ class Bar:
 
 def timeline(request: HttpRequest) -> HttpResponse:
     now_s = time.time()
-    span_s = SPANS_S.get(request.GET.get("span", "")) or _span_that_fits(now_s)
+    booked = sorted(Job.bookings().only("spec", "booking", "state")[:MAX_JOBS], key=_start_s)
+    span_s = SPANS_S.get(request.GET.get("span", "")) or _span_that_fits(now_s, booked)
     from_s = now_s - span_s * PAST_SHARE
     bars: dict[_Place, list[Bar]] = defaultdict(list)
     views = load_fleet()
     nodes = node_window(request, views)
     shown = {view.node.name: view.node.pk for view in nodes.rows}
-    for place, bar in (*_placed(list(shown.values()), from_s, now_s), *_forecast(now_s)):
+    for place, bar in (*_placed(list(shown.values()), from_s, now_s), *_forecast(now_s), *_booked(booked)):
         bar.left = max(0, 100 * (bar.start_s - from_s) / span_s)
         bar.width = min(100, 100 * ((bar.end_s or float("inf")) - from_s) / span_s) - bar.left
         if place[0] in shown and bar.left < 100 and bar.width >= 0:
@@ -68,12 +74,12 @@ def timeline(request: HttpRequest) -> HttpResponse:
     jobs = named.in_bulk({bar.job_id for found in bars.values() for bar in found})
     rows, viewer = [], person(request)
     for view in nodes.rows:
-        name = view.node.name
+        name, unlent = view.node.name, list(_unlent(view, now_s, from_s, span_s))
         cards = [(card.gpu, bars[name, card.gpu.index]) for card in view.cards]
         for gpu, found in cards + ([(None, bars[name, None])] if bars[name, None] or not cards else []):
             lanes = _assign_lanes(found)
             drawn = SafeString("".join(bar.html(jobs[bar.job_id], viewer) for bar in found))
-            rows.append({"node": name, "gpu": gpu, "bars": drawn, "lanes": lanes})
+            rows.append({"node": name, "gpu": gpu, "bars": drawn, "lanes": lanes, "unlent": unlent})
     unplaced = Q(forecast__places=[]) | Q(forecast={})
     context = {
         "rows": rows,
@@ -81,21 +87,53 @@ def timeline(request: HttpRequest) -> HttpResponse:
         "is_large": len(views) > NODES_SHOWN,
         "spans": SPANS_S,
         "span_s": span_s,
+        "from_s": int(from_s),
+        "next_hour": timezone.localtime(timezone.now() + timedelta(hours=1))
+        .replace(minute=0)
+        .isoformat("T", "minutes"),
+        "bookings": job_serializer.show_rows([job.pk for job in booked[:MAX_LISTED]], viewer),
+        "most_bookings": MAX_LISTED,
+        "has_loans": any(row["unlent"] for row in rows),
         "now_left": 100 * PAST_SHARE,
         "ticks": [
             (100 * n / TICKS, datetime.fromtimestamp(from_s + span_s * n / TICKS, UTC)) for n in range(TICKS)
         ],
-        "unknown": Job.objects.filter(unplaced, state=JobState.QUEUED).count(),
+        "unknown": Job.objects.filter(unplaced, state=JobState.QUEUED, booking={}).count(),
     }
     return render_live(request, "timeline", context)
 
 
-def _span_that_fits(now_s: float) -> int:
-    """Return the shortest span that is three times as long as the median running job."""
+def _span_that_fits(now_s: float, booked: list[Job]) -> int:
+    """Return the shortest span that is three times as long as the median running job, and shows a booking."""
     running = Job.objects.filter(state=JobState.RUNNING).values_list("forecast", "started_at")[:MAX_JOBS]
     lengths = sorted((f.get("finish_p50") or now_s) - (at.timestamp() if at else now_s) for f, at in running)
     typical_s = lengths[len(lengths) // 2] if lengths else 0
-    return next((span_s for span_s in SPANS_S.values() if span_s >= 3 * typical_s), max(SPANS_S.values()))
+    least_s = max(min(3 * typical_s, SPANS_S["7 d"]), 2 * (_start_s(booked[0]) - now_s) if booked else 0)
+    return next((span_s for span_s in SPANS_S.values() if span_s >= least_s), max(SPANS_S.values()))
+
+
+def _start_s(booking: Job) -> float:
+    return booking.parsed.start_at.timestamp() if booking.parsed.start_at else 0
+
+
+def _booked(bookings: list[Job]) -> Iterator[tuple[_Place, Bar]]:
+    """Yield a bar for each card of each booking that has not started."""
+    for job in bookings:
+        if job.state == JobState.QUEUED and (until := job.parsed.booked_until):
+            for node, cards, *_ in job.booking.get("place", ()):
+                for index, *_ in cards or [[None]]:
+                    yield (node, index), Bar(job.pk, "booked", _start_s(job), until.timestamp())
+
+
+def _unlent(view: NodeView, now_s: float, from_s: float, span_s: float) -> Iterator[tuple[float, float]]:
+    """Yield the left edge and the width, in percent, of each coming period in which a node is not lent."""
+    if not lending.is_borrowed(view.node):
+        return
+    closes_s, last_s = now_s, from_s + span_s
+    for start_s, end_s in (*lending.loan_of(view, now_s).hours, (last_s, last_s)):
+        if (length_s := min(start_s, last_s) - closes_s) > 0:
+            yield 100 * (closes_s - from_s) / span_s, 100 * length_s / span_s
+        closes_s = max(closes_s, end_s)
 
 
 def _placed(nodes: list[int], from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
@@ -114,7 +152,7 @@ def _placed(nodes: list[int], from_s: float, now_s: float) -> Iterator[tuple[_Pl
 
 def _forecast(now_s: float) -> Iterator[tuple[_Place, Bar]]:
     """Yield a bar for each card that a queued job is forecast to get."""
-    queued = Job.objects.filter(state=JobState.QUEUED).order_by("forecast__start_p50")
+    queued = Job.objects.filter(state=JobState.QUEUED, booking={}).order_by("forecast__start_p50")
     for pk, forecast in queued.values_list("pk", "forecast")[:MAX_JOBS]:
         for node, indices in forecast["places"] if forecast.get("start_p50") else []:
             for index in indices or [None]:
