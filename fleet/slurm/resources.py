@@ -81,8 +81,8 @@ def _nodes_and_tasks(options: Options, gpus_of: dict[str, int]) -> tuple[int, in
         nodes = math.ceil(gpus_of["gpus"] / each) if each and gpus_of.get("gpus") else 1
     if tasks and per_node and tasks > nodes * per_node:
         raise UserError(
-            f"--ntasks={tasks} is more than {nodes} node{'s' * (nodes != 1)} of --ntasks-per-node={per_node}; "
-            "change one"
+            f"--ntasks={tasks} is more than {nodes} node{'s' * (nodes != 1)} of "
+            f"--ntasks-per-node={per_node}; change one"
         )
     if tasks:
         return min(nodes, tasks), tasks

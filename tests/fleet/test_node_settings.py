@@ -120,6 +120,17 @@ def test_the_admin_audits_in_words_and_leaves_an_earlier_long_note_and_odd_label
     assert (node["slots"], node["labels"], len(node["notes"])) == (2, {"rack": "a;b"}, 6000)
 
 
+def test_the_admin_edits_and_deletes_declared_cards_in_words(api):
+    Node.objects.create(name="birch")
+    patch(api, gpus=[{"type": "t4"}] * 2)
+    rows = {"gpus-TOTAL_FORMS": 2, "gpus-INITIAL_FORMS": 2, "gpus-0-speed": 2, "gpus-1-DELETE": "on"}
+    for gpu in Gpu.objects.all():
+        rows |= {f"gpus-{gpu.index}-{key}": getattr(gpu, key) for key in ("id", "index", "type")}
+    assert in_the_admin(api, **rows).status_code == 302
+    assert [gpu["speed"] for gpu in api.node("birch")["gpus"]] == [2]
+    assert "(speed from none to 2" in last_audit() and "deleted card birch card 1" in last_audit()
+
+
 def test_the_admin_refuses_two_cards_with_one_uuid(api, host):
     host()
     rows = {

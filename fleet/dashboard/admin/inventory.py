@@ -41,7 +41,12 @@ class CheckedForm(OnlyChangesForm):
     """The checker's key for each field."""
 
     def clean(self) -> dict[str, Any] | None:
+        # A formset adds fields, such as DELETE, that the row does not have.
+        added = {
+            name: self.cleaned_data.pop(name) for name in self.cleaned_data.keys() - self.base_fields.keys()
+        }
         super().clean()
+        self.cleaned_data |= added
         for name, key in self.keys.items():
             if name in self.cleaned_data and (name in self.changed_data or not self.instance.pk):
                 try:
