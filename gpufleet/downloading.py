@@ -88,8 +88,8 @@ def download(
                 target.chmod(target.stat().st_mode | 0o100)
     make_links({target: file.link for target, file in targets.items() if file.link}, out)
     if problem:
-        files = f"{len(targets):,} file{'s' * (len(targets) != 1)}"
-        raise UserError(f"Saved {files} in {out}, but not all. {problem}")
+        saved = f"{len(targets):,} file{'s' * (len(targets) != 1)}"
+        raise UserError(f"Saved {saved} in {out}, but not all. {problem}")
     return list(targets)
 
 
