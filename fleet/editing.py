@@ -66,6 +66,13 @@ def extend(job: Job, by: User, more_s: float) -> None:
         lifecycle.extend(job, by, more_s)
 
 
+def resume(job: Job, by: User) -> None:
+    """Let a paused job start. Raise `Clash` for a booking whose time has since been taken."""
+    if job.paused and job.state == JobState.QUEUED and job.parsed.booked_until:
+        bookings.offer_for(job)
+    lifecycle.set_paused(job, by, False)
+
+
 def _in_words(key: str, value: Any) -> str:
     return f"{key} removed" if value is None else f"{key} is {json.dumps(as_text(value))[1:-1]:.100}"
 

@@ -78,6 +78,10 @@ def _rules(text: str) -> Iterator[tuple[list[int], list[tuple[int, int]]]]:
             start, end = _minute(*found.groups()[:3]), _minute(*found.groups()[3:])
             if start in (end, _DAY):
                 raise ValueError(f"{found[0]!r} has no length; for a whole day, name the day alone")
+            if end < start < 13 * 60 and not (found[3] or found[6] or found[4].startswith("0")):
+                raise ValueError(
+                    f"{found[0]!r} could end by day or by night; write it as 09:00-17:00 or 09:00-05:00"
+                )
             times.append((start, end if end > start else end + _DAY))
         elif found := _DAYS.match(rest):
             if times and not days:

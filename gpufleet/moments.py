@@ -1,4 +1,4 @@
-"""Reading a time as a person types it."""
+"""Times as a person types them, and as they stand in the server's sentences."""
 
 import re
 from datetime import datetime, time, timedelta
@@ -6,6 +6,7 @@ from datetime import datetime, time, timedelta
 from gpufleet.errors import UserError
 from gpufleet.units import parse_duration
 
+IN_TEXT = re.compile(r"\b2\d{3}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:\d\d)")
 _FORMS = "write 18:00, tomorrow 09:00, +2h, 2030-01-31 18:00, or with a zone 2030-01-31T18:00+01:00"
 
 

@@ -43,6 +43,7 @@ from .model import (
 )
 from .planner import Planner, plan
 from .policies import POLICIES
+from .quotas import OVER_LIMIT
 from .repacking import REPACK_EVERY_S, repacked
 from .results import (
     BookingState,
@@ -61,6 +62,7 @@ from .results import (
 __all__ = [
     "CPU_SPEED",
     "HAS",
+    "OVER_LIMIT",
     "POLICIES",
     "REPACK_EVERY_S",
     "Allocation",

@@ -10,10 +10,10 @@ import numpy as np
 
 from .calendar import lent_until_s
 from .cluster import Cluster
-from .eviction import gives_way, is_lent_for, stays_for, way_of
+from .eviction import gives_way, stays_for, way_of
 from .explain.format import describe_request, listed
 from .matching import Matcher
-from .model import Booking, JobId, Running, Snapshot
+from .model import Booking, JobId, Loan, Running, Snapshot
 from .node_arrays import Flags, Floats, Ints
 from .off_limits import Booked, as_arrays, latest_end_s
 from .quotas import NOTHING, held_in, least_need, most_booked, total
@@ -36,19 +36,22 @@ def book(snapshot: Snapshot, wish: Booking, now: float) -> Offer:
     """Find a place for a booking, instead of any that its job has now. The queue is ignored."""
     cluster = Cluster(replace(snapshot, queued=()), now)
     if booked := place(cluster, wish, now):
-        return Offer(booked.booking, way_of(cluster, booked).obstacle)
+        way = way_of(cluster, booked)
+        slow = next((run for run in way.victims if now + run.job.grace_s > wish.start_s), None)
+        grace = f"Job {slow.job.id} is there, and has its grace to leave." if slow else ""
+        return Offer(booked.booking, way.obstacle or grace)
     length_s = wish.end_s - wish.start_s
     later = (replace(wish, start_s=at_s, end_s=at_s + length_s) for at_s in _later_starts(cluster, wish))
     free_s = next((one.start_s for one in later if place(cluster, one, now)), None)
     return Offer(None, refusal(cluster, wish), free_s)
 
 
-def overstay(snapshot: Snapshot, job_id: JobId, more_s: float | None, now: float) -> str:
-    """Say what a running job would overrun with `more_s` added to its limit (None lifts it), or return ""."""
+def overstay(snapshot: Snapshot, job_id: JobId, until_s: float | None, now: float) -> str:
+    """Say what a running job would overrun if its time limit ended then (None: never), or return ""."""
     running = {run.job.id: run for run in snapshot.running}
     if (run := running.get(job_id)) is None or run.job.preemptible:
         return ""
-    limit_s = None if more_s is None else (run.job.time_limit_s or 0) + more_s
+    limit_s = None if until_s is None else until_s - run.started_s
     run = running[job_id] = replace(run, job=replace(run.job, time_limit_s=limit_s), placed_s=-math.inf)
     for loan in snapshot.loans:
         borrows = loan.owner != run.job.user and any(part.node == loan.node for part in run.allocations)
@@ -71,15 +74,39 @@ def place(
         return None
     matcher = cluster.matcher(cluster.constraints(wish.job, most_part))
     among = matcher.eligible & within
-    for column in cluster.calendar.loans:
-        among[column] &= is_lent_for(cluster, column, wish)
-    while booked := _best_place(cluster, matcher, among, wish, now, only_sure):
+    for column, loan in cluster.calendar.loans.items():
+        among[column] &= not _not_lent(loan, wish)
+    while booked := _best_place(cluster, matcher, among, replace(wish, allocations=()), now, only_sure):
         if not (harmed := _put_in_doubt(cluster, booked)):
             return booked
         if not len(shared := np.intersect1d(booked.columns, harmed.columns)):
             return None
         among[shared] = False
     return None
+
+
+def _not_lent(loan: Loan, booking: Booking) -> str:
+    """Say why a borrowed node can't be booked. What an owner may take back is promised to no other."""
+    if loan.owner:
+        return f"{loan.node} belongs to {loan.owner}, who alone may book it" * (
+            loan.owner != booking.job.user
+        )
+    is_lent = any(start_s <= booking.start_s and booking.end_s <= end_s for start_s, end_s in loan.hours)
+    return "" if is_lent else f"{loan.node} is {loan.terms}"
+
+
+def may_keep(cluster: Cluster, booked: Booked) -> bool:
+    """Tell whether a booking still has a right to its place, and the place still suits it."""
+    booking, fleet, loans = booked.booking, cluster.fleet, cluster.calendar.loans
+    matcher, held = cluster.matcher(cluster.constraints(booking.job)), held_in(fleet, booking.allocations)
+    return bool(
+        matcher.wanted[booked.columns].all()
+        and matcher.suitable[:, booked.columns][booked.charges[fleet.vacancy] > 0].all()
+        and not any(
+            _not_lent(loans[column], booking) for column in booked.columns.tolist() if column in loans
+        )
+        and not any(account.exceeded(NOTHING, held) for account in cluster.accounts.of(booking.job))
+    )
 
 
 def _put_in_doubt(cluster: Cluster, new: Booked) -> Booked | None:
@@ -103,6 +130,9 @@ def _best_place(
     booked = calendar.peak_of(calendar.others_during(wish, wish.end_s))
     staying = [job_id for job_id, run in capacity.runs.items() if stays_for(run, wish)]
     fixed = [job_id for job_id in staying if not gives_way(capacity.runs[job_id], wish, cluster)]
+    fixed += [
+        key for key, run in capacity.runs.items() if run.stopping and now + run.job.grace_s > wish.start_s
+    ]
     room = capacity.empty - booked - capacity.held_by(capacity.parts_of(fixed))
     is_sure = matcher.fits(room, among)
     if not is_sure:
@@ -114,25 +144,24 @@ def _best_place(
     late_s = np.zeros(fleet.kind.shape) if is_sure else _lateness_s(cluster, fixed, wish, now)
     stops = capacity.held_by(capacity.parts_of(staying))[fleet.vacancy]
     costs = [late_s, -fleet.speed, stops, _idle_s(cluster, wish, now)]
-    columns, picked = _cheapest(cluster, matcher, room, among, costs, wish)
+    columns, picked = _cheapest(cluster, matcher, room, among, costs)
     charges = matcher.charge(room[:, columns], columns, picked)
     parts = tuple(matcher.allocation(column, charges[:, at]) for at, column in enumerate(columns.tolist()))
     return as_arrays(fleet, replace(wish, allocations=parts, since_s=wish.since_s or now))
 
 
 def _cheapest(
-    cluster: Cluster, matcher: Matcher, room: Floats, among: Flags, costs: list[Floats], wish: Booking
+    cluster: Cluster, matcher: Matcher, room: Floats, among: Flags, costs: list[Floats]
 ) -> tuple[Ints, Flags]:
     """Pick nodes and their cards. `costs` are by card, and each only breaks the ties of the one before."""
     fit, calendar = matcher.fit(room, among=among), cluster.calendar
     picked = np.lexsort((*reversed(costs), ~fit.cards), axis=0).argsort(axis=0) < matcher.gpus
     late_s, slowness, stops, idle_s = (np.where(picked, cost, -np.inf).max(axis=0) for cost in costs)
-    borrowed, unbooked = np.zeros(len(among)), np.ones(len(among))
-    borrowed[[at for at, loan in calendar.loans.items() if loan.owner not in ("", wish.job.user)]] = 1
+    unbooked = np.ones(len(among))
     for booked in calendar.booked.values():
         unbooked[booked.columns] = 0
     # Bookings keep to few nodes, as each of those is lost to long jobs that need a whole node.
-    order = np.lexsort((idle_s, unbooked, stops, slowness, borrowed, late_s, ~fit.nodes))
+    order = np.lexsort((idle_s, unbooked, stops, slowness, late_s, ~fit.nodes))
     columns = np.sort(order[: matcher.request.nodes])
     return columns, picked[:, columns]
 
@@ -217,9 +246,7 @@ def refusal(cluster: Cluster, wish: Booking) -> str:
         or {*cluster.accounts.of(one.job)} & {*cluster.accounts.of(wish.job)}
     ]
     reasons = [f"it clashes with {listed(named)}"] * bool(named) + [
-        f"{loan.node} is {loan.terms}"
-        for column, loan in calendar.loans.items()
-        if able[column] and not is_lent_for(cluster, column, wish)
+        said for column, loan in calendar.loans.items() if able[column] and (said := _not_lent(loan, wish))
     ]
     why = "; ".join(reasons[:4]) or "too few of the nodes and cards that suit it are in service"
     return f"There is no room then for {describe_request(wish.job.request)}: {why}."
@@ -231,7 +258,7 @@ def _later_starts(cluster: Cluster, wish: Booking) -> Iterator[float]:
     times = {
         *(booking.end_s for job_id, booking in calendar.bookings.items() if job_id != wish.job.id),
         *(latest_end_s(runs[job_id]) for job_id in _holds(cluster, wish)),
-        *(start_s for loan in calendar.loans.values() for start_s, _ in loan.hours),
+        *(start_s for loan in calendar.loans.values() if not loan.owner for start_s, _ in loan.hours),
     }
     return map(
         math.ceil, sorted(at_s for at_s in times if wish.start_s < at_s < math.inf)[:_MOST_TIMES_TRIED]

@@ -107,11 +107,13 @@ class Cycle:
             return [], None
         planned = list(planned_evictions(cluster, self.outlook, now))
         victims = {victim for preemption in self.preemptions.values() for victim in preemption.victims}
-        due = {one.job_id: one for at_s, one in planned if at_s <= now and one.job_id not in victims}
+        due = {
+            (one.job_id, one.node): one for at_s, one in planned if at_s <= now and one.job_id not in victims
+        }
         notice = notice_s(cluster)
         times = [*cluster.calendar.changes_s(now), *(at_s - notice for at_s in cluster.calendar.starts_s)]
         later = (at_s for at_s in (*times, *(at_s for at_s, _ in planned)) if at_s > now)
-        return [due[job_id] for job_id in sorted(due)], min(later, default=None)
+        return [due[key] for key in sorted(due)], min(later, default=None)
 
     def constraints(self, job: Job) -> Constraints:
         """Return the job's constraints at this point of the pass."""
@@ -225,7 +227,16 @@ class Cycle:
 
     @cached_property
     def _preemptor(self) -> Preemptor:
-        return Preemptor(self.cluster.capacity, self.reservations, self.now)
+        capacity, owner_of = (
+            self.cluster.capacity,
+            {one.node: one.owner for one in self.cluster.calendar.loans.values()},
+        )
+        at_home = [
+            job_id
+            for job_id, run in (capacity.runs.items() if self.cluster.calendar.owners else ())
+            if any(owner_of.get(part.node) == run.job.user for part in run.allocations)
+        ]
+        return Preemptor(capacity, self.reservations, self.now, at_home)
 
     def _preempt(self, job: Job, constraints: Constraints) -> bool:
         """Plan a preemption for the job, and return whether there is one."""

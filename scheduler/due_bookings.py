@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .booking import place, refusal
+from .booking import may_keep, place, refusal
 from .cluster import Cluster
 from .eviction import way_of
 from .model import Booking, JobId, Running
 from .off_limits import Booked
 from .quotas import held_in, total
+
+_LATE_S = 15.0
 
 
 def review(cluster: Cluster, now: float) -> dict[JobId, str]:
@@ -27,7 +29,12 @@ def review(cluster: Cluster, now: float) -> dict[JobId, str]:
 
 def _mend(cluster: Cluster, booking: Booking, now: float) -> str:
     booked = cluster.calendar.booked.get(booking.job.id)
+    if booked and not may_keep(cluster, booked):
+        booking, booked = replace(booking, allocations=()), None
+        cluster.calendar = cluster.calendar.replacing(booking.job.id, booking)
     obstacle = way_of(cluster, booked).obstacle if booked else ""
+    if booked and not obstacle and now > booking.start_s + _LATE_S and not _is_clear(cluster, booked):
+        obstacle = "The jobs that were in its place are still stopping."
     if booked and not obstacle:
         return ""
     # A late booking is judged by who is there now.

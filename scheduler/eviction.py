@@ -42,9 +42,12 @@ def gives_way(run: Running, booking: Booking, cluster: Cluster) -> bool:
     time limit, which a long set-up has pushed into the booking.
     """
     job, placed_s = run.job, run.started_s if run.placed_s is None else run.placed_s
-    promised = booking.since_s < placed_s < booking.start_s - (job.time_limit_s or math.inf) - job.grace_s
-    loans = (cluster.calendar.loans.get(cluster.fleet.column.get(part.node, -1)) for part in run.allocations)
-    borrows = job.user != booking.job.user and any(loan and loan.owner == booking.job.user for loan in loans)
+    promised = booking.since_s <= placed_s < booking.start_s - (job.time_limit_s or math.inf) - job.grace_s
+    own = {
+        loan.node for loan in cluster.calendar.loans.values() if loan.owner == booking.job.user != job.user
+    }
+    wanted = {part.node for part in booking.allocations} or own
+    borrows = any(part.node in own and part.node in wanted for part in run.allocations)
     return job.preemptible or promised or borrows
 
 
@@ -76,7 +79,7 @@ def way_of(cluster: Cluster, booked: Booked) -> Way:
         more, others = _to_clear(cluster, booking, amounts, short)
         victims, blockers = victims + more, blockers + others
         if (short > 0).any():
-            obstacle = obstacle or f"It is over {account.title}; an admin can raise that."
+            obstacle = obstacle or f"Beside other bookings, it is over {account.title}."
         elif others and not fixed:
             obstacle = obstacle or f"{_named(others)} may still be using {account.title} then."
     if fixed:
@@ -114,8 +117,6 @@ def _trouble(cluster: Cluster, booked: Booked, room: Floats) -> str:
         node, lacking = fleet.nodes[column], room[:, rank] < booked.needs[:, rank]
         if node.unavailable:
             return f"{node.name} is {node.unavailable}."
-        if not is_lent_for(cluster, column, booking):
-            return f"{node.name} is not lent for all of that time."
         for at, card in enumerate(fleet.cards[column]):
             if lacking[FIRST_CARD + at] or lacking[FIRST_CARD + fleet.width + at]:
                 state = card.unavailable or f"in use by {card.holder or 'another process'}"
@@ -123,13 +124,6 @@ def _trouble(cluster: Cluster, booked: Booked, room: Floats) -> str:
         if lacking.any():
             return f"{node.name} is short of RAM, CPUs or job slots."
     return ""
-
-
-def is_lent_for(cluster: Cluster, column: int, booking: Booking) -> bool:
-    loan = cluster.calendar.loans.get(column)
-    if loan is None or loan.owner == booking.job.user:
-        return True
-    return any(start_s <= booking.start_s and booking.end_s <= end_s for start_s, end_s in loan.hours)
 
 
 def planned_evictions(cluster: Cluster, outlook: Outlook, now: float) -> Iterator[tuple[float, Eviction]]:
@@ -155,7 +149,7 @@ def planned_evictions(cluster: Cluster, outlook: Outlook, now: float) -> Iterato
         if (booking := booked.booking).start_s - notice_s(cluster) > now:
             break
         reason = f"Its room is booked from now on, by {booking.job.user} (booking {booking.job.id})."
-        for run in way_of(cluster, booked).victims:
+        for run in way_of(cluster, booked).victims if cluster.fleet.up[booked.columns].all() else ():
             yield booking.start_s - run.job.grace_s - _STOP_MARGIN_S, Eviction(run.job.id, reason)
 
 

@@ -1,5 +1,6 @@
 """Stopping jobs for one that goes before them: only if that makes enough room, and as few as can be."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -28,11 +29,16 @@ class PreemptionPlan(NamedTuple):
 class Preemptor:
     """Plans one pass's preemptions, counting on the room of jobs that are stopping already."""
 
-    def __init__(self, capacity: Capacity, reservations: BackfillReservations, now: float) -> None:
+    def __init__(
+        self, capacity: Capacity, reservations: BackfillReservations, now: float, at_home: Collection[JobId]
+    ) -> None:
+        """`at_home` are the jobs on their own users' nodes, which only those users' jobs may preempt."""
         self._capacity, self._reservations, self._now = capacity, reservations, now
         parts = np.flatnonzero(capacity.node >= 0)
         stopping = parts[capacity.details[STOPPING, parts] > 0]
         self._preemptible = parts[capacity.details[PRIORITY, parts] < np.inf]
+        if at_home:
+            self._preemptible = np.setdiff1d(self._preemptible, capacity.parts_of(at_home))
         lowest = capacity.details[PRIORITY, self._preemptible].min(initial=np.inf)
         self.lowest = -np.inf if len(stopping) else float(lowest)
         """Only jobs of a higher priority than this can gain from `plan_for`."""
@@ -60,12 +66,16 @@ class Preemptor:
         return planned
 
     def plan_for_owner(self, job: Job, matcher: Matcher, own: Flags) -> PreemptionPlan | None:
-        """Do as `plan_for` on the user's `own` nodes, where any job of another user may be stopped."""
+        """Do as `plan_for` on the user's `own` nodes, where any job of another user may be stopped too."""
         capacity = self._capacity
         borrowers = [
             part
             for part in capacity.parts_on(own).tolist()
-            if part not in self._leaving and capacity.runs[capacity.owners[part]].job.user != job.user
+            if part not in self._leaving
+            and (
+                capacity.runs[capacity.owners[part]].job.user != job.user
+                or capacity.details[PRIORITY, part] < job.priority
+            )
         ]
         parts = np.array(borrowers, dtype=np.intp)
         return self._plan(job, matcher, matcher.eligible & own, parts, capacity.held_by(parts))

@@ -14,6 +14,8 @@ from .model import Allocation, Booking, Job, JobId, Quota, Request, Running, Sna
 from .node_arrays import NodeArrays
 from .off_limits import peak, time_to_leave_s
 
+OVER_LIMIT = "an admin can raise it."
+"""How the reason ends for a job that is over a limit all by itself."""
 _TOLERANCE = 1e-9
 _CARDS, _CPUS, _RAM, _JOBS = range(4)
 _ONE_COLUMN = np.zeros(1, dtype=np.intp)
@@ -165,7 +167,7 @@ class QuotaUsage:
         if never := account.exceeded(NOTHING, need):
             allowed = f"{account.title} is {account.in_words(never[0])}"
             return (
-                f"It needs {_amount(never[0], need[never[0]])}, but {allowed}; an admin can raise it.",
+                f"It needs {_amount(never[0], need[never[0]])}, but {allowed}; {OVER_LIMIT}",
                 False,
             )
         if over := account.exceeded(held, need):

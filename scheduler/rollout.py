@@ -94,8 +94,8 @@ class Rollout:
                 for victim in preemption.victims:
                     self._preempt(victim)
             evictions, self._next_s = cycle.evictions()
-            for eviction in evictions:
-                self._preempt(eviction.job_id)
+            for victim in dict.fromkeys(eviction.job_id for eviction in evictions):
+                self._preempt(victim)
             if self._has_settled(wanted) or (left_out and not cluster.queue.jobs):
                 break
             going = self._advance()

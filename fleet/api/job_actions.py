@@ -64,7 +64,7 @@ def pause_job(request: HttpRequest, job_id: int) -> schemas.Job:
 
 @router.post("/jobs/{job_id}/resume", response=_JOB)
 def resume_job(request: HttpRequest, job_id: int) -> schemas.Job:
-    lifecycle.set_paused(_managed(request, job_id), person(request), False)
+    editing.resume(_managed(request, job_id), person(request))
     return get_job(request, job_id)
 
 

@@ -1,5 +1,6 @@
 """The routes for projects, their quotas and their members."""
 
+import json
 from typing import Annotated, Any
 
 from django.core.exceptions import PermissionDenied
@@ -130,7 +131,21 @@ def set_project(request: HttpRequest, name: Path[Slug], body: ProjectChanges) ->
             )
         paused = lost_access.after_changing_project(project, by)
         notify.changed(plan=True)
-    return show_project(project_named(name), **paused.for_answer())
+    told = paused.for_answer() | ({"notice": f"Project {name} is new."} if is_new else {})
+    return show_project(project_named(name), **told)
+
+
+@router.patch("/projects/{name}", response=_PROJECT)
+def change_project(request: HttpRequest, name: Path[Slug], body: ProjectChanges) -> schemas.Project:
+    """Like PUT, but the project must exist, and a limit that is left out stays. Null lifts one."""
+    admin(request)
+    with exclusive():
+        project = project_named(name)
+        if body.quota:
+            old = dict(zip(Quota.model_fields, project.limits, strict=True))
+            given = {key: getattr(body.quota, key) for key in json.loads(request.body)["quota"] or ()}
+            body = body.model_copy(update={"quota": body.quota.model_copy(update=old | given)})
+        return set_project(request, name, body)
 
 
 def _apply(project: Project, body: ProjectChanges) -> None:

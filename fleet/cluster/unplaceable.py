@@ -58,7 +58,7 @@ def find(fleet: list[NodeView]) -> list[Stuck]:
     pause_s = intervals.page_pause_s()
     if pause_s < KEPT_FROM_PAUSE_S or time.monotonic() > _kept.until_s:
         nodes = to_scheduler.nodes_of(fleet)
-        _kept.found = [*_waiting(nodes), *_refused(nodes)]
+        _kept.found = [*_waiting(nodes), *_over_limits(), *_refused(nodes)]
         _kept.until_s = time.monotonic() + KEPT_PAUSES * pause_s
     return _kept.found
 
@@ -81,6 +81,17 @@ def _waiting(nodes: _Nodes) -> Iterator[Stuck]:
         yield Stuck(
             True, f"{whose} can run nowhere: {why}", remedy, f"Job {first}", reverse("job", args=[first])
         )
+
+
+def _over_limits() -> Iterator[Stuck]:
+    """List the queued jobs that by themselves are over a limit, as the planner has found."""
+    over = Job.objects.filter(
+        state=JobState.QUEUED, paused=False, wait__summary__endswith=scheduler.OVER_LIMIT
+    )
+    alike = over.values_list("owner__username", "wait__summary").annotate(first=Min("pk")).order_by("first")
+    for name, summary, first in alike[:10]:
+        what, remedy = f"of {name} can never start. {summary}", "Or ask its owner to change the job."
+        yield Stuck(True, what, remedy, f"Job {first}", reverse("job", args=[first]))
 
 
 def _with_working_cards(node: scheduler.Node) -> scheduler.Node:

@@ -8,7 +8,7 @@ from typing import Any
 from django.utils import timezone
 
 from fleet.dashboard.forms import SubmitForm
-from fleet.dashboard.tabs import TABS
+from fleet.dashboard.tabs import COMMAND_FIELD, SECTIONS, TABS
 from gpufleet.errors import InvalidInput
 from gpufleet.jobfile import with_changes, write_job
 from gpufleet.spec import JobSpec
@@ -34,7 +34,7 @@ def initial_values(job: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     values = _values(spec) | {"file": write_job(in_the_file)}
     differing = _differing(spec, values)
     is_same_in_bash = isinstance(spec.command, list)
-    lost = [key for key in differing if not (key == "command" and is_same_in_bash)]
+    lost = [key for key in differing if not (key == COMMAND_FIELD and is_same_in_bash)]
     return values | ({"kind": "file"} if differing else {}), lost
 
 
@@ -48,7 +48,7 @@ def _differing(spec: JobSpec, values: dict[str, Any]) -> list[str]:
                 return ["sweep"]
             keys = [key for key, value in original[0].items() if again[0][key] != value]
             return keys or ["sweep"] * (again != original)
-    beyond = [key for key in spec.to_json() if key not in (*SubmitForm.base_fields, "resources", "adapter")]
+    beyond = [key for key in spec.to_json() if key not in (*SubmitForm.base_fields, *SECTIONS)]
     return beyond or ["sweep" if spec.sweep else "kind"]
 
 
@@ -71,7 +71,7 @@ def _typed(key: str, value: Any) -> str | bool:
     if key == "sweep":
         grid = value if isinstance(value, dict) else {}
         return "\n".join(f"{name} = {_typed('', values)}" for name, values in grid.items())
-    if key == "command" and isinstance(value, list):
+    if key == COMMAND_FIELD and isinstance(value, list):
         # A sweep quotes each value as it fills it in.
         return " ".join(word if _PLACEHOLDER.fullmatch(word) else shlex.quote(word) for word in value)
     separator = "\n" if key in ("env", "dataset") else ", "

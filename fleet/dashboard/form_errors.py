@@ -8,6 +8,7 @@ from django.utils import dateformat, timezone
 from pydantic import ValidationError
 
 from gpufleet.errors import InvalidInput, UserError
+from gpufleet.moments import IN_TEXT
 
 _ON_THE_PAGES = {
     r"`gpufleet jobs` lists them": "the Jobs page lists them",
@@ -35,7 +36,6 @@ _IN_THE_FIELDS = {
 _SETTING = re.compile(
     r"(?<!\w)'[^']*'|\b(?:adapter|resources)\.(\w+)|\b([a-z]+_[a-z_]+|gpus|vram|workdir)\b(?![./=])"
 )
-_TIME = re.compile(r"\b2\d{3}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:\d\d)")
 
 
 def problems_of(error: UserError | ValidationError, labels: Mapping[str, str]) -> list[str]:
@@ -74,7 +74,7 @@ def with_local_times(text: str) -> str:
         except ValueError:
             return found[0]
 
-    return _TIME.sub(local, text)
+    return IN_TEXT.sub(local, text)
 
 
 def as_sentence(text: str) -> str:

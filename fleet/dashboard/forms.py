@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from fleet import submission
 from fleet.accounts.models import User
 from fleet.dashboard.form_errors import as_sentence, reworded
-from fleet.dashboard.tabs import TABS, UNSENT, Tab
+from fleet.dashboard.tabs import SECTIONS, TABS, UNSENT, Tab
 from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
 from gpufleet.errors import InvalidInput, UserError
 from gpufleet.spec import JobSpec
@@ -205,7 +205,7 @@ class SubmitForm(forms.Form):
                 field = "code"
             text = self.reworded(what)
             if field is None:
-                is_section = where in ("resources", "adapter") and self.tab.errors_by_field
+                is_section = where in SECTIONS and self.tab.errors_by_field
                 self.add_error(None, f"{where}: {text}" if where and not is_section else as_sentence(text))
                 continue
             if field in ("sweep", "env", "labels") and (entry := where.partition(f"{field}.")[2]):

@@ -19,6 +19,10 @@ from gpufleet.spec import OF_A_HOLD, JobSpec
 
 # What the page puts in place of an upload's ref until it has arrived, so that no job goes without it.
 UNSENT = "unsent"
+# The field, as against the kind of job that has the same name.
+COMMAND_FIELD = "command"
+SECTIONS = ("resources", "adapter")
+"""The settings whose own keys are the form's fields."""
 
 
 class Tab:

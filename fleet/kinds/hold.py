@@ -15,6 +15,7 @@ from fleet.jobs.kind import JobKind, Sized
 from fleet.jobs.models import Job, Launch
 from fleet.jobs.models.launches import with_jobs
 from fleet.lifecycle import permissions
+from fleet.lifecycle.bookings import as_stored
 from fleet.planning import bookings
 from gpufleet import schemas
 from gpufleet.errors import InvalidInput
@@ -61,8 +62,7 @@ class Kind(JobKind):
         if old and _asked(old) == _asked(job):
             job.booking = old.booking
         else:
-            offer = bookings.offer_for(job)
-            job.booking = to_scheduler.write_booking(offer.booking, offer.obstacle)
+            job.booking = as_stored({}, bookings.offer_for(job))
 
     def history_key(self, spec: JobSpec) -> tuple[tuple[str, ...], None]:
         return ("hold:",), None

@@ -11,22 +11,33 @@ from fleet.lifecycle import jobs
 from fleet.lifecycle.jobs import QUEUED, record
 
 # An obstacle may come and go with a reading.
-WARN_EVERY_S = 3600
+WARN_EVERY_S = 600
 
 
-def update(job_id: int, old: dict[str, Any], state: scheduler.BookingState, is_repacked: bool) -> None:
+def as_stored(old: dict[str, Any], state: scheduler.BookingState) -> dict[str, Any]:
+    """Return what to store for a booking. `told` is the obstacle that its maker last heard of, and when."""
+    new, (told, told_s) = (
+        old | to_scheduler.write_booking(state.booking, state.obstacle),
+        old.get("told", ("", 0)),
+    )
+    if told != state.obstacle and time.time() > told_s + WARN_EVERY_S:
+        new["told"] = [state.obstacle, time.time() if state.obstacle else 0]
+    return new
+
+
+def update(job_id: int, old: dict[str, Any], new: dict[str, Any], is_repacked: bool) -> None:
     """Store a booking's place and obstacle, unless the job has changed since `old` was read."""
-    new = old | to_scheduler.write_booking(state.booking, state.obstacle)
     with exclusive():
         unchanged = Job.objects.filter(pk=job_id, state=QUEUED, paused=False)
         if unchanged.values_list("booking", flat=True).first() != old:
             return
-        if new["place"] and new["place"] != old.get("place"):
+        if new["place"] != old.get("place", []):
             purpose = "to free cards for jobs that wait" if is_repacked else "so as to start on time"
-            why = f"It was moved, {purpose}. " * bool(old.get("place"))
-            record(job_id, jobs.BOOKED, why + jobs.booked_on(new))
-        if new["obstacle"] and not old.get("obstacle") and time.time() > old.get("warned", 0) + WARN_EVERY_S:
-            new["warned"] = time.time()
+            moved = f"It was moved, {purpose}. " * bool(old.get("place"))
+            record(
+                job_id, jobs.BOOKED, moved + jobs.booked_on(new) if new["place"] else "It has lost its place."
+            )
+        if new["obstacle"] and new.get("told") != old.get("told"):
             jobs.warn_of_lateness(job_id, new)
         unchanged.update(booking=new)
 

@@ -50,8 +50,13 @@ def booked_on(booking: dict[str, Any]) -> str:
 
 
 def warn_of_lateness(job_id: int, booking: dict[str, Any]) -> None:
+    risk = "start late" if booking["place"] else "not start"
     moves = "It moves as soon as there is a place that is sure to be free."
-    record(job_id, "warning", f"This booking may start late. {booking['obstacle']} {moves}")
+    record(
+        job_id,
+        "warning",
+        f"This booking may {risk}. {booking['obstacle']} {moves}",
+    )
 
 
 def enqueue(drafts: Sequence[tuple[Job, list[str]]], sweep: Sweep | None = None) -> None:

@@ -11,7 +11,7 @@ from fleet.accounts.models import Token, User
 from fleet.core.errors import Refusal
 from fleet.core.locking import exclusive
 from fleet.inventory import invalidation
-from fleet.jobs.models import Project
+from fleet.jobs.models import Job, Project
 from fleet.jobs.models.jobs import ACTIVE
 from fleet.jobs.models.projects import DEFAULT
 from fleet.lifecycle import edits, lost_access
@@ -109,6 +109,8 @@ def _effects(source: Project, target: Project) -> list[str]:
             effects.append(f"{owner} may not submit to {target}, so their queued jobs are paused.")
     if source.draws_on == source.name and set(source.limits) != {None}:
         effects.append(f"The quota of {source} is dropped; that of {target.draws_on} counts.")
+    if booked := list(Job.bookings().filter(project=source).values_list("pk", flat=True)):
+        effects.append(f"A booking over the new quota loses its cards: see {lost_access.named(booked)}.")
     return [*effects, f"Project {source} is deleted."]
 
 

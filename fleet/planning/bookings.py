@@ -7,7 +7,7 @@ from datetime import datetime
 import scheduler
 from fleet.cluster import to_scheduler
 from fleet.cluster.node_cache import load_fleet
-from fleet.jobs.models import Job
+from fleet.jobs.models import Job, Launch
 from fleet.planning import snapshots
 from gpufleet.errors import InvalidInput
 from gpufleet.fields import MAX_ID
@@ -47,9 +47,16 @@ def check_longer(job: Job, field: str, time_limit_s: float | None) -> None:
     old_s = job.parsed.time_limit
     if old_s is None or (time_limit_s and time_limit_s <= old_s):
         return
-    now_s, more_s = time.time(), time_limit_s - old_s if time_limit_s else None
-    if problem := scheduler.overstay(_without_queue(now_s, job.parsed.project), job.pk, more_s, now_s):
-        raise InvalidInput((field, f"{problem} Choose a shorter time."))
+    now_s, attempt = time.time(), job.latest
+    since = job.parsed.start_at if job.parsed.booked_until else attempt and attempt.started_at
+    until_s = (since.timestamp() if since else now_s) + time_limit_s if time_limit_s else None
+    # A shared base's room is charged to any one of its jobs.
+    bases = Launch.objects.holding().filter(attempts__job=job).values("base_launch")
+    sharers = Launch.objects.holding().filter(base_launch__in=bases).values_list("attempts__job", flat=True)
+    snapshot = _without_queue(now_s, job.parsed.project)
+    for job_id in {job.pk, *sharers} if snapshot.bookings or snapshot.loans else ():
+        if problem := scheduler.overstay(snapshot, job_id, until_s, now_s):
+            raise InvalidInput((field, f"{problem} Choose a shorter time."))
 
 
 def _without_queue(now_s: float, project: str) -> scheduler.Snapshot:

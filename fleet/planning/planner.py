@@ -104,10 +104,8 @@ def _keep_bookings(
             bookings.lapse(pk)
         elif paused and stored:
             bookings.give_up_place(pk)
-        elif (state := planned.get(pk)) and stored | to_scheduler.write_booking(
-            state.booking, state.obstacle
-        ) != stored:
-            changed.append((pk, stored, state))
+        elif pk in planned and (new := bookings.as_stored(stored, planned[pk])) != stored:
+            changed.append((pk, stored, new))
     if changed:
         with exclusive():
             for change in () if edits.any_since(seen) else changed:

@@ -52,7 +52,9 @@ class Running:
         attached: dict[UUID, list[scheduler.Running]] = defaultdict(list)
         for pk, found in parts.items():
             base_launch_id = found[0].launch.base_launch_id
-            (attached[base_launch_id] if base_launch_id else running).append(_as_of(self._runs[pk], found))
+            (attached[base_launch_id] if base_launch_id else running).append(
+                _as_of(self._runs[pk], found, now_s)
+            )
         launches = {one.pk: (view, one) for view in (fleet if attached else ()) for one in view.launches}
         for pk_of_base, members in attached.items():
             base = launches.get(pk_of_base)
@@ -103,7 +105,7 @@ def _parts_on(view: NodeView) -> list[_Part]:
     ]
 
 
-def _as_of(run: _Run, parts: list[_Part]) -> scheduler.Running:
+def _as_of(run: _Run, parts: list[_Part], now_s: float) -> scheduler.Running:
     if run.shown is None or run.parts != parts or run.parts[0].launch is not parts[0].launch:
         attempt, job = run.attempt, run.job
         if attempt.state != JobState.RUNNING or parts[0].launch.base_key:
@@ -119,6 +121,9 @@ def _as_of(run: _Run, parts: list[_Part]) -> scheduler.Running:
             estimated_s=run.estimated_s,
             placed_s=attempt.placed_at.timestamp(),
         )
+    if run.attempt.started_at is None and run.job.time_limit_s and not run.job.is_hold:
+        # It is being set up, and its limit has yet to begin.
+        return replace(run.shown, started_s=max(now_s, run.shown.started_s))
     return run.shown
 
 

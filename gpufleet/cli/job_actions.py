@@ -10,6 +10,7 @@ import typer
 from gpufleet.cli.local_programs import pairs
 from gpufleet.cli.options import Attempt, JobId, JobIds, Json, Wait, connect, jobs_starting
 from gpufleet.errors import UserError
+from gpufleet.moments import read_moment
 from gpufleet.states import JobState
 
 if TYPE_CHECKING:
@@ -93,6 +94,8 @@ def edit(
 ) -> None:
     """Change a queued job in place, or a running job's time_limit."""
     changes = changes_in("KEY", settings)
+    if start_at := changes.get("start_at"):
+        changes["start_at"] = read_moment(str(start_at)).isoformat()
     each([job_id], lambda one: connect().edit(one, changes), lambda _: "is changed", as_json)
 
 

@@ -84,7 +84,8 @@ def _rows(node: "schemas.Node") -> list[tuple[object, ...]]:
     )
     owned = node.owner and f"{node.owner}'s workstation"
     lent = node.hours and f"lent {node.hours} ({node.zone})"
-    note = "; ".join(filter(None, [node.reason, owned, lent, *node.differences, first[-1]]))
+    back = node.reclaimed_until and f"taken back until {node.reclaimed_until.astimezone():%Y-%m-%d %H:%M}"
+    note = "; ".join(filter(None, [node.reason, owned, back or lent, *node.differences, first[-1]]))
     return [(*host, *first[:-1], note), *((*[""] * len(host), *card) for card in rest)]
 
 

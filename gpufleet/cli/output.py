@@ -1,6 +1,7 @@
 """Printing. Users' text is never read as markup, and never reaches the terminal as control codes."""
 
 import json
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpufleet import describe, schemas, sweeps
+from gpufleet.moments import IN_TEXT
 from gpufleet.states import Reason
 from gpufleet.transfer import OnProgress
 
@@ -73,9 +75,19 @@ def local_time(moment: datetime | None, otherwise: str = "never") -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}" if moment else otherwise
 
 
+def _with_local_times(text: str) -> str:
+    def local(found: re.Match[str]) -> str:
+        try:
+            return local_time(datetime.fromisoformat(found[0]))
+        except ValueError:  # Part of a reason that someone typed.
+            return found[0]
+
+    return IN_TEXT.sub(local, text)
+
+
 def print_placement(placement: schemas.Placement, eta: schemas.Eta | None) -> None:
     for line in filter(None, [placement.summary, placement.suggestion]):
-        print(plain(line))
+        print(plain(_with_local_times(line)))
     if eta:
         print(plain(f"Starts: {describe.starts(eta)}. Ends: {describe.finishes(eta)}. Basis: {eta.basis}"))
     if placement.candidates:

@@ -5,6 +5,7 @@ from datetime import datetime
 import pytest
 
 from tests.fleet.standins import card, plan
+from tests.fleet.test_sharing import ANSWER, submit, sweep
 
 CARD = {"resources": {"gpus": 1}}
 
@@ -157,9 +158,7 @@ def test_editing_pausing_and_extending_keep_bookings_apart(api, host, clock):
     api.post(f"/jobs/{second}/pause")
     plan()
     book(api, clock.after(hours=5))
-    api.post(f"/jobs/{second}/resume")
-    plan()
-    assert "has no place" in why(api, second) and api.job(second)["booking"]["node"] is None
+    assert "next free slot" in api.post(f"/jobs/{second}/resume").json()["detail"]
     assert api.send("PATCH", f"/jobs/{first}", {"start_at": None}).json()["booking"] is None
     plan()
     assert birch.start() == [first]
@@ -188,6 +187,63 @@ def test_bookings_count_against_limits_and_keep_their_part_of_them(api, person, 
 def test_a_booking_that_makes_no_sense_is_refused(person, host, clock, offset, more, said):
     host("birch", [card()])
     assert said in person("ann").post("/jobs", wish(clock.after(**offset), **more)).json()["detail"]
+
+
+def test_a_job_whose_set_up_runs_on_into_a_booking_is_stopped(api, host, clock):
+    birch = host("birch", [card()])
+    book(api, clock.after(minutes=20))
+    job = api.submit(time_limit="10m", **CARD)
+    birch.sync()
+    [birch.launches[job]] = birch.wanted
+    birch.call(f"/launches/{birch.launches[job]}/claim", {"nonce": "one folder"})
+    clock.move(minutes=19, seconds=30)
+    assert birch.told_to_stop(job) == "preempted"
+
+
+def test_it_avoids_a_card_whose_job_may_take_too_long_to_stop(api, host, clock):
+    birch, job = host("birch", [card(0), card(1)]), api.submit(grace="30m", **CARD)
+    birch.start(), api.post(f"/jobs/{job}/cancel")
+    booking = book(api, clock.after(minutes=1))
+    clock.move(minutes=1)
+    assert birch.start() == [booking]
+
+
+def test_nothing_is_stopped_for_a_booking_on_a_cordoned_node_and_each_new_obstacle_is_told(api, host, clock):
+    birch = host("birch", [card()])
+    booking, filler = book(api, clock.after(minutes=30)), api.submit(preemptible=True, **CARD)
+    birch.start()
+    for reason in ("dust", "dead fan"):
+        api.post("/nodes/birch/cordon", {"reason": reason})
+        plan()
+    clock.move(minutes=30)
+    assert not birch.told_to_stop(filler) and "dead fan" in api.events(booking)[-1]
+
+
+def test_it_gives_up_a_card_that_no_longer_suits_it_or_that_its_quota_no_longer_allows(api, host, clock):
+    birch = host("birch", [card(0), card(1), card(2)])
+    typed = book(api, clock.after(hours=1), resources={"gpu_types": ["4090"]})
+    large = book(api, clock.after(hours=1), resources={"gpus": 2}, project="other")
+    birch.cards = [card(at, name="Tesla T4", uuid=f"GPU-new-{at}") for at in range(3)]
+    birch.sync(), api.put("/projects/other", quota={"gpus": 1})
+    clock.move(hours=1)
+    assert birch.start() == [] and "has no place" in why(api, typed) and "over the quota" in why(api, large)
+    assert birch.start() == [] and api.job(api.submit(resources={"gpus": 3}))["state"] == "running"
+
+
+def test_no_adapter_on_a_shared_base_is_lengthened_into_a_booking(api, host, clock):
+    birch, jobs = host("birch", [card()]), sweep(api, 2, time_limit="1h")
+    birch.answer(**ANSWER), birch.start()
+    book(api, clock.after(hours=2))
+    assert [api.send("PATCH", f"/jobs/{job}", {"time_limit": "5h"}).status_code for job in jobs] == [422, 422]
+
+
+def test_no_adapter_joins_a_base_whose_card_a_booking_needs_under_the_same_limit(api, person, host, clock):
+    ann, birch = person("ann"), host("birch", [card()])
+    api.send("PATCH", "/users/ann", {"max_gpus": 1})
+    submit(ann, time_limit="1h"), birch.answer(**ANSWER), birch.start(), host("ash", [card()])
+    book(ann, clock.after(hours=2), resources={"node": "ash"})
+    endless, _ = submit(ann, {"lr": 1}), birch.answer(**ANSWER)
+    assert ann.job(endless)["state"] == "queued"
 
 
 def test_start_at_only_delays_an_ordinary_job(api, host, clock):

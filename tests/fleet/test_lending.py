@@ -3,6 +3,7 @@
 import pytest
 
 from tests.fleet.standins import card, plan
+from tests.fleet.test_elastic import DDP, account
 
 CARD = {"resources": {"gpus": 1}}
 
@@ -102,12 +103,48 @@ def test_a_job_that_could_be_stopped_there_prefers_any_other_node(lab, host):
     assert [bob.job(bob.submit(**CARD))["placement"]["nodes"] for _ in range(2)] == [["slow"], ["desk"]]
 
 
-def test_others_may_book_it_only_within_its_hours(api, lab):
+def test_only_its_owner_may_book_it_and_a_node_with_hours_alone_is_booked_within_them(api, lab):
     ann, bob, _ = lab
-    api.send("PATCH", "/nodes/desk", {"hours": "20:00-08:00", "time_zone": "Europe/Berlin"})
     wish = {"kind": "hold", "start_at": "2027-03-27T18:00+01:00"}
+    assert "belongs to ann, who alone may book it" in bob.post("/jobs", wish).json()["detail"]
+    own = ann.submit(None, **wish)
+    api.send("PATCH", "/nodes/desk", {"owner": None, "hours": "20:00-08:00", "time_zone": "Europe/Berlin"})
     assert "next free slot begins at 2027-03-27T20:00:00+01:00" in bob.post("/jobs", wish).json()["detail"]
-    assert ann.post("/jobs", wish).status_code == 201
+    plan()
+    assert ann.job(own)["booking"]["node"] is None and "may not start" in ann.events(own)[-1]
+
+
+def test_the_owners_preemptible_job_gives_way_to_their_own_urgent_job_alone(api, lab):
+    ann, _, desk = lab
+    own = ann.submit(priority=10, preemptible=True, resources={"gpus": 2})
+    desk.start()
+    api.submit(priority=90, **CARD)
+    assert not desk.told_to_stop(own)
+    ann.submit(priority=50, **CARD)
+    assert desk.told_to_stop(own)
+
+
+def test_a_borrower_is_not_stopped_for_the_owners_booking_of_another_node(api, lab, host, clock):
+    ann, bob, desk = lab
+    api.put("/projects/default", quota={"gpus": 1})
+    borrower = bob.submit(**CARD)
+    desk.start(), host("birch", [card()])
+    booking = ann.submit(None, kind="hold", start_at=clock.after(hours=1), resources={"node": "birch"})
+    clock.move(hours=1)
+    assert not desk.told_to_stop(borrower) and f"Job {borrower} may" in ann.job(booking)["booking"]["warning"]
+
+
+def test_an_elastic_job_leaves_the_reclaimed_nodes_at_once_and_goes_on(api, person, host):
+    nodes, _ = [host(name) for name in "abc"], person("ann")
+    job = api.submit(None, **DDP, ddp={"entry": "m.py:build", "min_nodes": 1})
+    for node in nodes:
+        node.start()
+    nodes[0].report(job, metrics=account())
+    for name in "bc":
+        api.send("PATCH", f"/nodes/{name}", {"owner": "ann"})
+        api.post(f"/nodes/{name}/reclaim")
+    plan()
+    assert [node.told_to_stop(job) for node in nodes] == [None, "preempted", "preempted"]
 
 
 def test_a_node_without_an_owner_is_not_reclaimed(api, host):

@@ -34,6 +34,19 @@ def test_a_persons_limit_holds_across_projects_and_holds_up_nobody_else(api, per
     assert birch.start() == [jobs[2]]
 
 
+def test_the_admin_hears_of_a_job_that_is_over_a_limit_by_itself(api, person, host):
+    ann, _ = person("ann"), host("birch", [card(0), card(1)])
+    api.send("PATCH", "/users/ann", {"max_gpus": 1})
+    ann.submit(resources={"gpus": 2})
+    assert "can never start. It needs 2 cards, but the limit of ann is 1 card" in api.page("/")
+
+
+def test_changing_one_limit_of_a_project_leaves_the_others(api):
+    assert "is new" in api.put("/projects/vision", quota={"gpus": 3, "cpus": 8, "ram": "8GiB"})["notice"]
+    changed = api.send("PATCH", "/projects/vision", {"quota": {"jobs": 5, "cpus": None}}).json()
+    assert [changed[f"max_{name}"] for name in ("gpus", "cpus", "ram_mb", "jobs")] == [3, None, 8192, 5]
+
+
 def test_why_names_a_drained_node_before_one_that_never_had_a_worker(api, host):
     Node.objects.create(name="absent").gpus.create(type="h100", vram_total_mb=81920)
     host("birch", [card()])

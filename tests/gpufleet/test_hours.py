@@ -35,6 +35,7 @@ def test_hours_are_read_however_they_are_spelt(text):
         ("19:00", "can't be read"),
         ("nights", "'nights' is not a day"),
         ("19:00-25:00", "not a time of day"),
+        ("9-5", "by day or by night"),
         ("9-9", "has no length"),
         ("19-8 Sat", "put the days first"),
         ("19:00-08:00 Europe/Berlin", "time_zone"),
@@ -59,7 +60,7 @@ def test_any_text_is_read_or_refused(text):
 def test_periods_agree_with_the_wall_clock_also_when_it_changes(name, seed):
     rng, zone = random.Random(seed), ZoneInfo(name)
     rules = [(rng.randrange(7), *rng.sample(range(0, 1440, 30), 2)) for _ in range(5)] + [(5, 1320, 150)]
-    text = "; ".join(f"{DAYS[day]} {a // 60}:{a % 60:02}-{b // 60}:{b % 60:02}" for day, a, b in rules)
+    text = "; ".join(f"{DAYS[day]} {a // 60}:{a % 60:02}-{b // 60:02}:{b % 60:02}" for day, a, b in rules)
     week = {(day * 1440 + a + step) % 10080 for day, a, b in rules for step in range((b - a) % 1440)}
     for since in (datetime(2027, 3, 10, tzinfo=UTC), datetime(2027, 9, 30, tzinfo=UTC)):
         periods = list(Hours.parse(text).between(since, since + timedelta(40), zone))

@@ -1,6 +1,6 @@
 """What limits, bookings and lending hours promise, through random days around a change of the clocks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import datetime
 from functools import cache
 
@@ -79,6 +79,11 @@ def test_only_preemptible_jobs_and_borrowers_are_stopped():
         for run, _, stopped in story.stays:
             borrows = any(owners.get(part.node) not in (None, "", run.job.user) for part in run.allocations)
             assert not stopped or run.job.preemptible or borrows, seed
+
+
+def test_no_job_is_stopped_again_and_again():
+    for seed in SEEDS:
+        assert max(Counter(run.job.id for run, _, _ in story_of(seed).stays).values(), default=0) < 12, seed
 
 
 def is_lent(hours, zone, at_s):

@@ -13,7 +13,7 @@ from fleet.api import lookup
 from fleet.api.sweeps import any_sweep
 from fleet.dashboard import clones
 from fleet.dashboard.forms import SubmitForm
-from fleet.dashboard.tabs import TABS
+from fleet.dashboard.tabs import COMMAND_FIELD, TABS
 from fleet.dashboard.views.filters import is_id, once_key
 from fleet.jobs.kind import kind_named
 from gpufleet.errors import UserError
@@ -62,7 +62,7 @@ def preview(request: HttpRequest) -> HttpResponse:
     form, context = SubmitForm(_PLACEHOLDERS | filled), {}
     if form.is_valid():
         missing = form.tab.missing(filled)
-        if "command" in missing:  # A sweep's values must be used somewhere, and there is no command yet.
+        if COMMAND_FIELD in missing:  # A sweep's values must be used somewhere, and there is no command yet.
             form.cleaned_data.update(sweep="", goal="", max_parallel="")
         try:
             spec = form.spec_to_submit(person(request))

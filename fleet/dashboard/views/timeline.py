@@ -22,13 +22,14 @@ from fleet.dashboard.views.fleet import NODES_SHOWN, node_window
 from fleet.dashboard.views.live import render_live
 from fleet.jobs.models import Attempt, Job
 from fleet.serializers import job_serializer
-from gpufleet.states import JobState
+from gpufleet.states import JobState, NodeState
 
 SPANS_S = {"10 min": 600, "1 h": 3600, "6 h": 6 * 3600, "24 h": 86400, "7 d": 7 * 86400, "30 d": 30 * 86400}
 PAST_SHARE = 1 / 3
 MAX_JOBS = 500
 MAX_LISTED = 50
-TICKS = 6
+# For each span, the time between two ticks.
+TICK_S = dict(zip(SPANS_S.values(), (120, 600, 3600, 3 * 3600, 86400, 5 * 86400), strict=True))
 _Place = tuple[str, int | None]
 
 
@@ -75,11 +76,22 @@ def timeline(request: HttpRequest) -> HttpResponse:
     rows, viewer = [], person(request)
     for view in nodes.rows:
         name, unlent = view.node.name, list(_unlent(view, now_s, from_s, span_s))
+        bookable = view.state == NodeState.ONLINE and view.node.owner_id in (None, viewer.pk)
         cards = [(card.gpu, bars[name, card.gpu.index]) for card in view.cards]
         for gpu, found in cards + ([(None, bars[name, None])] if bars[name, None] or not cards else []):
             lanes = _assign_lanes(found)
             drawn = SafeString("".join(bar.html(jobs[bar.job_id], viewer) for bar in found))
-            rows.append({"node": name, "gpu": gpu, "bars": drawn, "lanes": lanes, "unlent": unlent})
+            rows.append(
+                {
+                    "node": name,
+                    "gpu": gpu,
+                    "bars": drawn,
+                    "lanes": lanes,
+                    "unlent": unlent,
+                    "state": view.state,
+                    "bookable": bookable,
+                }
+            )
     unplaced = Q(forecast__places=[]) | Q(forecast={})
     context = {
         "rows": rows,
@@ -95,9 +107,7 @@ def timeline(request: HttpRequest) -> HttpResponse:
         "most_bookings": MAX_LISTED,
         "has_loans": any(row["unlent"] for row in rows),
         "now_left": 100 * PAST_SHARE,
-        "ticks": [
-            (100 * n / TICKS, datetime.fromtimestamp(from_s + span_s * n / TICKS, UTC)) for n in range(TICKS)
-        ],
+        "ticks": list(_ticks(from_s, span_s)),
         "unknown": Job.objects.filter(unplaced, state=JobState.QUEUED, booking={}).count(),
     }
     return render_live(request, "timeline", context)
@@ -110,6 +120,15 @@ def _span_that_fits(now_s: float, booked: list[Job]) -> int:
     typical_s = lengths[len(lengths) // 2] if lengths else 0
     least_s = max(min(3 * typical_s, SPANS_S["7 d"]), 2 * (_start_s(booked[0]) - now_s) if booked else 0)
     return next((span_s for span_s in SPANS_S.values() if span_s >= least_s), max(SPANS_S.values()))
+
+
+def _ticks(from_s: float, span_s: int) -> Iterator[tuple[float, datetime]]:
+    """Yield round times of the reader's day with their places in percent, clear of the edge and of "now"."""
+    moment = timezone.localtime(datetime.fromtimestamp(from_s, UTC)).replace(hour=0, minute=0, second=0)
+    while (left := 100 * (moment.timestamp() - from_s) / span_s) < 90:
+        if left >= 0 and abs(left - 100 * PAST_SHARE) > 9:
+            yield left, moment
+        moment += timedelta(seconds=TICK_S[span_s])
 
 
 def _start_s(booking: Job) -> float:

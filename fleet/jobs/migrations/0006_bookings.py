@@ -4,15 +4,16 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-
     dependencies = [
-        ('jobs', '0005_project_quotas'),
+        ("jobs", "0005_project_quotas"),
     ]
 
     operations = [
         migrations.AddField(
-            model_name='job',
-            name='booking',
-            field=models.JSONField(blank=True, default=dict, help_text='The room that is kept for it, if booked.'),
+            model_name="job",
+            name="booking",
+            field=models.JSONField(
+                blank=True, default=dict, help_text="The room that is kept for it, if booked."
+            ),
         ),
     ]

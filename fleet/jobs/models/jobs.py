@@ -11,7 +11,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from fleet.accounts.models import User
-from fleet.jobs.kind import JobKind, kind_named
+from fleet.jobs.kind import KINDS, JobKind, kind_named
 from fleet.jobs.models.estimates import MemoryEstimate
 from fleet.jobs.models.projects import Owned, Project
 from gpufleet.errors import InvalidInput
@@ -170,7 +170,8 @@ class Job(Owned, models.Model):
     @classmethod
     def bookings(cls) -> "models.QuerySet[Job]":
         """Find the bookings that have not ended."""
-        return cls.objects.filter(state__in=ACTIVE, kind="hold", spec__has_key="start_at")
+        holds = [name for name in KINDS if not kind_named(name).runs_code]
+        return cls.objects.filter(state__in=ACTIVE, kind__in=holds, spec__has_key="start_at")
 
     def name_for(self, user: User) -> str:
         return self.name if self.is_named or self.is_open_to(user) else f"job of {self.owner}"

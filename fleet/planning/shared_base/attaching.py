@@ -77,7 +77,11 @@ class Attacher:
             placement = schemas.Placement(summary=summary, nodes=[view.node.name]).model_dump()
             for job_id, member in list(waiting.items())[: grouping.MAX_MEMBERS - len(sharers)]:
                 has_room = not room_mb or grouping.fits_beside(member, sharers, room_mb)
-                fits = has_room and base_launch.base_key in member.base_keys and self._within_limits(job_id)
+                fits = (
+                    has_room
+                    and base_launch.base_key in member.base_keys
+                    and self._within_limits(job_id, joins=True)
+                )
                 quote = grouping.stretched(self.quote(job_id), len(sharers) + 1)
                 placed = lifecycle.Placed(job_id, placement, quote)
                 if not (
@@ -108,15 +112,22 @@ class Attacher:
         )
         return [(quota, whose) for quota, whose in found if quota]
 
-    def _within_limits(self, job_id: int) -> bool:
-        """Check the limits on jobs, with a place kept for each booking. A group was counted as one."""
-        counted = Job.objects.filter(
-            Q(state=JobState.RUNNING) | Q(pk__in=[one.job.id for one in self.snapshot.bookings])
-        )
-        limits = self._limits_of(job_id) if self.snapshot.quotas or self.snapshot.user_quotas else []
-        return all(
-            quota.jobs is None or counted.filter(whose).count() < quota.jobs for quota, whose in limits
-        )
+    def _within_limits(self, job_id: int, joins: bool = False) -> bool:
+        """Check the limits on jobs, as the scheduler counted a group as one.
+
+        Under a limit that a booking needs too, none `joins` a running base, which it might keep for longer.
+        """
+        booked = Job.objects.filter(pk__in=[booking.job.id for booking in self.snapshot.bookings])
+        for quota, whose in (
+            self._limits_of(job_id) if self.snapshot.quotas or self.snapshot.user_quotas else ()
+        ):
+            bookings, running = (
+                booked.filter(whose).count(),
+                Job.objects.filter(whose, state=JobState.RUNNING),
+            )
+            if (joins and bookings) or (quota.jobs is not None and running.count() + bookings >= quota.jobs):
+                return False
+        return True
 
     def _with_room_to_fuse(
         self, view: NodeView, allocation: scheduler.Allocation, more_mb: int

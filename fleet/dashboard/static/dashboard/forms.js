@@ -57,12 +57,11 @@ function isEdited(element) {
 
 function valuesOf(form, submitter) {
   const values = {};
-  const sectionOf = (element) => element.name.split(".")[0];
-  const edited = new Set([...form.elements].filter((one) => one.name && isEdited(one)).map(sectionOf));
+  const edited = new Set([...form.elements].filter((one) => one.name && isEdited(one)).map((one) => one.name));
   for (const element of form.elements) {
     const { name, value, type, checked, disabled, dataset } = element;
     if (!name || disabled || (type === "submit" && element !== submitter)) continue;
-    if ("onlyChanges" in form.dataset && !["hidden", "submit"].includes(type) && !edited.has(sectionOf(element))) continue;
+    if ("onlyChanges" in form.dataset && !["hidden", "submit"].includes(type) && !edited.has(name)) continue;
     const [first, inner] = name.split(".");
     const [within, key] = inner ? [(values[first] ??= {}), inner] : [values, first];
     if (dataset.as === "list") (within[key] ??= []).push(...(checked ? [value] : []));
