@@ -32,7 +32,7 @@ def apply(old: Job, new: Job, by: User, what: str, notes: Sequence[str] = ()) ->
         for note in notes:
             record(old.pk, "notice", note)
         record_booking(old.pk, changed.get("booking", {}))
-        audit.record(by, f"Edited job {old.pk}")
+        audit.record(by, f"Edited job {old.pk}: {what}")
         if new.parsed.after != old.parsed.after:
             old.parents.set(new.parsed.after)
             for parent in old.parents.filter(state__in=ENDED_BADLY):

@@ -33,7 +33,7 @@ def test_the_demo_trains_an_adapter_live_that_stock_peft_loads(new_lab, browser,
     lab = new_lab("--demo")
     page = log_in(browser, lab)
     expect(page.locator(".card .tag.simulated")).to_have_count(5)
-    expect(page.locator("#active .state.queued").first).to_be_visible()
+    expect(page.locator("#active-queued li").first).to_be_visible()
     page.get_by_role("link", name="first-adapter").click()
     chart = page.locator("#charts .panel").first
     until(lambda: chart.count() and 1 < int(chart.get_attribute("data-points")) < 24, timeout_s=400)

@@ -167,7 +167,7 @@ def test_with_a_long_queue_other_processes_answer_previews_and_the_reads_of_the_
     assert lab.post("/jobs/preview", command="true")["placement"]["nodes"] == ["birch"]
     with httpx2.Client(base_url=lab.url, headers={"Cookie": cookie(lab)}, trust_env=False) as visitor:
         assert all("4100 queued" in visitor.get("/").text for _ in range(3))
-        assert "No such jobs" in visitor.get("/jobs", params={"q": "é & ?"}).text
+        assert "No job matches" in visitor.get("/jobs", params={"q": "é & ?"}).text
     assert httpx2.get(lab.url, trust_env=False).status_code == 302
     answered_by = {line.get("route"): line["pid"] for line in logged(lab.server)}
     assert len({answered_by[route] for route in ("/", "/api/v1/jobs/preview", "/api/v1/sweeps")}) == 3

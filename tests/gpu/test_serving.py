@@ -1,6 +1,5 @@
 """The model server on a real card, with each engine."""
 
-import importlib.util
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,8 +45,8 @@ def test_transformers_gives_stock_pefts_answers_and_repeats_a_seeded_sample(fixt
         assert one == same != other
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 def test_vllm_answers_with_the_right_adapter(fixture, capsys):
+    pytest.importorskip("vllm")
     with fixture.serving(vram_mb=8192, adapters=[1], engine="vllm", max_length=256) as served:
         made = answers(served, 3)
     assert "with vLLM" in capsys.readouterr().out
