@@ -63,7 +63,10 @@ def _room_v2(folder: Path, limit: int) -> int:
     current = _number(folder / "memory.current")
     lines = re.findall(r"^(\w+) ([0-9]+)$", _text(folder / "memory.stat"), re.MULTILINE)
     stat = {key: int(value) for key, value in lines}
-    cache = min(stat.get("file", stat.get("inactive_file", 0)), current)
+    # `file` includes shared memory, such as data loaders' batches, which can't be dropped.
+    cache = min(
+        stat["file"] - stat.get("shmem", 0) if "file" in stat else stat.get("inactive_file", 0), current
+    )
     clean = max(0, cache - stat.get("file_dirty", 0) - stat.get("file_writeback", 0))
     return max(0, limit - current + clean - min(clean // 2, limit // 64))
 

@@ -29,6 +29,9 @@ RestartPreventExitStatus={EXIT_REFUSED}
 # Jobs outlive a restart of the worker, and one job's running out of memory leaves the others alone.
 KillMode=process
 OOMPolicy=continue
+# Jobs inherit these. Data loaders pass each batch as a descriptor, and InfiniBand locks its buffers.
+LimitNOFILE=65536:524288
+LimitMEMLOCK=infinity
 # With these the worker may give each job a cgroup (systemd 254 or later).
 Delegate=yes
 DelegateSubgroup={WORKER_LEAF}

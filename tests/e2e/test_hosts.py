@@ -128,7 +128,7 @@ def test_the_worker_writes_a_unit_under_which_jobs_survive_its_restart(server, t
     server.cli(*command, "--name", "boxed", "--home", tmp_path / "my home", "--write-unit", tmp_path)
     unit = (tmp_path / "gpufleet-worker.service").read_text()
     assert "KillMode=process" in unit and f'"--home" "{tmp_path}/my home"' in unit
-    assert "gfj_" not in unit
+    assert "gfj_" not in unit and "LimitNOFILE=65536" in unit and "LimitMEMLOCK=infinity" in unit
     assert server.node("boxed")["enrolled"]
 
 

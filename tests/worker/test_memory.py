@@ -57,6 +57,8 @@ def v1(root, limit, usage, mounted="/"):
         (32, 30.5, {"file": 26, "inactive_file": 1}, 27),
         (32, 8, {"file": 0.25}, 24.125),
         (32, 4, {"file": 9}, 31.5),
+        (16, 15, {"file": 15, "shmem": 15}, 1),
+        (16, 15, {"file": 15, "shmem": 11}, 4.75),
         (56, 60, {}, 0),
         ("max", 60, {}, AVAILABLE_G),
         (250, 1, {}, AVAILABLE_G),
