@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from django.db.models import Q
+from django.db.models import F, Q
 from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
@@ -73,25 +73,9 @@ def timeline(request: HttpRequest) -> HttpResponse:
             bars[place].append(bar)
     named = Job.objects.select_related("owner").only("name", "is_named", "project", "owner__username")
     jobs = named.in_bulk({bar.job_id for found in bars.values() for bar in found})
-    rows, viewer = [], person(request)
-    for view in nodes.rows:
-        name, unlent = view.node.name, list(_unlent(view, now_s, from_s, span_s))
-        bookable = view.state == NodeState.ONLINE and view.node.owner_id in (None, viewer.pk)
-        cards = [(card.gpu, bars[name, card.gpu.index]) for card in view.cards]
-        for gpu, found in cards + ([(None, bars[name, None])] if bars[name, None] or not cards else []):
-            lanes = _assign_lanes(found)
-            drawn = SafeString("".join(bar.html(jobs[bar.job_id], viewer) for bar in found))
-            rows.append(
-                {
-                    "node": name,
-                    "gpu": gpu,
-                    "bars": drawn,
-                    "lanes": lanes,
-                    "unlent": unlent,
-                    "state": view.state,
-                    "bookable": bookable,
-                }
-            )
+    viewer = person(request)
+    rows = [row for view in nodes.rows for row in _rows(view, bars, jobs, viewer, from_s, span_s)]
+    next_hour = timezone.localtime(timezone.now() + timedelta(hours=1)).replace(minute=0)
     unplaced = Q(forecast__places=[]) | Q(forecast={})
     context = {
         "rows": rows,
@@ -100,9 +84,7 @@ def timeline(request: HttpRequest) -> HttpResponse:
         "spans": SPANS_S,
         "span_s": span_s,
         "from_s": int(from_s),
-        "next_hour": timezone.localtime(timezone.now() + timedelta(hours=1))
-        .replace(minute=0)
-        .isoformat("T", "minutes"),
+        "next_hour": next_hour.isoformat("T", "minutes"),
         "bookings": job_serializer.show_rows([job.pk for job in booked[:MAX_LISTED]], viewer),
         "most_bookings": MAX_LISTED,
         "has_loans": any(row["unlent"] for row in rows),
@@ -111,6 +93,25 @@ def timeline(request: HttpRequest) -> HttpResponse:
         "unknown": Job.objects.filter(unplaced, state=JobState.QUEUED, booking={}).count(),
     }
     return render_live(request, "timeline", context)
+
+
+def _rows(
+    view: NodeView,
+    bars: dict[_Place, list[Bar]],
+    jobs: dict[int, Job],
+    viewer: User,
+    from_s: float,
+    span_s: int,
+) -> Iterator[dict[str, object]]:
+    """Yield a row for each of a node's cards, and one for its CPU jobs if it has any, or has no card."""
+    name, unlent = view.node.name, list(_unlent(view, from_s + span_s * PAST_SHARE, from_s, span_s))
+    bookable = view.state == NodeState.ONLINE and view.node.owner_id in (None, viewer.pk)
+    of_node = {"node": name, "unlent": unlent, "state": view.state, "bookable": bookable}
+    cards = [(card.gpu, bars[name, card.gpu.index]) for card in view.cards]
+    for gpu, found in cards + ([(None, bars[name, None])] if bars[name, None] or not cards else []):
+        lanes = _assign_lanes(found)
+        drawn = SafeString("".join(bar.html(jobs[bar.job_id], viewer) for bar in found))
+        yield {**of_node, "gpu": gpu, "bars": drawn, "lanes": lanes}
 
 
 def _span_that_fits(now_s: float, booked: list[Job]) -> int:
@@ -157,7 +158,8 @@ def _unlent(view: NodeView, now_s: float, from_s: float, span_s: float) -> Itera
 
 def _placed(nodes: list[int], from_s: float, now_s: float) -> Iterator[tuple[_Place, Bar]]:
     """Yield a bar for each card of each running or recently ended attempt on these nodes."""
-    there = Attempt.objects.filter(launches__node__in=nodes)
+    # Adding 0 keeps SQLite off the nodes' index, by which it would read every launch that they ever had.
+    there = Attempt.objects.alias(node=F("launches__node__pk") + 0).filter(node__in=nodes)
     ended = there.filter(ended_at__gt=datetime.fromtimestamp(from_s, UTC)).order_by("-ended_at")
     running = there.filter(state=JobState.RUNNING).order_by()
     ids = [pk for rows in (running, ended) for pk in rows.values_list("pk", flat=True)[:MAX_JOBS]]
