@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from gpufleet import kind_rules, output_patterns, sweeps
+from gpufleet import kind_rules, output_patterns, spec_checks, sweeps
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.ddp_spec import DdpSpec
 from gpufleet.environment_spec import EnvironmentSpec
@@ -49,32 +49,6 @@ MAX_DEPTH = 32
 
 DATASET_PREFIX = "dataset:"
 HOLD_S = 4 * 3600
-OF_A_HOLD = (
-    "name",
-    "project",
-    "kind",
-    "resources",
-    "priority",
-    "time_limit",
-    "after",
-    "after_any",
-    "start_at",
-    "wait_for_hardware",
-    "notify",
-    "notify_on",
-)
-_SET_BY_THE_ADAPTER = (
-    "entry",
-    "params",
-    "epochs",
-    "steps",
-    "batch_size",
-    "seed",
-    "max_grad_norm",
-    "eval_every",
-    "checkpoint_every",
-    "push",
-)
 
 
 def upload_digest(reference: str | None) -> str | None:
@@ -325,100 +299,8 @@ class JobSpec(Strict):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.kind != "adapter" and self.adapter:
-            raise InvalidField(("kind", "must be adapter for a job with adapter settings"))
-        kind_rules.check(self)
-        getattr(self, f"_check_{self.kind}", lambda: None)()
-        self._check_surroundings()
-        self._check_outputs()
-        if self.slurm and (not isinstance(self.command, str) or self.ddp or self.image):
-            raise InvalidField(("slurm", "needs a script as the command, with no ddp settings or image"))
-        for key in ("max_parallel", "goal"):
-            if getattr(self, key) and not self.sweep:
-                raise InvalidField((key, "is for a sweep; add one, or remove it"))
-        if self.min_nodes and self.min_nodes > (self.resources or Resources()).nodes:
-            raise InvalidField(("ddp.min_nodes", "is above resources.nodes; lower it, or ask for more nodes"))
-        if self.early_stopping and not (self.sweep and self.adapter and self.adapter.validation != 0):
-            raise InvalidField(
-                ("early_stopping", "needs a sweep of adapters with a validation split; remove it")
-            )
+        spec_checks.check(self)
         return self
-
-    def _check_surroundings(self) -> None:
-        wanted = self.environment
-        if wanted and wanted.image and not kind_rules.RULES[self.kind].takes_image:
-            raise InvalidField(("environment.image", "is for commands; name a venv or a requirements file"))
-        if wanted and wanted.recipe and not (self.code or self.workdir or wanted.recipe.startswith("/")):
-            raise InvalidField(
-                ("code", f"is needed to bring {wanted.recipe} to the nodes; give it, or workdir")
-            )
-        if both := sorted(self.env.keys() & self.secrets):
-            raise InvalidField((f"env.{both[0]}", "is also among the secrets; remove it here"))
-        for name in re.findall(r"\{data\.([\w.-]+)\}", f"{self.command} {self.env}"):
-            if name != name.lower() and name.lower() in self.datasets:
-                raise InvalidField(
-                    ("datasets", f"{{data.{name}}} would not be filled; write names in lower case")
-                )
-        if self.code is not None and self.workdir is not None:
-            raise InvalidField(("workdir", "can't be used with code; keep one of the two"))
-        if self.workdir is not None and not self.workdir.startswith("/"):
-            raise InvalidField(
-                ("workdir", "must be an absolute path on the hosts; use code to send a folder")
-            )
-
-    def _check_outputs(self) -> None:
-        for key in ["outputs"] * bool(self.outputs) + ["resume_workdir"] * self.resume_workdir:
-            if self.workdir:
-                raise InvalidField(
-                    (key, "has no use with workdir, whose files stay where they are; remove it")
-                )
-            if self.adapter:
-                raise InvalidField((key, "has no use in a fine-tune, which keeps its own files; remove it"))
-        if self.resume_workdir and self.outputs == []:
-            raise InvalidField(("resume_workdir", "has nothing to bring back, as outputs is []; remove one"))
-
-    def _check_hold(self) -> None:
-        """Refuse settings that would run anything, since a hold may be placed on any node."""
-        if other := sorted(self.model_fields_set - set(OF_A_HOLD)):
-            raise InvalidField((other[0], "has no use in a hold, which runs nothing; remove it"))
-        if self.resources and (self.resources.nodes > 1 or self.resources.vram == "auto"):
-            raise InvalidField(("resources", "a hold is on one node, with whole cards or a given vram"))
-        for key in ("after", "after_any", "wait_for_hardware") if self.start_at else ():
-            if getattr(self, key):
-                raise InvalidField((key, "has no use in a booking, which starts at its time; remove one"))
-
-    def _check_command(self) -> None:
-        if self.ddp and self.ddp.model_fields_set - {"min_nodes"}:
-            raise InvalidField(
-                ("kind", "must be ddp for a job with ddp settings; a command takes only min_nodes")
-            )
-        if self.command is None:
-            raise InvalidField(("command", "is required; say what to run, such as [python, train.py]"))
-
-    def _check_adapter(self) -> None:
-        if self.adapter is None:
-            raise InvalidField(("adapter", "is required for kind adapter; give base_model and dataset"))
-        if self.ddp and not self.trains_in_parallel:
-            raise InvalidField(
-                ("ddp", "needs several cards or nodes; raise resources.gpus or resources.nodes")
-            )
-        for key in _SET_BY_THE_ADAPTER:
-            if self.ddp and key in self.ddp.model_fields_set:
-                raise InvalidField((f"ddp.{key}", "comes from the adapter's own settings; remove it"))
-        if self.trains_in_parallel and self.early_stopping:
-            raise InvalidField(("early_stopping", "works for adapters on one card each; remove it"))
-        if self.trains_in_parallel and self.adapter.gradient_accumulation > 1:
-            advice = "on several cards, the step is batch_size for each of them; remove it"
-            raise InvalidField(("adapter.gradient_accumulation", advice))
-
-    def _check_ddp(self) -> None:
-        if self.ddp is None or self.ddp.entry is None:
-            raise InvalidField(
-                ("ddp.entry", "is required for kind ddp; name a function, such as model.py:build")
-            )
-        file = self.ddp.entry.rpartition(":")[0]
-        if file.endswith(".py") and not (file.startswith("/") or self.code or self.workdir):
-            raise InvalidField(("code", f"is needed to bring {file:.60} to the nodes; give it, or workdir"))
 
     @property
     def booked_until(self) -> datetime | None:

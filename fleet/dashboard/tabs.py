@@ -15,7 +15,8 @@ from gpufleet.inventory.schema import parse_labels
 from gpufleet.jobfile import read_job, with_changes
 from gpufleet.resources_spec import Resources
 from gpufleet.slurm.script import has_directives
-from gpufleet.spec import OF_A_HOLD, JobSpec
+from gpufleet.spec import JobSpec
+from gpufleet.spec_checks import OF_A_HOLD
 
 # What the page puts in place of an upload's ref until it has arrived, so that no job goes without it.
 UNSENT = "unsent"
