@@ -100,7 +100,7 @@ def _with_time_limit(job: Job, by: User, spec: JobSpec, keys: set[str]) -> Job:
     launches = list(Launch.objects.holding().filter(attempts__job=job).select_related("node"))
     if not launches or any(launch.stop_reason for launch in launches):
         raise Refusal(f"Job {job.pk} is ending, so its time limit no longer counts.")
-    since = job.parsed.start_at if job.parsed.booked_until else job.latest and job.latest.started_at
+    since = job.limit_counts_from
     used_s = (timezone.now() - since).total_seconds() if since else 0
     if spec.time_limit and spec.time_limit <= used_s:
         advice = f"a limit counts from the start, {used_s:,.0f} s ago; give a longer one, or cancel the job"

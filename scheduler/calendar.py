@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
 
 import numpy as np
@@ -26,7 +26,11 @@ class Calendar:
     def __init__(self, fleet: NodeArrays, bookings: Iterable[Booking], loans: Iterable[Loan]) -> None:
         self.fleet = fleet
         self.loans = {fleet.column[loan.node]: loan for loan in loans if loan.node in fleet.column}
-        self.owners = frozenset(loan.owner for loan in self.loans.values() if loan.owner)
+        self._nodes_of: dict[str, set[str]] = {}
+        for loan in self.loans.values():
+            if loan.owner:
+                self._nodes_of.setdefault(loan.owner, set()).add(loan.node)
+        self.owners = frozenset(self._nodes_of)
         self._set({booking.job.id: (booking, as_arrays(fleet, booking)) for booking in bookings})
 
     def _set(self, entries: dict[JobId, tuple[Booking, Booked | None]]) -> None:
@@ -39,6 +43,10 @@ class Calendar:
 
     def __bool__(self) -> bool:
         return bool(self.bookings or self.loans)
+
+    def nodes_of(self, user: str) -> Collection[str]:
+        """Return the names of the nodes that a user owns."""
+        return self._nodes_of.get(user, ())
 
     def replacing(self, job_id: JobId, booking: Booking | None) -> "Calendar":
         """Return a calendar in which this job has another booking, or none."""

@@ -121,8 +121,7 @@ class Cycle:
         return self.cluster.constraints(job, most_part, self.outlook.for_job(job))
 
     def _own_nodes(self, user: str) -> Flags:
-        loans = self.cluster.calendar.loans.values()
-        return self.cluster.fleet.named(loan.node for loan in loans if loan.owner == user)
+        return self.cluster.fleet.named(self.cluster.calendar.nodes_of(user))
 
     def _starts_of_owners(self) -> Iterator[Started]:
         """Give owners' jobs their own nodes before a borrower can take the room."""
@@ -227,14 +226,11 @@ class Cycle:
 
     @cached_property
     def _preemptor(self) -> Preemptor:
-        capacity, owner_of = (
-            self.cluster.capacity,
-            {one.node: one.owner for one in self.cluster.calendar.loans.values()},
-        )
+        capacity, calendar = self.cluster.capacity, self.cluster.calendar
         at_home = [
             job_id
-            for job_id, run in (capacity.runs.items() if self.cluster.calendar.owners else ())
-            if any(owner_of.get(part.node) == run.job.user for part in run.allocations)
+            for job_id, run in (capacity.runs.items() if calendar.owners else ())
+            if any(part.node in calendar.nodes_of(run.job.user) for part in run.allocations)
         ]
         return Preemptor(capacity, self.reservations, self.now, at_home)
 

@@ -43,9 +43,7 @@ def gives_way(run: Running, booking: Booking, cluster: Cluster) -> bool:
     """
     job, placed_s = run.job, run.started_s if run.placed_s is None else run.placed_s
     promised = booking.since_s <= placed_s < booking.start_s - (job.time_limit_s or math.inf) - job.grace_s
-    own = {
-        loan.node for loan in cluster.calendar.loans.values() if loan.owner == booking.job.user != job.user
-    }
+    own = cluster.calendar.nodes_of(booking.job.user) if job.user != booking.job.user else ()
     wanted = {part.node for part in booking.allocations} or own
     borrows = any(part.node in own and part.node in wanted for part in run.allocations)
     return job.preemptible or promised or borrows
@@ -145,8 +143,9 @@ def planned_evictions(cluster: Cluster, outlook: Outlook, now: float) -> Iterato
         elif latest_end_s(run) > until_s or until_s <= now:
             reason = f"{loan.node} is {loan.terms}."
             yield until_s - run.job.grace_s - _STOP_MARGIN_S, Eviction(run.job.id, reason, loan.node)
+    notice = notice_s(cluster) if calendar.booked else 0
     for booked in calendar.booked.values():
-        if (booking := booked.booking).start_s - notice_s(cluster) > now:
+        if (booking := booked.booking).start_s - notice > now:
             break
         reason = f"Its room is booked from now on, by {booking.job.user} (booking {booking.job.id})."
         for run in way_of(cluster, booked).victims if cluster.fleet.up[booked.columns].all() else ():

@@ -71,7 +71,7 @@ def _preemptions(cycle: Cycle) -> tuple[Preemption, ...]:
 
 def _why_preempted(cluster: Cluster, victim: JobId, job_id: JobId) -> str:
     job, run = cluster.queue.jobs[job_id], cluster.capacity.runs[victim]
-    own = {loan.node for loan in cluster.calendar.loans.values() if loan.owner == job.user != run.job.user}
+    own = cluster.calendar.nodes_of(job.user) if job.user != run.job.user else ()
     if node := next((part.node for part in run.allocations if part.node in own), ""):
         return f"{job.user}, who owns {node}, needs it for job {job_id}."
     return (

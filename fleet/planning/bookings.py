@@ -47,8 +47,7 @@ def check_longer(job: Job, field: str, time_limit_s: float | None) -> None:
     old_s = job.parsed.time_limit
     if old_s is None or (time_limit_s and time_limit_s <= old_s):
         return
-    now_s, attempt = time.time(), job.latest
-    since = job.parsed.start_at if job.parsed.booked_until else attempt and attempt.started_at
+    now_s, since = time.time(), job.limit_counts_from
     until_s = (since.timestamp() if since else now_s) + time_limit_s if time_limit_s else None
     # A shared base's room is charged to any one of its jobs.
     bases = Launch.objects.holding().filter(attempts__job=job).values("base_launch")

@@ -159,6 +159,13 @@ class Job(Owned, models.Model):
         return max(self.attempts.all(), key=lambda attempt: attempt.number, default=None)
 
     @property
+    def limit_counts_from(self) -> datetime | None:
+        """Return when its time limit began: at a booking's time, or else with its latest attempt."""
+        if self.parsed.booked_until:
+            return self.parsed.start_at
+        return attempt.started_at if (attempt := self.latest) else None
+
+    @property
     def has_retries_left(self) -> bool:
         return self.retries_used < self.parsed.retries
 

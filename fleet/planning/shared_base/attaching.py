@@ -103,6 +103,8 @@ class Attacher:
 
     def _limits_of(self, job_id: int) -> list[tuple[scheduler.Quota, Q]]:
         """List the quotas that a job counts against, each with a filter for the jobs that do."""
+        if not (self.snapshot.quotas or self.snapshot.user_quotas):
+            return []
         snapshot, job = self.snapshot, Job.objects.select_related("owner", "project").get(pk=job_id)
         holder = snapshot.draws_on.get(job.project.name, job.project.name)
         sharing = [name for name, of in snapshot.draws_on.items() if of == holder]
@@ -118,13 +120,9 @@ class Attacher:
         Under a limit that a booking needs too, none `joins` a running base, which it might keep for longer.
         """
         booked = Job.objects.filter(pk__in=[booking.job.id for booking in self.snapshot.bookings])
-        for quota, whose in (
-            self._limits_of(job_id) if self.snapshot.quotas or self.snapshot.user_quotas else ()
-        ):
-            bookings, running = (
-                booked.filter(whose).count(),
-                Job.objects.filter(whose, state=JobState.RUNNING),
-            )
+        for quota, whose in self._limits_of(job_id):
+            bookings = booked.filter(whose).count()
+            running = Job.objects.filter(whose, state=JobState.RUNNING)
             if (joins and bookings) or (quota.jobs is not None and running.count() + bookings >= quota.jobs):
                 return False
         return True
