@@ -174,8 +174,7 @@ def main() -> None:
     raise_open_file_limit()
     for command in ("up", "server"):
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as exits:
-            env = exits.enter_context(services.stack()).env if command == "server" else {}
-            lab = exits.enter_context(Lab(Path(folder), env=env, command=command))
+            lab = exits.enter_context(services.lab_under(command, Path(folder)))
             lab.add_worker("birch")
             print(f"gpufleet {command}")
             beside_openssh(lab, exits.enter_context(openssh(Path(folder))), options.rounds)

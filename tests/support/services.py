@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 import psycopg
 
-from tests.support.lab import free_port
+from tests.support.lab import Lab, free_port
 from tests.support.programs import program
 from tests.support.waiting import until
 
@@ -107,3 +107,11 @@ def stack(redis_host="127.0.0.1", *settings, within=None):
         yield Stack(
             database, broker, {"GPUFLEET_DATABASE_URL": database.url, "GPUFLEET_REDIS_URL": broker.url}
         )
+
+
+@contextlib.contextmanager
+def lab_under(command, folder):
+    """A lab under `up`, or under `server` with a PostgreSQL and a Redis of its own."""
+    with contextlib.ExitStack() as exits:
+        env = exits.enter_context(stack()).env if command == "server" else {}
+        yield exits.enter_context(Lab(folder, env=env, command=command))
