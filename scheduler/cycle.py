@@ -90,7 +90,8 @@ class Cycle:
                 yield started
                 self._record_start(started)
             elif (
-                not self._take_back(job, constraints)
+                not job.size_pending
+                and not self._take_back(job, constraints)
                 and not self._preempt(job, constraints)
                 and not self._reserve(job, constraints)
                 and not accounts.limit(job)
@@ -140,8 +141,9 @@ class Cycle:
                 started = Started(Running(job, choice.allocations(), self.now), choice, allowed)
                 yield started
                 self._record_start(started)
-            elif (matcher.fits(room) and not self._preemptor.is_freeing(own)) or not self._take_back(
-                job, constraints
+            elif not job.size_pending and (
+                (matcher.fits(room) and not self._preemptor.is_freeing(own))
+                or not self._take_back(job, constraints)
             ):
                 failed[job.user].add(constraints)
 
@@ -177,7 +179,7 @@ class Cycle:
     def _within_quota(self, job: Job) -> Constraints | None:
         """Return the job's constraints under its quota, or record the refusal and return None."""
         if self.cluster.accounts.limit(job):
-            overdue = ageing_periods(job, self.now, self.settings) > 0
+            overdue = not job.size_pending and ageing_periods(job, self.now, self.settings) > 0
             if refusal := self.quota_usage.refusal(job, overdue):
                 self.over_quota[job.id] = refusal
                 return None

@@ -143,6 +143,8 @@ class Job:
     """How long it may take to exit once it is told to stop, or reaches its time limit."""
     is_hold: bool = False
     """It keeps its room until its time limit, so a booking of that room before then is a clash."""
+    size_pending: bool = False
+    """Its request may yet change. It starts in free room, but nothing is stopped or reserved for it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -103,6 +103,10 @@ class JobKind:
         """Do what its queued or running jobs wait for. Return whether that changed any."""
         return False
 
+    def leaves_size_open(self, job: "Job") -> bool:
+        """Tell whether its request is to follow from a memory estimate, and not from its own settings."""
+        return False
+
     def sharing(self, job: "Job") -> Sharing | None:
         """Describe how the job can share a base model with others, if it can."""
         return None

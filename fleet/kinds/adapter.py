@@ -75,6 +75,9 @@ class Kind(JobKind):
     def before_planning(self) -> bool:
         return memory_estimates.advance()
 
+    def leaves_size_open(self, job: Job) -> bool:
+        return sizing.is_automatic(job)
+
     def sharing(self, job: Job) -> Sharing | None:
         spec = job.parsed
         if spec.adapter is None or spec.trains_in_parallel:

@@ -16,6 +16,7 @@ from fleet.lifecycle import retry_policy
 from fleet.planning import sweep_limits
 from fleet.planning.event_cursor import EventCursor
 from fleet.planning.run_history import RunHistory
+from fleet.planning.shared_base import grouping
 from gpufleet.states import JobState
 
 JOB_MIX = 300
@@ -43,6 +44,9 @@ class Known:
     start_at: datetime | None
     booking: scheduler.Booking | None = None
     estimated_after: int = -1
+    awaits_estimate: bool = False
+    """Whether its memory estimate has yet to come."""
+    leaves_size_open: bool = False
 
 
 class Queued:
@@ -59,6 +63,8 @@ class Queued:
         self._estimate(nodes, now_s, re_estimate)
         admins = set(sql.column(User, "username", is_superuser=True))
         jobs = {pk: _as_of(known, admins, now_s) for pk, known in self.known.items()}
+        for pk in [pk for pk, known in self.known.items() if known.awaits_estimate]:
+            jobs[pk] = _before_its_estimate(jobs[pk], self.known[pk], nodes)
         sweep_of = {pk: known.sweep_id for pk, known in self.known.items() if known.sweep_id}
         return list(sweep_limits.applied(jobs, sweep_of, nodes).values())
 
@@ -108,6 +114,8 @@ class Queued:
                 work, handler = to_scheduler.work_of(job), job.handler
                 queued, sharing = to_scheduler.job_of(job, work), handler.sharing(job)
                 known = Known(work, queued, handler, job.avoid, sharing, job.paused, job.sweep_id, *waits)
+                if job.estimate_id and not job.memory:
+                    known.awaits_estimate, known.leaves_size_open = True, handler.leaves_size_open(job)
                 if spec.start_at and spec.booked_until:
                     known.booking = to_scheduler.booking_of(queued, spec.start_at, job.booking)
             except (KeyError, TypeError, ValueError) as error:
@@ -140,6 +148,15 @@ class Queued:
                 simulated, kind = to_scheduler.runs_simulated(work.request, types), known.handler
                 alike[work] = self._history.remaining(work, now_s, simulated, kind=kind)
             known.job, known.estimated_after = replace(known.job, estimate=alike[work]), ended
+
+
+def _before_its_estimate(job: scheduler.Job, known: Known, nodes: _Nodes) -> scheduler.Job:
+    """Keep a job from displacing others while a node could still find that it fits nowhere."""
+    if job.held or not grouping.can_be_estimated(job, nodes):
+        return job
+    # Whether one that can share a base waits is decided with its group.
+    must_wait = known.leaves_size_open and known.member is None
+    return replace(job, size_pending=True, held=grouping.ESTIMATING * must_wait)
 
 
 def _as_of(known: Known, admins: set[str], now_s: float) -> scheduler.Job:

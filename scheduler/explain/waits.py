@@ -13,6 +13,7 @@ from .rejections import Cause, Rejections
 from .suggestions import with_suggestion
 
 _DEFERRED = Explanation("Many jobs are starting at once; this one is looked at in a moment.")
+_SIZE_PENDING = "No job is stopped for it, and no room is reserved, until its memory has been estimated."
 _BE_GONE_SOONER = (
     "It would start now if it were preemptible, or had a time limit that ends, with its grace, "
     "before the room is booked or its lending hours end."
@@ -54,6 +55,9 @@ class WaitExplainer:
                 "preempting",
                 self._sentence(f"It starts on {where} as soon as the jobs being stopped there have exited."),
             )
+        if job.size_pending:
+            waiting = f"Waiting for {describe_request(job.request)}."
+            return Wait(job.id, "resources", self._sentence(f"{waiting} {_SIZE_PENDING}"))
         constraints = cycle.constraints(job)
         if job.id in cycle.reserved:
             return Wait(job.id, "reserved", self._explain_reserved(job))

@@ -85,6 +85,31 @@ def test_a_batch_too_large_for_any_card_goes_through_in_parts_and_a_model_too_la
     assert api.post("/jobs", job_file({"base_model": "lab/huge"})).status_code == 422
 
 
+@pytest.mark.parametrize(("weights_mb", "fate"), [(6000, "queued"), (90000, "failed")])
+def test_a_job_on_two_cards_preempts_only_once_its_estimate_shows_that_it_fits(api, host, weights_mb, fate):
+    node = host(cards=[card(0), card(1)])
+    victim = api.submit(resources={"gpus": 2}, preemptible=True, priority=10)
+    node.start()
+    job = submit(api, resources={"gpus": 2, "vram": "auto"}, priority=90)
+    assert "estimating its memory" in api.job(job)["placement"]["summary"]
+    assert node.told_to_stop(victim) is None
+    node.answer(**ANSWER | {"weights_mb": weights_mb})
+    assert api.job(job)["state"] == fate
+    assert node.told_to_stop(victim) == ("preempted" if fate == "queued" else None)
+
+
+def test_no_room_is_kept_for_a_job_that_names_its_cards_until_its_estimate_has_come(api, host):
+    node = host(cards=[card(0), card(1)])
+    api.submit(resources={"gpus": 1})
+    job = submit(api, resources={"gpus": 2}, priority=90)
+    assert "until its memory has been estimated" in api.job(job)["placement"]["summary"]
+    before = api.submit(resources={"vram": "1GiB"})
+    node.answer(**ANSWER)
+    after = api.submit(resources={"vram": "1GiB"})
+    assert [api.job(one)["state"] for one in (before, after)] == ["running", "queued"]
+    assert "Room is reserved for it" in api.job(job)["placement"]["summary"]
+
+
 def test_a_job_that_no_node_is_open_to_is_told_so_and_not_that_it_is_being_estimated(host, person):
     host(cards=[card()], isolates=False)
     ann = person("ann")

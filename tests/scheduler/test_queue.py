@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from scheduler import Allocation, CardUse, Estimate, Quota, Running, accrue_usage, plan
+from scheduler import Allocation, CardUse, Estimate, Loan, Quota, Running, accrue_usage, plan
 from tests.scheduler.builders import (
     DAY,
     GIB,
@@ -215,3 +215,14 @@ def test_a_preempted_job_runs_again_after_the_urgent_one():
 def test_a_job_that_got_its_turn_by_ageing_is_not_preempted_at_once():
     state = snapshot([node("a")], [spot(1, priority=40), job(2, submitted_s=2 * DAY)])
     assert victims(after(state, plan(state, 2 * DAY), 2 * DAY), 2 * DAY + 1) == []
+
+
+@pytest.mark.parametrize("loans", [(), (Loan("oak", owner="ann"),)], ids=["by priority", "as the owner"])
+def test_a_job_whose_size_is_pending_stops_nobody_and_does_not_speak_for_a_like_job_behind_it(loans):
+    pending = job(2, user="ann", priority=90, size_pending=True)
+    state = replace(busy([node("oak")], [job(1, priority=10, preemptible=True)], [pending]), loans=loans)
+    assert plan(state, 1).preemptions == ()
+    sized = replace(pending, id=3, size_pending=False, submitted_s=1)
+    [preemption] = plan(replace(state, queued=(pending, sized)), 1).preemptions
+    assert (preemption.victim_id, preemption.for_id) == (1, 3)
+    assert places(plan(replace(state, running=()), 1)) == {2: "oak"}

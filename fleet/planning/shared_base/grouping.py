@@ -4,7 +4,7 @@ The scheduler sees a group as its first job, asking for the whole group's memory
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import scheduler
@@ -59,7 +59,7 @@ def gather(
             folded.append(job)
     for jobs in alike.values():
         jobs.sort(key=lambda job: job.id)
-        able = _able(jobs[0], nodes)
+        able = tuple(_able(jobs[0], nodes))
         if able and any(_awaits_estimate(job, members[int(job.id)], len(jobs), len(able)) for job in jobs):
             folded += [replace(job, held=ESTIMATING) for job in jobs]
             continue
@@ -77,10 +77,15 @@ def _suits_but_for_its_age(node: scheduler.Node, job: scheduler.Job) -> bool:
     return job.request.node in (None, node.name) and job.request.labels.items() <= labels.items()
 
 
-def _able(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> tuple[scheduler.Node, ...]:
+def can_be_estimated(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> bool:
+    """Tell whether a node in service could estimate the job's memory."""
+    return any(_able(job, nodes))
+
+
+def _able(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> Iterator[scheduler.Node]:
     open_nodes = (node for node in nodes if job.admin or node.open_to is None or job.user in node.open_to)
     needs = {to_scheduler.TRAINER, *({to_scheduler.CURRENT_TRAINER} & job.request.labels.keys())}
-    return tuple(node for node in open_nodes if not node.unavailable and needs <= node.labels.keys())
+    return (node for node in open_nodes if not node.unavailable and needs <= node.labels.keys())
 
 
 def _awaits_estimate(job: scheduler.Job, member: Sharing, alike: int, able_nodes: int) -> bool:
@@ -110,6 +115,7 @@ def _next_group(
         first = replace(
             first,
             request=request,
+            size_pending=any(job.size_pending for job in jobs[:count]),
             estimate=stretched(first.estimate, count),
             time_limit_s=max(limits) if len(limits) == count else None,
         )
