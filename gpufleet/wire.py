@@ -143,12 +143,31 @@ class HostReading(Message):
     cards: list[CardReading] | None = Field(description="None while the driver can't list them.")
 
 
+class Training(Message):
+    """What the worker found when it ran a kernel of torch's on each card."""
+
+    torch: Short = Field("", description="Its version, if it can be imported.")
+    problem: Sentence = Field("", description="Why nothing can train here, not even on the CPU.")
+    cards: dict[Short, Sentence] = Field({}, description="By UUID, why each card that can't train can't.")
+    remedy: Sentence = ""
+    checking: bool = Field(False, description="A card has yet to be tried.")
+
+
+class UpgradeResult(Message):
+    id: Short
+    problem: Sentence = Field("", description="Empty if it succeeded.")
+
+
 class HostFacts(Message):
     hostname: Short
     address: Short
     version: Short
     enforcement: Short
     can_train: bool = True
+    training: Training = Training()
+    build: Short = Field("", description="The digest of its code, if the server's installer put it there.")
+    takes_upgrades: bool = False
+    upgraded: UpgradeResult | None = Field(None, description="Of its latest upgrade that has ended.")
     keeps_workdir: bool = Field(False, description="It sends manifests, and so keeps working folders.")
     trainer_version: int = Field(trainer_versions.FIRST, ge=trainer_versions.FIRST)
     containers: Short = Field("", description="Docker or Podman, if it has one.")
@@ -241,6 +260,7 @@ class SyncReply(Message):
     launches: list[Wanted] = Field(description="All that the node should have. Any other is stopped.")
     estimate_requests: list[EstimateRequest] = []
     takes_manifests: bool = False
+    upgrade: str = Field("", description="The id of the upgrade that the worker is to carry out now.")
     fetches: list[UUID] = Field([], description="Ended launches whose kept files someone has asked for.")
     data_paths: list[str] = Field([], description="Paths of data sets, to look for.")
 

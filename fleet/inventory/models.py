@@ -82,6 +82,11 @@ class Node(models.Model):
     cards_found = models.BooleanField(default=False)
     online = models.BooleanField(default=False)
 
+    # The latest upgrade of its worker that an admin asked for.
+    upgrade_id = models.CharField(max_length=32, blank=True, editable=False)
+    upgrade_state = models.CharField(max_length=16, blank=True, editable=False)
+    upgrade_detail = models.TextField(blank=True, editable=False)
+
     revision = models.BigIntegerField(default=0, editable=False, help_text="New with each change to it.")
 
     class Meta:
