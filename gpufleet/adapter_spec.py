@@ -56,7 +56,7 @@ class AdapterSpec(Strict):
         min_length=1, max_length=500, description="A Hub name, or a folder on the hosts."
     )
     revision: Line | None = Field(None, description="A branch, tag or commit on the Hub.")
-    precision: Annotated[Literal["auto", "bf16", "fp32"], ANY_CASE] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], ANY_CASE] = "auto"
     quantize: Annotated[Literal["none", "4bit"], ANY_CASE] = "none"
 
     # The data

@@ -37,7 +37,7 @@ class TensorboardSpec(Strict):
 class ModelServerSpec(Strict):
     base_model: Text = Field(min_length=1, max_length=500)
     revision: Line | None = None
-    precision: Annotated[Literal["auto", "bf16", "fp32"], ANY_CASE] = "auto"
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], ANY_CASE] = "auto"
     quantize: Annotated[Literal["none", "4bit"], ANY_CASE] = "none"
     adapters: Ids = Field([], description="Loaded at its start. Others are loaded at their first request.")
     max_length: Count = Field(4096, ge=16, le=2**20, description="Of a prompt and its answer, in tokens.")

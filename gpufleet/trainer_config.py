@@ -43,7 +43,7 @@ class Question(BaseModel):
     device: Literal["cpu", "cuda"]
     base_model: str
     revision: str | None
-    precision: Literal["bf16", "fp32"]
+    precision: Literal["bf16", "fp16", "fp32"]
     quantize: Literal["none", "4bit"]
     gradient_checkpointing: bool
     rank: int

@@ -32,6 +32,7 @@ def newer_settings(settings: AdapterSpec | None) -> list[str]:
         return []
     return [
         *["dataset as a list"] * isinstance(settings.dataset, list),
+        *["precision: fp16"] * (settings.precision == "fp16"),
         *(f"columns.{key}" for key in settings.columns if key not in _FIRST_COLUMNS),
         *(key for key in _ADDED if not _is_default(settings, key)),
     ]

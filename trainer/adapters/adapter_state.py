@@ -23,9 +23,11 @@ from . import files, results
 from .base import Base
 from .job_handles import PRINT_EVERY_S, JobHandle
 from .lora import Lora
+from .loss_scale import LossScale
 from .objectives import Row, units_in
 from .references import dpo_of
 from .screening import screened_data
+from .targets import never_called
 
 MAX_POINTS = 1000
 # A held-out example costs under half of what a trained one does, so validation takes under a tenth.
@@ -104,15 +106,20 @@ class AdapterState:
         return [Row(self.lora, sample, weight, dpo=self.dpo) for sample in held_out]
 
     def update(self, loss: float, **rewards: float) -> None:
-        """Take the optimizer step for the accumulated gradients, and report its figures."""
+        """Take the optimizer step for the accumulated gradients, and report its figures.
+
+        If they overflowed in fp16, the step is left to be done again.
+        """
         progress = self.progress
         if all(weights.grad is None for weights in self.lora.parameters()):
-            raise TrainingError(
-                "adapter.target_modules: the model never calls those layers on text, so nothing would be "
-                "learned. Name others, or leave it out."
-            )
+            raise never_called()
+        self._check_finite(loss, progress.step + 1)
+        if not self.lora.loss_scale.undo(
+            [one.grad for one in self.lora.parameters() if one.grad is not None]
+        ):
+            return
         norm = torch.nn.utils.clip_grad_norm_(self.lora.parameters(), self.settings.max_grad_norm)
-        self._check_finite(loss + norm.item(), progress.step + 1)
+        self._check_finite(norm.item(), progress.step + 1)
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.settings, progress.step, self.total_steps)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -162,6 +169,7 @@ class AdapterState:
             "of": self._fingerprint(),
             "total_steps": self.total_steps,
             "progress": asdict(self.progress),
+            "loss_scale": asdict(self.lora.loss_scale),
         }
         if self._best and self._best.weights:
             tensors |= {f"best.{name}": weights for name, weights in self._best.weights.items()}
@@ -240,6 +248,7 @@ class AdapterState:
 
     def _load(self, folder: Path, state: dict[str, Any]) -> None:
         self.progress = Progress(**state["progress"])
+        self.lora.loss_scale = LossScale(**state.get("loss_scale", {}))
         tensors, names = load_file(folder / _STATE), list(self.lora.state_dict())
         self.lora.load_state_dict({name: tensors[name] for name in names})
         moments = {
@@ -273,8 +282,11 @@ class AdapterState:
 
     def _check_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):
+            other = (
+                ", or use another precision, as some models overflow fp16" * self.lora.loss_scale.is_needed
+            )
             raise TrainingError(
-                f"Training diverged at step {step}: its loss is not finite. Lower adapter.lr."
+                f"Training diverged at step {step}: its loss is not finite. Lower adapter.lr{other}."
             )
 
     def _print_is_due(self) -> bool:

@@ -1,7 +1,6 @@
 """Loads the frozen base model that adapters share, with or without its weights."""
 
 import contextlib
-import importlib.util
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -17,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from gpufleet.adapter_spec import AdapterSpec
 
 from ..errors import TrainingError
+from . import attention, quantization
 from .architectures import check_causal, read_config, unreadable
 from .targets import Targets, choose, linear_layers
 
@@ -33,15 +33,17 @@ class Base:
         self.revision: str | None = None
         """The commit on the Hub that the model was loaded from."""
         self.layers = linear_layers(model)
-        # What a pass costs whatever its size, in tokens: reading the weights, or launching the kernels.
-        weights = sum(layer.inputs * layer.outputs for layer in self.layers)
-        self.pass_cost = 64 if self.device.type == "cpu" else 1e12 / max(1, weights)
+        self.pass_cost: float = 64
+        """What a pass costs whatever its size, in tokens. This is a CPU's; on a card it is measured."""
+        self.max_positions: int | None = getattr(
+            model.config.get_text_config(), "max_position_embeddings", None
+        )
+        self.recomputes = gradient_checkpointing
         if gradient_checkpointing:
             _recompute_in_backward(model)
 
     def max_length(self, settings: AdapterSpec) -> int:
-        most = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        return min(settings.max_length, most or settings.max_length)
+        return min(settings.max_length, self.max_positions or settings.max_length)
 
     def check(self, settings: AdapterSpec) -> None:
         """Raise TrainingError if `target_modules` or `modules_to_save` is invalid. No weights are needed."""
@@ -79,9 +81,9 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def dtype_of(precision: str, device: torch.device) -> torch.dtype:
-    return (
-        torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16(device)) else torch.float32
-    )
+    if precision == "auto":
+        precision = "bf16" if has_bf16(device) else "fp32"
+    return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[precision]
 
 
 @contextlib.contextmanager
@@ -139,27 +141,16 @@ def load_outline(settings: AdapterSpec) -> Base:
 
 
 def load_base(settings: AdapterSpec, device: torch.device) -> Base:
-    dtype, quantization = dtype_of(settings.precision, device), {}
-    if settings.quantize == "4bit":
-        if not importlib.util.find_spec("bitsandbytes"):
-            raise TrainingError("adapter.quantize: 4bit needs bitsandbytes. Install it on this host.")
-        quantization["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
+    dtype = dtype_of(settings.precision, device)
     with reading(settings) as options:
         config = read_config(settings.base_model, options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.base_model, config=config, **options)
+        more = quantization.load_options(settings, config, dtype)
         model = read_model(
-            settings.base_model, options, config=config, dtype=dtype, device_map=device, **quantization
+            settings.base_model, options, config=config, dtype=dtype, device_map=device, **more
         )
-    if quantization and device.type == "cpu":
-        for layer in model.modules():
-            # Its fastest CPU kernel repacks the weights for inference, and has no backward pass.
-            if hasattr(layer, "support_avx512bf16_for_cpu"):
-                layer.support_avx512bf16_for_cpu = False
+    quantization.make_trainable(model, dtype)
+    attention.choose_kernels(model, device.type)
     base = Base(model, tokenizer, settings.gradient_checkpointing)
     check_causal(settings.base_model, model)
     base.revision = _cached_revision(settings)

@@ -4,8 +4,10 @@ These blocks treat each token alone. So padding can be left out, and a prefix th
 such as a system prompt, is computed once. Loss and gradients are the same.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,16 +15,17 @@ import torch
 from numpy.typing import NDArray
 
 from .base import Base
-from .lora import Block, Router
+from .routing import Block, Compacted, Router, Tiles
+
+# Smaller tiles would spend more on looking up their weights than on their tokens.
+_LEAST_TILE = 32
 
 
 @dataclass(frozen=True)
 class _Indices:
     shape: tuple[int, int]
-    kept: torch.Tensor
+    compacted: Compacted
     spread: torch.Tensor
-    sizes: list[int]
-    """The number of kept tokens of each block."""
 
 
 class Compactor:
@@ -36,28 +39,30 @@ class Compactor:
                 module.register_forward_pre_hook(self._keep, with_kwargs=True)
                 module.register_forward_hook(self._spread, always_call=True)
 
-    def plan(self, blocks: Sequence[Block] = (), inputs: Sequence[NDArray[np.int32]] = ()) -> None:
+    def plan(
+        self, blocks: Sequence[Block] = (), inputs: Sequence[NDArray[np.int32]] = (), train: bool = False
+    ) -> None:
         """Choose the tokens to keep from these rows, given in the blocks' order, until the next call."""
         self._indices = None
         length = max(map(len, inputs), default=0)
         spread = np.zeros((len(inputs), length), np.int64)
         kept: list[NDArray[np.int64]] = []
-        sizes, row = [], 0
+        sizes, tilings, row = [], [], 0
         for block in blocks:
-            starts = range(row, row := row + len(block.loras) * block.rows_each, block.rows_each)
-            alike = not block.drops
-            found = [_distinct(inputs[at : at + block.rows_each], length, alike) for at in starts]
-            # A batched product needs as many tokens from each adapter.
-            each = max(len(places) for places, _ in found)
-            for at, (places, sources) in zip(starts, found, strict=True):
-                spread[at : at + block.rows_each] = sources + sum(map(len, kept))
-                kept.append(np.resize(places, each) + at * length)
-            sizes.append(each * len(block.loras))
+            found = []
+            for lora, count in zip(block.loras, block.rows, strict=True):
+                rows = slice(row, row := row + count)
+                found.append((rows, *_distinct(inputs[rows], length, not (train and lora.dropout))))
+            each, tiles = _in_tiles([len(places) for _, places, _ in found])
+            for (rows, places, sources), count in zip(found, tiles, strict=True):
+                spread[rows] = sources + sum(map(len, kept))
+                kept.append(np.resize(places, each * count) + rows.start * length)
+            sizes.append(each * sum(tiles))
+            tilings.append(tiles)
         if spread.size - sum(sizes) > self._base.pass_cost / 4:
-            tensors = (
-                torch.tensor(one, device=self._base.device) for one in (np.concatenate(kept), spread.ravel())
-            )
-            self._indices = _Indices((len(inputs), length), next(tensors), next(tensors), sizes)
+            on_device = partial(torch.tensor, device=self._base.device)
+            compacted = Compacted(on_device(np.concatenate(kept)), sizes, tilings)
+            self._indices = _Indices((len(inputs), length), compacted, on_device(spread.ravel()))
 
     def _keep(self, _: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         """Reduce a block's input to the kept tokens, unless it takes more arguments, such as a residual."""
@@ -65,8 +70,8 @@ class Compactor:
             self._indices and len(given) == 1 and not named and given[0].shape[:-1] == self._indices.shape
         ):
             return None
-        self._router.compacted = self._indices.sizes
-        return (given[0].flatten(0, 1).index_select(0, self._indices.kept)[None],), named
+        self._router.compacted = self._indices.compacted
+        return (given[0].flatten(0, 1).index_select(0, self._indices.compacted.kept)[None],), named
 
     def _spread(self, _: Any, __: Any, result: torch.Tensor | None) -> torch.Tensor | None:
         """Expand a block's output to the full batch. `result` is None if a recomputation stopped early."""
@@ -74,6 +79,17 @@ class Compactor:
         if not (self._indices and was_compacted) or result is None:
             return None
         return result[0].index_select(0, self._indices.spread).view(*self._indices.shape, -1)
+
+
+def _in_tiles(counts: Sequence[int]) -> tuple[int, Tiles]:
+    """Return the size and numbers of tiles that hold each adapter's tokens, given how many it has.
+
+    One tile for each adapter is quickest, unless that takes a tenth more room than small tiles.
+    """
+    small = max(_LEAST_TILE, sum(counts) // (8 * len(counts)))
+    tiles = tuple(math.ceil(count / small) for count in counts)
+    is_even = max(counts) * len(counts) <= 1.1 * small * sum(tiles)
+    return (max(counts), (1,) * len(counts)) if is_even else (small, tiles)
 
 
 def _distinct(

@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from ..errors import format_error
-from . import microbatches
+from . import microbatches, pass_cost
 from .adapter_state import AdapterState
 from .base import Base
 from .early_stopping import EarlyStopping
 from .job_handles import STOPPED, JobHandle, Stopped
-from .lora import CantFuse, Lora
+from .lora import Lora
 from .memory_tracker import MemoryTracker
 from .objectives import FIGURES, Row
+from .out_of_memory import is_out_of_memory
 from .references import References
+from .routing import CantFuse
 from .scoring import Scorer
 from .token_budget import TokenBudget
 
@@ -55,7 +57,10 @@ class Engine:
         try:
             if not handle.take():
                 raise Stopped
-            self.adapters.append(AdapterState(handle, self._base))
+            adapter = AdapterState(handle, self._base)
+            if not self._admitted:
+                pass_cost.settle(self._base, self._scorer, adapter.lora)
+            self.adapters.append(adapter)
         except Stopped:
             return handle.leave(STOPPED)
         except Exception as error:
@@ -166,8 +171,8 @@ class Engine:
             rows = self._references.fill_in(rows)
             with tracker if measuring else contextlib.nullcontext():
                 figures = self._scorer.score(rows, train)
-        except torch.OutOfMemoryError:
-            if len(rows) == 1:
+        except RuntimeError as error:
+            if len(rows) == 1 or not is_out_of_memory(error):
                 raise
         else:
             if measuring:

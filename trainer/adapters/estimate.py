@@ -12,11 +12,13 @@ import torch
 import transformers
 from pydantic import TypeAdapter
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpufleet.trainer_config import Answer, Question
 from gpufleet.units import MIB
 
 from ..errors import TrainingError
+from . import attention, quantization
 from .architectures import read_config
 from .base import Base, dtype_of, reading
 from .lora import Lora
@@ -26,8 +28,6 @@ from .samples import Sample
 from .scoring import LOGIT_CHUNK, Scorer
 from .targets import choose
 
-# Half a byte, one more for each 64 to scale them, and four for each 256 of those.
-NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
 _CPU = torch.device("cpu")
 
 
@@ -41,9 +41,10 @@ def estimate(question: Question) -> Answer:
             config, dtype=dtype_of(settings.precision, _CPU)
         )
     targets = choose(model, settings)
+    attention.choose_kernels(model, question.device)
     # Unable to read fake positions, the library would assume packed rows, and build masks that no run needs.
     unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None)
-    with unpacked, FakeTensorMode(allow_non_fake_inputs=True):
+    with unpacked, FakeTensorMode(allow_non_fake_inputs=True), _GroupedProducts():
         _make_fake(model)
         base = Base(model, None, settings.gradient_checkpointing)
         lora, scorer = Lora(base, settings, targets), Scorer(base, LOGIT_CHUNK[question.device])
@@ -61,17 +62,35 @@ def estimate(question: Question) -> Answer:
     # The gradients come at a pass's end, when its peak is over. Those of whole modules are large, and wait
     # through the step's later passes.
     kept, passing = (4 if dpo else 3) * adapter + whole, float(tracker.peak)
-    if settings.quantize == "4bit":
-        sizes = [layer.inputs * layer.outputs for layer in base.layers]
-        weights -= int(sum(sizes) * (base.dtype.itemsize - NF4_BYTES))
-        passing += max(sizes) * base.dtype.itemsize
+    saved, asked = quantization.saved_in(config), quantization.asked_for(settings, config, base.dtype)
+    download = float(sum(each.numel() for each in model.parameters()) * saved_dtype.itemsize)
+    if quantized := saved or (asked and asked.to_dict()):
+        sizes = [
+            one.inputs * one.outputs for one in base.layers if not quantization.skips(quantized, one.name)
+        ]
+        each = quantization.bytes_per_weight(quantized)
+        weights -= int(sum(sizes) * (base.dtype.itemsize - each))
+        download -= sum(sizes) * (saved_dtype.itemsize - each) if saved else 0
+        passing += max(sizes, default=0) * base.dtype.itemsize
+    if question.device == "cuda" and base.dtype != torch.bfloat16:
+        # On cards from before bf16, the experts' backward pass makes a gradient of their frozen weights.
+        passing += max((one.nbytes for one in model.parameters() if one.ndim == 3), default=0)
     return Answer(
         weights_mb=weights / MIB,
         adapter_mb=kept / MIB,
         activations_mb=passing / MIB,
-        download_mb=sum(each.numel() for each in model.parameters()) * saved_dtype.itemsize / MIB,
+        download_mb=download / MIB,
         cache_mb_per_token=_cached_per_token(config.get_text_config()) * base.dtype.itemsize / MIB,
     )
+
+
+class _GroupedProducts(TorchDispatchMode):
+    """Gives the shape of the experts' product with their rows. torch's own rule is for bf16 only."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ == "_grouped_mm" and (args[0].ndim, args[1].ndim) == (2, 3):
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])
+        return func(*args, **(kwargs or {}))
 
 
 def _cached_per_token(config: Any) -> int:

@@ -1,27 +1,20 @@
-"""LoRA layers that give each row of a batch its own adapter.
+"""An adapter's weights: two flat tensors, so that an optimizer step is a few kernels for any model."""
 
-PEFT refuses such batches in training. Here an adapter is two flat tensors, so that its optimizer step is
-a few kernels however deep the model is, and adapters of one shape share one batched product in a layer.
-"""
-
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from gpufleet.adapter_spec import AdapterSpec
 
 from .base import Base
+from .loss_scale import LossScale
 from .targets import Layer, Targets
 from .whole import WholeModules
-
-
-class CantFuse(Exception):
-    """These adapters can't share a pass, as when a routed expert sees the batch in an order of its own."""
 
 
 class Lora(torch.nn.Module):
@@ -36,7 +29,8 @@ class Lora(torch.nn.Module):
         self.a = torch.nn.Parameter(self._first_a(settings.seed).to(base.device))
         self.b = torch.nn.Parameter(torch.zeros(sum(self.b_sizes), device=base.device))
         self.whole = WholeModules(self.targets.whole)
-        self.shape = hash((self.rank, *(layer.name for layer in self.layers)))
+        self.loss_scale = LossScale.for_dtype(base.dtype)
+        self._padding: tuple[Any, ...] = (None,)
 
     @property
     def can_fuse(self) -> bool:
@@ -62,90 +56,33 @@ class Lora(torch.nn.Module):
             yield f"base_model.model.{layer.name}.lora_B.weight", b.view(layer.outputs, self.rank)
         yield from self.whole.by_peft_name()
 
-
-@dataclass(frozen=True)
-class Block:
-    """Adapters of one shape that have `rows_each` rows each, one after the other."""
-
-    loras: Sequence[Lora]
-    rows_each: int
-    dropout_seeds: Sequence[int] | None
-    """None for evaluation."""
-
-    @property
-    def drops(self) -> bool:
-        return self.dropout_seeds is not None and any(lora.dropout for lora in self.loras)
-
-
-class _Stacked:
-    """A block's weights, side by side."""
-
-    def __init__(self, block: Block, dtype: torch.dtype) -> None:
-        self.block, self.count, first = block, len(block.loras), block.loras[0]
-        a = torch.stack([lora.a.to(dtype) for lora in block.loras]).split(first.a_sizes, dim=1)
-        b = torch.stack([(lora.b * lora.scale).to(dtype) for lora in block.loras]).split(first.b_sizes, dim=1)
-        self.weights = {layer.name: pair for layer, *pair in zip(first.layers, a, b, strict=True)}
-        self.rank = first.rank
-
-    def add_to(self, layer: Layer, position: int, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        if layer.name not in self.weights:
-            return y
-        a, b = self.weights[layer.name]
-        x = x.reshape(self.count, -1, layer.inputs).to(a.dtype)
-        if self.block.drops:
-            x = x * self._mask(x, position)
-        low = torch.bmm(x, a.view(self.count, self.rank, -1).mT)
-        total = torch.baddbmm(
-            y.reshape(self.count, -1, layer.outputs), low, b.view(self.count, -1, self.rank).mT
+    def padded(self, layers: Sequence[Layer], rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return A and B as an adapter of a higher rank, or on more layers, has them, with zeros added."""
+        if rank == self.rank and len(layers) == len(self.layers):
+            return self.a, self.b
+        # Cut into rows of this width, A moves by whole rows.
+        width = math.gcd(*(layer.inputs for layer in layers)) or 1
+        key = (rank, *(layer.name for layer in layers))
+        if self._padding[0] != key:
+            self._padding = (key, *self._rows_within(layers, rank, width))
+        _, of_a, of_b = self._padding
+        a = self.a.new_zeros(rank * sum(layer.inputs for layer in layers) // width, width)
+        b = self.b.new_zeros(sum(layer.outputs for layer in layers), rank)
+        return (
+            a.index_copy_(0, of_a, self.a.view(-1, width)).flatten(),
+            b.index_copy_(0, of_b, pad(self.b.view(-1, self.rank), (0, rank - self.rank))).flatten(),
         )
-        return total.view(y.shape)
 
-    def _mask(self, x: torch.Tensor, position: int) -> torch.Tensor:
-        """Draw a dropout mask from each adapter's seed, so that a recomputed or resumed pass repeats it."""
-        mask = torch.empty_like(x)
-        for lora, seed, own in zip(self.block.loras, self.block.dropout_seeds or (), mask, strict=True):
-            generator = torch.Generator(x.device).manual_seed(hash((seed, position)) % 2**32)
-            own.bernoulli_(1 - lora.dropout, generator=generator).div_(1 - lora.dropout)
-        return mask
-
-
-class Router:
-    """Hooks into a base's linear layers, and adds to each row what its own adapter gives."""
-
-    def __init__(self, base: Base) -> None:
-        self._dtype = base.dtype
-        self._stacks: list[_Stacked] = []
-        self._rows: list[int] = []
-        self._length = 0
-        self._replaced = contextlib.ExitStack()
-        self.compacted: list[int] | None = None
-        """While a layer gets one row of chosen tokens: how many are each block's."""
-        for position, layer in enumerate(base.layers):
-            layer.module.register_forward_hook(partial(self._add, layer, position))
-
-    def route(self, blocks: Sequence[Block] = (), length: int = 0) -> None:
-        """Assign the rows of later batches, each of this length, to these blocks until the next call."""
-        self._replaced.close()
-        loras = [lora for block in blocks for lora in block.loras]
-        if not all(lora.can_fuse for lora in loras):
-            if len(loras) > 1:
-                raise CantFuse
-            self._replaced.enter_context(loras[0].whole.in_place())
-        self._stacks = [_Stacked(block, self._dtype) for block in blocks]
-        self._rows = [len(block.loras) * block.rows_each for block in blocks]
-        self._length, self.compacted = length, None
-
-    def _add(self, layer: Layer, position: int, _: Any, inputs: Any, y: torch.Tensor) -> torch.Tensor:
-        x, stacks = inputs[0], self._stacks
-        if not any(layer.name in stack.weights for stack in stacks):
-            return y
-        if not self.compacted and (len(stacks) > 1 or stacks[0].count > 1):
-            rows = sum(self._rows)
-            in_order = x.shape[:-1] in ((rows, self._length), (rows * self._length,))
-            if not in_order or ".experts." in layer.name:
-                raise CantFuse
-        if len(stacks) == 1:
-            return stacks[0].add_to(layer, position, x, y)
-        sizes = self.compacted or [rows * self._length for rows in self._rows]
-        parts = zip(stacks, x.flatten(0, -2).split(sizes), y.flatten(0, -2).split(sizes), strict=True)
-        return torch.cat([stack.add_to(layer, position, *part) for stack, *part in parts]).view(y.shape)
+    def _rows_within(
+        self, layers: Sequence[Layer], rank: int, width: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return where the rows of A, cut to this width, and those of B lie in such a larger adapter."""
+        own, none = {layer.name for layer in self.layers}, np.arange(0)
+        of_a, of_b, a_at, b_at = [none], [none], 0, 0
+        for layer in layers:
+            if layer.name in own:
+                of_a.append(a_at + np.arange(self.rank * layer.inputs // width))
+                of_b.append(b_at + np.arange(layer.outputs))
+            a_at, b_at = a_at + rank * layer.inputs // width, b_at + layer.outputs
+        on_device = partial(torch.tensor, device=self.a.device)
+        return on_device(np.concatenate(of_a)), on_device(np.concatenate(of_b))

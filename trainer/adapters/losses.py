@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 
-def from_logits(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+def from_logits(logits: Tensor, labels: Tensor, weights: Tensor | int) -> Tensor:
     return cross_entropy(logits.float(), labels, reduction="none") * weights
 
 
@@ -41,18 +41,19 @@ class _FrozenHead(torch.autograd.Function):
     ) -> Tensor:
         losses: list[Tensor] = []
         gradients: list[Tensor] = []
-        for part, *targets in zip(
-            *(each.split(chunk) for each in (hidden.detach(), labels, weights)), strict=True
-        ):
+        # In fp16 the gradients of unlikely tokens' logits would round to zero.
+        lift = 256 if hidden.dtype == torch.float16 else 1
+        for part, own_labels in zip(hidden.detach().split(chunk), labels.split(chunk), strict=True):
             with torch.set_grad_enabled(hidden.requires_grad):
-                own = from_logits(head(part.requires_grad_(hidden.requires_grad)), *targets)
+                own = from_logits(head(part.requires_grad_(hidden.requires_grad)), own_labels, lift)
                 gradients += torch.autograd.grad(own.sum(), part) if hidden.requires_grad else []
             losses.append(own.detach())
+        weights = weights / lift
         if gradients:
-            ctx.save_for_backward(torch.cat(gradients))
-        return torch.cat(losses)
+            ctx.save_for_backward(torch.cat(gradients), weights)
+        return torch.cat(losses) * weights
 
     @staticmethod
     def backward(ctx: Any, factors: Tensor) -> tuple[Tensor, None, None, None, None]:
-        (gradients,) = ctx.saved_tensors
-        return gradients.mul_(factors[:, None]), None, None, None, None
+        gradients, weights = ctx.saved_tensors
+        return gradients.mul_((factors * weights)[:, None]), None, None, None, None

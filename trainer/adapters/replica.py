@@ -12,7 +12,7 @@ from gpufleet.injob import report
 from gpufleet.trainer_config import TrainerConfig
 
 from ..parallel.hooks import Hooks
-from . import files, results
+from . import files, pass_cost, results
 from .adapter_state import learning_rate
 from .base import choose_device, load_base, load_outline
 from .job_handles import LocalHandle
@@ -36,6 +36,7 @@ class Replica:
         outline.check(settings)
         self._base = load_base(settings, choose_device())
         self._scorer, lora = Scorer(self._base), Lora(self._base, settings)
+        pass_cost.settle(self._base, self._scorer, lora)
         if self._config.start_from:
             files.load_into(lora, self._config.start_from)
         self._references, self._dpo = References(self._scorer), dpo_of(self._config, self._base)
@@ -56,10 +57,18 @@ class Replica:
     def _loss(self, lora: Lora, batch: list[bytes]) -> tuple[torch.Tensor, int, dict[str, float]]:
         """Return the batch's mean loss, the tokens or pairs that it is the mean over, and DPO's rewards."""
         samples = [Sample(stored) for stored in batch]
-        units, dropout_seed = units_in(samples, self._dpo), int(torch.randint(2**31, ()))
-        rows = [Row(lora, sample, 1 / units, dropout_seed, self._dpo) for sample in samples]
-        figures = self._scorer.figures(self._references.fill_in(rows))[lora]
-        return figures[0], units, dict(zip(FIGURES[1:], figures[1:].tolist(), strict=False))
+        units, seeds = units_in(samples, self._dpo), torch.randint(2**31, (len(samples),)).tolist()
+        rows = [Row(lora, one, 1 / units, seed, self._dpo) for one, seed in zip(samples, seeds, strict=True)]
+        rows = self._references.fill_in(rows)
+        while True:
+            figures, gradients = self._scorer.gradients(rows)
+            if lora.loss_scale.undo(list(gradients)):
+                break
+        # The engine runs the backward pass itself, so it gets a loss that has this value and these gradients.
+        pairs = zip(lora.parameters(), gradients, strict=True)
+        linear = torch.stack([torch.dot(weights.flatten(), own.flatten()) for weights, own in pairs]).sum()
+        loss = figures[0] + (linear - linear.detach())
+        return loss, units, dict(zip(FIGURES[1:], figures[1:].tolist(), strict=False))
 
     def save(self, lora: torch.nn.Module, out: Path) -> None:
         """Save the adapter, with a summary read back from the metrics that the engine wrote."""

@@ -11,8 +11,10 @@ import torch
 from . import losses, objectives
 from .base import Base
 from .compacting import Compactor
-from .lora import Block, Lora, Router
+from .lora import Lora
 from .objectives import Row
+from .routing import Block, Router, in_blocks
+from .targets import never_called
 
 # Logits are the largest tensors of a small model, so only this many tokens have them at a time.
 LOGIT_CHUNK = {"cpu": 128, "cuda": 1024}
@@ -33,16 +35,28 @@ class Scorer:
         return bool(given) and logits is given[0]
 
     def score(self, rows: Sequence[Row], train: bool) -> dict[Lora, torch.Tensor]:
-        """Return each adapter's weighted figures, its loss first. In training, add to its gradients."""
+        """Return each adapter's weighted figures, its loss first. In training, add to its gradients.
+
+        Those are multiplied by the adapter's loss scale.
+        """
         with self._one_pass(train):
-            figures = self.figures(rows)
-            total = torch.stack([own[0] for own in figures.values()]).sum()
+            figures = self._figures(rows)
+            total = torch.stack([own[0] * lora.loss_scale.factor for lora, own in figures.items()]).sum()
             if total.requires_grad:
                 total.backward()
         return {lora: own.detach() for lora, own in figures.items()}
 
-    def figures(self, rows: Sequence[Row]) -> dict[Lora, torch.Tensor]:
-        """Return each adapter's weighted figures. Run their backward pass before the next call."""
+    def gradients(self, rows: Sequence[Row]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+        """Return one adapter's weighted figures, and its scaled gradients, which it is not given."""
+        lora = rows[0].lora
+        with self._one_pass(train=True):
+            own = self._figures(rows)[lora]
+            if not own.requires_grad:
+                raise never_called()
+            loss = own[0] * lora.loss_scale.factor
+            return own.detach(), torch.autograd.grad(loss, list(lora.parameters()), materialize_grads=True)
+
+    def _figures(self, rows: Sequence[Row]) -> dict[Lora, torch.Tensor]:
         own, token_losses = self._token_losses(rows)
         counts = [sum(side.scored for row in its_rows for side in row.sides) for its_rows in own.values()]
         parts = zip(own.items(), token_losses.split(counts), strict=True)
@@ -86,11 +100,12 @@ class Scorer:
 
     def _token_losses(self, rows: Sequence[Row]) -> tuple[dict[Lora, list[Row]], torch.Tensor]:
         """Return each adapter's rows, and in that order the weighted loss of each scored token."""
-        blocks, own = _in_blocks(rows, torch.is_grad_enabled())
+        (blocks, own), train = _in_blocks(rows), torch.is_grad_enabled()
         ordered, head = [row for its_rows in own.values() for row in its_rows], self._base.head
         tokens, where, labels, weights = self._batch(ordered)
-        self._router.route(blocks, tokens.shape[1])
-        self._compactor.plan(blocks, [side.ids[:-1] for row in ordered for side in row.sides])
+        seeds = [2 * row.dropout_seed + side for row in ordered for side in range(len(row.sides))]
+        self._router.route(blocks, tokens.shape[1], seeds if train else ())
+        self._compactor.plan(blocks, [side.ids[:-1] for row in ordered for side in row.sides], train)
         chosen: list[torch.Tensor] = []
 
         def keep_scored_tokens(_: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -105,16 +120,10 @@ class Scorer:
         return own, through(head, chosen[0], labels, weights, self._chunk)
 
 
-def _in_blocks(rows: Sequence[Row], train: bool) -> tuple[list[Block], dict[Lora, list[Row]]]:
+def _in_blocks(rows: Sequence[Row]) -> tuple[list[Block], dict[Lora, list[Row]]]:
     """Return the blocks, and each adapter's rows in the blocks' order."""
     own: dict[Lora, list[Row]] = defaultdict(list)
     for row in rows:
         own[row.lora].append(row)
-    alike: dict[tuple[int, int], list[Lora]] = defaultdict(list)
-    for lora, its_rows in own.items():
-        alike[lora.shape, sum(len(row.sides) for row in its_rows)].append(lora)
-    blocks = [
-        Block(loras, rows_each, [own[lora][0].dropout_seed for lora in loras] if train else None)
-        for (_, rows_each), loras in alike.items()
-    ]
+    blocks = in_blocks({lora: sum(len(row.sides) for row in its_rows) for lora, its_rows in own.items()})
     return blocks, {lora: own[lora] for block in blocks for lora in block.loras}

@@ -82,6 +82,13 @@ def choose(model: Any, settings: AdapterSpec) -> Targets:
     return Targets(layers, names, whole, [note, *unreachable])
 
 
+def never_called() -> TrainingError:
+    return TrainingError(
+        "adapter.target_modules: the model never calls those layers on text, so nothing would be learned. "
+        "Name others, or leave it out."
+    )
+
+
 def ends_in(name: str, endings: Iterable[str]) -> bool:
     return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
