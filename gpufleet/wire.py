@@ -174,6 +174,7 @@ class HostFacts(Message):
     builds_conda: bool = False
     opens_tunnels: bool = False
     has_jupyter: bool = False
+    runs_tests: bool = Field(False, description="It takes selftests and link tests.")
     models: list[Short] = Field([], max_length=1000, description="The base models in its cache.")
     isolates_everyone: bool = False
     isolated_users: list[Short] = []
@@ -341,6 +342,7 @@ class Order(Message):
     master_address: str
     master_port: int
     node_names: list[str] = []
+    node_addresses: list[str] = Field([], description="Of a gang's nodes, by rank.")
     key: str = Field("", description="The secret by which a gang's parts know each other.")
     files: list[File] = Field([], description="Its checkpoint, and its parents' outputs.")
     attached_launches: int = Field(

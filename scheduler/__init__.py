@@ -22,7 +22,15 @@ from .explain.waits import explain_booking
 from .fair_share import accrue_usage, cards_held
 from .feasibility import check_fit, largest_ram_mb, largest_vram_mb
 from .forecasting import forecast, preview
-from .gpu_types import CPU_SPEED, canonical_type, default_usable_mb, nominal_mb, table_speed, type_matches
+from .gpu_types import (
+    CPU_SPEED,
+    canonical_type,
+    default_usable_mb,
+    nominal_mb,
+    speed_from_tflops,
+    table_speed,
+    type_matches,
+)
 from .model import (
     HAS,
     Allocation,
@@ -119,6 +127,7 @@ __all__ = [
     "preview",
     "refine_speeds",
     "repacked",
+    "speed_from_tflops",
     "suggest_memory",
     "table_speed",
     "type_matches",

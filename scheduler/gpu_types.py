@@ -28,6 +28,9 @@ _SPEEDS = {
     "gb10": 0.4, "thor": 0.3, "orin": 0.06, "orin-nano": 0.03, "xavier": 0.03, "nano": 0.02, "tegra-x1": 0.02,
     "cpu": CPU_SPEED,
 }  # fmt: skip
+# Dense bf16 products on an RTX 4090. Training gains less than those do from one card to the next, as it also
+# waits for memory. This power of the ratio fits the table to the cards' rated TFLOP/s.
+_REFERENCE_TFLOPS, _TFLOPS_POWER = 165.0, 2 / 3
 _LAPTOP_FACTOR = 0.6
 _BRANDS = frozenset({"nvidia", "geforce", "tesla", "quadro", "generation", "gpu", "nvgpu"})
 _MIG_PROFILE = re.compile(r"(?<![a-z0-9])(\d)g\.\d+gb")
@@ -76,6 +79,11 @@ def table_speed(card_type: str) -> float:
     if model and _names("laptop", card_type):
         speed *= _LAPTOP_FACTOR
     return round(speed, 3)
+
+
+def speed_from_tflops(tflops: float) -> float:
+    """Convert a card's measured rate of dense matrix products to a speed on the table's scale."""
+    return min(max(float(f"{(tflops / _REFERENCE_TFLOPS) ** _TFLOPS_POWER:.3g}"), 0.001), 1000)
 
 
 def default_usable_mb(total_mb: int | None, unified: bool = False) -> int | None:

@@ -120,8 +120,7 @@ def _read_holdings(nodes: list[Node], now_s: float) -> dict[int, _Holdings]:
         expires_s = now_s + KEEP_S * (1 + node.pk % 100 / 100)
         found[node.pk] = _Holdings(node.revision, expires_s, data[node.pk] | data[None])
     for gpu in sorted(gpus, key=lambda gpu: (gpu.index, gpu.pk)):
-        speed = gpu.speed or speeds.get(scheduler.canonical_type(gpu.type)) or scheduler.table_speed(gpu.type)
-        found[gpu.node_id].gpus.append((gpu, speed))
+        found[gpu.node_id].gpus.append((gpu, _speed_of(gpu, speeds.get(scheduler.canonical_type(gpu.type)))))
     launches = {launch.pk: launch for launch in with_jobs(node=list(found), state=HOLDING)}
     if base_launches := [launch for launch in launches.values() if launch.base_key]:
         prefetch_related_objects(base_launches, "attached_launches__attempts__job__owner")
@@ -146,8 +145,14 @@ def _view(node: Node, holdings: _Holdings) -> NodeView:
     return NodeView(node, reading, gpus, list(holdings.launches), holdings.datasets, cards)
 
 
-def _type_speeds() -> dict[str, float]:
+def _speed_of(gpu: Gpu, of_type: CardSpeed | None) -> float:
+    """Return a card's speed: an admin's, its selftest's, its type's as measured, or else the table's."""
+    if of_type is None:
+        return gpu.speed or gpu.tested_speed or scheduler.table_speed(gpu.type)
+    measured = gpu.tested_speed or of_type.measured or (None if gpu.simulated else of_type.tested)
+    return gpu.speed or of_type.speed or measured or scheduler.table_speed(gpu.type)
+
+
+def _type_speeds() -> dict[str, CardSpeed]:
     found = sorted(sql.select(CardSpeed), key=lambda row: row.speed is not None)
-    return {
-        scheduler.canonical_type(row.type): speed for row in found if (speed := row.speed or row.measured)
-    }
+    return {scheduler.canonical_type(row.type): row for row in found}

@@ -13,21 +13,30 @@ def cards_of(view: NodeView) -> dict[int, CardView]:
     return {card.gpu.index: card for card in sorted(view.cards, key=lambda card: not card.gpu.missing)}
 
 
-def still_fits(view: NodeView, allocation: Allocation) -> bool:
+def why_untestable(view: NodeView) -> str:
+    """Say why a node can't take a selftest or a link test now. A cordon or a quarantine is no reason."""
+    if view.state == NodeState.OFFLINE or view.reading is None:
+        return view.reason
+    if not view.node.facts.get("runs_tests"):
+        return "its worker is too old; upgrade it"
+    return view.reading.problem.rstrip(".") or "its disk is full" * view.disk_is_full
+
+
+def still_fits(view: NodeView, allocation: Allocation, is_test: bool = False) -> bool:
     """Tell whether an allocation, which was planned outside the lock, fits the node as it is now."""
     cards = cards_of(view)
     ram_mb = allocation.ram_mb + sum(launch.ram_mb for launch in view.launches)
     return (
-        view.state == NodeState.ONLINE
+        (not why_untestable(view) if is_test else view.state == NodeState.ONLINE)
         and view.has_slot
         and view.reserved_cpus + allocation.cpus <= (view.cpus or 0) + 1e-6
         and ram_mb <= (view.ram_mb or ram_mb)
-        and all(use.index in cards and _has_room(cards[use.index], use) for use in allocation.cards)
+        and all(use.index in cards and _has_room(cards[use.index], use, is_test) for use in allocation.cards)
     )
 
 
-def _has_room(card: CardView, use: CardUse) -> bool:
-    if card.unavailable or card.is_taken_whole:
+def _has_room(card: CardView, use: CardUse, is_test: bool) -> bool:
+    if (card.problem if is_test else card.unavailable) or card.is_taken_whole:
         return False
     return not card.reservations if use.whole else card.reserved_mb + use.reserved_mb <= (card.usable_mb or 0)
 

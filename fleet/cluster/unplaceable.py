@@ -73,6 +73,8 @@ def _waiting(nodes: _Nodes) -> Iterator[Stuck]:
     serving = [_with_working_cards(node) for node in nodes if not node.unavailable]
     found: dict[tuple[str, tuple[str, str]], list[int]] = {}
     for name, is_admin, kind, stored, first, count in alike[:MOST_REQUESTS]:
+        if kind_named(kind).tests_nodes:  # They also run on what is out of service.
+            continue
         restricted = name if not is_admin and kind_named(kind).runs_code else None
         if cause := _cause(to_scheduler.read_request(stored), restricted, nodes, serving):
             found.setdefault((name, cause), [first, 0])[1] += count

@@ -96,7 +96,10 @@ class SettingsForm(NodeForm):
         if not user.is_superuser:
             self.fields = {key: one for key, one in self.fields.items() if key in node_settings.OWNERS_KEYS}
         for card in self._cards:
-            usual = {"usable_share": "0.6" if card.unified else "0.85", "speed": "its type's"}
+            usual = {
+                "usable_share": "0.6" if card.unified else "0.85",
+                "speed": card.tested_speed or "its type's",
+            }
             for key, label in (("usable_share", "Usable share"), ("speed", "Speed")):
                 self.fields[f"{key}-{card.index}"] = _text(f"{label} of card {card.index}", usual[key])
                 self.initial[f"{key}-{card.index}"] = getattr(card, key)

@@ -157,8 +157,12 @@ class Gpu(models.Model):
         help_text="Of its memory, 0 to 1. Empty: 0.85, or 0.6 if unified.",
     )
     speed = models.FloatField(
-        null=True, blank=True, validators=_SPEEDS, help_text="An RTX 4090 is 1. Empty: that of its type."
+        null=True,
+        blank=True,
+        validators=_SPEEDS,
+        help_text="An RTX 4090 is 1. Empty: its selftest's, or its type's.",
     )
+    tested_speed = models.FloatField(null=True, editable=False, help_text="By its latest selftest.")
     cordon_reason = models.CharField(max_length=300, blank=True)
     cordoned_by_owner = models.BooleanField(default=False, editable=False)
     booked_ppm = models.PositiveIntegerField(default=0, help_text="Millionths of it that launches hold.")
@@ -195,6 +199,7 @@ class CardSpeed(models.Model):
         help_text="An RTX 4090 is 1. It overrides the table and the measured speed.",
     )
     measured = models.FloatField(null=True, editable=False)
+    tested = models.FloatField(null=True, editable=False, help_text="The median of its cards' selftests.")
     runs = models.PositiveIntegerField(default=0, editable=False)
 
     def __str__(self) -> str:

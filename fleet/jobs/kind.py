@@ -36,6 +36,15 @@ class Sized:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Targets:
+    """What a job that tests nodes must run on."""
+
+    nodes: tuple[str, ...] = ()
+    cards: frozenset[int] | None = None
+    """By index. None for those that are free."""
+
+
 class JobKind:
     runs_code: ClassVar[bool] = True
     """If not, it only holds its cards: any node takes it, and the server ends it at its time limit."""
@@ -49,6 +58,8 @@ class JobKind:
     """Whether it runs its owner's code, which may write in its own folder."""
     saves_shards: ClassVar[bool] = True
     """Whether each node may save a part of its state that the others need."""
+    tests_nodes: ClassVar[bool] = False
+    """Whether it tests its `targets`. It then starts ahead of the queue, and also where a cordon stands."""
     notify_on: ClassVar[tuple[str, ...]] = ()
     """In place of its owner's usual events."""
     has_port: ClassVar[bool] = False
@@ -79,6 +90,9 @@ class JobKind:
     def required_labels(self, spec: JobSpec) -> list[str]:
         """List the software that its node must have."""
         return []
+
+    def targets(self, spec: JobSpec) -> Targets:
+        return Targets()
 
     def history_key(self, spec: JobSpec) -> tuple[str | tuple[str, ...], float | None]:
         """Return the command by which earlier runs count as alike, and its amount of work if known."""
@@ -136,6 +150,10 @@ class JobKind:
     def flaw_in_results(self, launch: "Launch") -> tuple[Reason, str] | None:
         """Say why a first launch that exited 0 has failed all the same. Called outside the lock."""
         return None
+
+    def on_attempt_end(self, attempt: "Attempt") -> str:
+        """Record what any ended attempt found, under the lock. Return why it has failed, if that shows it."""
+        return ""
 
     def on_success(self, attempt: "Attempt") -> tuple[Reason, str]:
         """Record the results, under the lock. Return the job's reason and detail."""

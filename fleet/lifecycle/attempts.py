@@ -27,10 +27,12 @@ class Placed(NamedTuple):
     quote: scheduler.Estimate | None
 
 
-def start(placed: Placed, parts: Sequence[tuple[NodeView, scheduler.Allocation]]) -> bool:
+def start(
+    placed: Placed, parts: Sequence[tuple[NodeView, scheduler.Allocation]], is_test: bool = False
+) -> bool:
     """Give a queued job an attempt, with a launch for each of `parts`. False if the plan is out of date."""
     with exclusive():
-        if not all(reservations.still_fits(view, allocation) for view, allocation in parts):
+        if not all(reservations.still_fits(view, allocation, is_test) for view, allocation in parts):
             return False
         cards = [reservations.cards_of(view)[use.index] for view, part in parts for use in part.cards]
         if not (attempt := _new_attempt(placed, parts[0][0], cards)):

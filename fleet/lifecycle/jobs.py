@@ -136,6 +136,10 @@ def conclude(attempt: Attempt) -> None:
     """End an attempt, and then end its job or queue it again, as the retry policy says."""
     job = attempt.job
     attempt.reason = reason = Reason(attempt.reason or Reason.COMPLETED)
+    if failure := job.handler.on_attempt_end(attempt):
+        attempt.reason = reason = Reason.EXIT_CODE if reason.is_success else reason
+        attempt.detail = failure
+        sql.update(Attempt, {"pk": attempt.pk, "state": RUNNING}, detail=failure)
     state = JobState.CANCELLED if reason == Reason.CANCELLED else JobState.FAILED
     if reason.is_success:
         state, attempt.exit_code = JobState.SUCCEEDED, 0

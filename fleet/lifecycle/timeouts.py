@@ -121,7 +121,7 @@ def _mark_offline(node_id: int, seen_at: datetime | None) -> None:
 
 
 def _drain(launch: Launch) -> None:
-    if not launch.has_exited:
+    if not (launch.has_exited or launch.job.handler.tests_nodes):
         launches.drain(launch, f"{launch.node} was drained: {launch.node.cordon_reason}.")
 
 

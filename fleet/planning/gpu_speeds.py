@@ -11,7 +11,7 @@ def learn() -> None:
     history = snapshots.shared().history
     history.catch_up()
     known = {scheduler.canonical_type(row.type): row for row in CardSpeed.objects.all()}
-    priors = {card_type: row.speed for card_type, row in known.items() if row.speed}
+    priors = {card_type: speed for card_type, row in known.items() if (speed := row.speed or row.tested)}
     for card_type, found in scheduler.refine_speeds(history.runs(), priors).items():
         row = known.get(card_type) or CardSpeed(type=card_type)
         if (row.measured, row.runs) != (found.speed, found.runs):

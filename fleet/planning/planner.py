@@ -18,7 +18,7 @@ from fleet.jobs.models import Job, Launch
 from fleet.jobs.models.launches import HOLDING
 from fleet.lifecycle import bookings, edits
 from fleet.lifecycle.lending import note_owners_work
-from fleet.planning import elastic, snapshots
+from fleet.planning import elastic, node_tests, snapshots
 from fleet.planning.pending_reasons import PendingReasons
 from fleet.planning.shared_base.attaching import Attacher
 from fleet.planning.shared_base.grouping import Group
@@ -50,11 +50,16 @@ class Planner:
         present = kinds.union(*map(_kinds_on, fleet))
         if any([kind.before_planning() for kind in present]):  # noqa: C419 (each must run)
             snapshots.shared().catch_up()
+        tests_wait = {}
+        if any(kind.tests_nodes for kind in kinds):
+            tests_wait, fleet = node_tests.start_those_due(fleet, now_s), load_fleet()
+            snapshots.shared().catch_up()
         short = elastic.short_of_nodes(fleet)
         if not (kinds or short or any(view.launches and lending.is_borrowed(view.node) for view in fleet)):
             return
         seen = snapshots.shared().last_event
         snapshot, groups = snapshots.shared().take(fleet, now_s, caught_up=True)
+        snapshot = node_tests.explained(snapshot, tests_wait)
         plan = self._scheduler.plan(snapshot, now_s, self._waits.to_explain(snapshot, now_s))
         self.rest = 1 if plan.more else 7 if intervals.is_large() else 3
         out_of_date = _commit(plan, snapshot, groups, now_s, seen)

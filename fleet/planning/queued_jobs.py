@@ -165,6 +165,8 @@ def _as_of(known: Known, admins: set[str], now_s: float) -> scheduler.Job:
         return replace(job, held="It is paused, and waits to be resumed.")
     if known.booking:
         return replace(job, held="It waits for its booked time.")
+    if known.handler.tests_nodes:
+        return replace(job, held="It goes ahead of the queue, once what it tests has room.")
     admin = job.user in admins or not known.handler.runs_code
     waits = known.waits_for, known.waits_for_end_of, known.start_at
     if not (any(waits) or known.avoid or job.admin != admin):

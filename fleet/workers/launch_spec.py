@@ -41,6 +41,7 @@ def order_for(launch: Launch) -> wire.Order:
         rank=launch.rank,
         nodes=nodes,
         node_names=[part.node.name for part in parts],
+        node_addresses=[_address(part.node) for part in parts] if nodes > 1 else [],
         master_address=_address(parts[0].node) if nodes > 1 else "127.0.0.1",
         master_port=attempt.master_port,
         key=salted_hmac("attempt", str(parts[0].pk), algorithm="sha256").hexdigest(),

@@ -213,7 +213,7 @@ class JoinTokenAdmin(LockedAdmin):
 
 @admin.register(CardSpeed)
 class CardSpeedAdmin(LockedAdmin):
-    list_display = ("type", "speed", "measured", "runs")
+    list_display = ("type", "speed", "tested", "measured", "runs")
 
     def save_model(self, *args: Any) -> None:
         super().save_model(*args)
