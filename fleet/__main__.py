@@ -73,6 +73,7 @@ def _restore(home: Path, options: dict[str, Any]) -> None:
 def _set_up_to_serve(options: dict[str, Any]) -> None:
     if options["tls_cert"]:
         os.environ["GPUFLEET_TLS"] = "1"
+        os.environ["GPUFLEET_TLS_CERT"] = os.path.abspath(options["tls_cert"])
     if is_loopback(options["host"]):
         os.environ.setdefault("GPUFLEET_ALLOWED_HOSTS", f"localhost,127.0.0.1,[::1],{options['host']}")
     elif not os.environ.get("GPUFLEET_PUBLIC_URL"):

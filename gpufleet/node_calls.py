@@ -52,6 +52,19 @@ class NodeCalls(Session):
     def retire_nodes(self, which: Which) -> list[schemas.Node]:
         return self._operate("retire", which)
 
+    def upgrade_nodes(self, which: Which, reinstall: bool = False) -> list[schemas.Node]:
+        """Put workers in line for an upgrade to the server's version. Follow it by each node's `upgrade`."""
+        return self._operate("upgrade", which, reinstall=reinstall)
+
+    def cancel_upgrades(self, which: Which) -> list[schemas.Node]:
+        return self._operate("cancel-upgrade", which)
+
+    def join_token(self, uses: int = 1, expires_in: str = "24h") -> schemas.JoinToken:
+        """Make a token with which hosts enrol. Its `command` is the line to run on each."""
+        return self.call(
+            schemas.JoinToken, "POST", "/join-tokens", json={"uses": uses, "expires_in": expires_in}
+        )
+
     def _operate(self, action: str, which: Which, **body: Any) -> list[schemas.Node]:
         path = f"/node-actions/{action}"
         return self.call(schemas.NodeOutcomes, "POST", path, json=body | _selection(which)).nodes

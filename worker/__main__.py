@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from gpufleet.errors import UserError
 from gpufleet.files import lock_home, raise_open_file_limit
-from worker import systemd
+from worker import systemd, upgrades
 from worker.agent import Agent, Refused
 from worker.client import Server, enrol
 from worker.context import Context
@@ -28,6 +28,8 @@ log = logging.getLogger("worker")
 
 def start(options: dict[str, Any]) -> None:
     home = Path(options["home"]).expanduser().resolve()
+    if not options.get("write_unit"):
+        upgrades.leave_the_link(home, options)
     settings = Settings.load(home, options["settings"])
     devices = choose_provider(home, settings)
     logging.basicConfig(format=f"%(asctime)s {settings.name}: %(message)s", datefmt="%H:%M:%S")
@@ -49,6 +51,8 @@ def start(options: dict[str, Any]) -> None:
     cgroups = containment.find_parents() if settings.cgroups else None
     host = Host(home, devices, settings.cpus, settings.ram)
     agent = Agent(Context(home, settings, Server(connection, home), host, cgroups))
+    if options.get("trial"):
+        return agent.try_server()
     first_reply = agent.connect()
     log.info("Online at %s. Limits are enforced by %s.", connection.url, containment.describe(cgroups))
     threading.Thread(target=_keep_syncing, args=[agent], name="sync", daemon=True).start()

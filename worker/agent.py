@@ -30,6 +30,7 @@ from worker.memory_estimator import Estimator
 from worker.settings import inherited_environment
 from worker.supervisor.folder import LaunchFolder, now_s, record_contact
 from worker.supervisor.processes import Process
+from worker.upgrades import Upgrader
 
 log = logging.getLogger(__name__)
 RETRY_S = 1.0
@@ -73,7 +74,13 @@ class Agent:
         self._facts_due_s = 0.0
         self._data_paths = DataPaths()
         self._fingerprint_sent = status_reports.fingerprint([])
+        self._upgrader = Upgrader(context)
         self._facts = self._read_facts()
+
+    def try_server(self) -> None:
+        """Sync once, and act on nothing. A new release must get through this before it replaces the old."""
+        reading = self._read_host(self._snapshot())
+        self.context.server.sync(wire.Sync(protocol=wire.PROTOCOL, facts=None, reading=reading, launches=[]))
 
     def connect(self) -> wire.SyncReply:
         """Wait until the server accepts this worker as its node, then resume the launches on disk."""
@@ -152,7 +159,11 @@ class Agent:
                 for launch in launches:
                     launch.note_card(card)
         answers = self._estimator.answers()
-        if now_s() > self._facts_due_s or self._data_paths.found != self._facts.data_paths:
+        has_news = (self._data_paths.found, self._upgrader.result) != (
+            self._facts.data_paths,
+            self._facts.upgraded,
+        )
+        if now_s() > self._facts_due_s or has_news:
             self._facts = self._read_facts()
             with contextlib.suppress(OSError):
                 self._kept.expire()
@@ -170,6 +181,7 @@ class Agent:
         self._kept.fetch(reply.fetches)
         self._data_paths.want(reply.data_paths)
         record_contact(self.context.contact_file, sent_s)
+        self._upgrader.want(reply.upgrade, [launch.id for launch in self._snapshot()])
         return reply
 
     def _apply_reply(self, launches: list[Launch], reports: list[wire.LaunchReport], act: bool) -> None:
@@ -223,6 +235,9 @@ class Agent:
             version=gpufleet.__version__,
             enforcement=containment.describe(self.context.cgroups),
             can_train=all(importlib.util.find_spec(name) for name in ("torch", "transformers", "peft")),
+            build=self._upgrader.build,
+            takes_upgrades=self._upgrader.is_possible,
+            upgraded=self._upgrader.result,
             keeps_workdir=True,
             trainer_version=trainer_versions.CURRENT,
             containers=Path(containers.engine() or "").name,

@@ -134,6 +134,12 @@ class Server:
     def fetched(self, launch: UUID, result: wire.Fetched) -> None:
         _post(self.http, f"/worker/launches/{launch}/fetched", result, wire.Message)
 
+    def fetch_wheel(self, project: str, folder: Path) -> Path:
+        response = send(self.http, self.http.build_request("GET", f"/worker/wheels/{project}"))
+        path = folder / Path(response.headers["Content-Disposition"].split('"')[1]).name
+        path.write_bytes(response.content)
+        return path
+
     def local_address(self) -> str:
         """Return this host's address on the route to the server. A UDP connect sends nothing."""
         try:

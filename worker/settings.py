@@ -19,6 +19,11 @@ _NOT_FOR_JOBS = ("GPUFLEET_", "CELERY_", "DJANGO_SETTINGS_MODULE", "INVOCATION_I
 _OF_OUR_TERMINAL = ("LINES", "COLUMNS")
 
 
+def starting_environment() -> dict[str, str]:
+    """Return the variables that the worker was started with, but for its options."""
+    return {name: value for name, value in _ENVIRONMENT.items() if name != "GPUFLEET_OPTIONS"}
+
+
 def inherited_environment() -> dict[str, str]:
     return {
         name: value

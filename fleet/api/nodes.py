@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated
 
+from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router, Status
 from pydantic import AfterValidator, Field
@@ -14,7 +15,7 @@ from fleet.cluster import alerts
 from fleet.cluster.node_cache import load_fleet, load_node
 from fleet.core import blobs
 from fleet.core.pagination import Paging, answers_with, responses
-from fleet.inventory import enrolment, exporting, importing, selection
+from fleet.inventory import enrolment, exporting, importing, selection, upgrades
 from fleet.inventory.models import Node
 from fleet.inventory.selection import node_named
 from fleet.lifecycle import node_actions
@@ -22,6 +23,7 @@ from fleet.serializers import from_row
 from fleet.serializers.node_serializer import node_as_json, show_node
 from gpufleet import schemas
 from gpufleet.fields import Count, Line, Seconds, Strict
+from gpufleet.install_command import install_command
 from gpufleet.inventory.changes import CardIndex, NodeChanges, NodeSelection
 
 router = Router(tags=["nodes"])
@@ -77,6 +79,10 @@ class ManyUncordon(Uncordon, NodeSelection):
 
 class ManyDrain(Drain, NodeSelection):
     pass
+
+
+class ManyUpgrade(NodeSelection):
+    reinstall: bool = Field(False, description="Also the workers that are up to date.")
 
 
 class JoinRequest(Strict):
@@ -220,6 +226,17 @@ def retire_nodes(request: HttpRequest, body: NodeSelection) -> schemas.NodeOutco
     return _after_each(partial(node_actions.retire, by=admin(request)), body)
 
 
+@router.post("/node-actions/upgrade", response=_NODES)
+def upgrade_nodes(request: HttpRequest, body: ManyUpgrade) -> schemas.NodeOutcomes:
+    """Upgrade workers to the server's version, one at a time. Each node's `upgrade` shows how it goes."""
+    return _after_each(partial(upgrades.request, by=admin(request), reinstall=body.reinstall), body)
+
+
+@router.post("/node-actions/cancel-upgrade", response=_NODES)
+def cancel_upgrades(request: HttpRequest, body: NodeSelection) -> schemas.NodeOutcomes:
+    return _after_each(partial(upgrades.cancel, by=admin(request)), body)
+
+
 @router.get("/alerts", response=responses(schemas.Alerts))
 def list_alerts(request: HttpRequest) -> schemas.Alerts:
     """What needs attention. Only an admin's list has the jobs that can run nowhere."""
@@ -229,4 +246,7 @@ def list_alerts(request: HttpRequest) -> schemas.Alerts:
 
 @router.post("/join-tokens", response=responses(schemas.JoinToken, 201))
 def create_join_token(request: HttpRequest, body: JoinRequest = JoinRequest()) -> Status[schemas.JoinToken]:  # noqa: B008
-    return Status(201, enrolment.issue_join_token(admin(request), body.uses, body.expires_in))
+    token = enrolment.issue_join_token(admin(request), body.uses, body.expires_in)
+    url = settings.PUBLIC_URL or request.build_absolute_uri("/").rstrip("/")
+    token.command = install_command(url, token.token, token.script_sha256)
+    return Status(201, token)

@@ -9,6 +9,7 @@ from fleet.accounts.models import User
 from fleet.cluster import unplaceable
 from fleet.cluster.node_state import CardView, NodeView, once_per_view
 from fleet.core import disk, symptoms
+from fleet.inventory import upgrades
 from fleet.jobs.models import Job
 from gpufleet.states import JobState, NodeState
 from gpufleet.units import MIB, show_duration, show_size
@@ -84,6 +85,9 @@ _kept = once_per_view(_concerns)
 def _of_node(view: NodeView) -> Iterator[tuple[bool, str, str]]:
     """Yield for each alert whether it is serious, what is wrong, and the remedy."""
     node = view.node
+    if node.upgrade_state == upgrades.FAILED:
+        remedy = f"Mend that, then try again: gpufleet nodes upgrade {node} --reinstall"
+        yield False, f"The upgrade of its worker failed. {node.upgrade_detail}", remedy
     if view.state == NodeState.OFFLINE:
         if node.last_seen_at:
             silent = show_duration((timezone.now() - node.last_seen_at).total_seconds())

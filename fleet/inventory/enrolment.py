@@ -12,7 +12,7 @@ from fleet.accounts.tokens import digest_of, new_secret
 from fleet.core import sql
 from fleet.core.errors import Forbidden, Refusal, Unauthorized
 from fleet.core.locking import exclusive
-from fleet.inventory import invalidation
+from fleet.inventory import installer, invalidation
 from fleet.inventory.models import JoinToken, Node
 from gpufleet import schemas, wire
 
@@ -21,11 +21,22 @@ _first_refused: dict[int, tuple[str, datetime | None]] = {}
 
 
 def issue_join_token(by: User, uses: int = 1, life_s: float = 86400) -> schemas.JoinToken:
-    secret = new_secret("gfj")
+    secret, script_sha256 = new_secret("gfj"), installer.pinned_digest()
     expires_at = timezone.now() + timedelta(seconds=life_s)
     JoinToken.objects.create(digest=digest_of(secret), created_by=by, expires_at=expires_at, uses_left=uses)
     audit.record(by, f"Made a join token for {uses} node{'s' * (uses != 1)}")
-    return schemas.JoinToken(token=secret, uses=uses, expires_at=expires_at, url=settings.PUBLIC_URL)
+    return schemas.JoinToken(
+        token=secret, uses=uses, expires_at=expires_at, url=settings.PUBLIC_URL, script_sha256=script_sha256
+    )
+
+
+def usable_token(secret: str) -> JoinToken:
+    valid = JoinToken.objects.filter(uses_left__gt=0, expires_at__gt=timezone.now())
+    if not (token := valid.filter(digest=digest_of(secret)).first()):
+        raise Unauthorized(
+            'This join token is unknown, used up or expired. Get one on the "Add a node" page.'
+        )
+    return token
 
 
 def check_protocol(protocol: int) -> None:
@@ -44,17 +55,14 @@ def enrol(join_secret: str, enrolment: wire.Enrolment, address: str = "") -> Nod
     with exclusive():
         if enrolled := Node.objects.filter(credential_digest=digest).first():
             return enrolled
-        valid = JoinToken.objects.filter(uses_left__gt=0, expires_at__gt=timezone.now())
-        if not (token := valid.filter(digest=digest_of(join_secret)).first()):
-            advice = 'Get one on the "Add a node" page.'
-            raise Unauthorized(f"This join token is unknown, used up or expired. {advice}")
+        token = usable_token(join_secret)
         node = Node.objects.filter(name__iexact=enrolment.name).first() or Node(name=enrolment.name)
         if node.credential_digest:
             raise Refusal(
                 f"A node named {node.name} has enrolled already. Give this worker another --name, "
                 f"or revoke the old one first: gpufleet nodes revoke {node.name}"
             )
-        valid.filter(pk=token.pk).update(uses_left=F("uses_left") - 1)
+        JoinToken.objects.filter(pk=token.pk).update(uses_left=F("uses_left") - 1)
         was = "new" if not node.pk else "retired" if node.retired_at else "listed without a worker"
         node.credential_digest, node.machine, node.retired_at = digest, "", None
         node.save()

@@ -29,6 +29,8 @@ def show_node(view: NodeView) -> schemas.Node:
         reclaimed_until=node.reclaimed_until if is_reclaimed else None,
         version=node.facts.get("version"),
         outdated=versions.is_outdated(node),
+        takes_upgrades=node.facts.get("takes_upgrades", False),
+        upgrade={"state": node.upgrade_state, "detail": node.upgrade_detail} if node.upgrade_state else None,
         differences=view.differences,
         gpus=[_show_card(card) for card in view.cards],
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 from uuid import UUID
 
 from django.conf import settings
@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from fleet import lifecycle
 from fleet.core import blobs, disk, resumable
 from fleet.core.errors import TooLarge, Unauthorized
-from fleet.inventory import enrolment
+from fleet.inventory import enrolment, installer, wheels
 from fleet.inventory.models import Node
 from fleet.jobs.models import Launch
 from fleet.jobs.models.launches import LIVE, with_jobs
@@ -83,6 +83,23 @@ def enrol(request: HttpRequest) -> HttpResponse:
     node = enrolment.enrol(_secret(request), _read(request, wire.Enrolment), address)
     redis_acl.grant(node)
     return _write(wire.Enrolled(name=node.name))
+
+
+@router.get("/install.py", auth=None, include_in_schema=False)
+def get_installer(request: HttpRequest) -> HttpResponse:
+    return HttpResponse(installer.script(), content_type="text/plain; charset=utf-8")
+
+
+@router.get("/wheels/{project}", auth=None, include_in_schema=False)
+def get_wheel(request: HttpRequest, project: Literal["gpufleet", "pip"]) -> HttpResponse:
+    """Hand a wheel to a node, or to the holder of a join token, which this does not use up."""
+    try:
+        _authenticate(request)
+    except Unauthorized:
+        enrolment.usable_token(_secret(request))
+    wheel = wheels.of_gpufleet() if project == "gpufleet" else wheels.of_pip()
+    headers = {"Content-Disposition": f'attachment; filename="{wheel.file_name}"'}
+    return HttpResponse(wheel.content, content_type="application/zip", headers=headers)
 
 
 @router.get("/whoami", **_INTERNAL)

@@ -12,7 +12,7 @@ from fleet import lifecycle
 from fleet.adapters import memory_estimates
 from fleet.cluster import intervals
 from fleet.core import locking, sql
-from fleet.inventory import datasets, discovery, enrolment, invalidation
+from fleet.inventory import datasets, discovery, enrolment, invalidation, upgrades
 from fleet.inventory.models import Node
 from fleet.jobs.models import Attempt, Launch
 from fleet.jobs.models.launches import LIVE, with_jobs
@@ -57,6 +57,7 @@ def handle(node: Node, machine: str, message: wire.Sync) -> wire.SyncReply:
         ],
         estimate_requests=memory_estimates.estimate_requests_of(node),
         takes_manifests=True,
+        upgrade=upgrades.advance(node),
         fetches=node.fetches,
         data_paths=datasets.paths_to_check(node),
     )

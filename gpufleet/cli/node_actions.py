@@ -37,7 +37,7 @@ def labels_in(given: list[str] | None, option: str) -> dict[str, str]:
     return labels
 
 
-def _which(names: list[str] | None, labels: list[str] | None, every: bool) -> "Which":
+def chosen_nodes(names: list[str] | None, labels: list[str] | None, every: bool) -> "Which":
     wanted = labels_in(labels, "--with-label")
     if sum(map(bool, (names, wanted, every))) != 1:
         raise UserError(
@@ -46,7 +46,7 @@ def _which(names: list[str] | None, labels: list[str] | None, every: bool) -> "W
     return "*" if every else wanted or [name for word in names or () for name in word.split(",")]
 
 
-def _tell(nodes: list["schemas.Node"], as_json: bool) -> None:
+def tell_outcomes(nodes: list["schemas.Node"], as_json: bool) -> None:
     from gpufleet.cli import output
 
     if as_json:
@@ -111,12 +111,12 @@ def set_nodes(
     given |= {"add_labels": label and labels_in(label, "--label"), "remove_labels": remove_label}
     given |= {"trust_everyone": trust_everyone, "gpus": cards if cards is None else _declared_cards(cards)}
     settings = {key: value for key, value in given.items() if value is not None}
-    which = _which(names, with_labels, every)
+    which = chosen_nodes(names, with_labels, every)
     if not settings:
         raise UserError(
             "Say what to set, such as --label room=lab2. `gpufleet nodes set --help` lists it all."
         )
-    _tell(connect().set_nodes(which, **settings, gpu=gpu), as_json)
+    tell_outcomes(connect().set_nodes(which, **settings, gpu=gpu), as_json)
 
 
 @app.command()
@@ -130,7 +130,7 @@ def cordon(
     as_json: Json = False,
 ) -> None:
     """Stop placing jobs on nodes or a card. Running ones carry on. An owner may cordon their node."""
-    _tell(connect().cordon(_which(names, labels, every), reason, gpu), as_json)
+    tell_outcomes(connect().cordon(chosen_nodes(names, labels, every), reason, gpu), as_json)
 
 
 @app.command()
@@ -146,7 +146,7 @@ def uncordon(
     as_json: Json = False,
 ) -> None:
     """Put nodes or a card back in service. This also ends a drain or a quarantine."""
-    _tell(connect().uncordon(_which(names, labels, every), gpu, cards), as_json)
+    tell_outcomes(connect().uncordon(chosen_nodes(names, labels, every), gpu, cards), as_json)
 
 
 @app.command()
@@ -160,13 +160,13 @@ def drain(
     as_json: Json = False,
 ) -> None:
     """Cordon nodes, and stop the jobs that are still on them at the deadline."""
-    _tell(connect().drain(_which(names, labels, every), reason, deadline), as_json)
+    tell_outcomes(connect().drain(chosen_nodes(names, labels, every), reason, deadline), as_json)
 
 
 @app.command()
 def revoke(names: Names = None, labels: Labelled = None, every: Every = False, as_json: Json = False) -> None:
     """Shut nodes' workers out until they enrol again."""
-    _tell(connect().revoke_nodes(_which(names, labels, every)), as_json)
+    tell_outcomes(connect().revoke_nodes(chosen_nodes(names, labels, every)), as_json)
 
 
 @app.command()
@@ -174,13 +174,13 @@ def declare_dead(
     names: Names = None, labels: Labelled = None, every: Every = False, as_json: Json = False
 ) -> None:
     """Give up on offline nodes' jobs: those with retries move, the others fail."""
-    _tell(connect().declare_dead(_which(names, labels, every)), as_json)
+    tell_outcomes(connect().declare_dead(chosen_nodes(names, labels, every)), as_json)
 
 
 @app.command()
 def retire(names: Names = None, labels: Labelled = None, every: Every = False, as_json: Json = False) -> None:
     """Take nodes out of the inventory, keeping their history."""
-    _tell(connect().retire_nodes(_which(names, labels, every)), as_json)
+    tell_outcomes(connect().retire_nodes(chosen_nodes(names, labels, every)), as_json)
 
 
 @app.command()
@@ -190,4 +190,6 @@ def remove_lost_cards(
     """Forget the cards that a node's driver no longer lists."""
     from gpufleet import schemas
 
-    _tell([connect().call(schemas.Node, "POST", f"/nodes/{segment(name)}/remove-lost-cards")], as_json)
+    tell_outcomes(
+        [connect().call(schemas.Node, "POST", f"/nodes/{segment(name)}/remove-lost-cards")], as_json
+    )

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from gpufleet.cli import node_actions
+from gpufleet.cli import node_actions, upgrades
 from gpufleet.cli.options import Json, connect
 from gpufleet.errors import UserError
 
@@ -85,7 +85,9 @@ def _rows(node: "schemas.Node") -> list[tuple[object, ...]]:
     owned = node.owner and f"{node.owner}'s workstation"
     lent = node.hours and f"lent {node.hours} ({node.zone})"
     back = node.reclaimed_until and f"taken back until {node.reclaimed_until.astimezone():%Y-%m-%d %H:%M}"
-    note = "; ".join(filter(None, [node.reason, owned, back or lent, *node.differences, first[-1]]))
+    is_news = node.upgrade and (node.upgrade.is_under_way or node.upgrade.state == "failed")
+    upgrade = f"upgrade {node.upgrade.state}" if node.upgrade and is_news else ""
+    note = "; ".join(filter(None, [node.reason, upgrade, owned, back or lent, *node.differences, first[-1]]))
     return [(*host, *first[:-1], note), *((*[""] * len(host), *card) for card in rest)]
 
 
@@ -93,23 +95,25 @@ def _rows(node: "schemas.Node") -> list[tuple[object, ...]]:
 def add(
     uses: Annotated[int, typer.Option(help="How many machines may join with it.")] = 1,
     expires_in: str = "24h",
+    installed: Annotated[
+        bool, typer.Option("--installed", help="For a machine that has gpufleet already.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Print the command to paste on a new machine."""
-    from gpufleet import schemas
+    """Print the command to paste on a new machine. It installs the worker, enrols it and starts it."""
     from gpufleet.cli import output
     from gpufleet.connection import is_loopback
+    from gpufleet.install_command import install_command
 
     client = connect()
-    token = client.call(
-        schemas.JoinToken, "POST", "/join-tokens", json={"uses": uses, "expires_in": expires_in}
-    )
+    token = client.join_token(uses, expires_in)
     if as_json:
         output.print_json(token)
     else:
         url = client.connection.url
         url = token.url if token.url and is_loopback(urlsplit(url).hostname or "") else url
-        print(shlex.join(["gpufleet", "worker", "--server", url, "--token", token.token]))
+        enrols = shlex.join(["gpufleet", "worker", "--server", url, "--token", token.token])
+        print(enrols if installed else install_command(url, token.token, token.script_sha256))
 
 
 @app.command("import")
@@ -164,3 +168,4 @@ def attention(as_json: Json = False) -> None:
 
 
 app.add_typer(node_actions.app)
+app.add_typer(upgrades.app)

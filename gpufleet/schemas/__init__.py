@@ -55,6 +55,7 @@ from gpufleet.schemas.nodes import (
     JoinToken,
     Node,
     NodeOutcomes,
+    Upgrade,
 )
 from gpufleet.schemas.usage import Energy, EnergyPrice, EnergyRow, Usage, UsageRow
 
@@ -117,6 +118,7 @@ __all__ = [
     "Sweep",
     "TextPart",
     "Token",
+    "Upgrade",
     "Upload",
     "Usage",
     "UsageRow",

@@ -39,6 +39,15 @@ class Gpu(BaseModel):
     usable_share: float | None = Field(None, description="Of its memory, if an admin has set one.")
 
 
+class Upgrade(BaseModel):
+    state: Literal["waiting", "running", "succeeded", "failed", "cancelled"]
+    detail: str
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.state in ("waiting", "running")
+
+
 class Node(BaseModel):
     name: str
     state: NodeState
@@ -70,6 +79,8 @@ class Node(BaseModel):
     drain_at: datetime | None = Field(None, description="When a drain stops its jobs.")
     version: str | None = Field(None, description="Its worker's.")
     outdated: bool = Field(False, description="Its worker is older than the server.")
+    takes_upgrades: bool = Field(False, description="An admin can upgrade its worker from the server.")
+    upgrade: Upgrade | None = Field(None, description="The latest that was asked for.")
     outcome: str = Field("", description="In the answer to an action or a change: what that did.")
 
 
@@ -103,6 +114,10 @@ class JoinToken(BaseModel):
     uses: int
     expires_at: datetime
     url: str = Field("", description="The server's address, as other machines reach it.")
+    script_sha256: str = Field(
+        "", description="Of install.py, if hosts get the server's certificate from it."
+    )
+    command: str = Field("", description="The line that installs a worker on a host, and enrols it.")
 
 
 class Dataset(BaseModel):

@@ -124,7 +124,7 @@ def test_ram_that_is_short_at_launch_hands_the_job_back_unless_it_says_warn(serv
 
 
 def test_the_worker_writes_a_unit_under_which_jobs_survive_its_restart(server, tmp_path):
-    command = server.cli("nodes", "add").stdout.split()[1:]
+    command = server.cli("nodes", "add", "--installed").stdout.split()[1:]
     server.cli(*command, "--name", "boxed", "--home", tmp_path / "my home", "--write-unit", tmp_path)
     unit = (tmp_path / "gpufleet-worker.service").read_text()
     assert "KillMode=process" in unit and f'"--home" "{tmp_path}/my home"' in unit

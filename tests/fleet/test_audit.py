@@ -61,6 +61,14 @@ MORE = [
         lambda: Job.objects.exclude(sweep=None).update(state="failed"),
         ("POST", "/api/v1/sweeps/{sweep_id}/retry", "{}"),
     ],
+    [
+        lambda: Node.objects.update(facts={"takes_upgrades": True}),
+        ("POST", "/api/v1/node-actions/upgrade", '{"all": true}'),
+    ],
+    [
+        lambda: Node.objects.update(upgrade_state="waiting"),
+        ("POST", "/api/v1/node-actions/cancel-upgrade", '{"all": true}'),
+    ],
     [("PUT", "/api/v1/adapters/{adapter_id}/tags", '{"tags": ["best"]}')],
 ]
 # Noting that a token or a login was used.

@@ -128,6 +128,7 @@ def world(api, host, person, monkeypatch):
         "username": people["m"].user,
         "token_id": owner.user.tokens.get().pk,
         "secret": "x",
+        "wheel": "pip",
         "path": "result",
         "area": "output",
         "draft": "draft-" + "0" * 12,

@@ -60,7 +60,15 @@ def main(request: dict[str, Any]) -> None:
     except (OSError, ValueError, TypeError, AttributeError, KeyError, UserError) as error:
         sys.exit(f"Error: can't use {file}: {error}")
     sources = {name: value for name, value in os.environ.items() if name.startswith("PIP_")}
-    parts = [sys.version, sys.base_prefix, request["inherit"], sorted(sources.items()), recipe.parts]
+    # An environment links to the worker's own packages, which an upgrade puts in a new folder.
+    parts = [
+        sys.version,
+        sys.base_prefix,
+        sys.prefix,
+        request["inherit"],
+        sorted(sources.items()),
+        recipe.parts,
+    ]
     prefix = Path(request["cache"], hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16])
     began_s, built = time.monotonic(), False
     with open(prefix.with_suffix(".lock"), "w") as lock:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 import gpufleet
@@ -78,7 +79,8 @@ def from_pyproject(file: Path, extras: list[str], inherited: list[str]) -> Recip
 
 
 def _build(prefix: Path, arguments: list[str], inherited: list[str], needs_source: bool = False) -> None:
-    run(sys.executable, "-m", "venv", prefix)
+    # Debian's Python has no ensurepip unless python3-venv is installed.
+    run(sys.executable, "-m", "venv", *["--without-pip"] * (not find_spec("ensurepip")), prefix)
     has_own = any(prefix.glob("lib/*/site-packages/setuptools"))
     if has_own and any(Path(folder, "setuptools").exists() for folder in inherited):
         # Python 3.11 seeds an old one, which would hide the newer one that the worker's torch needs.
@@ -90,7 +92,10 @@ def _build(prefix: Path, arguments: list[str], inherited: list[str], needs_sourc
 
 
 def _pip(prefix: Path) -> tuple[object, ...]:
-    return prefix / "bin" / "python", prefix / "bin" / "pip", "--disable-pip-version-check", "--no-input"
+    """Return the command of an environment's own pip, or else of the worker's, aimed at it."""
+    python, own = prefix / "bin" / "python", prefix / "bin" / "pip"
+    pip = (python, own) if own.exists() else (sys.executable, "-m", "pip", "--python", python)
+    return *pip, "--disable-pip-version-check", "--no-input"
 
 
 def install(prefix: Path, arguments: list[str], needs_source: bool, within: Path = Path()) -> None:

@@ -29,23 +29,26 @@ from fleet.dashboard.node_forms import (
 )
 from fleet.dashboard.views.filters import Window, errors_as_messages
 from fleet.dashboard.views.live import render_live
-from fleet.inventory import card_settings, enrolment, history, selection, versions
+from fleet.inventory import card_settings, enrolment, history, selection, upgrades, versions
 from fleet.inventory.models import Gpu, Node
 from fleet.inventory.selection import node_named
 from fleet.lifecycle import node_actions
 from fleet.serializers import job_serializer
 from gpufleet.connection import is_loopback
 from gpufleet.errors import UserError
+from gpufleet.install_command import install_command
 from gpufleet.inventory.changes import NodeSelection
 
 NODES_LISTED, OUTCOMES_SHOWN = 500, 8
 _OWNERS_ACTIONS, _WITH_FIELDS = ("cordon", "uncordon", "set"), ("cordon", "drain", "set")
 SPANS_S = {"15 min": 900, "3 h": 3 * 3600, "24 h": 86400, "7 d": 7 * 86400, "90 d": 90 * 86400}
-_PLAIN_OPERATIONS = {
+_PLAIN_OPERATIONS: dict[str, Callable[[Node, User], str]] = {
     "revoke": node_actions.revoke,
     "declare-dead": node_actions.declare_dead,
     "retire": node_actions.retire,
     "remove-lost-cards": node_actions.remove_lost_cards,
+    "upgrade": partial(upgrades.request, reinstall=True),
+    "cancel-upgrade": upgrades.cancel,
 }
 
 
@@ -192,6 +195,8 @@ def _for_many(user: User, form: ManyForm) -> Callable[[Node], str]:
             return partial(node_actions.uncordon, by=user, cards="cards" in form.data)
         case "set":
             return partial(node_actions.change, by=user, asked=form.changes())
+        case "upgrade":
+            return partial(upgrades.request, by=user)
         case "retire":
             return partial(node_actions.retire, by=user)
     raise UserError("Choose what to do with them.")
@@ -209,8 +214,17 @@ def add_node(request: HttpRequest) -> HttpResponse:
     }
     if request.method == "POST":
         url = request.build_absolute_uri("/").rstrip("/")
-        words = ["gpufleet", "worker", "--server", url, "--token", enrolment.issue_join_token(user).token]
-        if chosen := next((node for node in waiting if node.name == request.POST.get("name")), None):
-            words += ["--name", chosen.name]
-        context["command"] = shlex.join(words)
+        token = enrolment.issue_join_token(user)
+        name = next((node.name for node in waiting if node.name == request.POST.get("name")), "")
+        context["command"] = install_command(url, token.token, token.script_sha256, name)
+        words = [
+            "gpufleet",
+            "worker",
+            "--server",
+            url,
+            "--token",
+            token.token,
+            *["--name", name] * bool(name),
+        ]
+        context["enrol_command"] = shlex.join(words)
     return render(request, "dashboard/add_node.html", context)
