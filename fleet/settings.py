@@ -136,6 +136,7 @@ INSTALLED_APPS = [
     "fleet.jobs",
     "fleet.adapters",
     "fleet.services",
+    "fleet.diagnostics",
     "fleet.vault",
     "fleet.notifications",
     "fleet.reports",

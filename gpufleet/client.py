@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from gpufleet import adapter_files, downloading, schemas
 from gpufleet.connection import find_connection
+from gpufleet.diagnostics_calls import DiagnosticsCalls
 from gpufleet.jobfile import read_job_file
 from gpufleet.node_calls import NodeCalls
 from gpufleet.people_calls import PeopleCalls
@@ -23,7 +24,7 @@ JobLike = Mapping[str, Any] | JobSpec | str | Path
 POLL_S = 0.5
 
 
-class Client(RunningJobs, NodeCalls, PeopleCalls):
+class Client(RunningJobs, NodeCalls, DiagnosticsCalls, PeopleCalls):
     """A connection to a server. Defaults come from GPUFLEET_URL and GPUFLEET_TOKEN, or `gpufleet login`."""
 
     _bar: Bar

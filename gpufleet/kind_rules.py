@@ -40,6 +40,8 @@ RULES = {
     "model_server": Rules(
         ("service", "model_server"), ("model_server",), {"service": {"ready_within": "1h"}}, is_session=True
     ),
+    "selftest": Rules(("selftest",), ("selftest",), {"time_limit": "15m"}),
+    "link_test": Rules(("link_test",), ("link_test",), {"time_limit": "15m"}),
 }
 _NOT_FOR_ALL = sorted({key for rules in RULES.values() for key in rules.keys})
 _NOT_FOR_SESSIONS = ("sweep", "ddp", "slurm", "silence_limit")

@@ -19,6 +19,7 @@ from pydantic import (
 from gpufleet import kind_rules, output_patterns, spec_checks, sweeps
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.ddp_spec import DdpSpec
+from gpufleet.diagnostics_spec import LinkTestSpec, SelftestSpec
 from gpufleet.environment_spec import EnvironmentSpec
 from gpufleet.errors import InvalidField, InvalidInput
 from gpufleet.fields import (
@@ -119,7 +120,17 @@ class JobSpec(Strict):
     project: Slug = "default"
     kind: Annotated[
         Literal[
-            "command", "adapter", "ddp", "hold", "shell", "service", "notebook", "tensorboard", "model_server"
+            "command",
+            "adapter",
+            "ddp",
+            "hold",
+            "shell",
+            "service",
+            "notebook",
+            "tensorboard",
+            "model_server",
+            "selftest",
+            "link_test",
         ],
         ANY_CASE,
     ] = "command"
@@ -169,6 +180,8 @@ class JobSpec(Strict):
     service: ServiceSpec | None = None
     tensorboard: TensorboardSpec | None = None
     model_server: ModelServerSpec | None = None
+    selftest: SelftestSpec | None = None
+    link_test: LinkTestSpec | None = None
     slurm: SlurmSpec | None = Field(None, description="The command is a batch script. `sbatch` fills it in.")
 
     @classmethod

@@ -24,6 +24,7 @@ OF_A_HOLD = (
     "notify",
     "notify_on",
 )
+_OF_A_TEST = {"name", "project", "kind", "env", "priority", "time_limit", "notify", "notify_on"}
 _SET_BY_THE_ADAPTER = (
     "entry",
     "params",
@@ -98,6 +99,11 @@ def _check_hold(spec: "JobSpec") -> None:
             raise InvalidField((key, "has no use in a booking, which starts at its time; remove one"))
 
 
+def _check_test(spec: "JobSpec") -> None:
+    if other := sorted(spec.model_fields_set - _OF_A_TEST - {spec.kind}):
+        raise InvalidField((other[0], f"has no use in a job of kind {spec.kind}; remove it"))
+
+
 def _check_command(spec: "JobSpec") -> None:
     if spec.ddp and spec.ddp.model_fields_set - {"min_nodes"}:
         raise InvalidField(
@@ -130,4 +136,11 @@ def _check_ddp(spec: "JobSpec") -> None:
         raise InvalidField(("code", f"is needed to bring {file:.60} to the nodes; give it, or workdir"))
 
 
-_OF_KINDS = {"hold": _check_hold, "command": _check_command, "adapter": _check_adapter, "ddp": _check_ddp}
+_OF_KINDS = {
+    "hold": _check_hold,
+    "command": _check_command,
+    "adapter": _check_adapter,
+    "ddp": _check_ddp,
+    "selftest": _check_test,
+    "link_test": _check_test,
+}

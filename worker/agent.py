@@ -244,6 +244,7 @@ class Agent:
             # The accounts that jobs run as may have a conda of their own.
             builds_conda=bool(settings.run_as or settings.user_map or conda_program(inherited_environment())),
             opens_tunnels=True,
+            runs_tests=True,
             has_jupyter=bool(importlib.util.find_spec("jupyterlab")),
             models=model_cache.cached(settings),
             isolates_everyone=bool(settings.run_as),

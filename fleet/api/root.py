@@ -37,6 +37,7 @@ _RESOURCES = {
     "services": "services",
     "sharing": "sharing",
     "nodes": "inventory_api",
+    "diagnostics": "diagnostics",
     "datasets": "inventory_datasets_api",
     "secrets": "vault_api",
     "notifications": "notifications_api",

@@ -13,6 +13,7 @@ from gpufleet.cli import (
     account,
     adapters,
     datasets,
+    diagnostics,
     doctor,
     holds,
     job_actions,
@@ -60,6 +61,7 @@ for part in (
 ):
     app.add_typer(part.app)
 nodes.app.add_typer(lending.app)
+nodes.app.add_typer(diagnostics.app)
 for part in (sweeps, adapters, nodes, datasets, secrets, notify, tokens, projects, users):
     app.add_typer(part.app, name=part.__name__.rpartition(".")[2])
 

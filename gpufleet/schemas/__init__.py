@@ -1,6 +1,7 @@
 """What the REST API answers. The server writes these models and the client reads them."""
 
 from gpufleet.schemas.common import Error, Page, Problem, Upload
+from gpufleet.schemas.diagnostics import LinkTest, Selftest, SelftestCard, SelftestCheck
 from gpufleet.schemas.examples import DataPreview, Remark, RenderedExample, TextPart
 from gpufleet.schemas.jobs import (
     Adapter,
@@ -90,6 +91,7 @@ __all__ = [
     "JoinToken",
     "KeptFiles",
     "Limit",
+    "LinkTest",
     "LiveFile",
     "LogLine",
     "LoginLink",
@@ -112,6 +114,9 @@ __all__ = [
     "Remark",
     "RenderedExample",
     "Secret",
+    "Selftest",
+    "SelftestCard",
+    "SelftestCheck",
     "Service",
     "Standing",
     "Subscription",

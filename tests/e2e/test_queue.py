@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from gpufleet import Client
 from tests.support.browser import log_in
-from tests.support.lab import gate
+from tests.support.lab import Lab, gate
 from tests.support.netns import Network
 from tests.support.programs import needs_root, program
 from tests.support.relays import relay_to
@@ -58,13 +59,14 @@ def test_a_preempted_job_resumes_from_its_checkpoint_on_another_node(new_lab, br
     assert resumed_at >= lab.get(f"/jobs/{victim}/metrics", attempt=1)["items"][-1]["step"] > 3
 
 
-@pytest.fixture
-def two_hosts(new_lab):
+@pytest.fixture(scope="module")
+def two_hosts(tmp_path_factory):
     """A lab whose workers each have a network of their own, with eno1 on one and eth0 on the other."""
     needs_root("make network namespaces")
-    ip, lab = program("ip", "iproute2"), new_lab()
+    ip = program("ip", "iproute2")
     with contextlib.ExitStack() as stack:
-        network = stack.enter_context(Network(2))
+        lab = stack.enter_context(Lab(tmp_path_factory.mktemp("lab")))
+        network = lab.network = stack.enter_context(Network(2))
         for words in ("eth0 down", "eth0 name eno1 up"):
             subprocess.run([ip, "-n", network.namespaces[0], "link", "set", *words.split()], check=True)
         for host, (name, namespace) in enumerate(zip(("birch", "cedar"), network.namespaces, strict=True)):
@@ -87,3 +89,27 @@ def test_a_bare_torchrun_spans_two_hosts_and_one_failing_part_stops_all(two_host
     failed = lab.run('[ "$NODE_RANK" = 0 ] && exec sleep 600; exit 5', resources={"nodes": 2})
     assert (failed["state"], failed["exit_code"]) == ("failed", 5)
     assert failed["detail"].startswith(f"On {failed['attempts'][0]['nodes'][1]}:")
+
+
+def test_an_admin_tests_a_node_and_its_link_from_its_page(two_hosts, browser):
+    lab, page = two_hosts, log_in(browser, two_hosts)
+    page.goto("/nodes/birch")
+    lab.network.shape(1, 20)
+    page.select_option("#start-link-test select", "cedar")
+    page.get_by_role("button", name="Test the link").click()
+    expect(page.locator("#links tbody")).to_have_count(2)
+    with Client(lab.url, lab.connection.token) as client:
+        found = {one.source: one for one in client.link_tests("cedar")}
+        assert (found["cedar"].address, found["cedar"].interface) == (lab.network.address(0), "eno1")
+        assert found["cedar"].mbit_per_s < 50 < found["birch"].mbit_per_s
+        expect(page.locator("#links")).to_contain_text(found["cedar"].figures)
+
+        assert "passed" in lab.cli("nodes", "selftest", "birch", "--only", "nvml").stdout
+        expect(page.locator("#selftest")).to_contain_text("nvml")
+        assert b"nvml" in lab.log(next(client.selftests("birch")).job_id)
+
+    lab.network.firewall(0, "tcp dport 29500-29999 reject with tcp reset")
+    blocked = lab.cli("nodes", "link-test", "birch", "--timeout", "3s", "--duration", "0.1s", check=False)
+    assert blocked.returncode == 1 and "A firewall refused cedar" in blocked.stdout
+    expect(page.locator("#links")).to_contain_text("Allow TCP from cedar to birch")
+    assert page.problems == []

@@ -73,7 +73,7 @@ class Host:
         self.name, self.cards, self.reading = name, list(cards), reading
         self.facts = {"hostname": name, "address": "10.0.0.7", "version": "0", "enforcement": "watching"}
         self.facts |= {"isolates_everyone": isolates, "trainer_version": trainer_versions.CURRENT}
-        self.facts |= dict.fromkeys(("keeps_workdir", "opens_tunnels", "has_jupyter"), True)
+        self.facts |= dict.fromkeys(("keeps_workdir", "opens_tunnels", "has_jupyter", "runs_tests"), True)
         self.orders, self.launches, self.wanted = {}, {}, {}
         self.credential, self.machine = secrets.token_hex(24), f"machine of {name}"
         self.enrol(admin.post("/join-tokens").json()["token"])

@@ -19,6 +19,7 @@ from scheduler import (
     largest_ram_mb,
     largest_vram_mb,
     plan,
+    speed_from_tflops,
     table_speed,
     type_matches,
 )
@@ -153,6 +154,16 @@ def test_an_idle_fleet_gives_the_fastest_card_wherever_it_is_listed():
 def test_an_admins_speed_overrides_the_table():
     tuned = Node("b", cards=(Card(0, "t4", 15360, speed=3.0),))
     assert only_start([node("a"), tuned], job(1)).allocations[0].node == "b"
+
+
+@pytest.mark.parametrize(
+    ("card", "rated_tflops"),
+    {"4090": 165, "3090": 71, "5090": 210, "a100": 312, "a10": 125, "h100": 989, "b200": 2250}.items(),
+)
+def test_a_measured_speed_is_on_the_tables_scale(card, rated_tflops):
+    # Cards for servers run into their power limit, and sustain about seven tenths of their rating.
+    sustained = rated_tflops * (1 if card.isdigit() else 0.7)
+    assert 0.6 < speed_from_tflops(sustained) / table_speed(card) < 1.5
 
 
 def test_small_shares_go_together_and_leave_whole_cards_open():

@@ -6,6 +6,8 @@ import os
 import secrets
 import subprocess
 
+from tests.support.programs import program
+
 INTERFACE = "eth0"
 _CLONE_NEWNET = 0x40000000
 
@@ -52,6 +54,17 @@ class Network:
     def mend(self, host):
         _run(f"ip -n {self._switch} link set port{host} master switch")
 
+    def shape(self, host, rate_mbit, interface=INTERFACE):
+        """Limits what the host sends."""
+        shape = f"tbf rate {rate_mbit}mbit burst 128kb latency 50ms"
+        _run(f"tc -n {self.namespaces[host]} qdisc add dev {interface} root {shape}")
+
+    def firewall(self, host, rule):
+        """Applies an nftables rule to what reaches the host."""
+        chain = "chain input { type filter hook input priority 0; " + rule + "; }"
+        command = [*self.prefix(host), program("nft", "nftables"), "-f", "-"]
+        subprocess.run(command, input=f"table inet firewall {{ {chain}; }}", text=True, check=True)
+
     def prefix(self, host):
         """Put before a command to run it on the host."""
         return ["nsenter", f"--net=/run/netns/{self.namespaces[host]}"]
@@ -74,5 +87,4 @@ class Network:
             _run(f"ip -n {namespace} link set {INTERFACE} up")
             _run(f"ip -n {namespace} link set lo up")
             if self._rate_mbit:
-                shape = f"tbf rate {self._rate_mbit}mbit burst 128kb latency 50ms"
-                _run(f"tc -n {namespace} qdisc add dev {INTERFACE} root {shape}")
+                self.shape(host, self._rate_mbit)

@@ -27,6 +27,7 @@ from fleet.dashboard.node_forms import (
     keep_refused,
     take_refused,
 )
+from fleet.dashboard.views import diagnostics
 from fleet.dashboard.views.filters import Window, errors_as_messages
 from fleet.dashboard.views.live import render_live
 from fleet.inventory import card_settings, enrolment, history, selection, upgrades, versions
@@ -55,6 +56,8 @@ _PLAIN_OPERATIONS: dict[str, Callable[[Node, User], str]] = {
 def node(request: HttpRequest, name: str) -> HttpResponse:
     row, user = node_named(name), person(request)
     view = load_node(row)
+    if request.GET.get("part") == "tests":
+        return render_live(request, "node", {"node": row, **diagnostics.results_of(view)}, parts=("tests",))
     latest = row.launches.of_jobs().order_by("-placed_at").values_list("attempts__job", flat=True)[:15]
     job_ids = [] if request.GET.get("part") == "live" else sorted(set(latest), reverse=True)
     cordoned = [card.gpu for card in view.cards if card.gpu.cordon_reason]
@@ -75,6 +78,8 @@ def node(request: HttpRequest, name: str) -> HttpResponse:
         "outdated": versions.is_outdated(row),
         "version": gpufleet.__version__,
     }
+    if "part" not in request.GET:
+        context |= diagnostics.results_of(view) | diagnostics.choices_for(view)
     if context["may_run"] and "part" not in request.GET:
         refused, cards = take_refused(request), [card.gpu for card in view.cards]
         context["cordon"], context["drain"] = CordonForm.shown(refused, cards=cards), DrainForm.shown(refused)
