@@ -119,12 +119,27 @@ def test_a_cpu_quota_above_the_worker_limits_what_it_offers(tmp_path):
     assert usable_cpus(v2(tmp_path, files)) == 0.5
 
 
-def test_under_v2_only_a_delegated_group_is_divided(tmp_path):
+def procs(*groups, pid=""):
+    return {f"sys/fs/cgroup/{group}/cgroup.procs": pid for group in groups}
+
+
+@pytest.mark.parametrize(
+    ("own", "jobs", "idle"),
+    [("w.service", "w-jobs.service", "41"), ("w.service/gpufleet-worker", "w.service", "")],
+    ids=["the jobs' own unit", "the unit of 0.1.0"],
+)
+def test_under_v2_only_a_delegated_group_is_divided(tmp_path, own, jobs, idle):
     assert containment.find_parents(v2(tmp_path / "shell", v2_group("lab/worker", "max"))) is None
-    own = f"lab/{containment.WORKER_LEAF}"
-    parents = containment.find_parents(tree(tmp_path, f"0::/{own}", V2_MOUNT, v2_group(own, "max")))
+    assert (
+        containment.find_parents(tree(tmp_path / "other", "0::/a.service", V2_MOUNT, procs("a.service")))
+        is None
+    )
+    parents = containment.find_parents(
+        tree(tmp_path, f"0::/{own}", V2_MOUNT, procs("", own) | procs(jobs, pid=idle))
+    )
     Cgroup(**parents.child("job")).create(cpus=1.5, ram_mb=2048)
-    service = tmp_path / "sys/fs/cgroup/lab"
+    service = tmp_path / "sys/fs/cgroup" / jobs
+    assert [file.read_text() for file in service.glob("idle/cgroup.procs")] == [idle] * bool(idle)
     assert (service / "cgroup.subtree_control").read_text() == "+memory +cpu"
     assert (service / "gpufleet-job/cpu.max").read_text() == "150000 100000"
     assert (service / "gpufleet-job/memory.max").read_text() == str(2 * G)

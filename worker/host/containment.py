@@ -8,8 +8,12 @@ from typing import Any
 from gpufleet.cgroupfs import own_group
 from worker.supervisor.cgroups import Cgroup
 
-# Under v2 a group that hands out controllers may hold no process, so the worker sits in this leaf.
-WORKER_LEAF = "gpufleet-worker"
+# The unit NAME.service starts NAME-jobs.service, whose idle process keeps a delegated group open for jobs.
+JOBS_SUFFIX = "-jobs"
+# Under v2 a group that hands out controllers may hold no process, so that process is moved to this leaf.
+_IDLE_LEAF = "idle"
+# Release 0.1.0's unit has systemd 254 or later start the worker in this leaf of the unit's own group.
+_WORKER_LEAF = "gpufleet-worker"
 
 
 @dataclass(frozen=True)
@@ -32,19 +36,36 @@ def find_parents(root: Path = Path("/")) -> Parents | None:
     parents = Parents(memory.version, memory.folder, cpu.folder)
     if memory.version == 2:
         # Only a group that was delegated to us is ours to divide.
-        if memory.folder.name != WORKER_LEAF:
+        if (delegated := _delegated_to(memory.folder)) is None:
             return None
-        parents = Parents(2, memory.folder.parent, memory.folder.parent)
+        parents = Parents(2, delegated, delegated)
     trial = Cgroup(**parents.child(f"trial-{os.getpid()}"))
     try:
         if parents.version == 2:
-            (parents.memory / "cgroup.subtree_control").write_text("+memory +cpu")
+            _hand_out_controllers(parents.memory, memory.folder)
         trial.create(cpus=0.1, ram_mb=64)
     except OSError:
         return None
     finally:
         trial.remove()
     return parents
+
+
+def _delegated_to(own: Path) -> Path | None:
+    if own.name == _WORKER_LEAF:
+        return own.parent
+    jobs = own.parent / f"{own.stem}{JOBS_SUFFIX}.service"
+    return jobs if own.suffix == ".service" and jobs.is_dir() else None
+
+
+def _hand_out_controllers(group: Path, own: Path) -> None:
+    """Let a v2 group's children have limits. Raise OSError if we may not, or may not move jobs there."""
+    # The kernel lets a process move if it may write this file of the group that holds both ends.
+    os.close(os.open(Path(os.path.commonpath([group, own]), "cgroup.procs"), os.O_WRONLY))
+    for pid in (group / "cgroup.procs").read_text().split():
+        (group / _IDLE_LEAF).mkdir(exist_ok=True)
+        (group / _IDLE_LEAF / "cgroup.procs").write_text(pid)
+    (group / "cgroup.subtree_control").write_text("+memory +cpu")
 
 
 def describe(parents: Parents | None) -> str:
