@@ -171,6 +171,8 @@ class HostFacts(Message):
     keeps_workdir: bool = Field(False, description="It sends manifests, and so keeps working folders.")
     trainer_version: int = Field(trainer_versions.FIRST, ge=trainer_versions.FIRST)
     containers: Short = Field("", description="Docker or Podman, if it has one.")
+    containers_get_cards: bool = True
+    containers_problem: Sentence = ""
     builds_conda: bool = False
     opens_tunnels: bool = False
     has_jupyter: bool = False

@@ -17,8 +17,8 @@ from worker.context import Context
 from worker.devices.nvidia import mps
 from worker.devices.selection import choose_provider
 from worker.environments import setup
-from worker.host import containment
-from worker.host.accounts import check_accounts
+from worker.host import containment, job_limits
+from worker.host.accounts import account_for, check_accounts
 from worker.host.readings import Host
 from worker.settings import Settings
 from worker.tasks import run_celery
@@ -50,9 +50,14 @@ def start(options: dict[str, Any]) -> None:
         threading.Thread(target=_exit_with_parent, args=[options["parent_pipe"]], daemon=True).start()
     cgroups = containment.find_parents() if settings.cgroups else None
     host = Host(home, devices, settings.cpus, settings.ram)
-    agent = Agent(Context(home, settings, Server(connection, home), host, cgroups))
+    context = Context(home, settings, Server(connection, home), host, cgroups)
+    agent = Agent(context)
     if options.get("trial"):
         return agent.try_server()
+    job_limits.record(home, cgroups)
+    threading.Thread(
+        target=context.engines.keep_trying, args=[account_for("", settings)], name="engines", daemon=True
+    ).start()
     first_reply = agent.connect()
     log.info("Online at %s. Limits are enforced by %s.", connection.url, containment.describe(cgroups))
     threading.Thread(target=_keep_syncing, args=[agent], name="sync", daemon=True).start()

@@ -7,7 +7,6 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from uuid import UUID
 
 import tzlocal
@@ -19,7 +18,6 @@ from gpufleet.errors import UserError
 from gpufleet.states import LaunchState
 from worker.context import Context
 from worker.devices import vram
-from worker.environments import containers
 from worker.environments.conda_program import conda_program
 from worker.host import containment, model_cache
 from worker.host.data_paths import DataPaths
@@ -75,6 +73,7 @@ class Agent:
         self._data_paths = DataPaths()
         self._fingerprint_sent = status_reports.fingerprint([])
         self._upgrader = Upgrader(context)
+        self._containers = context.engines.offered
         self._facts = self._read_facts()
 
     def try_server(self) -> None:
@@ -159,9 +158,10 @@ class Agent:
                 for launch in launches:
                     launch.note_card(card)
         answers = self._estimator.answers()
-        has_news = (self._data_paths.found, self._upgrader.result) != (
+        has_news = (self._data_paths.found, self._upgrader.result, self.context.engines.offered) != (
             self._facts.data_paths,
             self._facts.upgraded,
+            self._containers,
         )
         if now_s() > self._facts_due_s or has_news:
             self._facts = self._read_facts()
@@ -229,6 +229,7 @@ class Agent:
 
     def _read_facts(self) -> wire.HostFacts:
         settings, self._facts_due_s = self.context.settings, now_s() + FACTS_EVERY_S
+        containers = self._containers = self.context.engines.offered
         return wire.HostFacts(
             hostname=socket.gethostname(),
             address=self.context.address,
@@ -240,7 +241,9 @@ class Agent:
             upgraded=self._upgrader.result,
             keeps_workdir=True,
             trainer_version=trainer_versions.CURRENT,
-            containers=Path(containers.engine() or "").name,
+            containers=containers.engine.name if containers.engine else "",
+            containers_get_cards=containers.passes_cards,
+            containers_problem=containers.problem,
             # The accounts that jobs run as may have a conda of their own.
             builds_conda=bool(settings.run_as or settings.user_map or conda_program(inherited_environment())),
             opens_tunnels=True,

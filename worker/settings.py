@@ -3,7 +3,7 @@
 import os
 import socket
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
@@ -41,6 +41,7 @@ class Settings(Strict):
     run_as: str | None = None
     user_map: dict[str, str] = {}
     cgroups: bool = True
+    containers: Literal["auto", "docker", "podman", "off"] = "auto"
     mps: bool = False
     memory_wait: Seconds = 20
     log_cap: SizeMb = 2048

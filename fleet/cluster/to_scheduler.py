@@ -19,6 +19,7 @@ TRAINER = "the trainer"
 CURRENT_TRAINER = "an up-to-date worker"
 KEEPS_WORKDIR = "a worker that keeps working folders"
 CONTAINERS = "Docker or Podman"
+CARDS_IN_CONTAINERS = "a container engine that can pass cards"
 CONDA = "conda or micromamba"
 JUPYTER = "JupyterLab"
 _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types", "labels", "node")
@@ -27,7 +28,8 @@ _STORED = ("nodes", "gpus", "vram_mb", "exclusive", "cpus", "ram_mb", "gpu_types
 def needs_of(job: Job) -> dict[str, str]:
     """Return what the job's node must have, as labels."""
     spec = job.parsed
-    containers = [CONTAINERS] if spec.image else []
+    has_cards = bool(spec.resources and spec.resources.gpus)
+    containers = [CONTAINERS, *[CARDS_IN_CONTAINERS] * has_cards] if spec.image else []
     keeps = [KEEPS_WORKDIR] if spec.outputs or spec.resume_workdir else []
     built_by = spec.environment.kind if spec.environment else ""
     is_new = spec.slurm or spec.setup or built_by in ("uv_lock", "conda_file")
@@ -45,6 +47,7 @@ def _labels_of(view: NodeView) -> dict[str, str]:
     is_current = trainer_versions.reported_in(facts) == trainer_versions.CURRENT
     trains, containers = facts.get("can_train", True), facts.get("containers", True)
     has = {TRAINER: trains, CURRENT_TRAINER: is_current, CONTAINERS: containers}
+    has[CARDS_IN_CONTAINERS] = containers and facts.get("containers_get_cards", True)
     has[CONDA] = not facts or facts.get("builds_conda")
     has[KEEPS_WORKDIR] = not facts or facts.get("keeps_workdir")
     has[TUNNELS] = not facts or facts.get("opens_tunnels")

@@ -24,6 +24,8 @@ def show_node(view: NodeView) -> schemas.Node:
         ram_available_mb=reading.ram_available_mb if reading else None,
         disk_free_mb=reading.disk_free_mb if reading else None,
         enforcement=node.facts.get("enforcement"),
+        containers=node.facts.get("containers", ""),
+        containers_problem=node.facts.get("containers_problem", ""),
         open_to=None if view.open_to is None else sorted(view.open_to),
         owner=node.owner.username if node.owner else None,
         reclaimed_until=node.reclaimed_until if is_reclaimed else None,

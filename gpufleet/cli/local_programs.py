@@ -54,6 +54,9 @@ def worker(
     cgroups: Annotated[
         bool | None, typer.Option(help="Whether to use cgroups where it may. [default: yes]")
     ] = None,
+    containers: Annotated[
+        Text, typer.Option(metavar="ENGINE", help="auto, docker, podman or off. [default: auto]")
+    ] = None,
     mps: Annotated[bool | None, typer.Option(help="Run jobs that share a card under NVIDIA MPS.")] = None,
     memory_wait: Annotated[
         Text, typer.Option(help="How long a launch waits for memory. [default: 20s]")
@@ -77,6 +80,7 @@ def worker(
         "simulate": simulate,
         "run_as": run_as,
         "cgroups": cgroups,
+        "containers": containers,
         "mps": mps,
         "memory_wait": memory_wait,
         "log_cap": log_cap,
@@ -104,6 +108,12 @@ def sim(context: typer.Context) -> None:
 def train(context: typer.Context) -> None:
     """Train a job file's adapter, or its sweep, on this machine, with no server."""
     become("trainer", "transformers", "train", None, *context.args)
+
+
+@app.command(context_settings=_PASSED_ON)
+def selftest(context: typer.Context) -> None:
+    """Prove training on this machine's cards, or on its CPU, with no server or network."""
+    become("trainer.selftest", "transformers", "train", None, *context.args)
 
 
 @app.command()

@@ -65,6 +65,8 @@ class Node(BaseModel):
     last_seen_at: datetime | None
     differences: list[str] = Field(description="Where the hardware found is not what was declared.")
     gpus: list[Gpu]
+    containers: str = Field("", description="The engine for jobs with an image: docker, podman or empty.")
+    containers_problem: str = Field("", description="Why an installed engine fails, or can't pass cards.")
     host: str = ""
     notes: str = ""
     declared_cpus: float | None = None

@@ -1,20 +1,30 @@
 """A job in a real container, of an image made here from busybox."""
 
+import functools
+import http.server
 import os
+import pwd
+import resource
 import shutil
 import subprocess
+import threading
 
 import pytest
 
+from tests.support.nvml import FakeDriver, card
 from tests.support.programs import program
+from tests.support.waiting import until
 
 IMAGE = "localhost/gpufleet-test"
 # Podman asks for high limits by default, and crun refuses a host with both versions of cgroups.
 CONFIG = '[containers]\ndefault_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]\n[engine]\nruntime = "runc"'
 STORAGE = '[storage]\ndriver = "vfs"\ngraphroot = "{0}/images"\nrunroot = "{0}/run"'
 
+# Every registry that Podman could mean by a short name is the test's own.
+REGISTRIES = '[[registry]]\nprefix = "*.io"\nlocation = "127.0.0.1:{0}"\ninsecure = true'
 
-@pytest.fixture
+
+@pytest.fixture(scope="module")
 def podman(tmp_path_factory):
     folder, engine = tmp_path_factory.mktemp("podman"), program("podman", "podman runc catatonit")
     (folder / "root" / "bin").mkdir(parents=True)
@@ -29,7 +39,9 @@ def podman(tmp_path_factory):
     call.env = {
         "CONTAINERS_CONF": f"{folder}/containers.conf",
         "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf",
+        "CONTAINERS_REGISTRIES_CONF": f"{folder}/registries.conf",
     }
+    (folder / "registries.conf").touch()
     call(
         "import",
         "--change=ENV=PYTHONPATH=/of/the/image",
@@ -43,9 +55,54 @@ def podman(tmp_path_factory):
     return call
 
 
-def test_a_container_gets_its_secret_data_and_output_folder_and_goes_with_its_job(podman, new_lab, tmp_path):
-    lab = new_lab()
-    lab.add_worker("birch", env=podman.env)
+class Registry(http.server.SimpleHTTPRequestHandler):
+    """Serves a folder that Podman pushed to as the image lab/tools."""
+
+    extensions_map = {".json": "application/vnd.oci.image.manifest.v1+json"}
+
+    def translate_path(self, path):
+        name = path.removeprefix("/v2/lab/tools/").replace("manifests/latest", "manifest.json")
+        return (
+            self.directory if path == "/v2/" else super().translate_path(name.removeprefix("blobs/sha256:"))
+        )
+
+
+@pytest.fixture
+def registry(podman, tmp_path):
+    assert podman("push", "--format=oci", IMAGE, f"dir:{tmp_path}/pushed").returncode == 0
+    handler = functools.partial(Registry, directory=tmp_path / "pushed")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with open(podman.env["CONTAINERS_REGISTRIES_CONF"], "w") as file:
+            file.write(REGISTRIES.format(server.server_port))
+        yield
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def lab(podman, server, tmp_path_factory):
+    """Its node has a card, and a Podman that was never told of it."""
+    driver = FakeDriver(tmp_path_factory.mktemp("driver"))
+    driver.show(card())
+    server.add_worker("birch", "--containers", "auto", env=podman.env | driver.env | {"DOCKER_HOST": ""})
+    return server
+
+
+def test_an_engine_that_cant_pass_cards_gets_only_jobs_without_one(lab, podman):
+    assert "Podman can't pass cards" in until(lambda: lab.node("birch")["containers_problem"])
+    job = {"command": "true", "environment": f"image:{IMAGE}", "resources": {"gpus": 1}}
+    assert "engine that can pass cards" in lab.http.post("/jobs", json=job).json()["detail"]
+
+
+def test_a_short_name_means_what_it_does_to_docker_and_the_job_has_a_name_and_limits(lab, registry):
+    job = lab.run("echo $USER $LOGNAME; ulimit -n", environment="image:lab/tools")
+    name, files = pwd.getpwuid(os.getuid()).pw_name, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    assert job["log"].split() == [name, name, str(files)]
+    missing = lab.run("true", environment="image:lab/absent")
+    assert missing["attempts"][0]["reason"] == "setup_failed"
+
+
+def test_a_container_gets_its_secret_data_and_output_folder_and_goes_with_its_job(podman, lab, tmp_path):
     lab.http.put("/secrets/KEY", json={"value": "hunter2"})
     lab.http.put("/datasets/scans", json={"paths": {"*": str(tmp_path)}})
     shown = lab.run(["sh", "-c", "echo $A $PYTHONPATH"], environment=f"image:{IMAGE}", setup="export A=1")

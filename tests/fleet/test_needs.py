@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fleet.standins import plan
+from tests.fleet.standins import card, plan
 from tests.fleet.test_sharing import ANSWER, base_launches, job_file
 from tests.support.archives import tar_of
 
@@ -78,9 +78,14 @@ def test_a_job_goes_where_its_data_is_and_is_told_the_path_there(api, host):
 def test_an_image_needs_a_node_with_an_engine(api, host):
     host()
     assert "has Docker or Podman" in refusal(api, environment="image:busybox")
-    cedar = host("cedar")
+    cedar = host("cedar", [card()])
     cedar.facts["containers"] = "podman"
     cedar.sync()
+    assert api.job(api.submit(environment="image:busybox"))["placement"]["nodes"] == ["cedar"]
+    api.submit(environment="image:busybox", resources={"gpus": 1})
+    cedar.facts["containers_get_cards"] = False
+    cedar.sync()
+    assert "engine that can pass cards" in refusal(api, environment="image:busybox", resources={"gpus": 1})
     assert api.job(api.submit(environment="image:busybox"))["placement"]["nodes"] == ["cedar"]
 
 

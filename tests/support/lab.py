@@ -133,6 +133,8 @@ class Lab:
 
     def add_worker(self, name, *options, env=None, home=None, prefix=()):
         joining = ["--server", self.url, "--token", self.post("/join-tokens")["token"], "--name", name]
+        # Trying the engines takes a second of CPU, and would use the machine's own store of images.
+        joining += ["--containers", "off"] * (self.program == GPUFLEET)
         argv = [*prefix, self.program, "worker", "--home", home or self.folder / name, *joining, *options]
         process = self.workers[name] = Process(argv, self.env | (env or {}), self.folder / f"{name}.log")
 

@@ -1,16 +1,26 @@
 """Running a job in a container. The job's own account calls Docker or Podman, so it gains no rights."""
 
-import os
-import shutil
+import contextlib
+import grp
+import pwd
 from pathlib import Path
 
-from gpufleet.errors import UserError
 from gpufleet.wire import CardReading, Order
 from worker.devices.base import DeviceProvider
+from worker.environments.engines import Engine, ids_of
 from worker.host.accounts import Account
 
+# Podman takes a name without a registry only if the host says where to look. With docker:// before it,
+# the name means what it means to Docker.
 _PULL = """
-"$0" image inspect "$1" > /dev/null 2>&1 && echo "This node has $1 already." || "$0" pull "$1" || exit
+if "$0" image inspect "$1" > /dev/null 2>&1; then
+  echo "This node has $1 already."
+else
+  { "$0" pull "$1" 2>&1 || echo "The pull failed."; } | tee "$2"
+  if [ "$(tail -n 1 "$2")" = "The pull failed." ]; then
+    grep -q 'short-name' "$2" && echo "Reading the name as Docker would." && "$0" pull "docker://$1" || exit
+  fi
+fi
 "$0" image inspect --format '{"entries": {{json .Config.Env}}}' "$1" > "$2"
 """
 _ONCE_IT_RUNS = """
@@ -21,42 +31,57 @@ shift; exec "$0" "$@"
 """
 _REMOVE = '"$0" rm --force "$1"; left=$("$0" ps --all --quiet --filter "name=$1") && [ -z "$left" ]'
 # These would change what the client itself does, so they go by value. The rest stay out of `ps`.
-_OF_THE_CLIENT = ("PATH", "HOME", "LD_", "XDG_", "DOCKER_", "CONTAINER", "TMPDIR")
+_OF_THE_CLIENT = ("PATH", "HOME", "LD_", "XDG_", "DOCKER_", "CONTAINER", "TMPDIR", "USER", "LOGNAME")
 
 
-def engine() -> str | None:
-    """Find Podman, which needs no daemon and no rights, or else Docker if its daemon is there."""
-    has_daemon = os.environ.get("DOCKER_HOST") or os.path.exists("/var/run/docker.sock")
-    return shutil.which("podman") or (shutil.which("docker") if has_daemon else None)
-
-
-def _engine() -> str:
-    if program := engine():
-        return program
-    raise UserError("This node has neither Docker nor Podman. Install one, or name another environment.")
-
-
-def pull(image: str, variables_file: Path) -> list[str]:
+def pull(engine: Engine, image: str, variables_file: Path) -> list[str]:
     """Return a command that pulls an image if need be, and writes down the variables that it sets."""
-    return ["/bin/sh", "-c", _PULL, _engine(), image, str(variables_file)]
+    return ["/bin/sh", "-c", _PULL, engine.program, image, str(variables_file)]
 
 
-def removal(name: str) -> list[str]:
+def removal(engine: Engine, name: str) -> list[str]:
     """Return a command that removes a container, or fails. Killing Docker's client leaves it running."""
-    return ["/bin/sh", "-c", _REMOVE, _engine(), name]
+    return ["/bin/sh", "-c", _REMOVE, engine.program, name]
 
 
-def entering(name: str, on_a_terminal: bool = False) -> list[str]:
+def entering(engine: Engine, name: str, on_a_terminal: bool = False) -> list[str]:
     """Return the words to put before a command, to run it in a container once that runs."""
-    options = ["--interactive", *["--tty", "--env=TERM"] * on_a_terminal]
-    return ["/bin/sh", "-c", _ONCE_IT_RUNS, _engine(), name, "exec", *options, name]
+    words = [*engine.global_options, "exec", "--interactive", *["--tty", "--env=TERM"] * on_a_terminal, name]
+    return ["/bin/sh", "-c", _ONCE_IT_RUNS, engine.program, name, *words]
+
+
+def name_the_account(engine: Engine, account: Account | None, folder: Path) -> list[str]:
+    """Return the options that give the account's ids their names in a container, writing files in `folder`.
+
+    Programs such as older torch, git and ssh fail for a user without a name. Podman adds one by itself.
+    """
+    uid, gid, groups = ids_of(account)
+    if engine.name != "docker" or uid == 0:
+        return []
+    name = _user_name(account)
+    files = {"passwd": ["root:x:0:0::/root:/bin/sh", f"{name}:x:{uid}:{gid}::/tmp:/bin/sh"], "group": []}
+    for group in sorted({0, gid, *groups}):
+        with contextlib.suppress(KeyError):
+            files["group"].append(f"{grp.getgrgid(group).gr_name}:x:{group}:")
+    for file, lines in files.items():
+        (folder / file).write_text("".join(f"{line}\n" for line in lines))
+        (folder / file).chmod(0o644)
+    return [f"--volume={folder / file}:/etc/{file}:ro" for file in files]
+
+
+def _user_name(account: Account | None) -> str:
+    uid = ids_of(account)[0]
+    try:
+        return account.name if account else pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user{uid}"
 
 
 def command(
-    name: str,
+    engine: Engine,
+    options: list[str],
     image: str,
     argv: list[str],
-    cwd: Path,
     env: dict[str, str],
     mounts: dict[str, bool],
     order: Order,
@@ -65,18 +90,10 @@ def command(
     account: Account | None,
 ) -> tuple[list[str], dict[str, str]]:
     """Return the command line, and the variables it passes by name. `mounts` says which are writable."""
-    program = _engine()
-    uid, gid = (account.uid, account.gid) if account else (os.getuid(), os.getgid())
-    words = [program, "run", "--rm", "--init", "--name", name, "--network=host", "--ipc=host"]
-    words += [f"--workdir={cwd}", f"--cpus={order.cpus:g}", "--entrypoint="]
-    words += [f"--memory={order.ram_cap_mb}m", f"--memory-swap={order.ram_cap_mb}m"] * bool(order.ram_cap_mb)
-    if Path(program).name == "podman":
-        words += ["--userns=keep-id"] * bool(uid)
-    else:
-        words += [f"--user={uid}:{gid}"]
-    words += devices.container_arguments(Path(program).name, cards)
-    env = env | devices.container_variables(cards)
-    env.setdefault("HOME", "/tmp")
+    words = [*engine.run_words(account, order.cpus, order.ram_cap_mb), *options]
+    words += devices.container_arguments(engine.name, cards)
+    user = _user_name(account)
+    env = {"HOME": "/tmp", "USER": user, "LOGNAME": user} | env | devices.container_variables(cards)
     words += [f"--volume={path}:{path}:{'rw' if writable else 'ro'}" for path, writable in mounts.items()]
     by_name = {key: value for key, value in env.items() if not key.startswith(_OF_THE_CLIENT)}
     words += [f"--env={key}" if key in by_name else f"--env={key}={value}" for key, value in env.items()]

@@ -22,6 +22,7 @@ from gpufleet.states import Reason
 from gpufleet.units import MIB
 from gpufleet.wire import Order
 from worker.environments import containers
+from worker.environments.engines import Engine
 from worker.host.accounts import Account
 from worker.launch import env_vars, jobfiles, supervision
 from worker.launch.supervision import NotStarted
@@ -57,9 +58,10 @@ class Setup:
     account: Account | None
     secrets: dict[str, str] = field(repr=False)
 
-    def pull(self, image: str) -> dict[str, str]:
+    def pull(self, engine: Engine, image: str) -> dict[str, str]:
         """Pull an image. Return its own variables."""
-        self._run(containers.pull(image, self._result_file), Path("/"), env_vars.of_account(self.account))
+        argv = containers.pull(engine, image, self._result_file)
+        self._run(argv, Path("/"), env_vars.of_account(self.account))
         entries = (entry.partition("=") for entry in self._result(_Image).entries or ())
         return {name: value for name, _, value in entries}
 

@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from gpufleet.wire import CardReading, Order
 from worker import kinds
 from worker.context import Context
 from worker.environments import containers, prefixes
+from worker.environments.engines import Engine
 from worker.environments.setup import Setup
 from worker.host.accounts import Account, may_enter
 from worker.launch import env_vars
@@ -52,6 +54,10 @@ class ProcessSpec:
     def _setup(self) -> Setup:
         return Setup(self.context.home, self.folder, self.order, self.spec, self.account, self.order.secrets)
 
+    @cached_property
+    def _engine(self) -> Engine:
+        return self.context.engines.engine_for(self.account, needs_cards=bool(self.order.cards))
+
     def set_up(self) -> None:
         """Find, build or pull the job's environment. An attached launch only prints, and needs none."""
         wanted = self.spec.environment
@@ -61,7 +67,7 @@ class ProcessSpec:
         if wanted.needs_setup:
             self.add_notice("setup", f"Setting up its environment, {wanted}.")
         if wanted.image:
-            self._of_environment = self._setup.pull(wanted.image)
+            self._of_environment = self._setup.pull(self._engine, wanted.image)
         elif wanted.recipe:
             built = self._setup.build(self.cwd, inherit_by_default=needs_trainer)
             self._prefix, self._python_path, self._of_environment = (
@@ -134,8 +140,9 @@ class ProcessSpec:
             "cpus": order.cpus,
             "port": self.port,
             "terminal": None if program is None else {"argv": program, "before": self._setup_in_image()},
-            # An attached launch only prints, and of a container we may see only the client.
-            "measured": kind.is_measured and not (order.base_launch or image),
+            # An attached launch only prints, and of an engine's own container we may see only the client.
+            "measured": kind.is_measured
+            and not (order.base_launch or (image and self._engine.enforces_limits)),
             "ram_mb": order.ram_cap_mb,
             "time_limit_s": spec.time_limit if is_timed else None,
             "silence_limit_s": spec.silence_limit if is_timed else None,
@@ -165,8 +172,8 @@ class ProcessSpec:
         return ["/bin/sh", "-ec", f'{lines}\nexec "$@"', "setup"] if lines and self.spec.image else []
 
     def _in_container(self, image: str, own: dict[str, str], cards: list[CardReading]) -> dict[str, Any]:
-        """Return the part of run.json that starts a container, whose engine enforces the limits."""
-        name, order = f"gpufleet-{self.folder.path.name}", self.order
+        """Return the part of run.json that starts a container."""
+        name, order, engine = f"gpufleet-{self.folder.path.name}", self.order, self._engine
         mounts = dict.fromkeys(order.datasets.values(), False) | {str(self.folder.work): True}
         mounts |= {self.spec.workdir: True} if self.spec.workdir else {}
         devices = self.context.host.devices
@@ -175,15 +182,21 @@ class ProcessSpec:
         # A job that is its terminal needs what `setup` exports there.
         is_a_terminal = kinds.named(self.spec.kind).terminal_program(self.spec, order) is not None
         before = [] if is_a_terminal else self._setup_in_image()
+        options = [f"--name={name}", f"--workdir={self.cwd}"]
+        options += containers.name_the_account(engine, self.account, self.folder.path)
         argv, passed = containers.command(
-            name, image, [*before, *self.argv], self.cwd, own, mounts, order, devices, cards, self.account
+            engine, options, image, [*before, *self.argv], own, mounts, order, devices, cards, self.account
         )
         client = env_vars.of_account(self.account)
         return {
             "argv": argv,
             "env": client | passed,
-            "enter": {"plain": containers.entering(name), "terminal": containers.entering(name, True)},
-            "cleanup": {"argv": containers.removal(name), "env": client},
+            "enter": {
+                "plain": containers.entering(engine, name),
+                "terminal": containers.entering(engine, name, True),
+            },
+            "cleanup": {"argv": containers.removal(engine, name), "env": client},
+            "cgroup": None if engine.enforces_limits else self._make_cgroup(),
         }
 
     def _make_cgroup(self) -> dict[str, Any] | None:
