@@ -32,8 +32,6 @@ class DiagnosticKind(JobKind):
     keeps_workdir = saves_shards = False
     usual_s: ClassVar[float]
     """About how long it takes."""
-    cpus: ClassVar[float]
-    """What it asks of each node that has as many."""
 
     def views_of(self, spec: JobSpec) -> list[NodeView]:
         """Return the nodes to test, or raise `InvalidInput` if one is unknown."""
@@ -52,7 +50,8 @@ class DiagnosticKind(JobKind):
                 raise Refusal(f"{view.node} can't be tested now: {why}.")
 
     def cpus_on(self, views: Sequence[NodeView]) -> float:
-        return min(self.cpus, *(view.cpus or self.cpus for view in views))
+        """Return the least that it needs of each node. The planner gives it more, if more is free."""
+        return min(1, *(view.cpus or 1 for view in views))
 
     def history_key(self, spec: JobSpec) -> tuple[tuple[str, ...], None]:
         return (f"{spec.kind}:",), None

@@ -12,7 +12,7 @@ from gpufleet.states import Reason
 
 
 class Kind(DiagnosticKind):
-    usual_s, cpus = 10, 1
+    usual_s = 10
 
     def default_name(self, spec: JobSpec) -> str:
         return f"link test of {' and '.join(self.targets(spec).nodes)}"

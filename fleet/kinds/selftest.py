@@ -11,7 +11,7 @@ from gpufleet.spec import JobSpec
 
 
 class Kind(DiagnosticKind):
-    usual_s, cpus = 120, 2
+    usual_s = 120
 
     def default_name(self, spec: JobSpec) -> str:
         return f"selftest of {self.targets(spec).nodes[0]}"

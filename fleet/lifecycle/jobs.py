@@ -137,7 +137,9 @@ def conclude(attempt: Attempt) -> None:
     job = attempt.job
     attempt.reason = reason = Reason(attempt.reason or Reason.COMPLETED)
     if failure := job.handler.on_attempt_end(attempt):
-        attempt.reason = reason = Reason.EXIT_CODE if reason.is_success else reason
+        if reason.is_success:
+            attempt.reason = reason = Reason.EXIT_CODE
+            attempt.exit_code = 1
         attempt.detail = failure
         sql.update(Attempt, {"pk": attempt.pk, "state": RUNNING}, detail=failure)
     state = JobState.CANCELLED if reason == Reason.CANCELLED else JobState.FAILED

@@ -79,12 +79,19 @@ def _try(job: Job, views: list[NodeView], fleet: list[NodeView], now_s: float, s
     least = queued.request.gpus
     unused = sum(not (card.reservations or card.problem) for card in views[0].cards) if chosen is None else 0
     for gpus in range(max(least, unused), least - 1, -1):
-        asking = replace(queued, request=replace(queued.request, gpus=gpus))
+        asking = replace(queued, request=replace(queued.request, gpus=gpus, cpus=_cpus_for(gpus, views)))
         plan = scheduler.plan(replace(snapshot, queued=(*snapshot.queued, asking)), now_s, explain=[job.pk])
         if start := next((one for one in plan.starts if one.job_id == job.pk), None):
             started = _start(job, start, snapshot, views, chosen is None, seen)
             return "" if started else "It starts in a moment."
     return f"{plan.waits[0].explanation.summary} {_ADVICE}"
+
+
+def _cpus_for(gpus: int, views: list[NodeView]) -> float:
+    """Return two CPUs for each card if those are free, and at least one, as all cards are tested at once."""
+    total = min(view.cpus or 1 for view in views)
+    free = min((view.cpus or 1) - view.reserved_cpus for view in views)
+    return max(min(max(1, gpus), total), min(2 * max(1, gpus), int(free)))
 
 
 def _of_nodes(
@@ -123,6 +130,7 @@ def _start(
     seen: int,
 ) -> bool:
     placement = to_scheduler.placement_of(start.explanation, to_scheduler.simulated_cards(snapshot.nodes))
+    placement.summary = f"{placement.summary.rpartition(':')[0]}: a test goes ahead of the queue."
     placed = lifecycle.Placed(job.pk, placement.model_dump(), None)
     with exclusive():
         by_node = {view.node.name: view for view in load_fleet(pk=[view.node.pk for view in views])}

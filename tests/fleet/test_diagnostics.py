@@ -50,7 +50,7 @@ def test_a_selftest_takes_the_free_cards_ahead_of_the_queue_and_never_anothers(a
     assert node.start() == [job]
     assert cards_given(node, job) == sorted({0, 1, 2} - {taken})
     assert any(f"leaves out what is in use or unhealthy: cards {taken}, 3" in one for one in api.events(job))
-    assert selftest(api) == job
+    assert (node.orders[job]["cpus"], selftest(api)) == (4, job)
 
 
 def test_a_selftest_of_a_busy_card_waits_stops_nobody_and_starts_under_a_drain(api, host):

@@ -286,9 +286,10 @@ def main() -> None:
     settings_file, report_file = map(Path, sys.argv[1:])
     from_the_job = {"key": os.environ["GPUFLEET_ATTEMPT_KEY"]}
     from_the_job["interface"] = os.environ.get("GLOO_SOCKET_IFNAME", "")
-    report = json.dumps(run(Settings(**json.loads(settings_file.read_text()) | from_the_job)), indent=2)
-    report_file.write_text(report)
-    print(report)
+    report = run(Settings(**json.loads(settings_file.read_text()) | from_the_job))
+    report_file.write_text(json.dumps(report))
+    for turn, facts in report.items():
+        print(f"As it {turn}: {json.dumps(facts)}")
 
 
 if __name__ == "__main__":
