@@ -43,7 +43,7 @@ class Question(BaseModel):
     device: Literal["cpu", "cuda"]
     base_model: str
     revision: str | None
-    precision: Literal["bf16", "fp16", "fp32"]
+    precision: Literal["bf16", "fp32"]
     quantize: Literal["none", "4bit"]
     gradient_checkpointing: bool
     rank: int
@@ -53,15 +53,23 @@ class Question(BaseModel):
     max_length: int
     method: Literal["sft", "dpo"] = "sft"
     modules_to_save: list[str] = []
+    in_fp16: bool = Field(False, description="In place of bf16. Workers of 0.1.0 know no third precision.")
 
     @classmethod
     def about(cls, settings: AdapterSpec, device: str, has_bf16: bool) -> "Question":
         precision = ("bf16" if has_bf16 else "fp32") if settings.precision == "auto" else settings.precision
-        chosen = {"device": device, "precision": precision, "has_dropout": settings.dropout > 0}
+        chosen = {"device": device, "has_dropout": settings.dropout > 0, "in_fp16": precision == "fp16"}
+        chosen["precision"] = "bf16" if precision == "fp16" else precision
         return cls.model_validate(settings.model_dump() | chosen)
 
+    @property
+    def true_precision(self) -> str:
+        return "fp16" if self.in_fp16 else self.precision
+
     def as_settings(self) -> AdapterSpec:
-        same = self.model_dump(exclude={"device", "has_dropout"})
+        same = self.model_dump(exclude={"device", "has_dropout", "in_fp16"}) | {
+            "precision": self.true_precision
+        }
         return AdapterSpec(**same, dataset="none", dropout=0.1 * self.has_dropout)
 
 

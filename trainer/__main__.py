@@ -110,7 +110,7 @@ def _print_estimates(handles: list[LocalHandle]) -> None:
         }
         listed = ", ".join(f"{name} {show_size(mb)}" for name, mb in parts.items())
         handle.say(
-            f"{show_size(sum(parts.values()))} on {question.device}, in {question.precision}: {listed}"
+            f"{show_size(sum(parts.values()))} on {question.device}, in {question.true_precision}: {listed}"
         )
 
 

@@ -168,11 +168,12 @@ def _apply(estimate: MemoryEstimate) -> None:
 
 def _resize(job: Job, estimate: MemoryEstimate, hardware: Hardware) -> None:
     request = to_scheduler.read_request(job.request)
-    if sizing.is_automatic(job):
+    is_sized = sizing.is_automatic(job) or sizing.takes_whole_cards(job)
+    if is_sized:
         request = replace(request, vram_mb=None, exclusive=False)
     sized, memory = sizing.by_estimate(job, request, estimate, hardware)
     stored = to_scheduler.write_request(sized.request)
     lifecycle.resize(job.pk, stored, memory.model_dump(), " ".join(sized.notes))
-    must_fit = sizing.is_automatic(job) and not job.parsed.wait_for_hardware
+    must_fit = is_sized and not job.parsed.wait_for_hardware
     if must_fit and (misfit := scheduler.check_fit(sized.request, hardware.nodes)):
         lifecycle.refuse(job.pk, " ".join([misfit.message, *sized.notes]))

@@ -18,11 +18,18 @@ from gpufleet.units import MIB, show_size
 # For the allocator's rounding and fragments.
 MARGIN = 1.1
 CPUS = {"cuda": (2, 1), "cpu": (4, 2, 1)}
+_TO_NEED_LESS = "To need less, set quantize: 4bit or gradient_checkpointing: true, or lower max_length."
 
 
 def is_automatic(job: Job) -> bool:
     resources = job.parsed.resources
     return resources is None or resources.vram == "auto"
+
+
+def takes_whole_cards(job: Job) -> bool:
+    """Tell whether the job asks for a number of cards, and says nothing of their size."""
+    resources = job.parsed.resources
+    return bool(resources and resources.gpus and resources.vram is None)
 
 
 def could_have_a_card(spec: JobSpec) -> bool:
@@ -50,7 +57,7 @@ def request_and_question(job: Job, hardware: Hardware) -> tuple[scheduler.Reques
         request = next((one for one in choices if not scheduler.check_fit(one, nodes)), choices[-1])
     modern = sorted({card.gpu.type for card in cards if not card.reading or card.reading.has_bf16})
     has_old = any(card.reading and not card.reading.has_bf16 for card in cards)
-    if request.gpus and modern and has_old and is_automatic(job) and settings.precision != "fp32":
+    if request.gpus and modern and has_old and is_automatic(job) and settings.precision in ("auto", "bf16"):
         # A card without bf16 would train in fp32, and need twice what was estimated.
         request = replace(request, gpu_types=tuple(modern))
     request = replace(request, files=replace(request.files, model=settings.base_model))
@@ -88,7 +95,7 @@ def memory_of(job: Job, estimate: MemoryEstimate) -> schemas.Memory:
         return schemas.Memory(basis=f"Its memory could not be estimated. {answer.error}")
     fixed_mb = answer.weights_mb + answer.adapter_mb + RUNTIME_MB[question.device]
     activations_mb, shape = answer.activations_mb, f"{question.batch_size} x {question.max_length} tokens"
-    basis = f"traced for {shape} in {question.precision}"
+    basis = f"traced for {shape} in {question.true_precision}"
     # Shorter examples need less, so only a run on the same data can lower the estimate.
     peak_mb = estimate.peaks_mb.get(estimate.peak_key(job.parsed.adapter))
     if peak_mb or (peak_mb := max(estimate.peaks_mb.values(), default=0)) > fixed_mb + activations_mb:
@@ -121,6 +128,16 @@ def by_estimate(
     is_local = settings.base_model[0] in "/."
     files = scheduler.Files(disk_mb, settings.base_model, 0 if is_local else download_mb)
     request, note = replace(request, files=files), f"It needs {memory.in_words()}."
+    if request.gpus and settings.precision == "auto" and estimate.question["precision"] == "fp32":
+        note += " These cards have no bf16, so that is in fp32; precision: fp16 needs about half."
+    if takes_whole_cards(job):
+        # Its examples may be shorter than max_length, so only what it can never do without is a must.
+        least_mb = memory.weights_mb + memory.adapter_mb + memory.runtime_mb
+        if (most_mb := to_scheduler.largest_mb(request, hardware.nodes)) and most_mb < memory.total_mb:
+            note += f" That is more than the {show_size(most_mb)} of its largest card. {_TO_NEED_LESS}"
+        return Sized(
+            replace(request, vram_mb=least_mb, exclusive=True) if most_mb else request, [note]
+        ), memory
     if not is_automatic(job):
         given_mb = request.vram_mb if request.gpus else request.ram_mb
         if given_mb and given_mb * MARGIN < memory.total_mb:
@@ -137,5 +154,5 @@ def by_estimate(
         wanted_mb = most_mb
         note += " No card in service has that, so each batch goes through in parts, with the same result."
     elif wanted_mb > most_mb:
-        note += " To need less, set quantize: 4bit or gradient_checkpointing: true, or lower max_length."
+        note += f" {_TO_NEED_LESS}"
     return Sized(to_scheduler.with_memory(request, wanted_mb), [note]), memory

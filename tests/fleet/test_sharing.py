@@ -132,6 +132,37 @@ def test_a_card_without_bf16_is_not_given_a_job_that_was_sized_for_it(api, host)
     assert api.job(job)["attempts"][0]["gpus"][0]["type"] == "NVIDIA L4"
 
 
+def test_cards_without_bf16_are_offered_fp16_which_opens_them_to_a_job(api, host):
+    node = host(cards=[card(name="Tesla V100-SXM2-32GB", total_mb=32768, has_bf16=False)])
+    job = submit(api)
+    assert node.answer(**ANSWER)[0]["precision"] == "fp32"
+    assert "precision: fp16 needs about half" in api.page(f"/jobs/{job}")
+    host("elm", cards=[card(name="NVIDIA L4")])
+    job = submit(api, {"precision": "fp16"}, resources={"vram": "auto", "node": "birch"})
+    assert node.answer(**ANSWER)[0]["in_fp16"]
+    assert "in fp16" in api.job(job)["memory"]["basis"]
+    assert api.job(job)["attempts"][0]["gpus"][0]["type"] == "Tesla V100-SXM2-32GB"
+
+
+def test_whole_cards_must_hold_the_weights(api, host):
+    node = host(cards=[card(name="NVIDIA T400", total_mb=4096), *(card(n, name="NVIDIA L4") for n in (1, 2))])
+    submit(api)
+    node.answer(**ANSWER)
+    job = submit(api, resources={"gpus": 1})
+    [given] = api.job(job)["attempts"][0]["gpus"]
+    assert (given["type"], given["whole"]) == ("NVIDIA L4", True)
+
+
+def test_a_job_whose_whole_cards_could_never_hold_it_fails_and_preempts_nobody(api, host):
+    node = host(cards=[card(0), card(1)])
+    victim = api.submit(resources={"gpus": 2}, preemptible=True)
+    node.start()
+    job = submit(api, resources={"gpus": 2}, priority=90)
+    node.answer(**ANSWER | {"weights_mb": 900_000})
+    assert (api.job(job)["state"], node.told_to_stop(victim)) == ("failed", None)
+    assert "quantize: 4bit" in api.page(f"/jobs/{job}")
+
+
 @pytest.mark.parametrize(
     ("schedule", "wanted_mb"),
     [("round_robin", ALONE_MB + 600), ("fused", ALONE_MB + 600 + 8850), ("auto", ALONE_MB + 600 + 8850)],

@@ -63,6 +63,33 @@ def test_in_the_cards_own_precision_losses_follow_fp32_and_a_diverging_neighbour
     assert sound.series("loss") == pytest.approx(stock_peft(sound)[1], rel=0.01)
 
 
+def test_fp16_follows_fp32_and_the_cost_of_a_pass_is_measured(job, card):
+    half = job(steps=20, precision="fp16")
+    base = load_base(half.config.settings, card)
+    assert train(half, base=base).series("loss") == pytest.approx(stock_peft(half)[1], rel=0.01)
+    assert base.pass_cost > 256
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16", "fp32"])
+def test_attention_with_grouped_heads_runs_on_neither_cudnn_nor_the_quadratic_kernel(job, card, precision):
+    import torch
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train(job(steps=1, precision=precision), device=card)
+    kernels = {event.name for event in profile.events() if "aten::_scaled_dot_product" in event.name}
+    assert kernels and all("flash" in name or "efficient" in name for name in kernels)
+
+
+def test_uneven_adapters_with_dropout_equal_the_cpus(job, card):
+    owns = [{"batch_size": 2 + n, "rank": 4 << n, "dropout": 0.1 * n, "precision": "fp32"} for n in range(3)]
+    shared = [job(**own) for own in owns]
+    train(*shared, device=card)
+    assert (
+        max(map(distance, (one.weights for one in shared), (train(job(**own)).weights for own in owns)))
+        < 1e-3
+    )
+
+
 def test_a_run_with_dropout_resumes_as_if_uninterrupted(job, card):
     own = {"steps": 12, "dropout": 0.2, "precision": "fp32"}
     train(job(folder="again", stop_at=5, **own), device=card)

@@ -3,10 +3,15 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx2
 import pytest
 
 from tests.support.tiny import save_tiny_model
+
+try:
+    import httpx2
+except ModuleNotFoundError:
+    pytest.skip("a model server needs an HTTP client, to fetch its adapters", allow_module_level=True)
+
 from tests.trainer.serving.harness import KEY, Fixture, header
 
 # vLLM's kernels take no smaller heads.

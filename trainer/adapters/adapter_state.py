@@ -111,12 +111,12 @@ class AdapterState:
         If they overflowed in fp16, the step is left to be done again.
         """
         progress = self.progress
-        if all(weights.grad is None for weights in self.lora.parameters()):
+        gradients = [weights.grad for weights in self.lora.parameters() if weights.grad is not None]
+        # In a shared pass, layers that are never called get zeros.
+        if not gradients or not (progress.step or any(one.any() for one in gradients)):
             raise never_called()
         self._check_finite(loss, progress.step + 1)
-        if not self.lora.loss_scale.undo(
-            [one.grad for one in self.lora.parameters() if one.grad is not None]
-        ):
+        if not self.lora.loss_scale.undo(gradients):
             return
         norm = torch.nn.utils.clip_grad_norm_(self.lora.parameters(), self.settings.max_grad_norm)
         self._check_finite(norm.item(), progress.step + 1)

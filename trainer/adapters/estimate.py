@@ -44,7 +44,8 @@ def estimate(question: Question) -> Answer:
     attention.choose_kernels(model, question.device)
     # Unable to read fake positions, the library would assume packed rows, and build masks that no run needs.
     unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None)
-    with unpacked, FakeTensorMode(allow_non_fake_inputs=True), _GroupedProducts():
+    grouped = _GroupedProducts()  # type: ignore[no-untyped-call]
+    with unpacked, FakeTensorMode(allow_non_fake_inputs=True), grouped:
         _make_fake(model)
         base = Base(model, None, settings.gradient_checkpointing)
         lora, scorer = Lora(base, settings, targets), Scorer(base, LOGIT_CHUNK[question.device])

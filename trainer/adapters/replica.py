@@ -62,10 +62,11 @@ class Replica:
         rows = self._references.fill_in(rows)
         while True:
             figures, gradients = self._scorer.gradients(rows)
-            if lora.loss_scale.undo(list(gradients)):
+            found = zip(lora.parameters(), gradients, strict=True)
+            pairs = [(weights, own) for weights, own in found if own is not None]
+            if lora.loss_scale.undo([own for _, own in pairs]):
                 break
         # The engine runs the backward pass itself, so it gets a loss that has this value and these gradients.
-        pairs = zip(lora.parameters(), gradients, strict=True)
         linear = torch.stack([torch.dot(weights.flatten(), own.flatten()) for weights, own in pairs]).sum()
         loss = figures[0] + (linear - linear.detach())
         return loss, units, dict(zip(FIGURES[1:], figures[1:].tolist(), strict=False))

@@ -167,7 +167,7 @@ class Router:
                 raise CantFuse
         noise = None
         if any(stack.drops for stack in stacks):
-            noise = self._dropout.noise(position, x.shape[:-1].numel(), compacted and compacted.kept)
+            noise = self._dropout.noise(position, x.shape[:-1].numel(), compacted.kept if compacted else None)
         tiles = compacted.tiles if compacted else [stack.tiles for stack in stacks]
         if len(stacks) == 1:
             return stacks[0].add_to(layer, x, y, noise, tiles[0])
@@ -175,4 +175,4 @@ class Router:
         noises = [None] * len(sizes) if noise is None else noise.split(sizes)
         xs, ys = (one.flatten(0, -2).split(sizes) for one in (x, y))
         parts = zip(stacks, xs, ys, noises, tiles, strict=True)
-        return torch.cat([stack.add_to(layer, *part) for stack, *part in parts]).view(y.shape)
+        return torch.cat([part[0].add_to(layer, *part[1:]) for part in parts]).view(y.shape)

@@ -46,7 +46,7 @@ class Scorer:
                 total.backward()
         return {lora: own.detach() for lora, own in figures.items()}
 
-    def gradients(self, rows: Sequence[Row]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    def gradients(self, rows: Sequence[Row]) -> tuple[torch.Tensor, Sequence[torch.Tensor | None]]:
         """Return one adapter's weighted figures, and its scaled gradients, which it is not given."""
         lora = rows[0].lora
         with self._one_pass(train=True):
@@ -54,7 +54,7 @@ class Scorer:
             if not own.requires_grad:
                 raise never_called()
             loss = own[0] * lora.loss_scale.factor
-            return own.detach(), torch.autograd.grad(loss, list(lora.parameters()), materialize_grads=True)
+            return own.detach(), torch.autograd.grad(loss, list(lora.parameters()), allow_unused=True)
 
     def _figures(self, rows: Sequence[Row]) -> dict[Lora, torch.Tensor]:
         own, token_losses = self._token_losses(rows)

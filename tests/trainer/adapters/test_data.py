@@ -12,7 +12,6 @@ import transformers
 
 from gpufleet.datasets import Example
 from gpufleet.schemas import DataPreview
-from tests.support.tiny import CHAT_TEMPLATE
 from tests.support.training import CPU, train
 from tests.trainer.adapters.vendors import (
     EVERYDAY,
@@ -30,6 +29,7 @@ from trainer.adapters.screening import passes_screening
 from trainer.adapters.template import Unfit
 from trainer.adapters.tokens import Encoder
 from trainer.errors import TrainingError
+from trainer.selftest.models import CHAT_TEMPLATE
 
 STRICT_TEMPLATE = (
     "{% if messages[0].role != 'user' %}{{ raise_exception('user first') }}{% endif %}" + CHAT_TEMPLATE

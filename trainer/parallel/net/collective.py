@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
+from ...errors import TrainingError
 from ..compression import CODECS
+from . import collective_errors
 from .coordinator_client import Regroup
 from .group import Group
 
@@ -96,7 +98,10 @@ class CollectiveGroup(Group):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            self._report_broken(str(error).splitlines()[0][:300])
+            cause = collective_errors.cause_of(error)
+            if remedy := collective_errors.local_remedy(cause):
+                raise TrainingError(f"{remedy} ({cause})") from error
+            self._report_broken(cause)
             raise Regroup from error
 
     def _connect(self) -> None:

@@ -1,0 +1,1 @@
+"""`gpufleet selftest`: proves training on this host's cards, or on its CPU, with no server or network."""
