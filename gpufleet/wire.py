@@ -119,6 +119,13 @@ class CardReading(Message):
     mig_parent: Short = Field("", description="For a MIG slice, the UUID of its card.")
     simulated: bool = False
     has_bf16: bool = True
+    compute_capability: tuple[int, int] | None = None
+    cuda_name: Short = Field("", description="What selects it in CUDA_VISIBLE_DEVICES, if its index doesn't.")
+    # These stay on the worker, which finds `cuda_name` with them.
+    pci_address: tuple[int, ...] = Field((), exclude=True)
+    parent_index: int | None = Field(None, exclude=True)
+    is_counted_by_cuda: bool = Field(True, exclude=True)
+    vram_driver_mb: int = Field(0, description="What the driver keeps for itself: neither used nor free.")
     vram_total_mb: int | None = None
     vram_used_mb: int | None = None
     utilization_pct: float | None = None
@@ -128,6 +135,10 @@ class CardReading(Message):
     problem: Sentence = ""
     processes: list[GpuProcess] = []
     attributed: bool = Field(True, description="False if the card's memory can't be traced to processes.")
+
+    @property
+    def visible_as(self) -> str:
+        return self.cuda_name or (self.uuid if self.mig_parent else str(self.index))
 
 
 class HostReading(Message):
@@ -140,6 +151,7 @@ class HostReading(Message):
     disk_total_mb: int | None = None
     driver: Short = ""
     problem: Sentence = ""
+    withheld: list[Short] = Field([], description="The UUIDs of the cards that the worker does not offer.")
     cards: list[CardReading] | None = Field(description="None while the driver can't list them.")
 
 
@@ -150,7 +162,7 @@ class Training(Message):
     problem: Sentence = Field("", description="Why nothing can train here, not even on the CPU.")
     cards: dict[Short, Sentence] = Field({}, description="By UUID, why each card that can't train can't.")
     remedy: Sentence = ""
-    checking: bool = Field(False, description="A card has yet to be tried.")
+    untried: list[Short] = Field([], description="The UUIDs of the cards that have yet to be tried.")
 
 
 class UpgradeResult(Message):

@@ -15,6 +15,7 @@ from .explain.format import (
     listed,
     missing_features,
     size,
+    why_lacking,
 )
 from .gpu_types import nominal_mb
 from .matching import Constraints, Matcher
@@ -72,9 +73,10 @@ def _wrong_place(fleet: NodeArrays, request: Request) -> Misfit | None:
     nodes = [node for node in fleet.nodes if request.node in (None, node.name)]
     wanted = set(label_list(request.labels))
     if labelled := [node for node in nodes if wanted <= set(label_list(node.labels))]:
-        lacking = min((missing_features(request, node.labels) for node in labelled), key=len)
+        nearest = min(labelled, key=lambda node: len(missing_features(request, node.labels)))
+        lacking, why = missing_features(request, nearest.labels), why_lacking(request, nearest)
         subject = f"{request.node} lacks" if request.node else "No node that could take it has"
-        return Misfit("", f"{subject} {lacking}.")
+        return Misfit("", f"{subject} {lacking}." + f" On {nearest.name}, {why}." * bool(why))
     known = sorted({label for node in nodes for label in label_list(node.labels)})
     subject = f"{request.node} is not" if request.node else "No node is"
     in_use = f"the labels in use are {listed(known, 8)}" if known else "no labels are in use"
@@ -140,12 +142,12 @@ def _vram_sizes(fleet: NodeArrays) -> range:
 
 
 def _hosts(fleet: NodeArrays, request: Request) -> list[int]:
-    matcher = Matcher(fleet, Constraints(request))
+    matcher = Matcher(fleet, Constraints(request), if_mended=True)
     return [
         int(column) for column in np.flatnonzero(matcher.fit(fleet.installed, among=matcher.wanted).nodes)
     ]
 
 
 def _can_ever_fit(fleet: NodeArrays, request: Request) -> bool:
-    matcher = Matcher(fleet, Constraints(request))
+    matcher = Matcher(fleet, Constraints(request), if_mended=True)
     return matcher.fits(fleet.installed, matcher.wanted)

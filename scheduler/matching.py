@@ -71,10 +71,15 @@ def part_of_card(share_mb: float, kind: CardKind) -> float:
 class Matcher:
     """Tests one set of constraints against all of a fleet's nodes and cards at once."""
 
-    def __init__(self, fleet: NodeArrays, constraints: Constraints) -> None:
+    def __init__(self, fleet: NodeArrays, constraints: Constraints, if_mended: bool = False) -> None:
+        """With `if_mended`, cards count even where what the request needs doesn't work on them."""
         self.fleet, self.constraints, self.request = fleet, constraints, constraints.request
         self.gpus, self.cpu = constraints.request.gpus, millis(constraints.request.cpus)
-        terms = [card_fit(constraints.request, kind) for kind in fleet.kinds]
+        needs = () if if_mended else constraints.request.labels
+        terms = [
+            card_fit(constraints.request, kind) if kind.cannot_run.isdisjoint(needs) else (np.inf, False)
+            for kind in fleet.kinds
+        ]
         if constraints.most_part < 1:
             terms = [
                 (share_mb if part_of_card(share_mb, kind) <= constraints.most_part else np.inf, False)

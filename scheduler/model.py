@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 JobId = int | str
 """Use one kind of id throughout a snapshot: ids break ties, so they must be comparable."""
@@ -34,6 +34,14 @@ class Card:
     """Who holds `foreign_mb`, such as "python (pid 4242, alice)"."""
     unavailable: str = ""
     """Why it takes no jobs now ("quarantined"), to follow "is". It still counts for `check_fit`."""
+    cannot_run: tuple[tuple[str, str], ...] = ()
+    """The node's `HAS` labels that don't work here, each with why. It still counts for `check_fit`."""
+
+    def obstacle_to(self, request: "Request") -> str:
+        """Return why what the request needs doesn't work on this card, to follow its name; or ""."""
+        return next(
+            (f"can't run {what}: {why}" for what, why in self.cannot_run if what in request.labels), ""
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +65,13 @@ class Node:
     """The base models that it has downloaded."""
     absent: bool = False
     """It is only declared, and has never had a worker. Explanations name any other cause first."""
+    why_lacking: Labels = field(default_factory=dict)
+    """For `HAS` labels that it doesn't have, the cause, where that is known."""
+
+    def able_to_run(self, request: "Request") -> "Node":
+        """Return the node without the cards on which what the request needs doesn't work."""
+        cards = tuple(card for card in self.cards if not (card.cannot_run and card.obstacle_to(request)))
+        return self if len(cards) == len(self.cards) else replace(self, cards=cards)
 
 
 @dataclass(frozen=True, slots=True)

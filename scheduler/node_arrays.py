@@ -41,6 +41,7 @@ class CardKind(NamedTuple):
     usable_mb: int
     unified: bool
     speed: float
+    cannot_run: frozenset[str] = frozenset()
 
 
 def millis(cpus: float) -> int:
@@ -152,7 +153,7 @@ class NodeArrays:
         numbers: list[int] = []
         for cards in self.cards:
             for card in cards:
-                key = (card.type, card.total_mb, card.usable_mb, card.unified, card.speed)
+                key = (card.type, card.total_mb, card.usable_mb, card.unified, card.speed, card.cannot_run)
                 number = known.get(key)
                 if number is None:
                     number = known[key] = len(kinds)
@@ -189,7 +190,8 @@ def _kind_of(card: Card) -> CardKind:
     usable_mb = default_usable_mb(card.total_mb, card.unified) if card.usable_mb is None else card.usable_mb
     usable_mb = min(usable_mb or 0, card.total_mb or 0)
     speed = card.speed if card.speed and card.speed > 0 else table_speed(card.type)
-    return CardKind(canonical_type(card.type), card.total_mb, usable_mb, card.unified, speed)
+    cannot_run = frozenset(what for what, _ in card.cannot_run)
+    return CardKind(canonical_type(card.type), card.total_mb, usable_mb, card.unified, speed, cannot_run)
 
 
 def _ram_pool_mb(node: Node) -> float:

@@ -31,6 +31,9 @@ def start(options: dict[str, Any]) -> None:
     if not options.get("write_unit"):
         upgrades.leave_the_link(home, options)
     settings = Settings.load(home, options["settings"])
+    if options.get("write_unit") and settings.cards is None and "CUDA_VISIBLE_DEVICES" in os.environ:
+        # The unit won't have this shell's variables.
+        settings = settings.model_copy(update={"cards": os.environ["CUDA_VISIBLE_DEVICES"]})
     devices = choose_provider(home, settings)
     logging.basicConfig(format=f"%(asctime)s {settings.name}: %(message)s", datefmt="%H:%M:%S")
     log.setLevel(logging.WARNING if options.get("quiet") else logging.INFO)

@@ -158,12 +158,7 @@ class Agent:
                 for launch in launches:
                     launch.note_card(card)
         answers = self._estimator.answers()
-        has_news = (self._data_paths.found, self._upgrader.result, self.context.engines.offered) != (
-            self._facts.data_paths,
-            self._facts.upgraded,
-            self._containers,
-        )
-        if now_s() > self._facts_due_s or has_news:
+        if now_s() > self._facts_due_s or self._facts_have_changed(reading):
             self._facts = self._read_facts()
             with contextlib.suppress(OSError):
                 self._kept.expire()
@@ -183,6 +178,16 @@ class Agent:
         record_contact(self.context.contact_file, sent_s)
         self._upgrader.want(reply.upgrade, [launch.id for launch in self._snapshot()])
         return reply
+
+    def _facts_have_changed(self, reading: wire.HostReading) -> bool:
+        # The server must hear of a new card, and that it has yet to be tried, in the same sync.
+        has_real_cards = any(not card.simulated for card in reading.cards or ())
+        return (
+            self._data_paths.found != self._facts.data_paths
+            or self._upgrader.result != self._facts.upgraded
+            or self.context.engines.offered != self._containers
+            or (has_real_cards and self.context.host.devices.training() != self._facts.training)
+        )
 
     def _apply_reply(self, launches: list[Launch], reports: list[wire.LaunchReport], act: bool) -> None:
         for launch in launches:
@@ -230,12 +235,14 @@ class Agent:
     def _read_facts(self) -> wire.HostFacts:
         settings, self._facts_due_s = self.context.settings, now_s() + FACTS_EVERY_S
         containers = self._containers = self.context.engines.offered
+        training = self.context.host.devices.training()
         return wire.HostFacts(
             hostname=socket.gethostname(),
             address=self.context.address,
             version=gpufleet.__version__,
             enforcement=containment.describe(self.context.cgroups),
-            can_train=all(importlib.util.find_spec(name) for name in ("torch", "transformers", "peft")),
+            can_train=not training.problem,
+            training=training,
             build=self._upgrader.build,
             takes_upgrades=self._upgrader.is_possible,
             upgraded=self._upgrader.result,

@@ -37,6 +37,7 @@ class Settings(Strict):
     address: Line | None = None
     cpus: Annotated[float, Field(gt=0, le=65536)] | None = None
     ram: SizeMb | None = None
+    cards: str | None = None
     simulate: str | None = None
     run_as: str | None = None
     user_map: dict[str, str] = {}

@@ -49,8 +49,15 @@ def request_and_question(job: Job, hardware: Hardware) -> tuple[scheduler.Reques
         for view, node in zip(hardware.fleet, hardware.nodes, strict=True)
         if view.node.credential_digest and request.labels.items() <= node.labels.items()
     ]
-    allowed = (card for view, node in trainers if request.node in (None, node.name) for card in view.cards)
-    cards = [card for card in allowed if scheduler.type_matches(card.gpu.type, request.gpu_types)]
+    allowed = [
+        (view, card) for view, node in trainers if request.node in (None, node.name) for card in view.cards
+    ]
+    allowed = [
+        (view, card) for view, card in allowed if scheduler.type_matches(card.gpu.type, request.gpu_types)
+    ]
+    # With no card that can train, the job waits for one to be mended, and doesn't crawl on the CPU unasked.
+    cards = [card for view, card in allowed if card.gpu.uuid not in view.training.cards]
+    cards = cards or [card for _, card in allowed]
     if job.parsed.resources is None:
         nodes = [node for _, node in trainers]
         choices = [replace(request, gpus=int(bool(cards)), cpus=n) for n in CPUS["cuda" if cards else "cpu"]]
@@ -147,7 +154,7 @@ def by_estimate(
     wanted_mb, most_mb = memory.total_mb, to_scheduler.largest_mb(request, hardware.nodes)
     one_row_mb = wanted_mb - memory.activations_mb * (1 - 1 / settings.batch_size) * MARGIN
     in_service_mb = to_scheduler.largest_mb(
-        request, [node for node in hardware.nodes if not node.unavailable]
+        request, [node.able_to_run(request) for node in hardware.nodes if not node.unavailable]
     )
     most_mb = in_service_mb if in_service_mb >= one_row_mb else most_mb
     if wanted_mb > most_mb >= one_row_mb and request.gpus:

@@ -103,8 +103,21 @@ def _of_node(view: NodeView) -> Iterator[tuple[bool, str, str]]:
         yield view.disk_is_full, f"Its disk is {how}: {show_size(free_mb)} free.", "Free some space."
     for card in view.cards:
         yield from _of_card(card)
+    yield from _of_training(view)
     if differences := "; ".join(view.differences):
         yield False, f"Not as declared: {differences}.", "Check the host, or correct the inventory."
+
+
+def _of_training(view: NodeView) -> Iterator[tuple[bool, str, str]]:
+    training = view.training
+    if training.problem and view.cards:
+        yield False, f"It can't train: {training.problem}.", training.remedy
+    indices: dict[str, list[str]] = {}
+    for card in view.cards:
+        if why := training.cards.get(card.gpu.uuid):
+            indices.setdefault(why, []).append(str(card.gpu.index))
+    for why, some in indices.items():
+        yield True, f"Card{'s' * (len(some) > 1)} {', '.join(some)} can't train: {why}.", training.remedy
 
 
 def _of_card(card: CardView) -> Iterator[tuple[bool, str, str]]:

@@ -30,7 +30,8 @@ class CardView:
     def usable_mb(self) -> int | None:
         gpu = self.gpu
         if gpu.usable_share and gpu.vram_total_mb:
-            return max(1, int(gpu.vram_total_mb * gpu.usable_share))
+            of_driver_mb = self.reading.vram_driver_mb if self.reading else 0
+            return max(1, min(int(gpu.vram_total_mb * gpu.usable_share), gpu.vram_total_mb - of_driver_mb))
         return scheduler.default_usable_mb(gpu.vram_total_mb, gpu.unified)
 
     @property
@@ -156,6 +157,16 @@ class NodeView:
         if self.node.trust_everyone or self.node.facts.get("isolates_everyone"):
             return None
         return frozenset(self.node.facts.get("isolated_users", ()))
+
+    @cached_property
+    def training(self) -> wire.Training:
+        return wire.Training.model_validate(self.node.facts.get("training", {}))
+
+    def why_no_training(self, card: CardView) -> str:
+        """Say why the trainer's jobs are kept off a card, or return ""."""
+        if card.gpu.uuid in self.training.untried:
+            return "torch has yet to be tried there"
+        return self.training.cards.get(card.gpu.uuid, "")
 
     @cached_property
     def differences(self) -> list[str]:

@@ -142,9 +142,10 @@ def _node(view: NodeView) -> scheduler.Node:
         cpus=view.cpus,
         ram_mb=view.ram_mb,
         ram_available_mb=view.reading.ram_available_mb if view.reading else None,
-        cards=tuple(_card(card) for card in reservations.cards_of(view).values()),
+        cards=tuple(_card(view, card) for card in reservations.cards_of(view).values()),
         slots=view.node.slots,
         labels=_labels_of(view),
+        why_lacking={TRAINER: view.training.problem} if view.training.problem else {},
         unavailable="" if view.state == NodeState.ONLINE else f"{view.state} ({view.reason.rstrip('.')})",
         open_to=view.open_to,
         disk_free_mb=_disk_free_mb(view),
@@ -162,8 +163,8 @@ def _disk_free_mb(view: NodeView) -> int | None:
     return max(0, view.reading.disk_free_mb - FULL_DISK_MB - promised_mb)
 
 
-def _card(card: CardView) -> scheduler.Card:
-    gpu = card.gpu
+def _card(view: NodeView, card: CardView) -> scheduler.Card:
+    gpu, why = card.gpu, view.why_no_training(card)
     return scheduler.Card(
         index=gpu.index,
         type=gpu.type,
@@ -176,6 +177,7 @@ def _card(card: CardView) -> scheduler.Card:
         foreign_mb=0 if gpu.unified else card.foreign_mb or 0,
         holder=card.holder,
         unavailable=card.unavailable,
+        cannot_run=((TRAINER, why),) if why else (),
     )
 
 

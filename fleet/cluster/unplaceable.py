@@ -105,6 +105,7 @@ def _cause(
     request: scheduler.Request, user: str | None, nodes: _Nodes, serving: _Nodes
 ) -> tuple[str, str] | None:
     """Return why a request can run nowhere and the remedy, or None if some node in service could take it."""
+    with_any_card, serving = serving, [node.able_to_run(request) for node in serving]
     open_nodes = [node for node in serving if user is None or node.open_to is None or user in node.open_to]
     if _fits(request, open_nodes):
         return None
@@ -116,6 +117,9 @@ def _cause(
             "Run the worker with --run-as, or let jobs run as its own account with Trust everyone on its page"
         )
         return why, f"{remedy}, or: gpufleet nodes set {closed[0].name} --trust-everyone"
+    if _fits(request, with_any_card):
+        names_of = _listed(_able(request, with_any_card))
+        return f"the cards that fit it, on {names_of}, can't train.", "The node's page says how to mend that."
     if misfit := scheduler.check_fit(request, nodes):
         return misfit.message, "Add or label a node that fits, or ask its owner to change the job."
     in_service = {node.name: len(node.cards) for node in serving}

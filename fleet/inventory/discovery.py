@@ -37,11 +37,13 @@ def record(node: Node, machine: str, facts: wire.HostFacts | None, reading: wire
     if not is_routine(node, machine, facts, reading):
         invalidation.touch(node.pk, plan=True)
         if reading.cards is not None:
-            _match_cards(node, reading.cards)
+            _match_cards(node, reading.cards, reading.withheld)
     if not node.online:
         node.note("Came online.")
     if reading.problem and reading.problem != node.reading.get("problem"):
         node.note(reading.problem)
+    if facts and facts.training.cards.keys() != node.facts.get("training", {}).get("cards", {}).keys():
+        node.note(f"torch fails on {len(facts.training.cards) or 'none'} of its cards.")
     found = node.cards_found or reading.cards is not None
     told = facts.model_dump() if facts else node.facts
     _store(node, {"pk": node.pk}, reading, machine=machine, facts=told, online=True, cards_found=found)
@@ -99,7 +101,7 @@ def _is_idle(card: wire.CardReading) -> bool:
     return card.utilization_pct is not None and card.utilization_pct < wire.IDLE_BELOW_PCT
 
 
-def _match_cards(node: Node, cards: list[wire.CardReading]) -> None:
+def _match_cards(node: Node, cards: list[wire.CardReading], withheld: list[str]) -> None:
     """Bring the found cards in line with the reading."""
     gpus = list(node.gpus.all())
     known = {gpu.uuid: gpu for gpu in gpus if gpu.found}
@@ -108,6 +110,7 @@ def _match_cards(node: Node, cards: list[wire.CardReading]) -> None:
     new = [Gpu(node=node, found=True, uuid=uuid) for uuid in listed if uuid not in known]
     for gpu in [*known.values(), *new]:
         fields = _listed(gpu, listed[gpu.uuid]) if gpu.uuid in listed else _unlisted(gpu, cards, known)
+        fields |= {"removed": True} if gpu.uuid in withheld else {}
         if any(getattr(gpu, name) != value for name, value in fields.items()):
             for name, value in fields.items():
                 setattr(gpu, name, value)

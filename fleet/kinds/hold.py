@@ -99,7 +99,10 @@ def _show_booking(job: Job) -> schemas.Booking | None:
 
 def _show(launch: Launch, gpus: list[Gpu]) -> schemas.Hold:
     idle = [since for gpu in gpus if (since := gpu.long_idle_since)]
-    devices = ",".join(gpu.uuid if gpu.mig_parent else str(gpu.index) for gpu in gpus)
+    renamed = {card["uuid"]: card.get("cuda_name") for card in launch.node.reading.get("cards") or ()}
+    devices = ",".join(
+        renamed.get(gpu.uuid) or (gpu.uuid if gpu.mig_parent else str(gpu.index)) for gpu in gpus
+    )
     return schemas.Hold(
         node=launch.node.name,
         address=launch.node.host or launch.node.facts.get("hostname", ""),

@@ -31,10 +31,13 @@ def show_node(view: NodeView) -> schemas.Node:
         reclaimed_until=node.reclaimed_until if is_reclaimed else None,
         version=node.facts.get("version"),
         outdated=versions.is_outdated(node),
+        torch=view.training.torch or None,
+        training_problem=view.training.problem,
+        training_remedy=view.training.remedy,
         takes_upgrades=node.facts.get("takes_upgrades", False),
         upgrade={"state": node.upgrade_state, "detail": node.upgrade_detail} if node.upgrade_state else None,
         differences=view.differences,
-        gpus=[_show_card(card) for card in view.cards],
+        gpus=[_show_card(view, card) for card in view.cards],
     )
 
 
@@ -43,7 +46,7 @@ def node_as_json(view: NodeView) -> str:
     return show_node(view).model_dump_json()
 
 
-def _show_card(card: CardView) -> schemas.Gpu:
+def _show_card(view: NodeView, card: CardView) -> schemas.Gpu:
     gpu, reading = card.gpu, card.reading
     job_ids = {reservation.launch_id: reservation.launch.job.pk for reservation in card.reservations}
     return from_row(
@@ -62,6 +65,7 @@ def _show_card(card: CardView) -> schemas.Gpu:
         healthy=not card.problem,
         cordoned=bool(gpu.cordon_reason),
         reason=card.unavailable,
+        training_problem=view.training.problem or view.why_no_training(card),
         attributed=card.attributed,
         processes=[
             from_row(schemas.GpuProcess, process, job_id=process.launch and job_ids.get(process.launch))

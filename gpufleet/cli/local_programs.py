@@ -42,6 +42,10 @@ def worker(
     address: Annotated[Text, typer.Option(metavar="IP", help="Where other nodes of a gang reach it.")] = None,
     cpus: Annotated[Text, typer.Option(metavar="N", help="How many CPUs it offers.")] = None,
     ram: Annotated[Text, typer.Option(metavar="SIZE", help="How much RAM it offers.")] = None,
+    cards: Annotated[
+        Text,
+        typer.Option(metavar="INDEX|UUID,...", help="The cards it offers. [default: CUDA_VISIBLE_DEVICES]"),
+    ] = None,
     simulate: Annotated[
         Text, typer.Option(metavar="CARDS", help="Simulated cards: type:MiB[:unified],...")
     ] = None,
@@ -77,6 +81,7 @@ def worker(
         "address": address,
         "cpus": cpus,
         "ram": ram,
+        "cards": cards,
         "simulate": simulate,
         "run_as": run_as,
         "cgroups": cgroups,

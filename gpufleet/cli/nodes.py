@@ -44,6 +44,9 @@ def list_nodes(
     else:
         header = ("NODE", "STATE", "VERSION", "CPUS", "RAM FREE", "CARD", "USED", "RESERVED", "TOTAL", "NOTE")
         output.print_table(header, (row for node in nodes for row in _rows(node)))
+        for node in nodes:
+            if node.gpus and node.training_remedy:
+                output.remark(f"For {node.name} to train: {node.training_remedy}")
 
 
 def _settings(node: "schemas.Node") -> dict[str, object]:
@@ -70,7 +73,8 @@ def _rows(node: "schemas.Node") -> list[tuple[object, ...]]:
         (
             f"{gpu.index} {gpu.type}{' (simulated)' if gpu.simulated else ''}",
             *map(show_size, (gpu.vram_used_mb, gpu.vram_reserved_mb, gpu.vram_total_mb)),
-            gpu.reason,
+            gpu.reason
+            or f"can't train: {gpu.training_problem}" * (gpu.training_problem != node.training_problem),
         )
         for gpu in node.gpus
     ]
@@ -85,9 +89,12 @@ def _rows(node: "schemas.Node") -> list[tuple[object, ...]]:
     owned = node.owner and f"{node.owner}'s workstation"
     lent = node.hours and f"lent {node.hours} ({node.zone})"
     back = node.reclaimed_until and f"taken back until {node.reclaimed_until.astimezone():%Y-%m-%d %H:%M}"
+    untrained = node.training_problem and f"can't train: {node.training_problem}"
     is_news = node.upgrade and (node.upgrade.is_under_way or node.upgrade.state == "failed")
     upgrade = f"upgrade {node.upgrade.state}" if node.upgrade and is_news else ""
-    note = "; ".join(filter(None, [node.reason, upgrade, owned, back or lent, *node.differences, first[-1]]))
+    note = "; ".join(
+        filter(None, [node.reason, untrained, upgrade, owned, back or lent, *node.differences, first[-1]])
+    )
     return [(*host, *first[:-1], note), *((*[""] * len(host), *card) for card in rest)]
 
 

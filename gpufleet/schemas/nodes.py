@@ -37,6 +37,7 @@ class Gpu(BaseModel):
     attributed: bool
     processes: list[GpuProcess]
     usable_share: float | None = Field(None, description="Of its memory, if an admin has set one.")
+    training_problem: str = Field("", description="Why it takes no training jobs, though it takes others.")
 
 
 class Upgrade(BaseModel):
@@ -81,6 +82,9 @@ class Node(BaseModel):
     drain_at: datetime | None = Field(None, description="When a drain stops its jobs.")
     version: str | None = Field(None, description="Its worker's.")
     outdated: bool = Field(False, description="Its worker is older than the server.")
+    torch: str | None = Field(None, description="The version that was tried on its cards.")
+    training_problem: str = Field("", description="Why it can't train at all. Each card has its own too.")
+    training_remedy: str = Field("", description="For the node's or its cards' training problem.")
     takes_upgrades: bool = Field(False, description="An admin can upgrade its worker from the server.")
     upgrade: Upgrade | None = Field(None, description="The latest that was asked for.")
     outcome: str = Field("", description="In the answer to an action or a change: what that did.")

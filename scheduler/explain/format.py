@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..model import HAS, Allocation, Labels, Request
+from ..model import HAS, Allocation, Labels, Node, Request
 
 
 def size(mb: float) -> str:
@@ -36,6 +36,11 @@ def label_list(given: Labels) -> list[str]:
 def missing_features(request: Request, had: Labels | None = None) -> str:
     """List what the request needs on a node (its `HAS` labels), less what is `had`."""
     return listed(sorted(k for k, value in request.labels.items() if value == HAS and k not in (had or ())))
+
+
+def why_lacking(request: Request, node: Node) -> str:
+    """Say why a node lacks what the request needs, as far as that is known."""
+    return "; ".join(why for what, why in node.why_lacking.items() if what in request.labels)
 
 
 def describe_node(request: Request) -> str:

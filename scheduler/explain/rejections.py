@@ -10,7 +10,7 @@ from ..matching import Matcher
 from ..model import NO_FILES, Card
 from ..node_arrays import CPU, RAM, SLOTS, UNLIMITED, Flags, Floats
 from ..results import Candidate
-from .format import count, label_list, listed, missing_features, reading, size
+from .format import count, label_list, listed, missing_features, reading, size, why_lacking
 
 
 class Cause(IntEnum):
@@ -188,7 +188,7 @@ class Rejections:
             case Cause.UNWANTED if node.name in request.exclude:
                 return "is excluded by the job"
             case Cause.UNWANTED if lacking := missing_features(request, node.labels):
-                return f"lacks {lacking}"
+                return ": ".join(filter(None, [f"lacks {lacking}", why_lacking(request, node)]))
             case Cause.UNWANTED:
                 return f"is not labelled {', '.join(label_list(request.labels))}"
         return self._cards_reason(column, at)
@@ -250,6 +250,8 @@ class Rejections:
         request = self._matcher.request
         if not type_matches(card.type, request.gpu_types):
             return f"is not of type {' or '.join(request.gpu_types)}"
+        if obstacle := card.obstacle_to(request):
+            return obstacle
         if request.gpus > 1 and is_mig(card.type):
             return "is a MIG slice, which can't be used together with other cards"
         if card.total_mb is None:

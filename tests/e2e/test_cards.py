@@ -1,5 +1,7 @@
 """A real worker on a driver whose answers the test decides."""
 
+from importlib.metadata import version
+
 import pytest
 
 from tests.support.lab import gate
@@ -11,13 +13,16 @@ HOLD = 'echo "pid $$"; exec sleep 600'
 
 
 @pytest.fixture
-def node(server, driver):
+def node(server, driver, tmp_path):
     """Starts a worker on the given cards, and returns a maker of resources pinned to it."""
     name = f"n{len(server.workers)}"
 
-    def start(*cards, options=()):
+    def start(*cards, options=(), with_torch=False):
         driver.show(*cards)
-        server.add_worker(name, "--cpus", 8, *options, env=driver.env)
+        # A worker tries torch on its cards, and the real one takes seconds to import.
+        (tmp_path / "torch.py").write_text("raise ImportError('left out')")
+        env = driver.env | ({} if with_torch else {"PYTHONPATH": str(tmp_path)})
+        server.add_worker(name, "--cpus", 8, *options, env=env)
         return lambda **resources: {"resources": {"node": name, **resources}}
 
     start.name = name
@@ -93,3 +98,19 @@ def test_a_lost_card_and_then_a_driver_mismatch_leave_the_running_job_alone(serv
     assert len(server.node(node.name)["gpus"]) == 2
     (tmp_path / "go").touch()
     assert server.ended(job)["state"] == "succeeded"
+
+
+def test_a_job_that_a_lost_card_moves_to_anothers_is_stopped_and_later_ones_get_uuids(server, node, driver):
+    on = node(*(card(total_mb=mb, capability="7.0") for mb in (8000, 40000, 8000)), with_torch=True)
+    job = server.submit(f"{SHOW}; {HOLD}", **on(vram="30GiB"))
+    pid = int(server.printed(job, r"1 PCI_BUS_ID\npid (\d+)")[1])
+    if version("torch").endswith(
+        "+cpu"
+    ):  # The real torch is tried on the cards, and says why it can't use them.
+        shown = until(lambda: (shown := server.node(node.name))["training_remedy"] and shown)
+        assert "not compiled with CUDA" in shown["gpus"][1]["training_problem"]
+        assert shown["training_remedy"] in " ".join(server.cli("nodes").stderr.split())
+
+    driver.show(card(handle=GPU_IS_LOST), card(total_mb=40000), card(held=[(pid, 500)]))
+    assert "card 2, which is not its own" in server.ended(job)["attempts"][0]["detail"]
+    assert server.run(SHOW, **on(vram="30GiB"))["log"] == "GPU-0001 PCI_BUS_ID\n"

@@ -10,7 +10,6 @@ import pytest
 
 from gpufleet.wire import CardShare, Order
 from tests.support.waiting import until
-from worker.devices.nvidia import checks
 from worker.devices.nvidia.provider import Nvidia, visible_devices
 from worker.host.readings import Host
 from worker.launch import admission
@@ -111,5 +110,4 @@ def test_running_out_of_the_cards_memory_is_told_from_other_failures(host):
 
 
 def test_doctor_finds_driver_and_torch_sound(host):
-    found = host.devices.read(timeout_s=None)
-    assert (checks.check_driver(found).status, checks.check_torch(has_cards=True).status) == ("ok", "ok")
+    assert [check.status for check in host.devices.checks()] == ["ok", "ok"]

@@ -16,6 +16,7 @@ typedef unsigned long long u64;
 typedef struct { u64 total, free, used; } Memory;
 typedef struct { unsigned version; u64 total, reserved, free, used; } MemoryV2;
 typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { char legacy_id[16]; unsigned domain, bus; } Pci;
 
 static char value[4096];
 
@@ -80,9 +81,19 @@ int nvmlDeviceGetMemoryInfo(intptr_t d, Memory *out) {
 int nvmlDeviceGetMemoryInfo_v2(intptr_t d, MemoryV2 *out) {
     Memory memory;
     int status = nvmlDeviceGetMemoryInfo(d, &memory);
-    if (!status) out->total = memory.total, out->used = memory.used, out->free = memory.free;
+    if (status) return status;
+    out->reserved = look_up(d, "reserved") ? 0 : strtoull(value, NULL, 10);
+    out->total = memory.total, out->used = memory.used, out->free = memory.free - out->reserved;
+    return OK;
+}
+
+int nvmlDeviceGetCudaComputeCapability(intptr_t d, int *major, int *minor) {
+    int status = look_up(d, "capability");
+    if (!status) sscanf(value, "%d.%d", major, minor);
     return status;
 }
+
+int nvmlDeviceGetPciInfo_v3(intptr_t d, Pci *out) { return number(d, "bus", &out->bus); }
 
 int nvmlDeviceGetTotalEccErrors(intptr_t d, int kind, int counter, u64 *out) {
     *out = 0;

@@ -34,8 +34,8 @@ class FakeDriver:
         self.env = {"LD_LIBRARY_PATH": str(folder), "FAKE_NVML": str(self._file)}
         self.show()
 
-    def show(self, *cards, init="ok"):
-        answers = {0: {"init": init, "driver": "580.95", "count": len(cards)}}
+    def show(self, *cards, init="ok", version="580.95"):
+        answers = {0: {"init": init, "driver": version, "count": len(cards)}}
         for handle, one in enumerate(cards, start=1):
             slices = one.get("slices", [])
             answers[handle] = {"uuid": f"GPU-{handle - 1:04}", **one, "slices": len(slices)}

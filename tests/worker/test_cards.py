@@ -6,16 +6,22 @@ import subprocess
 import sys
 from uuid import uuid4
 
+import psutil
 import pytest
 
+from gpufleet.errors import UserError
 from gpufleet.hostmemory import read_memory
+from gpufleet.wire import CardShare, Order
 from tests.support import nvml
 from tests.support.nvml import card
 from tests.support.waiting import until
 from worker.devices.nvidia.checks import check_driver
 from worker.devices.nvidia.nvml import Nvml
 from worker.devices.nvidia.provider import Nvidia
+from worker.devices.selection import choose_provider
 from worker.host.readings import Host
+from worker.launch import admission
+from worker.settings import Settings
 
 
 @pytest.fixture
@@ -163,3 +169,74 @@ def test_a_host_with_no_driver_has_no_cards_and_no_problem(driver, read_host):
     driver.show(init="!9")
     reading = read_host()
     assert (reading.cards, reading.problem) == ([], "")
+
+
+def names_for_cuda(probe):
+    return [one.visible_as for one in probe.read().cards if not one.problem]
+
+
+def test_cards_are_named_by_their_place_in_bus_order(driver, probe):
+    driver.show(card(bus=0x81), card(bus=0x17), card(bus=0x3B, ecc=2))
+    assert names_for_cuda(probe) == ["2", "0"]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        card(handle=nvml.GPU_IS_LOST),
+        card(handle=nvml.NO_PERMISSION),
+        card(memory=nvml.GPU_IS_LOST),
+        card(memory="!crash"),
+        card(mig=1),
+        card(mig=1, slices=[card("NVIDIA A100 MIG 3g.40gb", 40192)]),
+    ],
+)
+def test_beside_a_card_that_cuda_may_not_count_the_others_are_named_by_uuid(driver, probe, first):
+    driver.show(first, card(), card())
+    assert names_for_cuda(probe)[-2:] == ["GPU-0001", "GPU-0002"]
+
+
+@pytest.mark.parametrize(
+    ("listing", "offered"),
+    [("2, 0", {"GPU-0000": "0", "GPU-0002": "2"}), ("GPU-0001,7", {"GPU-0001": "1"}), ("", {}), ("-1", {})],
+)
+def test_a_worker_offers_only_the_cards_of_its_own_cuda_visible_devices(
+    driver, probe, monkeypatch, tmp_path, listing, offered
+):
+    driver.show(card(), card(), card())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listing)
+    found = choose_provider(tmp_path, Settings()).read()
+    assert {one.uuid: one.visible_as for one in found.cards} == offered
+    assert len(found.withheld) == 3 - len(offered)
+
+
+def test_a_withheld_card_stays_so_when_it_moves_to_a_chosen_index(driver, probe, tmp_path):
+    driver.show(card(), card())
+    devices = choose_provider(tmp_path, Settings(cards="0"))
+    assert [one.uuid for one in devices.read().cards] == ["GPU-0000"]
+    driver.show(card(uuid="GPU-0001"))
+    assert devices.read(timeout_s=None).cards == []
+    with pytest.raises(UserError, match="'first' is not a card's index or UUID"):
+        choose_provider(tmp_path, Settings(cards="first"))
+
+
+def test_what_the_driver_keeps_for_itself_is_not_free(driver, probe):
+    driver.show(card(used_mb=4000, reserved=564 * nvml.MIB))
+    share = CardShare(uuid="GPU-0000", vram_mb=20480, whole=False, needs_free_mb=20480)
+    assert "19.5 GiB is free" in admission.vram_shortfall(
+        Order.model_construct(cards=[share]), probe.read().cards
+    )
+
+
+def test_nvml_is_closed_between_readings_while_a_card_needs_a_reset(driver, probe):
+    def children():
+        return set(psutil.Process().children()) - before
+
+    before = set(psutil.Process().children())
+    driver.show(card(), card())
+    probe.read()
+    assert children()
+    driver.show(card(), card(memory="!16"))
+    for _ in range(2):
+        assert ["--gpu-reset" in one.problem for one in probe.read().cards] == [False, True]
+        until(lambda: not children())

@@ -1,12 +1,13 @@
 """The interface that each make of GPU implements on a worker."""
 
+import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from uuid import UUID
 
 from gpufleet.checks import Check
-from gpufleet.wire import CardReading, Order
+from gpufleet.wire import CardReading, Order, Training
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,17 @@ class Cards:
     """None while the driver can't list them."""
     driver: str = ""
     problem: str = ""
+    withheld: tuple[str, ...] = ()
+    """The UUIDs of the host's other cards, which this worker does not offer."""
+
+
+def installed_trainer() -> Training:
+    """Say whether the trainer's libraries are installed, without importing any."""
+    missing = [name for name in ("torch", "transformers", "peft") if not importlib.util.find_spec(name)]
+    if not missing:
+        return Training()
+    remedy = 'Run the command from "Add a node" with --torch auto, or install gpufleet with its train extra.'
+    return Training(problem=f"{missing[0]} is not installed", remedy=remedy)
 
 
 class DeviceProvider(ABC):
@@ -23,6 +35,10 @@ class DeviceProvider(ABC):
     @abstractmethod
     def read(self) -> Cards:
         """Return the latest reading of every card. Only the first call may wait on a slow driver."""
+
+    def training(self) -> Training:
+        """Return what is known of where the trainer can run. This never waits."""
+        return installed_trainer()
 
     @abstractmethod
     def attribute(

@@ -13,6 +13,7 @@ def watch(card: CardReading, launches: list[Launch]) -> None:
     """Record peaks. Flag a job over its share, and stop it if a neighbour can no longer get its own."""
     if card.simulated:
         return
+    _stop_strays(card, launches)
     shares = {
         launch: share
         for launch in launches
@@ -36,7 +37,7 @@ def watch(card: CardReading, launches: list[Launch]) -> None:
     }
     over = [launch for launch, mb in excess_mb.items() if mb > TOLERANCE_MB]
     owed_mb = sum(-mb for mb in excess_mb.values() if mb < 0)
-    endangered = owed_mb > card.vram_total_mb - card.vram_used_mb
+    endangered = owed_mb > card.vram_total_mb - card.vram_driver_mb - card.vram_used_mb
     for launch in over:
         facts = (
             f"It uses {show_size(used_mb[launch])} on card {card.index}, "
@@ -47,8 +48,22 @@ def watch(card: CardReading, launches: list[Launch]) -> None:
         )
         if endangered and launch is max(over, key=excess_mb.__getitem__):
             detail = f"{facts}, and a neighbour needs the room. Raise resources.vram."
-            attached_launches = [
-                other for other in launches if other.order and other.order.base_launch == launch.id
-            ]
-            for one in (*attached_launches, launch):
-                one.stop(Reason.VRAM_OVERRUN, detail)
+            _stop(launch, launches, detail)
+
+
+def _stop_strays(card: CardReading, launches: list[Launch]) -> None:
+    """Stop a job whose index has come to mean this card, as another was lost after the job had started."""
+    computing = {process.launch for process in card.processes if process.computes}
+    for launch in launches if card.cuda_name == card.uuid else ():
+        own = {share.uuid for share in launch.order.cards} if launch.order else set()
+        if launch.id in computing and own and card.uuid not in own and not launch.ending:
+            why = "CUDA numbers the cards anew when one is lost"
+            _stop(
+                launch, launches, f"It ran on card {card.index}, which is not its own: {why}. Run it again."
+            )
+
+
+def _stop(launch: Launch, launches: list[Launch], detail: str) -> None:
+    attached_launches = [other for other in launches if other.order and other.order.base_launch == launch.id]
+    for one in (*attached_launches, launch):
+        one.stop(Reason.VRAM_OVERRUN, detail)

@@ -62,6 +62,7 @@ class Host:
             disk_free_mb=disk.free // MIB,
             disk_total_mb=disk.total // MIB,
             driver=found.driver,
+            withheld=list(found.withheld),
             problem=found.problem or real.problem,
             cards=None if found.cards is None else [complete(card) for card in found.cards],
         )

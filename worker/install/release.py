@@ -71,6 +71,8 @@ class _Builder:
         self.installation, self.release, self.options = installation, release, options
         self.uv = installation.folder / "uv"
         self.env = {"UV_SYSTEM_CERTS": "1", "UV_CACHE_DIR": str(installation.folder / "cache")}
+        # The jobs' account can't write bytecode there, and would compile torch at every start.
+        self.env["UV_COMPILE_BYTECODE"] = "1"
         if authorities := ssl.get_default_verify_paths().cafile:
             self.env["PIP_CERT"] = authorities
         self.env |= {**os.environ, **options.variables}
@@ -113,7 +115,7 @@ class _Builder:
             f"The worker's packages could not be found. {advice}",
         )
         self._run(
-            [self.uv, "pip", "install", "--compile-bytecode", "--requirements", lock, *arguments],
+            [self.uv, "pip", "install", "--requirements", lock, *arguments],
             "The worker's packages could not be installed.",
         )
         own = sorted(set(self._packages_in(self.release)) - set(map(_name_of, added)))

@@ -32,7 +32,8 @@ def vram_shortfall(order: Order, cards: list[CardReading]) -> str:
             return f"card {card.index} is unhealthy: {card.problem}"
         if card.unified or card.vram_total_mb is None or card.vram_used_mb is None:
             continue
-        free_mb = card.vram_total_mb - card.vram_used_mb
+        # What a whole card must have free is set against its total, the driver's own part included.
+        free_mb = card.vram_total_mb - card.vram_used_mb - (0 if share.whole else card.vram_driver_mb)
         if share.needs_free_mb > free_mb:
             return (
                 f"it needs {show_size(share.needs_free_mb)} on card {card.index} "

@@ -85,7 +85,8 @@ def can_be_estimated(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> b
 def _able(job: scheduler.Job, nodes: tuple[scheduler.Node, ...]) -> Iterator[scheduler.Node]:
     open_nodes = (node for node in nodes if job.admin or node.open_to is None or job.user in node.open_to)
     needs = {to_scheduler.TRAINER, *({to_scheduler.CURRENT_TRAINER} & job.request.labels.keys())}
-    return (node for node in open_nodes if not node.unavailable and needs <= node.labels.keys())
+    able = (node for node in open_nodes if not node.unavailable and needs <= node.labels.keys())
+    return (node.able_to_run(job.request) for node in able)
 
 
 def _awaits_estimate(job: scheduler.Job, member: Sharing, alike: int, able_nodes: int) -> bool:

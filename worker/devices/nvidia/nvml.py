@@ -11,12 +11,16 @@ from typing import Any
 
 from gpufleet.wire import CardReading
 from worker.devices.base import Cards
+from worker.devices.nvidia.numbering import name_for_cuda
+from worker.devices.nvidia.nvml_child import RESET
 
 # Without persistence mode, the driver takes seconds to wake its cards.
 DRIVER_TIMEOUT_S = 20.0
 CARD_TIMEOUT_S = 4.0
 # A new child loads the library again, which is what shows a driver that was upgraded or repaired.
 RENEW_S = 60.0
+# A reset fails while any process has NVML open. So while a card needs one, NVML is closed between readings.
+RESET_PAUSE_S = 10.0
 
 
 class _NoAnswer(Exception):
@@ -67,12 +71,12 @@ class Nvml:
         self._card_timeout_s = card_timeout_s
         self._child: _Child | None = None
         self._broken: dict[int, tuple[str, float]] = {}
-        self._without_cards: tuple[Cards, float] | None = None
+        self._paused: tuple[Cards, float] | None = None
 
     def read(self) -> Cards:
         now = time.monotonic()
-        if self._without_cards and now < self._without_cards[1]:
-            return self._without_cards[0]
+        if self._paused and now < self._paused[1]:
+            return self._paused[0]
         self._broken = {index: entry for index, entry in self._broken.items() if now < entry[1]}
         # The old child stays until the new one has answered, or the driver would power down in between.
         old = self._child if self._child and now > self._child.started_s + RENEW_S else None
@@ -84,7 +88,10 @@ class Nvml:
             old.close()
         if not result.cards:
             self.close()
-            self._without_cards = (result, time.monotonic() + (RENEW_S / 4 if result.problem else RENEW_S))
+            self._paused = (result, time.monotonic() + (RENEW_S / 4 if result.problem else RENEW_S))
+        elif any(RESET in card.problem for card in result.cards):
+            self.close()
+            self._paused = (result, time.monotonic() + RESET_PAUSE_S)
         return result
 
     def _try(self) -> Cards | None:
@@ -101,20 +108,24 @@ class Nvml:
         slice_index = driver["count"]
         for index in range(driver["count"]):
             if index in self._broken:
-                cards.append(CardReading(uuid="", index=index, problem=self._broken[index][0]))
+                cards.append(
+                    CardReading(
+                        uuid="", index=index, problem=self._broken[index][0], is_counted_by_cuda=False
+                    )
+                )
                 continue
             try:
                 readings = child.answer(self._card_timeout_s)
             except _NoAnswer as how:
-                problem = f"the driver {how} when asked about it; reset it, or reboot the host"
+                problem = f"the driver {how} when asked about it; {RESET}"
                 self._broken[index] = (problem, time.monotonic() + 5 * RENEW_S)
                 return None
             for reading in readings:
-                # Slices are numbered after the cards, which keep the indices that CUDA gives them.
+                # Slices are numbered after the cards, which keep the indices that nvidia-smi shows.
                 is_slice = "mig_parent" in reading
                 cards.append(CardReading(**reading, index=slice_index if is_slice else index))
                 slice_index += is_slice
-        return Cards(cards, driver.get("driver", ""))
+        return Cards(name_for_cuda(cards), driver.get("driver", ""))
 
     def close(self) -> None:
         if self._child:

@@ -16,9 +16,10 @@ MIB = 1024**2
 _UNIFIED_NAMES = re.compile(r"\b(GB10|Jetson|Orin|Xavier|Thor|Tegra|nvgpu)\b", re.IGNORECASE)
 _AMPERE = (8, 0)
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+RESET = "run nvidia-smi --gpu-reset on it, or reboot"
 _FATAL = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus; reboot the host",
-    pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset; run nvidia-smi --gpu-reset, or reboot",
+    pynvml.NVML_ERROR_RESET_REQUIRED: f"it needs a reset; {RESET}",
     pynvml.NVML_ERROR_INSUFFICIENT_POWER: "it is short of power; check its cables",
 }
 
@@ -47,11 +48,16 @@ class Device:
         graphics = self.ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses)
         held = {process.pid: _mb(process.usedGpuMemory) for process in [*(graphics or []), *(compute or [])]}
         drawing = {process.pid for process in graphics or []}
+        capability = self.ask(pynvml.nvmlDeviceGetCudaComputeCapability)
+        pci = self.ask(pynvml.nvmlDeviceGetPciInfo)
         return {
             "uuid": self.ask(pynvml.nvmlDeviceGetUUID) or "",
             "type": name,
             "unified": bool(_UNIFIED_NAMES.search(name)),
-            "has_bf16": (self.ask(pynvml.nvmlDeviceGetCudaComputeCapability) or _AMPERE) >= _AMPERE,
+            "has_bf16": (capability or _AMPERE) >= _AMPERE,
+            "compute_capability": capability,
+            "pci_address": (pci.domain, pci.bus, pci.device) if pci else (),
+            "vram_driver_mb": _mb(getattr(memory, "reserved", 0)) or 0,
             "vram_total_mb": total_mb,
             "vram_used_mb": _mb(memory.used) if total_mb else None,
             "utilization_pct": rates and rates.gpu,
@@ -64,12 +70,13 @@ class Device:
             ],
             "attributed": compute is not None and None not in held.values(),
             "problem": self._health(),
+            "is_counted_by_cuda": not self.problem,
         }
 
     def _health(self) -> str:
         kind = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
         errors = self.ask(pynvml.nvmlDeviceGetTotalEccErrors, *kind)
-        return self.problem or (f"it had {errors} uncorrected memory errors; reset it" if errors else "")
+        return self.problem or (f"it had {errors} uncorrected memory errors; {RESET}" if errors else "")
 
     def slices(self) -> list["Device"] | None:
         """Return the card's MIG slices, or None unless MIG is on."""
@@ -93,18 +100,23 @@ def read_card(index: int) -> list[dict[str, Any]]:
     try:
         device = Device(pynvml.nvmlDeviceGetHandleByIndex(index))
     except pynvml.NVMLError as error:
-        return [{"uuid": "", "problem": _FATAL.get(error.value, f"the driver can't open it ({error})")}]
+        problem = _FATAL.get(error.value, f"the driver can't open it ({error})")
+        return [{"uuid": "", "problem": problem, "is_counted_by_cuda": False}]
     card = device.read()
     slices = device.slices()
     if slices is None:
         return [card]
     if not slices:
-        return [{**card, "problem": card["problem"] or "MIG is on but it has no slices; create some"}]
+        problem = card["problem"] or "MIG is on but it has no slices; create some"
+        return [{**card, "problem": problem, "is_counted_by_cuda": False}]
     return [
         {
             **reading,
             "type": reading["type"] or f"{card['type']} MIG",
             "mig_parent": card["uuid"] or f"card {index}",
+            "parent_index": index,
+            "compute_capability": card["compute_capability"],
+            "has_bf16": card["has_bf16"],
             "temperature_c": card["temperature_c"],
             "problem": reading["problem"] or card["problem"],
         }

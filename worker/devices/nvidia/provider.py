@@ -1,25 +1,37 @@
 """The device provider for NVIDIA's cards."""
 
+import logging
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from pathlib import Path
 from uuid import UUID
 
 from gpufleet.checks import Check
-from gpufleet.wire import CardReading, Order
+from gpufleet.wire import CardReading, Order, Training
 from worker.devices import owners
-from worker.devices.base import Cards, DeviceProvider
+from worker.devices.base import Cards, DeviceProvider, installed_trainer
 from worker.devices.nvidia import checks, mps
+from worker.devices.nvidia.kernel_probe import KernelProbe
+from worker.devices.nvidia.numbering import CardChoice
 from worker.devices.nvidia.nvml import Nvml
 
+log = logging.getLogger(__name__)
 # A heartbeat waits this long for the cards, then goes with their previous reading.
 READ_TIMEOUT_S = 0.3
 
 
 class Nvidia(DeviceProvider):
-    def __init__(self, mps_home: Path | None = None) -> None:
+    def __init__(
+        self,
+        mps_home: Path | None = None,
+        choice: CardChoice | None = None,
+        kernels: KernelProbe | None = None,
+    ) -> None:
         """Run jobs on shares of a card under MPS if `mps_home`, the worker's home, is given."""
+        self._choice, self._kernels = choice, kernels or KernelProbe()
+        self._unmatched: list[str] = []
         self._mps_home = mps_home
         self._nvml = Nvml()
         self._lock = threading.Lock()
@@ -38,11 +50,25 @@ class Nvidia(DeviceProvider):
 
     def _run_probe(self, probe: Future[Cards]) -> None:
         try:
-            self._cards = self._nvml.read()
+            self._cards = self._offered(self._nvml.read())
         except Exception as error:
             self._nvml.close()
             self._cards = Cards(None, problem=f"Its cards could not be read: {error!r}")
         probe.set_result(self._cards)
+
+    def _offered(self, found: Cards) -> Cards:
+        if not found.cards:
+            return found
+        cards = [card for card in found.cards if not self._choice or self._choice.offers(card)]
+        unmatched = self._choice.unmatched(found.cards) if self._choice else []
+        if unmatched and unmatched != self._unmatched:
+            log.warning(checks.UNMATCHED.format(", ".join(unmatched)))
+        self._unmatched = unmatched
+        withheld = tuple(card.uuid for card in found.cards if card.uuid and card not in cards)
+        return replace(found, cards=list(map(self._kernels.without_own_use, cards)), withheld=withheld)
+
+    def training(self) -> Training:
+        return self._kernels.status(self._cards)
 
     def attribute(
         self, card: CardReading, supervisors: Mapping[int, UUID], running: Mapping[UUID, Order]
@@ -70,8 +96,10 @@ class Nvidia(DeviceProvider):
     def checks(self) -> list[Check]:
         found = self.read(timeout_s=None)
         self._nvml.close()
-        return [checks.check_driver(found), checks.check_torch(bool(found.cards))]
+        tried = installed_trainer()
+        tried = tried if tried.problem else KernelProbe().run(found)
+        return [checks.check_driver(found, self._unmatched), checks.check_torch(tried, found)]
 
 
 def visible_devices(cards: list[CardReading]) -> str:
-    return ",".join(card.uuid if card.mig_parent else str(card.index) for card in cards)
+    return ",".join(card.visible_as for card in cards)
