@@ -89,7 +89,7 @@ int nvmlDeviceGetMemoryInfo_v2(intptr_t d, MemoryV2 *out) {
 
 int nvmlDeviceGetCudaComputeCapability(intptr_t d, int *major, int *minor) {
     int status = look_up(d, "capability");
-    if (!status) sscanf(value, "%d.%d", major, minor);
+    if (!status) sscanf(value, "%d%*c%d", major, minor);
     return status;
 }
 

@@ -7,6 +7,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from gpufleet.errors import UserError
 from gpufleet.files import data_folder, write_private
@@ -55,7 +56,7 @@ def _python(text: str) -> str:
     return os.path.abspath(text) if "/" in text else text
 
 
-def _options(installation: Installation, given: dict[str, object]) -> release.Options:
+def _options(installation: Installation, given: dict[str, Any]) -> release.Options:
     names = {one.name for one in dataclasses.fields(release.Options)}
     merged = installation.options() | {key: value for key, value in given.items() if value is not None}
     return release.Options(**{key: value for key, value in merged.items() if key in names})
