@@ -18,6 +18,7 @@ from fleet.jobs.models import Job
 from fleet.lifecycle import edits, retry_policy
 from fleet.planning import snapshots
 from gpufleet.states import JobState
+from scheduler.explain.format import describe_place
 
 _ADVICE = "A test also runs on a cordoned node, so a cordon keeps other jobs from taking the room."
 
@@ -130,7 +131,7 @@ def _start(
     seen: int,
 ) -> bool:
     placement = to_scheduler.placement_of(start.explanation, to_scheduler.simulated_cards(snapshot.nodes))
-    placement.summary = f"{placement.summary.rpartition(':')[0]}: a test goes ahead of the queue."
+    placement.summary = f"Placed on {describe_place(start.allocations)}: a test goes ahead of the queue."
     placed = lifecycle.Placed(job.pk, placement.model_dump(), None)
     with exclusive():
         by_node = {view.node.name: view for view in load_fleet(pk=[view.node.pk for view in views])}
