@@ -4,7 +4,6 @@ import functools
 import http.server
 import os
 import pwd
-import resource
 import shutil
 import subprocess
 import threading
@@ -84,7 +83,11 @@ def lab(podman, server, tmp_path_factory):
     """Its node has a card, and a Podman that was never told of it."""
     driver = FakeDriver(tmp_path_factory.mktemp("driver"))
     driver.show(card())
-    server.add_worker("birch", "--containers", "auto", env=podman.env | driver.env | {"DOCKER_HOST": ""})
+    only_podman = {"DOCKER_HOST": f"unix://{tmp_path_factory.getbasetemp()}/absent"}
+    limited = ["prlimit", "--nofile=2000", "--nproc=4000"]
+    server.add_worker(
+        "birch", "--containers", "auto", env=podman.env | driver.env | only_podman, prefix=limited
+    )
     return server
 
 
@@ -96,8 +99,8 @@ def test_an_engine_that_cant_pass_cards_gets_only_jobs_without_one(lab, podman):
 
 def test_a_short_name_means_what_it_does_to_docker_and_the_job_has_a_name_and_limits(lab, registry):
     job = lab.run("echo $USER $LOGNAME; ulimit -n", environment="image:lab/tools")
-    name, files = pwd.getpwuid(os.getuid()).pw_name, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    assert job["log"].split() == [name, name, str(files)]
+    name = pwd.getpwuid(os.getuid()).pw_name
+    assert job["log"].split() == [name, name, "2000"]
     missing = lab.run("true", environment="image:lab/absent")
     assert missing["attempts"][0]["reason"] == "setup_failed"
 

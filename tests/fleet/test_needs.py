@@ -83,8 +83,9 @@ def test_an_image_needs_a_node_with_an_engine(api, host):
     cedar.sync()
     assert api.job(api.submit(environment="image:busybox"))["placement"]["nodes"] == ["cedar"]
     api.submit(environment="image:busybox", resources={"gpus": 1})
-    cedar.facts["containers_get_cards"] = False
+    cedar.facts |= {"containers_get_cards": False, "containers_problem": "It has no <CDI> file."}
     cedar.sync()
+    assert "It has no &lt;CDI&gt; file." in api.page("/nodes/cedar")
     assert "engine that can pass cards" in refusal(api, environment="image:busybox", resources={"gpus": 1})
     assert api.job(api.submit(environment="image:busybox"))["placement"]["nodes"] == ["cedar"]
 

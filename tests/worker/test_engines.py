@@ -59,7 +59,7 @@ def test_the_engine_that_does_most_is_chosen(find, choice, refusing, name, passe
 
 def test_an_option_that_the_engine_refuses_is_left_out_and_the_trial_leaves_no_image(find, tmp_path):
     options = find(docker="memlock").engine.options
-    assert [option.split("=")[1] for option in options] == ["nofile"]
+    assert [option.split("=")[1] for option in options] == ["nofile", "nproc"]
     assert (tmp_path / "docker.calls").read_text().split()[-1] == "rmi"
 
 

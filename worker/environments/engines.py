@@ -27,6 +27,11 @@ _STAY_IN_THE_CGROUP = "--cgroup-manager=cgroupfs"
 # An empty image has no program but the init that the engine adds, so that one is asked for its version.
 _ITS_OWN_INIT = ("/proc/self/exe", "--version")
 _EMPTY_TAR = bytes(1024)
+_LIMITS = {
+    "memlock": resource.RLIMIT_MEMLOCK,
+    "nofile": resource.RLIMIT_NOFILE,
+    "nproc": resource.RLIMIT_NPROC,
+}
 _FOR_CARDS = {
     "docker": "Install the NVIDIA Container Toolkit, and restart Docker.",
     "podman": "That takes Podman 4.1 or later, and a CDI file that it can read, from "
@@ -135,8 +140,7 @@ class _Trial:
     def _with_options(self, image: str) -> Engine:
         """Return the engine with as many of the wanted options as it takes. Raise if it starts nothing."""
         # A container gets the limits that a job on the host inherits. A rootless daemon may have lower ones.
-        kinds = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE}
-        wanted = [f"--ulimit={name}={resource.getrlimit(kind)[1]}" for name, kind in kinds.items()]
+        wanted = [f"--ulimit={name}={resource.getrlimit(kind)[1]}" for name, kind in _LIMITS.items()]
         # Rootless Podman ignores --memory and --cpus without a login session. Only crun takes this option.
         wanted += [NO_CGROUP] * (self.engine.name == "podman" and ids_of(self.account)[0] != 0)
         if not self._error(engine := replace(self.engine, options=tuple(wanted)), image):
