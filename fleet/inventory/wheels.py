@@ -73,12 +73,14 @@ def _described_by(project: dict[str, Any]) -> dict[str, str]:
 
 def _pack(project: str, version: str, places: dict[str, Path], about: dict[str, str]) -> Wheel:
     """Make a wheel. `places` gives, by path in the wheel, the file or folder that goes there."""
-    paths = {
-        str(name / path.relative_to(place)): path
+    # A file that two places hold goes where the later one says, as in a wheel that is built.
+    names = {
+        path: str(name / path.relative_to(place))
         for name, place in places.items()
         for path in (place, *place.rglob("*"))
         if path.is_file()
     }
+    paths = {name: path for path, name in names.items()}
     files = {
         name: paths[name].read_bytes() for name in sorted(paths) if not re.search(r"/(\.|__pycache__)", name)
     }

@@ -21,6 +21,9 @@ from gpufleet.errors import UserError
 from gpufleet.files import raise_open_file_limit
 from gpufleet.units import MIB
 
+# A Python that is built to run on old systems, such as conda's, lacks this name in `socket`.
+TCP_NOTSENT_LOWAT = 25
+
 
 def listen(host: str, port: int) -> socket.socket:
     try:
@@ -34,7 +37,7 @@ def listen(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Connections inherit these. The kernel holds little for a client that stops reading, and then drops it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * settings.STALL_TIMEOUT_S))
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, blobs.SENT_AT_ONCE)
+    listener.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, blobs.SENT_AT_ONCE)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
     raise_open_file_limit()

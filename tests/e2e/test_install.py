@@ -91,6 +91,11 @@ def test_the_full_install_trains_an_adapter_and_serves_its_pages(sources, source
         with zipfile.ZipFile(sources["wheel"].removeprefix("file://")) as wheel:
             files = [name for name in wheel.namelist() if ".dist-info/" not in name]
             assert [name for name in files if (packages / name).read_bytes() != wheel.read(name)] == []
+        # A server hands out the same code, whether it was installed or runs from its checkout.
+        build = "from fleet.inventory import wheels; print(wheels.of_gpufleet().build)"
+        assert run(venv / "bin" / "python", "-P", "-c", build) == run(
+            sys.executable, "-c", build, cwd=sources["editable"]
+        )
         return
 
     lab = new_lab(worker=True, program=venv / "bin" / "gpufleet")

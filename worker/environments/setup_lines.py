@@ -4,6 +4,7 @@ A program of its own, like build.py. The lines get a virtual environment on top 
 `pip install` among them reaches neither other jobs nor the worker.
 """
 
+import ctypes
 import json
 import os
 import shlex
@@ -40,7 +41,8 @@ def layer_over_python(layer: Path) -> dict[str, str]:
 
 def main(request: dict[str, Any]) -> None:
     env = os.environ | layer_over_python(Path(request["layer"]))
-    with open(os.memfd_create("variables"), "w+b") as left:
+    # Through libc, as a Python that is built to run on old systems, such as conda's, has no os.memfd_create.
+    with open(ctypes.CDLL(None).memfd_create(b"variables", 0), "w+b") as left:
         script = f"trap 'env -0 >&{left.fileno()}' EXIT\n{request['lines']}"
         shell = [bash, "--norc", "-e", "-o", "pipefail"] if (bash := shutil.which("bash")) else ["sh", "-e"]
         if code := subprocess.call([*shell, "-c", script], env=env, pass_fds=[left.fileno()]):
