@@ -98,7 +98,7 @@ class SettingsForm(NodeForm):
         for card in self._cards:
             usual = {
                 "usable_share": "0.6" if card.unified else "0.85",
-                "speed": card.tested_speed or "its type's",
+                "speed": str(card.tested_speed or "its type's"),
             }
             for key, label in (("usable_share", "Usable share"), ("speed", "Speed")):
                 self.fields[f"{key}-{card.index}"] = _text(f"{label} of card {card.index}", usual[key])
