@@ -26,8 +26,15 @@ FROM base AS worker
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc git libc6-dev python3-dev \
     && rm -rf /var/lib/apt/lists/* \
-    && pip install -c /opt/gpufleet/constraints.txt "/usr/src/gpufleet[worker,train,notebook]" \
     && useradd --uid 10002 --create-home fleet-jobs
+# For another build of torch than the default one: the index that has it, and its version if not the tested one.
+ARG TORCH_INDEX=""
+ARG TORCH_VERSION=""
+RUN if [ -n "$TORCH_VERSION" ]; then sed -i "s/^torch==.*/torch==$TORCH_VERSION/" /opt/gpufleet/constraints.txt; fi \
+    && if [ -n "$TORCH_INDEX" ]; then \
+        pip install -c /opt/gpufleet/constraints.txt --no-deps --index-url "$TORCH_INDEX" torch; \
+    fi \
+    && pip install -c /opt/gpufleet/constraints.txt "/usr/src/gpufleet[worker,train,notebook]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 VOLUME /data /home/fleet-jobs
 ENTRYPOINT ["gpufleet", "worker", "--home", "/data/worker", "--run-as", "fleet-jobs"]

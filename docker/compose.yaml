@@ -57,7 +57,13 @@ services:
 
   worker:
     profiles: [worker]
-    build: {context: .., dockerfile: docker/Dockerfile, target: worker}
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      target: worker
+      args:
+        TORCH_INDEX: ${TORCH_INDEX:-}
+        TORCH_VERSION: ${TORCH_VERSION:-}
     restart: unless-stopped
     init: true
     depends_on:
@@ -67,6 +73,10 @@ services:
     network_mode: host
     pid: host
     shm_size: 16g
+    # As in the systemd unit: data loaders pass each batch as a descriptor, and InfiniBand locks its buffers.
+    ulimits:
+      nofile: {soft: 65536, hard: 524288}
+      memlock: {soft: -1, hard: -1}
     volumes:
       - worker:/data
       - models:/home/fleet-jobs
