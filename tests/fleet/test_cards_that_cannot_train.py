@@ -56,6 +56,11 @@ def test_a_fine_tune_is_sized_for_the_cards_that_can_train(api, host):
     assert node.start() == [job]
     assert {share["uuid"] for order in node.orders.values() for share in order["cards"]} == {"GPU-birch-1"}
 
+    report(node, cards={"GPU-birch-0": WHY, "GPU-birch-1": WHY})
+    later = api.submit(None, **job_file(priority=1))
+    assert WHY in api.job(later)["placement"]["summary"]
+    assert node.start() == []
+
 
 def test_a_refusal_says_why_the_node_has_no_trainer(api, host):
     report(host(cards=[card()]), problem="torch can't be imported: libcudnn.so.9 is missing")

@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import uv
 
 from gpufleet import torch_builds
 from gpufleet.errors import UserError
 from tests.support.nvml import MISMATCH, card
+from tests.support.wheelhouse import write_wheel
 from worker.install import release, service
 from worker.install.layout import Installation
 
@@ -46,15 +48,28 @@ def test_the_advice_never_names_the_build_that_has_just_failed(monkeypatch):
     assert "Upgrade the driver" in torch_builds.advice("418.87", [VOLTA], "13.0")
 
 
-def test_torch_comes_from_where_the_lab_says_and_else_from_where_uv_knows():
-    def sources(**options):
-        return release.torch_sources(release.Options(**options), "cu126")
+def test_torch_comes_from_its_own_mirror_though_the_usual_one_has_the_tested_version(tmp_path):
+    for index, version in (("usual", "2.13.0"), ("cu128", "2.11.0+cu128")):
+        (folder := tmp_path / index / "torch").mkdir(parents=True)
+        name = write_wheel(folder, "torch", version).name
+        (folder / "index.html").write_text(f'<a href="{name}">{name}</a>')
+    ours = write_wheel(tmp_path, "gpufleet", "1", {"fleet/requirements.txt": "torch==2.13.0"})
+    installation = Installation(tmp_path / "home")
+    installation.releases.mkdir(parents=True)
+    (installation.folder / "uv").symlink_to(uv.find_uv_bin())
+    mirrors = {"index_url": f"{tmp_path.as_uri()}/usual", "torch_index_url": f"{tmp_path.as_uri()}/{{build}}"}
 
-    assert sources() == (["--torch-backend=cu126"], {}, "torch")
-    assert sources(index_url="https://mirror.example/simple") == ([], {}, "torch")
-    mirrored = sources(torch_index_url="https://ann:secret@mirror.example/{build}")
-    assert mirrored[1] == {"UV_INDEX": "https://ann:secret@mirror.example/cu126"}
-    assert "secret" not in str(mirrored[0])
+    def build(torch):
+        options = release.Options(torch=torch, **mirrors)
+        release.build(
+            installation, new := installation.new_release(), ours, write_wheel(tmp_path, "pip", "1"), options
+        )
+        return new
+
+    assert list(build("cu128").glob("lib/*/site-packages/torch-2.11.0+cu128.dist-info"))
+    with pytest.raises(UserError, match="--torch-index-url has no torch"):
+        build("cu126")
+    assert len(list(installation.releases.iterdir())) == 1
 
 
 @pytest.mark.parametrize(

@@ -50,22 +50,6 @@ def build(installation: Installation, release: Path, wheel: Path, pip_wheel: Pat
         raise
 
 
-def torch_sources(options: Options, build: str) -> tuple[list[str], dict[str, str], str]:
-    """Return the arguments and variables that make uv take a build of torch, and a requirement for it."""
-    if options.torch_index_url:
-        # That index also has old copies of other packages, so the usual one stays in reach for them.
-        index = options.torch_index_url.replace("{build}", build)
-        return ["--index-strategy=unsafe-first-match"], {"UV_INDEX": index}, "torch"
-    if options.wheels:
-        found = [path.name.split("-")[1] for path in Path(options.wheels).glob(f"torch-*+{build}-*.whl")]
-        if found:
-            return [], {}, "torch==" + max(found, key=lambda name: list(map(int, re.findall(r"\d+", name))))
-    if options.wheels or options.index_url:
-        _say(f"No {build} build of torch is named: taking the one that is there. See --torch-index-url.")
-        return [], {}, "torch"
-    return [f"--torch-backend={build}"], {}, "torch"
-
-
 class _Builder:
     def __init__(self, installation: Installation, release: Path, options: Options) -> None:
         self.installation, self.release, self.options = installation, release, options
@@ -86,52 +70,69 @@ class _Builder:
     def build(self, wheel: Path, pip_wheel: Path) -> None:
         options = self.options
         extras = ["worker", *["train"] * (options.torch != NO_TORCH), *["notebook"] * options.notebook]
-        arguments, torch = self._choose_torch()
+        build = self._choose_build()
         if not self.uv.exists():
             self._fetch_uv(pip_wheel)
         self._make_environment()
+        preferred, added = self._preferred_versions(wheel), self._added_by_hand()
+        arguments, torch = self._ask_for_torch(build, preferred) if build else ([], "")
+        arguments += self.sources
         # Jobs' set-up lines use the worker's pip.
         wheels = [f"gpufleet[{','.join(extras)}] @ {wheel.as_uri()}", f"pip @ {pip_wheel.as_uri()}"]
-        wanted, lock = self.release / "wanted.txt", self.release / "lock.txt"
-        added = self._added_by_hand()
-        wanted.write_text("\n".join([*wheels, *torch, *options.packages, *added]) + "\n")
-        # uv keeps the versions in its output file wherever it can have them.
-        lock.write_text(self._preferred_versions(wheel))
-        arguments += ["--python", str(python_of(self.release)), *self.sources]
         advice = "For a mirror give --index-url and --torch-index-url; without a network, --wheels."
+        needs = [*wheels, torch, *options.packages, *added]
+        lock = self._resolve(needs, preferred, arguments, {}, f"Some packages could not be found. {advice}")
         self._run(
-            [
-                self.uv,
-                "pip",
-                "compile",
-                "--quiet",
-                "--no-header",
-                "--no-annotate",
-                "-o",
-                lock,
-                wanted,
-                *arguments,
-            ],
-            f"The worker's packages could not be found. {advice}",
-        )
-        self._run(
-            [self.uv, "pip", "install", "--requirements", lock, *arguments],
+            [self.uv, "pip", "install", "--python", python_of(self.release), *arguments, "-r", lock],
             "The worker's packages could not be installed.",
         )
         own = sorted(set(self._packages_in(self.release)) - set(map(_name_of, added)))
         (self.release / "installed.txt").write_text("\n".join(own) + "\n")
         os.sync()
 
-    def _choose_torch(self) -> tuple[list[str], list[str]]:
-        name = self.options.torch
-        if name in (NO_TORCH, AS_FOUND):
-            return [], []
-        if name == AUTO:
-            name, why = cards.fitting_build()
-            _say(f"The build of torch that fits is {name}, as {why}.")
-        arguments, variables, requirement = torch_sources(self.options, name)
-        self.env |= variables
-        return arguments, [requirement]
+    def _choose_build(self) -> str:
+        """Return the name of torch's build, or "" if no particular one is wanted."""
+        if self.options.torch != AUTO:
+            return "" if self.options.torch in (NO_TORCH, AS_FOUND) else self.options.torch
+        name, why = cards.fitting_build()
+        _say(f"The build of torch that fits is {name}, as {why}.")
+        return name
+
+    def _ask_for_torch(self, build: str, preferred: str) -> tuple[list[str], str]:
+        """Return the arguments that let uv find a build of torch, and the requirement for it."""
+        options = self.options
+        if options.torch_index_url:
+            index = options.torch_index_url.replace("{build}", build)
+            # Asked alone, or a preferred version that it lacks would come from the usual index.
+            pinned = self._resolve(
+                ["torch"],
+                preferred,
+                ["--no-deps"],
+                {"UV_DEFAULT_INDEX": index},
+                "--torch-index-url has no torch for this host.",
+            ).read_text()
+            # It also has old copies of other packages, so the usual index stays in reach for them.
+            self.env["UV_INDEX"] = index
+            return ["--index-strategy=unsafe-first-match"], pinned.strip()
+        in_folder = Path(options.wheels).glob(f"torch-*+{build}-*.whl") if options.wheels else ()
+        if found := [path.name.split("-")[1] for path in in_folder]:
+            return [], "torch==" + max(found, key=lambda name: list(map(int, re.findall(r"\d+", name))))
+        if options.wheels or options.index_url:
+            _say(f"No {build} build of torch is named: taking the one that is there. See --torch-index-url.")
+            return [], "torch"
+        return [f"--torch-backend={build}"], "torch"
+
+    def _resolve(
+        self, needs: list[str], preferred: str, arguments: list[str], env: dict[str, str], failure: str
+    ) -> Path:
+        """Write a file with the exact versions that meet `needs`, and return its path."""
+        wanted, lock = self.release / "wanted.txt", self.release / "lock.txt"
+        wanted.write_text("\n".join(needs) + "\n")
+        # uv keeps the versions in its output file wherever it can have them.
+        lock.write_text(preferred)
+        plain = ["--quiet", "--no-header", "--no-annotate", f"--python={python_of(self.release)}"]
+        self._run([self.uv, "pip", "compile", *plain, *arguments, "-o", lock, wanted], failure, env)
+        return lock
 
     def _fetch_uv(self, pip_wheel: Path) -> None:
         """Download uv with the server's pip, which runs from its wheel, as the host may have none."""
@@ -202,8 +203,9 @@ class _Builder:
         listed = subprocess.run(argv, env=self.env, cwd="/", stdout=subprocess.PIPE, text=True).stdout
         return {_name_of(line): line for line in listed.splitlines()}
 
-    def _run(self, argv: list[object], failure: str) -> None:
-        if subprocess.run(list(map(str, argv)), env=self.env, cwd="/", stdin=subprocess.DEVNULL).returncode:
+    def _run(self, argv: list[object], failure: str, env: dict[str, str] | None = None) -> None:
+        env = self.env | (env or {})
+        if subprocess.run(list(map(str, argv)), env=env, cwd="/", stdin=subprocess.DEVNULL).returncode:
             raise UserError(failure)
 
 
