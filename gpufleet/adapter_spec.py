@@ -58,6 +58,12 @@ class AdapterSpec(Strict):
     revision: Line | None = Field(None, description="A branch, tag or commit on the Hub.")
     precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], ANY_CASE] = "auto"
     quantize: Annotated[Literal["none", "4bit"], ANY_CASE] = "none"
+    offload: Annotated[Literal["auto", "none", "ram", "disk"], ANY_CASE] = Field(
+        "auto", description="Where frozen weights wait when they don't fit."
+    )
+    shard: bool | Annotated[Literal["auto"], ANY_CASE] = Field(
+        "auto", description="Whether the base is split over the job's cards."
+    )
 
     # The data
     dataset: Source | Annotated[list[Source], Field(min_length=1, max_length=MAX_DATASETS)] = Field(
@@ -150,9 +156,20 @@ class AdapterSpec(Strict):
             raise InvalidField(("validation", "has no use beside eval_dataset or eval_split; remove it"))
         if self.warmup_steps and self.warmup_ratio:
             raise InvalidField(("warmup_ratio", "can't be used with warmup_steps; keep one of the two"))
+        if self.quantize != "none" and (self.streams or self.shard is True):
+            raise InvalidField(("quantize", "can't be used with offload or shard; keep one of them"))
+        if self.shard is True and self.streams:
+            raise InvalidField(("shard", f"can't be used with offload: {self.offload}; keep one of the two"))
+        if self.shard is True and self.modules_to_save:
+            raise InvalidField(("shard", "can't be used with modules_to_save; use offload in its place"))
         if self.method != "dpo" and self.beta != type(self).model_fields["beta"].default:
             raise InvalidField(("beta", "is for method: dpo; set that, or remove it"))
         return self
+
+    @property
+    def streams(self) -> bool:
+        """Tell whether streaming is asked for by name."""
+        return self.offload in ("ram", "disk")
 
     @property
     def datasets(self) -> list[str]:
@@ -189,4 +206,5 @@ class AdapterSpec(Strict):
     def base(self) -> tuple[object, ...]:
         """Return the settings that adapters must agree on to share a process."""
         model = (self.base_model, self.revision, self.precision, self.quantize)
-        return (*model, self.gradient_checkpointing, self.schedule)
+        layout = () if (self.offload, self.shard) == ("auto", "auto") else (self.offload, self.shard)
+        return (*model, self.gradient_checkpointing, self.schedule, *layout)

@@ -345,8 +345,13 @@ class JobSpec(Strict):
 
     @property
     def trains_in_parallel(self) -> bool:
+        return self.kind == "adapter" and self.batch_cards > 1
+
+    @property
+    def batch_cards(self) -> int:
+        """Count the ranks that the job asks for. Each adds `batch_size` rows to an adapter's batch."""
         resources = self.resources or Resources()
-        return self.kind == "adapter" and max(resources.gpus, resources.nodes) > 1
+        return max(1, resources.gpus) * resources.nodes
 
     @property
     def command_line(self) -> str:

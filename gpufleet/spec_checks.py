@@ -123,9 +123,8 @@ def _check_adapter(spec: "JobSpec") -> None:
             raise InvalidField((f"ddp.{key}", "comes from the adapter's own settings; remove it"))
     if spec.trains_in_parallel and spec.early_stopping:
         raise InvalidField(("early_stopping", "works for adapters on one card each; remove it"))
-    if spec.trains_in_parallel and spec.adapter.gradient_accumulation > 1:
-        advice = "on several cards, the step is batch_size for each of them; remove it"
-        raise InvalidField(("adapter.gradient_accumulation", advice))
+    if spec.ddp and spec.adapter.shard is True:
+        raise InvalidField(("ddp", "has no use with adapter.shard, whose ranks work in step; remove it"))
 
 
 def _check_ddp(spec: "JobSpec") -> None:

@@ -31,6 +31,9 @@ class TrainerConfig(BaseModel):
     checkpoints: Path
     metrics: Path | None = None
     start_from: Path | None = None
+    batch_cards: int = Field(1, description="Of a sharded job: the cards that each get `batch_size` rows.")
+    vram_mb: int | None = Field(None, description="Its share of each card, if it has no whole ones.")
+    ram_mb: int | None = Field(None, description="Its RAM on this host, if that is limited.")
     early_stopping_group: str | None = Field(None, description="The sweep, if its losers are stopped early.")
     file_names: dict[str, str] = Field({}, description="By path, the name that an uploaded file had.")
     preview: Path | None = Field(None, description="Where the trainer writes a DataPreview, as JSON.")
@@ -82,3 +85,10 @@ class Answer(BaseModel):
     activations_mb: Size = 0
     download_mb: Size = 0
     cache_mb_per_token: Size = Field(0, description="The keys and values that generation keeps.")
+    # The rest is 0 from a trainer that can't stream or shard, and for a base that is quantized.
+    recomputed_mb: Size = Field(0, description="The activations with gradient checkpointing.")
+    window_mb: Size = Field(0, description="Streamed: the two largest weights.")
+    unstreamed_mb: Size = Field(0, description="Streamed: the weights that are too small to stream.")
+    block_mb: Size = Field(0, description="Sharded: the largest part that is gathered by itself.")
+    head_mb: Size = Field(0, description="Sharded: what is gathered for a whole pass.")
+    active_weights: float = Field(0, ge=0, le=1e15, description="How many weights a token is multiplied by.")

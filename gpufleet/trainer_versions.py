@@ -19,6 +19,8 @@ _ADDED = (
     "beta",
     "warmup_ratio",
     "keep",
+    "offload",
+    "shard",
 )
 _FIRST_COLUMNS = {
     *("messages", "conversations", "instruction", "input", "output", "response"),

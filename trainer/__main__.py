@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import os
-import queue
 import re
 import shutil
 import signal
@@ -12,14 +11,14 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from gpufleet import sweeps
+from gpufleet import base_layouts, sweeps
 from gpufleet.adapter_spec import HUB_PREFIX, AdapterSpec, is_hub_name
 from gpufleet.errors import UserError
 from gpufleet.jobfile import read_job_file
 from gpufleet.trainer_config import RUNTIME_MB, Question, TrainerConfig
 from gpufleet.units import show_size
 
-from .adapters.job_handles import JobHandle, LocalHandle
+from .adapters.job_handles import LocalHandle, queued
 from .errors import TrainingError
 from .runtime import prepare
 
@@ -46,6 +45,7 @@ def handles_of(file: Path, out: Path, start_from: Path | None = None) -> list[Lo
             checkpoints=folder / "checkpoints",
             metrics=folder / "metrics.jsonl",
             start_from=start_from,
+            batch_cards=job.batch_cards if job.adapter.shard is True else 1,
             early_stopping_group="sweep" if spec.early_stopping else None,
         )
         handles.append(LocalHandle(config, f"[{label}] " if point else ""))
@@ -66,9 +66,9 @@ def _resolve_paths(settings: AdapterSpec, folder: Path) -> AdapterSpec:
 
 
 def train(handles: list[LocalHandle]) -> None:
-    from .adapters.base import choose_device, load_base, load_outline
-    from .adapters.engine import Engine
+    from .adapters.base import load_outline
     from .adapters.screening import passes_screening
+    from .adapters.starting import Resources, engine_for
 
     groups: dict[object, list[LocalHandle]] = defaultdict(list)
     for handle in handles:
@@ -82,13 +82,12 @@ def train(handles: list[LocalHandle]) -> None:
         outline = load_outline(settings)
         if not (admitted := [handle for handle in group if passes_screening(handle, outline)]):
             continue
-        incoming: queue.Queue[JobHandle | None] = queue.Queue()
         for handle in admitted:
             handle.config.out.mkdir(parents=True, exist_ok=True)
             (handle.config.out / "metrics.jsonl").unlink(missing_ok=True)
-            incoming.put(handle)
-        incoming.put(None)
-        Engine(load_base(settings, choose_device()), settings.schedule).run(incoming)
+        cards = group[0].config.batch_cards
+        with engine_for(settings, outline, Resources(cards=cards if cards > 1 else None)) as engine:
+            engine.run(queued(admitted))
     for handle in handles:
         if handle.exit_code == 0:
             shutil.rmtree(handle.config.checkpoints, ignore_errors=True)
@@ -112,6 +111,12 @@ def _print_estimates(handles: list[LocalHandle]) -> None:
         handle.say(
             f"{show_size(sum(parts.values()))} on {question.device}, in {question.true_precision}: {listed}"
         )
+        if answer.window_mb:
+            rest_mb = answer.adapter_mb + answer.recomputed_mb + RUNTIME_MB[question.device]
+            handle.say(
+                f"{show_size(base_layouts.streamed_mb(answer) + rest_mb)} with the base streamed, or "
+                f"{show_size(base_layouts.sharded_mb(answer, 2) + rest_mb)} on each of two with it sharded"
+            )
 
 
 def _print_preview(handle: LocalHandle, count: int, as_json: bool) -> None:

@@ -3,10 +3,19 @@
 import contextlib
 import ctypes
 import gc
+import logging
 import os
 from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def give_back_freed_memory() -> None:
+    """Undo `prepare`'s hoarding, for a process that must stay close to what its tensors take."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**22)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager
@@ -21,6 +30,8 @@ def prepare() -> Iterator[None]:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
     # Passes of ever-changing shapes would otherwise fragment a card's memory.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # PEFT imports bitsandbytes, which warns that it can't fetch a kernel for inference that we don't use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     # The imports make millions of objects and no garbage, so looking for some only costs time.
     gc.disable()
     try:

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gpufleet.adapter_spec import AdapterSpec
 from trainer.adapters.base import load_base, load_outline
 from trainer.adapters.data import Data
+from trainer.adapters.offload.choosing import load_to_fit
 from trainer.adapters.replica import Replica
 from trainer.parallel.node import run_node
 from trainer.selftest import runs
@@ -52,7 +53,10 @@ class Job(runs.Run):
 
 def train(*jobs, device=CPU, limit_mb=None, watch=None, base=None):
     """`watch` is called with the shape of each batch that goes through the model."""
-    base = base or load_base(jobs[0].config.settings, device)
+    settings = jobs[0].config.settings
+    if base is None and settings.streams:
+        base = load_to_fit(settings, load_outline(settings), device, limit_mb, limit_mb)
+    base = base or load_base(settings, device)
     if watch:
         base.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: watch(given[0].shape))
     return runs.train(jobs, base, limit_mb)

@@ -77,10 +77,14 @@ class AdapterState:
         if self.config.start_from:
             files.load_into(self.lora, self.config.start_from)
         self.dpo = dpo_of(self.config, base)
-        self.data = screened_data(handle, base)
+        self.data = handle.data or screened_data(handle, base)
         self._best = results.best_for(self.settings, self.data.held_out_count)
         self._outdated: Path | None = None
         self.optimizer = optimizer_for(self.lora, self.settings)
+        self._batch_cards = self._cards_of_first_attempt()
+        if self._batch_cards > 1:
+            batches = self.settings.gradient_accumulation * self._batch_cards
+            self.settings = self.settings.model_copy(update={"gradient_accumulation": batches})
         self.total_steps = self.settings.total_steps(self.data.examples)
         self.progress = Progress()
         self._log_start()
@@ -89,11 +93,15 @@ class AdapterState:
     @property
     def batch_tokens(self) -> int:
         """Return the tokens in the pass that the adapter's memory was estimated for."""
-        return self.settings.batch_size * self.data.max_length * (2 if self.dpo else 1)
+        return self.settings.batch_size * self.config.batch_cards * self.row_tokens
+
+    @property
+    def row_tokens(self) -> int:
+        return self.data.max_length * (2 if self.dpo else 1)
 
     def training_rows(self) -> list[Row]:
         step = self.progress.step
-        batch = [self.data.sample(number) for number in self.data.numbers(step)]
+        batch = [self.data.sample(number) for number in self._numbers(step)]
         weight = 1 / units_in(batch, self.dpo)
         return [
             Row(self.lora, one, weight, hash((self.settings.seed, step, n)), self.dpo)
@@ -123,7 +131,7 @@ class AdapterState:
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.settings, progress.step, self.total_steps)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        progress.samples += len(self.data.numbers(progress.step))
+        progress.samples += len(self._numbers(progress.step))
         progress.step += 1
         tenth = min(MAX_POINTS, max(1, self.total_steps // 10))
         progress.first_losses += [loss][: tenth - len(progress.first_losses)]
@@ -169,6 +177,7 @@ class AdapterState:
             "of": self._fingerprint(),
             "total_steps": self.total_steps,
             "progress": asdict(self.progress),
+            "batch_cards": self._batch_cards,
             "loss_scale": asdict(self.lora.loss_scale),
         }
         if self._best and self._best.weights:
@@ -195,7 +204,7 @@ class AdapterState:
             **data.facts(),
             **measured,
         }
-        files.save(self.config.out, self.config.name, self.lora, self.base, self.settings, summary)
+        files.save(self.config.out, self.config.name, self.lora, self.base, self.config.settings, summary)
         data.save_template(self.config.out)
         self.handle.say(results.in_words(summary))
 
@@ -207,12 +216,21 @@ class AdapterState:
             else None
         )
 
+    def _numbers(self, step: int) -> list[int]:
+        return self.data.numbers(step, self.settings.samples_per_step)
+
+    def _cards_of_first_attempt(self) -> int:
+        """Return how many cards' batches make a step. A run that resumes on other cards keeps its steps."""
+        found = checkpoints.latest(self.config.checkpoints)
+        is_own = found and found[1].get("of") == self._fingerprint()
+        return int(found[1].get("batch_cards", 1)) if found and is_own else self.config.batch_cards
+
     def _log_start(self) -> None:
         data, device = self.data, self.base.device
         self.handle.say(data.in_words())
         if self.config.early_stopping_group and not data.held_out_count:
             self.handle.say("With nothing held out, it can't be stopped early. Set adapter.validation.")
-        for note in results.opening_notes(self.config, self.lora):
+        for note in filter(None, [*results.opening_notes(self.config, self.lora), self.base.layout]):
             self.handle.say(note)
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         count = sum(weights.numel() for weights in self.lora.parameters())
@@ -265,8 +283,8 @@ class AdapterState:
 
         Settings at their defaults are left out, so that a new one doesn't outdate old checkpoints.
         """
-        settings = self.settings.model_dump(
-            mode="json", exclude={*FILE_SETTINGS, "schedule"}, exclude_defaults=True
+        settings = self.config.settings.model_dump(
+            mode="json", exclude={*FILE_SETTINGS, "schedule", "offload", "shard"}, exclude_defaults=True
         )
         parts = [settings, *self.data.hashes, self.base.revision]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -1,5 +1,6 @@
 """Checks that a model can be fine-tuned here, and explains why one can't be loaded."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,6 +62,31 @@ def check_causal(name: str, model: Any) -> None:
     # Some models put tokens of their own before the text.
     if len(influence) >= tokens.numel() and influence[-2:].max() > 1e-4 * influence[:-2].max():
         raise _refusal(name, f"lets tokens attend to later ones, and so {_NOT_CAUSAL}")
+
+
+def check_weights_match(name: str, model: Any, report: dict[str, Any]) -> None:
+    """Refuse files that don't match the config. The loader only reports that, and makes up the rest."""
+    problems = [f"{key} is missing" for key in sorted(report["missing_keys"])]
+    for key, found, wanted in sorted(report["mismatched_keys"]):
+        problems.append(f"{key} has the shape {list(found)} and should have {list(wanted)}")
+    # Some models have further blocks that predict more tokens at once, which transformers leaves out.
+    if not any(value and re.search("nextn|mtp", key) for key, value in model.config.to_dict().items()):
+        kinds = {re.sub(r"\d+", "", key) for key in model.state_dict()}
+        extra = (key for key in sorted(report["unexpected_keys"]) if re.sub(r"\d+", "", key) in kinds)
+        problems += [f"{key} is of a block that the config lacks" for key in extra]
+    if problems:
+        others = f", and {len(problems) - 1} more are wrong" * (len(problems) > 1)
+        raise _refusal(
+            name,
+            f"has weights that don't match its config.json: {problems[0]}{others}. "
+            "Copy or download the whole model again.",
+        )
+
+
+def damaged(name: str, detail: str) -> TrainingError:
+    return _refusal(
+        name, f"has a weights file that is cut short or damaged. Copy or download it again. ({detail})"
+    )
 
 
 def unreadable(settings: AdapterSpec, error: Exception) -> TrainingError:

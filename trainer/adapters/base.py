@@ -2,23 +2,28 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from huggingface_hub import constants, get_session, try_to_load_from_cache
+from safetensors import SafetensorError
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from gpufleet.adapter_spec import AdapterSpec
 
 from ..errors import TrainingError
 from . import attention, quantization
-from .architectures import check_causal, read_config, unreadable
+from .architectures import check_causal, check_weights_match, damaged, read_config, unreadable
+from .offload import layout
 from .targets import Targets, choose, linear_layers
+
+if TYPE_CHECKING:
+    from .offload.window import Window
 
 
 class Base:
@@ -39,8 +44,24 @@ class Base:
             model.config.get_text_config(), "max_position_embeddings", None
         )
         self.recomputes = gradient_checkpointing
-        if gradient_checkpointing:
-            _recompute_in_backward(model)
+        """Whether gradient checkpointing is on. The library's own switch works in training mode only."""
+        self.can_recompute = bool(layout.blocks(model))
+        if gradient_checkpointing and not self.can_recompute:
+            raise TrainingError(
+                "adapter.gradient_checkpointing: this model does not support it. Turn it off."
+            )
+        for block in layout.blocks(model):
+            block.forward = partial(_run_block, weakref.ref(self), block.forward)
+
+        # These are for a base that doesn't fit its device.
+        self.layout = ""
+        """A sentence for the log on where the weights are."""
+        self.window: Window | None = None
+        self.ranks = 1
+        self.room_mb = 0.0
+        """The memory that the process may take on the device."""
+        self.keeps_weights = True
+        """Whether spare memory holds streamed weights."""
 
     def max_length(self, settings: AdapterSpec) -> int:
         return min(settings.max_length, self.max_positions or settings.max_length)
@@ -53,13 +74,12 @@ class Base:
         return choose(self.model, settings)
 
 
-def _recompute_in_backward(model: torch.nn.Module) -> None:
-    """Turn on gradient checkpointing. The library's own switch works in training mode only."""
-    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not blocks:
-        raise TrainingError("adapter.gradient_checkpointing: this model does not support it. Turn it off.")
-    for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+def _run_block(
+    base_of: Callable[[], Base | None], forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    if (base := base_of()) and base.recomputes:
+        return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+    return forward(*args, **kwargs)
 
 
 def choose_device() -> torch.device:
@@ -98,6 +118,8 @@ def reading(settings: AdapterSpec) -> Iterator[dict[str, Any]]:
     options = {"revision": settings.revision or "main", "trust_remote_code": False}
     try:
         yield options | {"local_files_only": bool(_cached_revision(settings)) and not hub_answers()}
+    except SafetensorError as error:
+        raise damaged(name, str(error)) from None
     except (OSError, ValueError, ImportError) as error:
         raise unreadable(settings, error) from None
 
@@ -146,12 +168,25 @@ def load_base(settings: AdapterSpec, device: torch.device) -> Base:
         config = read_config(settings.base_model, options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(settings.base_model, config=config, **options)
         more = quantization.load_options(settings, config, dtype)
-        model = read_model(
-            settings.base_model, options, config=config, dtype=dtype, device_map=device, **more
+        model, report = read_model(
+            settings.base_model,
+            options,
+            config=config,
+            dtype=dtype,
+            device_map=device,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **more,
         )
+    check_weights_match(settings.base_model, model, report)
     quantization.make_trainable(model, dtype)
-    attention.choose_kernels(model, device.type)
+    return ready_base(settings, model, tokenizer)
+
+
+def ready_base(settings: AdapterSpec, model: Any, tokenizer: Any) -> Base:
+    """Make a base of a model that has its weights, and check that it can be trained."""
     base = Base(model, tokenizer, settings.gradient_checkpointing)
+    attention.choose_kernels(model, base.device.type)
     check_causal(settings.base_model, model)
     base.revision = _cached_revision(settings)
     return base

@@ -128,28 +128,32 @@ def main() -> None:
     gathered_s = time.monotonic() + GATHER_S
 
     with prepare():
-        from .base import choose_device, load_base, load_outline
-        from .engine import Engine
+        from .base import load_outline
+        from .latecomers import tokenised_meanwhile
         from .screening import passes_screening
+        from .starting import Resources, engine_for
 
     admitted: list[JobHandle] = []
-    try:
-        device, outline = choose_device(), load_outline(settings)
-        while not (admitted and listener.incoming.empty()):
-            handle = listener.incoming.get()
-            admitted += [handle] if handle and passes_screening(handle, outline) else []
-        del outline
-        limit_mb = arguments.vram_mb if device.type == "cuda" else arguments.ram_mb
-        engine = Engine(load_base(settings, device), settings.schedule, limit_mb)
-    except Exception as error:
-        print(cause := format_error(error), file=sys.stderr)
-        while handle := admitted.pop() if admitted else listener.incoming.get():
-            handle.say(cause)
-            handle.leave(1)
-        return
-    listener.greeting = f"Joining a process that has {settings.base_model} loaded"
-    while listener.arrived < arguments.expect and time.monotonic() < gathered_s:
-        time.sleep(0.02)
-    for handle in admitted:
-        engine.admit(handle)
-    engine.run(listener.incoming)
+    with contextlib.ExitStack() as stack:
+        try:
+            outline = load_outline(settings)
+            while not (admitted and listener.incoming.empty()):
+                handle = listener.incoming.get()
+                admitted += [handle] if handle and passes_screening(handle, outline) else []
+            given = Resources(arguments.vram_mb, arguments.ram_mb)
+            engine = stack.enter_context(engine_for(settings, outline, given))
+        except Exception as error:
+            print(cause := format_error(error), file=sys.stderr)
+            while handle := admitted.pop() if admitted else listener.incoming.get():
+                handle.say(cause)
+                handle.leave(1)
+            return
+        listener.greeting = f"Joining a process that has {settings.base_model} loaded"
+        while listener.arrived < arguments.expect and time.monotonic() < gathered_s:
+            time.sleep(0.02)
+        # Those that have arrived by now start together.
+        while not listener.incoming.empty():
+            admitted += filter(None, [listener.incoming.get()])
+        for handle in admitted:
+            engine.admit(handle)
+        engine.run(tokenised_meanwhile(listener.incoming, outline, lambda: bool(engine.adapters)))

@@ -138,9 +138,9 @@ class Data:
         skipped = np.searchsorted(self._held_out - np.arange(len(self._held_out)), number, side="right")
         return Sample(self._store[number + int(skipped)])
 
-    def numbers(self, step: int) -> list[int]:
+    def numbers(self, step: int, size: int | None = None) -> list[int]:
         """List the samples of a step, counted from 0. An epoch is a permutation seeded by `seed + epoch`."""
-        size = self._settings.samples_per_step
+        size = size or self._settings.samples_per_step
         epoch, at = divmod(step, math.ceil(self.examples / size))
         order = _permutation(self.examples, self._settings.seed + epoch)
         return list(map(int, order[at * size : (at + 1) * size]))

@@ -17,11 +17,11 @@ from .job_handles import STOPPED, JobHandle, Stopped
 from .lora import Lora
 from .memory_tracker import MemoryTracker
 from .objectives import FIGURES, Row
+from .offload.planned_budget import budget_for
 from .out_of_memory import is_out_of_memory
 from .references import References
 from .routing import CantFuse
 from .scoring import Scorer
-from .token_budget import TokenBudget
 
 Figures = dict[str, float]
 
@@ -31,16 +31,17 @@ class _RetrySmaller(Exception):
 
 
 class Engine:
-    def __init__(self, base: Base, schedule: str, limit_mb: int | None = None) -> None:
-        self._base, self._schedule = base, schedule
-        self._scorer, self._budget, self._early_stopping = (
-            Scorer(base),
-            TokenBudget(base, limit_mb),
-            EarlyStopping(),
-        )
+    def __init__(
+        self, base: Base, schedule: str, limit_mb: int | None = None, scorer: Scorer | None = None
+    ) -> None:
+        self._base, self._schedule, self._scorer = base, schedule, scorer or Scorer(base)
+        self._budget = budget_for(base, limit_mb)
+        self._early_stopping = EarlyStopping()
         self._references = References(self._scorer)
         self.adapters: list[AdapterState] = []
         self._admitted = 0
+        self.exit_code = 0
+        """That of the last job to leave."""
 
     def run(self, incoming: queue.Queue[JobHandle | None]) -> None:
         """Train the jobs as they arrive. After a None, return once none is left."""
@@ -62,12 +63,12 @@ class Engine:
                 pass_cost.settle(self._base, self._scorer, adapter.lora)
             self.adapters.append(adapter)
         except Stopped:
-            return handle.leave(STOPPED)
+            return self._dismiss(handle, STOPPED)
         except Exception as error:
             handle.say(format_error(error))
-            return handle.leave(1)
+            return self._dismiss(handle, 1)
         self._admitted += 1
-        return self._budget.forget()
+        return self._budget.forget(self.adapters)
 
     def turn(self) -> None:
         """Step each adapter that is due, then validate, stop early, finish and checkpoint as needed."""
@@ -146,10 +147,10 @@ class Engine:
     ) -> dict[AdapterState, Figures]:
         sums: dict[Lora, list[torch.Tensor]] = defaultdict(list)
         while rows:
-            measuring = train and len(adapters) > 1 and self._budget.bytes_per_token is None
-            most = self._budget.tokens([adapter.batch_tokens for adapter in adapters])
+            measuring = train and len(adapters) > 1 and self._budget.needs_measuring
+            most = self._budget.tokens(adapters)
             lengths, heights = [row.length for row in rows], [len(row.sides) for row in rows]
-            planned = microbatches.cut(lengths, most, self._base.pass_cost, heights)
+            planned = microbatches.cut(lengths, most, self._budget.pass_cost, heights)
             # After the pass that is measured, the rest may be cut more generously.
             later = [rows[at] for part in planned[1:] for at in part] if measuring else []
             for part in planned[:1] if measuring else planned:
@@ -210,4 +211,8 @@ class Engine:
 
     def _remove(self, adapter: AdapterState, exit_code: int) -> None:
         self.adapters.remove(adapter)
-        adapter.handle.leave(exit_code)
+        self._dismiss(adapter.handle, exit_code)
+
+    def _dismiss(self, handle: JobHandle, exit_code: int) -> None:
+        self.exit_code = exit_code
+        handle.leave(exit_code)

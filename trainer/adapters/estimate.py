@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.trainer_config import Answer, Question
 from gpufleet.units import MIB
 
@@ -24,6 +25,8 @@ from .base import Base, dtype_of, reading
 from .lora import Lora
 from .memory_tracker import MemoryTracker, bytes_of
 from .objectives import Dpo, Row
+from .offload import layout
+from .offload.stored import replace_tensors
 from .samples import Sample
 from .scoring import LOGIT_CHUNK, Scorer
 from .targets import choose
@@ -31,7 +34,7 @@ from .targets import choose
 _CPU = torch.device("cpu")
 
 
-def estimate(question: Question) -> Answer:
+def estimate(question: Question, also_recomputed: bool = True) -> Answer:
     """Estimate memory with fake CPU tensors. Fake ones on a GPU would take a CUDA context there."""
     settings = question.as_settings()
     with reading(settings) as options, torch.device("meta"):
@@ -40,13 +43,13 @@ def estimate(question: Question) -> Answer:
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=dtype_of(settings.precision, _CPU)
         )
-    targets = choose(model, settings)
+    targets, parts = choose(model, settings), _parts_of(model, settings)
     attention.choose_kernels(model, question.device)
     # Unable to read fake positions, the library would assume packed rows, and build masks that no run needs.
     unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None)
     grouped = _GroupedProducts()  # type: ignore[no-untyped-call]
     with unpacked, FakeTensorMode(allow_non_fake_inputs=True), grouped:
-        _make_fake(model)
+        replace_tensors(model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
         base = Base(model, None, settings.gradient_checkpointing)
         lora, scorer = Lora(base, settings, targets), Scorer(base, LOGIT_CHUNK[question.device])
         length = base.max_length(settings)
@@ -57,6 +60,14 @@ def estimate(question: Question) -> Answer:
         ]
         with MemoryTracker() as tracker:
             scorer.score(rows, train=True)
+        recomputed = tracker
+        # For a small model a second trace is not worth its seconds, since it won't be streamed or sharded.
+        is_large = also_recomputed and parts and model.get_memory_footprint() > 1024 * MIB
+        if is_large and base.can_recompute and not base.recomputes:
+            base.recomputes = True
+            lora.zero_grad()
+            with MemoryTracker() as recomputed:
+                scorer.score(rows, train=True)
         weights = bytes_of([*model.parameters(), *model.buffers()])
         adapter, whole = bytes_of(lora.parameters()), bytes_of(lora.whole.parameters())
     # Weights and AdamW's two moments stay, and under DPO there is room for a frozen copy as the reference.
@@ -82,7 +93,29 @@ def estimate(question: Question) -> Answer:
         activations_mb=passing / MIB,
         download_mb=download / MIB,
         cache_mb_per_token=_cached_per_token(config.get_text_config()) * base.dtype.itemsize / MIB,
+        recomputed_mb=(passing - tracker.peak + recomputed.peak) / MIB if parts else 0,
+        **parts,
     )
+
+
+def _parts_of(model: Any, settings: AdapterSpec) -> dict[str, Any]:
+    """Return the sizes that streaming and sharding go by. A quantized base can do neither."""
+    if settings.quantize != "none" or getattr(model.config, "quantization_config", None):
+        return {}
+    large, total = layout.streamable(model), model.get_memory_footprint()
+    units = [sum(one.nbytes for one in unit.parameters()) for unit in layout.units(model)]
+    routed = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    shares = {
+        one: routed / len(one) if one.ndim == 3 and routed else 1
+        for one in large.keys() - layout.looked_up(model)
+    }
+    return {
+        "window_mb": layout.least_window_bytes(model) / MIB,
+        "unstreamed_mb": (total - sum(one.nbytes for one in large)) / MIB,
+        "block_mb": max(units, default=0) / MIB,
+        "head_mb": (total - sum(units)) / MIB,
+        "active_weights": sum(one.numel() * share for one, share in shares.items()),
+    }
 
 
 class _GroupedProducts(TorchDispatchMode):
@@ -109,19 +142,6 @@ def _longest_sample(number: int, length: int, is_pair: bool) -> Sample:
     """Return a sample that has no opening in common with another, and all of whose tokens are scored."""
     rejected = Sample.of([2 * number + 1] * length, [True] * length) if is_pair else None
     return Sample.of([2 * number] * length, [True] * length, rejected=rejected)
-
-
-def _make_fake(model: torch.nn.Module) -> None:
-    """Replace the model's tensors with fake ones, keeping tied weights tied."""
-    fakes: dict[torch.Tensor, torch.Tensor] = {}
-    for module in model.modules():
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if tensor not in fakes:
-                fake = torch.empty(tensor.shape, dtype=tensor.dtype)
-                fakes[tensor] = (
-                    torch.nn.Parameter(fake, False) if isinstance(tensor, torch.nn.Parameter) else fake
-                )
-            setattr(module, name, fakes[tensor])
 
 
 def main() -> None:

@@ -1,10 +1,16 @@
 """The trainer's handle on a job: its config, log, metrics, stop request and exit code."""
 
 import json
+import queue
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from gpufleet.trainer_config import TrainerConfig
+
+if TYPE_CHECKING:
+    from .data import Data
 
 STOPPED = 143
 PRINT_EVERY_S = 2.0
@@ -20,6 +26,8 @@ class JobHandle(ABC):
         self.stop = threading.Event()
         self.is_gone = False
         """Whether the job's process has ended, so that a checkpoint would come too late."""
+        self.data: Data | None = None
+        """The job's data, if it was tokenised while the job waited."""
 
     @abstractmethod
     def say(self, text: str) -> None:
@@ -40,6 +48,14 @@ class JobHandle(ABC):
         if self.config.metrics:
             with self.config.metrics.open("a") as file:
                 file.writelines(json.dumps(point) + "\n" for point in points)
+
+
+def queued(handles: Iterable[JobHandle]) -> "queue.Queue[JobHandle | None]":
+    """Return a queue for an engine that is to train these jobs and no others."""
+    incoming: queue.Queue[JobHandle | None] = queue.Queue()
+    for handle in (*handles, None):
+        incoming.put(handle)
+    return incoming
 
 
 class LocalHandle(JobHandle):

@@ -21,6 +21,7 @@ class Lora(torch.nn.Module):
     def __init__(self, base: Base, settings: AdapterSpec, targets: Targets | None = None) -> None:
         """Initialise the weights. With empty `targets` the adapter changes nothing, and equals the base."""
         super().__init__()
+        self.settings = settings
         self.targets = targets or base.targets(settings)
         self.layers = self.targets.layers
         self.rank, self.scale, self.dropout = settings.rank, settings.scale, settings.dropout

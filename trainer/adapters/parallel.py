@@ -20,10 +20,11 @@ def spec_for(config: TrainerConfig, given: dict[str, Any]) -> DdpSpec:
     settings = config.settings
     shared = ("epochs", "steps", "batch_size", "seed", "max_grad_norm", "eval_every", "checkpoint_every")
     own = settings.model_dump(mode="json", include=set(shared))
-    # The samples are in a mapped file already, and a pass must be no larger than what was estimated.
+    # The samples are in a mapped file already.
     own["sample_cache"] = False
+    own["batch_size"] = settings.samples_per_step
     if given.get("policy", "sync") == "sync":
-        own["max_batch_size"] = settings.batch_size
+        own["max_batch_size"] = settings.samples_per_step
     return DdpSpec.model_validate(own | given)
 
 

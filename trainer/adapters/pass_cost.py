@@ -18,7 +18,7 @@ _ROWS, _LENGTH = 16, 256
 
 def settle(base: Base, scorer: Scorer, lora: Lora) -> None:
     """Measure the cost on a card. The CPU keeps a fixed one, so that a seed always gives the same bits."""
-    if base.device.type == "cuda":
+    if base.device.type == "cuda" and not base.layout:
         base.pass_cost = measure(base, scorer, lora)
         torch.cuda.reset_peak_memory_stats()
 

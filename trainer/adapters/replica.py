@@ -12,12 +12,15 @@ from gpufleet.injob import report
 from gpufleet.trainer_config import TrainerConfig
 
 from ..parallel.hooks import Hooks
-from . import files, pass_cost, results
+from ..parallel.rank_info import read_rank_info, visible_cards
+from . import files, microbatches, pass_cost, results
 from .adapter_state import learning_rate
-from .base import choose_device, load_base, load_outline
-from .job_handles import LocalHandle
+from .base import choose_device, load_outline
+from .job_handles import JobHandle, LocalHandle
 from .lora import Lora
 from .objectives import FIGURES, Row, units_in
+from .offload.choosing import load_to_fit
+from .offload.planned_budget import budget_for
 from .references import References, dpo_of
 from .samples import Sample
 from .scoring import Scorer
@@ -27,21 +30,34 @@ from .screening import screened_data
 class Replica:
     def __init__(self, config: TrainerConfig) -> None:
         self._config, self._settings = config, config.settings
+        self.handle: JobHandle = LocalHandle(config)
         self.hooks = Hooks(starts_afresh=True)
 
+    @property
+    def row_tokens(self) -> int:
+        return self._data.max_length * (2 if self._dpo else 1)
+
+    @property
+    def batch_tokens(self) -> int:
+        return self._settings.batch_size * self.row_tokens
+
     def build(self, _: dict[str, Any]) -> dict[str, Any]:
-        settings = self._settings
+        settings, config = self._settings, self._config
         outline = load_outline(settings)
-        self._data = screened_data(LocalHandle(self._config), outline)
+        self._data = screened_data(self.handle, outline)
         outline.check(settings)
-        self._base = load_base(settings, choose_device())
-        self._scorer, lora = Scorer(self._base), Lora(self._base, settings)
+        ram_mb = config.ram_mb and config.ram_mb // read_rank_info(len(visible_cards())).per_node
+        self._base = load_to_fit(settings, outline, choose_device(), config.vram_mb, ram_mb)
+        self.lora = lora = Lora(self._base, settings)
+        self._scorer, self._budget = Scorer(self._base), budget_for(self._base, None)
+        self._budget.forget([self])
         pass_cost.settle(self._base, self._scorer, lora)
         if self._config.start_from:
             files.load_into(lora, self._config.start_from)
         self._references, self._dpo = References(self._scorer), dpo_of(self._config, self._base)
         self.hooks.best = results.best_for(settings, self._data.held_out_count)
-        print(self._data.in_words(), *results.opening_notes(self._config, lora), sep="\n", flush=True)
+        notes = [self._data.in_words(), *results.opening_notes(config, lora), self._base.layout]
+        print(*filter(None, notes), sep="\n", flush=True)
         return {
             "model": lora,
             "dataset": self._data,
@@ -59,17 +75,31 @@ class Replica:
         samples = [Sample(stored) for stored in batch]
         units, seeds = units_in(samples, self._dpo), torch.randint(2**31, (len(samples),)).tolist()
         rows = [Row(lora, one, 1 / units, seed, self._dpo) for one, seed in zip(samples, seeds, strict=True)]
-        rows = self._references.fill_in(rows)
         while True:
-            figures, gradients = self._scorer.gradients(rows)
-            found = zip(lora.parameters(), gradients, strict=True)
-            pairs = [(weights, own) for weights, own in found if own is not None]
-            if lora.loss_scale.undo([own for _, own in pairs]):
+            figures, gradients = self._in_passes(rows)
+            if not gradients or lora.loss_scale.undo(list(gradients.values())):
                 break
         # The engine runs the backward pass itself, so it gets a loss that has this value and these gradients.
-        linear = torch.stack([torch.dot(weights.flatten(), own.flatten()) for weights, own in pairs]).sum()
+        linear = sum(torch.dot(weights.flatten(), own.flatten()) for weights, own in gradients.items())
+        linear = torch.as_tensor(linear)
         loss = figures[0] + (linear - linear.detach())
         return loss, units, dict(zip(FIGURES[1:], figures[1:].tolist(), strict=False))
+
+    def _in_passes(self, rows: list[Row]) -> tuple[torch.Tensor, dict[torch.Tensor, torch.Tensor]]:
+        """Return the rows' figures and gradients, summed over passes no larger than was estimated."""
+        lengths, heights = [row.length for row in rows], [len(row.sides) for row in rows]
+        figures, sums = [], dict[torch.Tensor, torch.Tensor]()
+        for part in microbatches.cut(lengths, self._budget.tokens([self]), self._budget.pass_cost, heights):
+            batch = self._references.fill_in([rows[at] for at in part])
+            if not torch.is_grad_enabled():
+                figures.append(self._scorer.score(batch, train=False)[self.lora])
+                continue
+            own, gradients = self._scorer.gradients(batch)
+            figures.append(own)
+            for weights, gradient in zip(self.lora.parameters(), gradients, strict=True):
+                if gradient is not None:
+                    sums[weights] = sums[weights].add_(gradient) if weights in sums else gradient
+        return torch.stack(figures).sum(dim=0), sums
 
     def save(self, lora: torch.nn.Module, out: Path) -> None:
         """Save the adapter, with a summary read back from the metrics that the engine wrote."""

@@ -70,7 +70,11 @@ class Scorer:
     @contextlib.contextmanager
     def _one_pass(self, train: bool) -> Iterator[None]:
         try:
-            with torch.set_grad_enabled(train):
+            window = self._base.window
+            with (
+                torch.set_grad_enabled(train),
+                window.one_pass(train) if window else contextlib.nullcontext(),
+            ):
                 yield
         finally:
             self._router.route()

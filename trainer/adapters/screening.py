@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 
 from ..errors import TrainingError, format_error
 from . import preview
@@ -10,13 +11,19 @@ from .data import Data
 from .job_handles import PRINT_EVERY_S, STOPPED, JobHandle, Stopped
 
 
-def passes_screening(handle: JobHandle, outline: Base) -> bool:
-    """Check a job before the weights load. Return False, having ended it, if it is refused or stopped."""
+def passes_screening(
+    handle: JobHandle, outline: Base, rest: Callable[[], None] = lambda: None, check_layers: bool = True
+) -> bool:
+    """Check a job before the weights load. Return False, having ended it, if it is refused or stopped.
+
+    `rest` is called often while its data is tokenised.
+    """
     try:
         if not handle.take():
             raise Stopped
-        screened_data(handle, outline)
-        outline.check(handle.config.settings)
+        handle.data = screened_data(handle, outline, rest)
+        if check_layers:
+            outline.check(handle.config.settings)
     except Stopped:
         handle.leave(STOPPED)
         return False
@@ -28,12 +35,13 @@ def passes_screening(handle: JobHandle, outline: Base) -> bool:
     return True
 
 
-def screened_data(handle: JobHandle, base: Base) -> Data:
+def screened_data(handle: JobHandle, base: Base, rest: Callable[[], None] = lambda: None) -> Data:
     """Return the job's data, tokenised, and write its preview. Raises `TrainingError` or `Stopped`."""
     said_s = time.monotonic()
 
     def on_progress(rows: int) -> None:
         nonlocal said_s
+        rest()
         if handle.stop.is_set():
             raise Stopped
         if time.monotonic() > said_s + PRINT_EVERY_S:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 import torch
@@ -12,10 +12,25 @@ from gpufleet.trainer_config import RUNTIME_MB
 from gpufleet.units import MIB
 
 from .base import Base
+from .job_handles import JobHandle
+from .lora import Lora
 
 # Past these sizes a pass is no quicker by the token.
 MOST_TOKENS = {"cpu": 1536, "cuda": 32768}
 FILL = 0.8
+
+
+class Trainee(Protocol):
+    """What a budget needs to know of an adapter."""
+
+    handle: JobHandle
+    lora: Lora
+
+    @property
+    def row_tokens(self) -> int: ...
+
+    @property
+    def batch_tokens(self) -> int: ...
 
 
 def keep_within(limit_mb: int | None, device: torch.device) -> None:
@@ -25,18 +40,43 @@ def keep_within(limit_mb: int | None, device: torch.device) -> None:
         torch.cuda.set_per_process_memory_fraction(min(1.0, share))
 
 
+def room_mb(device: torch.device, limit_mb: int | None, ranks: int = 1) -> float:
+    """Return all that this process may take of a device's memory, with what it has taken already.
+
+    On the CPU, this host's `ranks` divide it.
+    """
+    if device.type == "cuda":
+        room = (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) / MIB + RUNTIME_MB[
+            "cuda"
+        ]
+    else:
+        # Not the room under the cgroup's limit, as version 1 counts a model's page cache as used.
+        room = (psutil.virtual_memory().available + psutil.Process().memory_info().rss) / MIB
+        room = min(room, read_memory().total_mb or room) / ranks
+    return float(min(room, limit_mb or room))
+
+
 class TokenBudget:
     def __init__(self, base: Base, limit_mb: int | None) -> None:
         """Start with no measurement. `limit_mb` is the process's share of the device's memory, if any."""
-        self._device, self._limit_mb = base.device, limit_mb
+        self._base, self._device, self._limit_mb = base, base.device, limit_mb
         self._ceiling = float("inf")
         self.bytes_per_token: float | None = None
         self.can_fuse = True
         keep_within(limit_mb, self._device)
         self._fused_tokens = 0
 
-    def tokens(self, batch_tokens: Sequence[int]) -> int:
-        """Return the most tokens in a shared pass, given each adapter's pass size when alone."""
+    @property
+    def needs_measuring(self) -> bool:
+        return self.bytes_per_token is None
+
+    @property
+    def pass_cost(self) -> float:
+        return self._base.pass_cost
+
+    def tokens(self, group: Sequence[Trainee]) -> int:
+        """Return the most tokens in a pass that these adapters share."""
+        batch_tokens = [adapter.batch_tokens for adapter in group]
         wanted = min(sum(batch_tokens), self._fused_tokens)
         return int(min(self._ceiling, max(*batch_tokens, wanted)))
 
@@ -47,7 +87,7 @@ class TokenBudget:
             MOST_TOKENS[self._device.type], int(FILL * self._free_bytes() / self.bytes_per_token)
         )
 
-    def forget(self) -> None:
+    def forget(self, adapters: Sequence[Trainee]) -> None:
         """Discard the measurement, after the adapters, and so the free memory, have changed."""
         self.bytes_per_token, self._fused_tokens = None, 0
 

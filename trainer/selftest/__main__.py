@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from .children import Children, NoAnswer
-from .report import CHECKS, Check, Report, versions
+from .report import ACROSS_DEVICES, CHECKS, Check, Report, versions
 
 LIMIT_S = 290
-_COLLECTIVES_S = 60
+_ACROSS_DEVICES_S = 45
 
 
 def selftest(names: list[str], folder: Path, limit_s: float = LIMIT_S) -> Report:
     """Run the named checks on every card at once, or on the CPU, with their files in `folder`."""
     began_s, report = time.monotonic(), Report(versions=versions())
-    on_each = [name for name in names if name != "collectives"]
-    deadline_s = began_s + limit_s - _COLLECTIVES_S * ("collectives" in names)
+    on_each = [name for name in names if name not in ACROSS_DEVICES]
+    deadline_s = began_s + limit_s - _ACROSS_DEVICES_S * (len(names) - len(on_each))
     with ThreadPoolExecutor(64) as pool, Children(folder) as children:
         try:
             found = next(children.answers("discovery", [], deadline_s))
@@ -39,8 +39,9 @@ def selftest(names: list[str], folder: Path, limit_s: float = LIMIT_S) -> Report
         for answers in pool.map(lambda one: _run(children, "on_device", one, on_each, deadline_s), devices):
             report.speeds += [answer.pop("speed") for answer in answers if "speed" in answer]
             report.checks += [Check(**answer) for answer in answers]
-        if "collectives" in names:
-            answers = _run(children, "collectives", ",".join(devices), ["collectives"], began_s + limit_s)
+        for name in names[len(on_each) :]:
+            deadline_s += _ACROSS_DEVICES_S
+            answers = _run(children, name, ",".join(devices), [name], deadline_s)
             report.checks += [Check(**answer) for answer in answers]
     report.seconds = round(time.monotonic() - began_s, 1)
     return report

@@ -38,6 +38,7 @@ def run_check(name: str, device: torch.device, folder: Path) -> str | dict[str, 
         "resume": training.resume,
         **{f"memory-{one}": partial(training.memory, precision=one) for one in ("fp32", "bf16", "fp16")},
         "out-of-memory": training.out_of_memory,
+        "streamed": training.streamed,
         "speed": speed.check,
     }
     (folder / name).mkdir()

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-# In the order that they run. All but the last run on each device.
+# In the order that they run.
 CHECKS = (
     "torch",
     "nvml",
@@ -17,9 +17,12 @@ CHECKS = (
     "memory-bf16",
     "memory-fp16",
     "out-of-memory",
+    "streamed",
     "speed",
     "collectives",
+    "sharded",
 )
+ACROSS_DEVICES = ("collectives", "sharded")
 _PACKAGES = ("gpufleet", "torch", "transformers", "peft", "nvidia-ml-py")
 
 

@@ -1,7 +1,6 @@
 """Trains adapters in this process, and keeps what they report."""
 
 import json
-import queue
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from gpufleet.units import MIB
 from ..adapters import files
 from ..adapters.base import Base
 from ..adapters.engine import Engine
-from ..adapters.job_handles import JobHandle
+from ..adapters.job_handles import JobHandle, queued
 from .report import Failed
 
 
@@ -66,10 +65,7 @@ class Run(JobHandle):
 
 def train(runs: Sequence[Run], base: Base, limit_mb: int | None = None) -> Run:
     """Train the runs over one base, and return the first."""
-    incoming: queue.Queue[JobHandle | None] = queue.Queue()
-    for run in (*runs, None):
-        incoming.put(run)
-    Engine(base, runs[0].config.settings.schedule, limit_mb).run(incoming)
+    Engine(base, runs[0].config.settings.schedule, limit_mb).run(queued(runs))
     return runs[0]
 
 

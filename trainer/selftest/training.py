@@ -18,6 +18,7 @@ from ..adapters.data import Data
 from ..adapters.estimate import estimate
 from ..adapters.job_handles import STOPPED
 from ..adapters.memory_tracker import MemoryTracker
+from ..adapters.offload.choosing import load_to_fit
 from .models import save_model, write_sums, write_texts
 from .report import Failed, Skipped
 from .runs import Run, allocated_peak_mb, train
@@ -30,6 +31,7 @@ MEMORY_TOLERANCE = 0.1
 # Large enough that the allocator's rounding and the libraries' workspaces don't count.
 _WIDTHS = {"cpu": 128, "cuda": 512}
 _LENGTHS = {"cpu": 64, "cuda": 512}
+EXPERTS: dict[str, Any] = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 def shared(device: torch.device, folder: Path) -> str:
@@ -60,8 +62,7 @@ def resume(device: torch.device, folder: Path) -> str:
     apart = must_equal(again.weights, whole.weights, "A resumed run", "an uninterrupted one")
     if "Resuming" not in again.log:
         raise Failed("A run that had been stopped started afresh, and not from its checkpoint.")
-    how_near = f"is within {apart:.0e} of" if apart else "equals"
-    return f"A run that was stopped and resumed {how_near} an uninterrupted one."
+    return f"A run that was stopped and resumed {how_near(apart)} an uninterrupted one."
 
 
 def memory(device: torch.device, folder: Path, precision: str) -> str:
@@ -102,6 +103,24 @@ def out_of_memory(device: torch.device, folder: Path) -> str:
     apart = must_equal(tight.weights, roomy.weights, "A run that ran out of memory", "one that didn't")
     how = "" if limit_mb else " (simulated, as the CPU's allocator has none)"
     return f"At a limit of {room_mb:,.0f} MiB{how}, batches were cut, with a result within {apart:.0e}."
+
+
+def streamed(device: torch.device, folder: Path) -> str:
+    """Stream a mixture of experts with the least room, through each tier, and compare with it in memory."""
+    usual = tiny_settings(folder, "qwen3_moe", **EXPERTS) | {"steps": 3}
+    whole, worst = trained_on(device, Run(folder / "whole", **usual)), 0.0
+    places = ["disk", "ram"] if device.type == "cuda" else ["disk"]
+    for place in places:
+        run = Run(folder / place, offload=place, **usual)
+        base = load_to_fit(run.config.settings, load_outline(run.config.settings), device)
+        base.keeps_weights = False
+        train([run], base)
+        worst = max(
+            worst, must_equal(run.weights, whole.weights, f"A run streamed from {place}", "one in memory")
+        )
+    return (
+        f"A mixture of experts streamed from {' and from '.join(places)} {how_near(worst)} its run in memory."
+    )
 
 
 @contextlib.contextmanager
@@ -160,6 +179,10 @@ def _long_settings(device: torch.device, folder: Path) -> dict[str, Any]:
 
 def trained_on(device: torch.device, *runs: Run) -> Run:
     return train(runs, load_base(runs[0].config.settings, device))
+
+
+def how_near(apart: float) -> str:
+    return f"is within {apart:.0e} of" if apart else "equals"
 
 
 def must_equal(

@@ -16,15 +16,15 @@ class Adapter(Kind):
     def prepare(self, launch: StagedLaunch) -> list[str]:
         order, job_file = launch.order, launch.write_job_file()
         config_file = launch.folder.data / "ticket.json"
-        config_file.write_text(_trainer_config(launch).model_dump_json(exclude_defaults=True))
+        config = _trainer_config(launch)
+        config_file.write_text(config.model_dump_json(exclude_defaults=True))
+        if config.settings.shard is True and not (launch.base_folder or order.attached_launches):
+            return trainer_command("adapters.sharded", config_file)
         if launch.spec.trains_in_parallel:
             return trainer_command("adapters.parallel", config_file, job_file)
         if launch.base_folder:
             return trainer_command("adapters.rider", config_file, launch.base_folder.socket)
-        limits = {
-            "--vram-mb": next((share.vram_mb for share in order.cards if not share.whole), None),
-            "--ram-mb": order.ram_cap_mb,
-        }
+        limits = {"--vram-mb": config.vram_mb, "--ram-mb": config.ram_mb}
         options = [f"--expect={order.attached_launches}"]
         options += [f"{name}={mb}" for name, mb in limits.items() if mb]
         return trainer_command("adapters.serving", config_file, launch.folder.socket, *options)
@@ -55,6 +55,9 @@ def _trainer_config(launch: StagedLaunch) -> TrainerConfig:
         checkpoints=folder.checkpoint,
         metrics=folder.metrics,
         start_from=folder.inputs / "adapter" if settings.init_from else None,
+        batch_cards=spec.batch_cards if settings.shard is True else 1,
+        vram_mb=next((share.vram_mb for share in order.cards if not share.whole), None),
+        ram_mb=order.ram_cap_mb,
         early_stopping_group=order.early_stopping_group,
         file_names=file_names,
         preview=None if order.attached_launches or order.rank else folder.examples,

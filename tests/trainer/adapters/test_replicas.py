@@ -15,7 +15,7 @@ from trainer.parallel.node import run_node
 
 
 @pytest.mark.slow
-def test_dpo_with_a_whole_head_equals_one_process_and_keeps_its_best_step_across_a_resume(job, tmp_path):
+def test_streamed_dpo_with_accumulation_and_a_whole_head_equals_one_process_across_a_resume(job, tmp_path):
     pairs = write_preferences(tmp_path / "pairs.jsonl", 6)
     # These prefer the other answer, so that validation only gets worse.
     rows = [json.loads(line) for line in pairs.read_text().splitlines()]
@@ -24,7 +24,7 @@ def test_dpo_with_a_whole_head_equals_one_process_and_keeps_its_best_step_across
     own = {"method": "dpo", "dataset": str(pairs), "eval_dataset": str(tmp_path / "contrary.json")}
     own |= {"modules_to_save": ["lm_head"], "keep": "best", "steps": 4, "eval_every": 1}
     alone = train(job(**own, batch_size=6))
-    config = job(**own, batch_size=3, checkpoint_every="0s").config
+    config = job(**own, batch_size=1, gradient_accumulation=3, offload="disk", checkpoint_every="0s").config
     options = spec_for(config, {}).model_dump(mode="json", exclude_unset=True)
 
     with Cluster(tmp_path, config, 1, per_node=2, run=run_replicas, **options) as cluster:
