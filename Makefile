@@ -12,7 +12,7 @@ run: install
 PYTEST := -n 3 --dist loadfile --no-loadscope-reorder --durations 15
 
 test: .venv/installed-dev
-	$(BIN)/python -m compileall -q fleet gpufleet scheduler trainer worker
+	$(BIN)/python -m compileall -q fleet gpufleet scheduler trainer worker benchmarks tests/simulation tests/support
 	$(BIN)/pytest $(PYTEST) $(ARGS)
 
 test-fast: .venv/installed-dev

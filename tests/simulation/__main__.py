@@ -6,9 +6,11 @@ python -m tests.simulation --first SEED --story
 
 import argparse
 import atexit
+import contextlib
 import multiprocessing
 import os
 import shutil
+import sqlite3
 import sys
 import tempfile
 import time
@@ -19,7 +21,9 @@ from collections import Counter
 def set_up(bug):
     import django
     from django.conf import settings
-    from django.core.management import call_command
+    from django.db import connection
+
+    from tests.support import databases
 
     home = tempfile.mkdtemp(prefix="gpufleet-simulation-", dir=os.environ["SIMULATION_FOLDER"])
     timing = {"GPUFLEET_SYNC_INTERVAL": "5s", "GPUFLEET_OFFLINE_AFTER": "15s", "GPUFLEET_LEASE": "20s"}
@@ -28,7 +32,9 @@ def set_up(bug):
     os.environ |= {"GPUFLEET_HOME": home, "DJANGO_SETTINGS_MODULE": "fleet.settings", **timing}
     settings.DATABASES["default"]["NAME"] = ":memory:"
     django.setup()
-    call_command("migrate", verbosity=0, skip_checks=True)
+    connection.ensure_connection()
+    with contextlib.closing(sqlite3.connect(databases.empty_sqlite())) as empty:
+        empty.backup(connection.connection)
     from tests.simulation import sabotage, seams
 
     if bug:

@@ -1,4 +1,4 @@
-"""Debian's Chromium, driven by Playwright."""
+"""Debian's Chromium, driven by Playwright. Its headless shell takes half the CPU of the whole browser."""
 
 import contextlib
 
@@ -12,7 +12,7 @@ expect.set_options(timeout=60_000)
 
 @contextlib.contextmanager
 def chromium():
-    path = program("chromium", "chromium")
+    path = program("chromium-headless-shell", "chromium-headless-shell")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=_QUIET)
 

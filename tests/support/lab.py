@@ -1,16 +1,13 @@
 """A running fleet of real processes, driven as a user would: through the CLI and the REST API."""
 
 import contextlib
-import functools
 import json
 import os
 import re
 import signal
 import socket
-import sqlite3
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from urllib.parse import quote
 
@@ -18,6 +15,7 @@ import httpx2
 import psutil
 
 from gpufleet.connection import Connection
+from tests.support import databases
 from tests.support.waiting import until
 
 GPUFLEET = Path(sys.executable).with_name("gpufleet")
@@ -28,20 +26,6 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
-
-
-@functools.cache
-def _empty_database():
-    """Migrating takes longer than the rest of a server's start, so most labs begin with a copy."""
-    with tempfile.TemporaryDirectory() as home:
-        env = {name: value for name, value in os.environ.items() if not name.startswith("GPUFLEET_")}
-        env |= {"GPUFLEET_HOME": home, "DJANGO_SETTINGS_MODULE": "fleet.settings"}
-        subprocess.run(
-            [sys.executable, "-m", "django", "migrate", "--skip-checks", "-v0"], env=env, check=True
-        )
-        with contextlib.closing(sqlite3.connect(Path(home, "gpufleet.sqlite3"))) as database:
-            database.execute("VACUUM INTO ?", [f"{home}/copy"])
-        return Path(home, "copy").read_bytes()
 
 
 class Process:
@@ -75,11 +59,11 @@ class Lab:
         self.env |= {"XDG_CONFIG_HOME": str(folder / "config"), "XDG_DATA_HOME": str(folder / "data")}
         self.workers = {}
         self.http = self._reached_by = None
-        if program == GPUFLEET and not (
-            self.home.exists() or "GPUFLEET_DATABASE_URL" in self.env | (env or {})
-        ):
+        if url := (env or {}).get("GPUFLEET_DATABASE_URL"):
+            databases.fill_postgresql(url)
+        elif program == GPUFLEET and not self.home.exists():
             self.home.mkdir(mode=0o700)
-            (self.home / "gpufleet.sqlite3").write_bytes(_empty_database())
+            (self.home / "gpufleet.sqlite3").write_bytes(databases.empty_sqlite().read_bytes())
         argv = [*prefix, program, command, "--home", self.home, "--port", free_port(), *options]
         self.server = Process(
             argv if worker or command == "server" else [*argv, "--no-worker"],
