@@ -123,6 +123,9 @@ def _check_adapter(spec: "JobSpec") -> None:
             raise InvalidField((f"ddp.{key}", "comes from the adapter's own settings; remove it"))
     if spec.trains_in_parallel and spec.early_stopping:
         raise InvalidField(("early_stopping", "works for adapters on one card each; remove it"))
+    has_one_card = spec.resources and spec.resources.vram != "auto" and not spec.trains_in_parallel
+    if spec.adapter.shard is True and has_one_card:
+        raise InvalidField(("adapter.shard", "needs several cards; raise resources.gpus, or set vram: auto"))
     if spec.ddp and spec.adapter.shard is True:
         raise InvalidField(("ddp", "has no use with adapter.shard, whose ranks work in step; remove it"))
 

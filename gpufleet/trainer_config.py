@@ -9,6 +9,8 @@ from gpufleet.adapter_spec import AdapterSpec
 
 # The CUDA context and its kernels; on the CPU, the libraries that a trainer loads.
 RUNTIME_MB = {"cuda": 900, "cpu": 500}
+# What sizing adds to an estimate, for the allocator's rounding and fragments.
+MARGIN = 1.1
 
 Size = Annotated[float, Field(ge=0, le=2**30, allow_inf_nan=False)]
 

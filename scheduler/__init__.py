@@ -29,6 +29,7 @@ from .gpu_types import (
     nominal_mb,
     speed_from_tflops,
     table_speed,
+    tflops_from_speed,
     type_matches,
 )
 from .model import (
@@ -130,5 +131,6 @@ __all__ = [
     "speed_from_tflops",
     "suggest_memory",
     "table_speed",
+    "tflops_from_speed",
     "type_matches",
 ]

@@ -86,6 +86,10 @@ def speed_from_tflops(tflops: float) -> float:
     return min(max(float(f"{(tflops / _REFERENCE_TFLOPS) ** _TFLOPS_POWER:.3g}"), 0.001), 1000)
 
 
+def tflops_from_speed(speed: float) -> float:
+    return float(_REFERENCE_TFLOPS * speed ** (1 / _TFLOPS_POWER))
+
+
 def default_usable_mb(total_mb: int | None, unified: bool = False) -> int | None:
     """Return what shares may add up to: 85% of a discrete card, 60% of unified memory."""
     if total_mb is None:

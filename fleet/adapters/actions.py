@@ -6,11 +6,11 @@ from typing import Any
 from fleet import submission
 from fleet.accounts.models import User
 from fleet.adapters.models import Adapter
-from fleet.adapters.sizing import MARGIN
 from fleet.core.blobs import blob_path
 from fleet.jobs.models import Artifact, Job
 from gpufleet import jobfile, schemas
 from gpufleet.spec import JobSpec
+from gpufleet.trainer_config import MARGIN
 from gpufleet.units import MIB, exact_size
 
 _USE = ["python", "-P", "-m", "trainer.adapters.use"]

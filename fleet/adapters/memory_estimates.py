@@ -31,6 +31,7 @@ from gpufleet.trainer_config import Answer, Question
 # A model's folder or branch may change, and what failed may have been put right.
 ANSWER_LIFE = timedelta(days=7)
 ERROR_LIFE = timedelta(minutes=2)
+LARGE_MB = 8192
 PATIENCE = timedelta(minutes=6)
 
 
@@ -63,6 +64,9 @@ def _on_record(job: Job, question: Question) -> MemoryEstimate:
     known = MemoryEstimate.objects.filter(key=key).order_by("-pk").first()
     if known and known.answer is None:
         return known
+    # An answer from release 0.1.0 has no figures for streaming or sharding, which a large base may need.
+    if known and "window_mb" not in known.answer and known.answer.get("weights_mb", 0) > LARGE_MB:
+        known = None
     if known and timezone.now() < known.created_at + (ERROR_LIFE if known.answer["error"] else ANSWER_LIFE):
         return known
     return MemoryEstimate(key=key, question=question.model_dump(), env=env, owner=job.owner)
@@ -113,6 +117,7 @@ def _best_node(estimate: MemoryEstimate, fleet: list[NodeView]) -> NodeView | No
         key=lambda view: (
             view.node.name == job.request["node"],
             estimate.question["base_model"] in view.node.facts.get("models", ()),
+            trainer_versions.reported_in(view.node.facts),
             bool(view.cards),
             (view.cpus or 0) - view.reserved_cpus,
         ),
@@ -172,6 +177,9 @@ def _resize(job: Job, estimate: MemoryEstimate, hardware: Hardware) -> None:
     if is_sized:
         request = replace(request, vram_mb=None, exclusive=False)
     sized, memory = sizing.by_estimate(job, request, estimate, hardware)
+    if job.state != JobState.QUEUED and memory.layout:
+        memory.layouts, memory.choice = [], "It began before its estimate came, and streams what doesn't fit."
+        sized = Sized(sized.request, [f"Whole, it needs {memory.in_words()}.", memory.choice])
     stored = to_scheduler.write_request(sized.request)
     lifecycle.resize(job.pk, stored, memory.model_dump(), " ".join(sized.notes))
     must_fit = is_sized and not job.parsed.wait_for_hardware

@@ -4,12 +4,11 @@ import math
 from dataclasses import replace
 
 from fleet.adapters.models import Adapter
-from fleet.adapters.sizing import MARGIN
 from fleet.cluster import to_scheduler
 from fleet.cluster.node_cache import load_fleet
 from fleet.jobs.kind import Sized
 from fleet.jobs.models import Job
-from gpufleet.trainer_config import RUNTIME_MB, Answer
+from gpufleet.trainer_config import MARGIN, RUNTIME_MB, Answer
 from gpufleet.units import show_size
 
 # So many adapters can join before the room for requests shrinks.

@@ -1,22 +1,21 @@
 """What an adapter job asks the scheduler for: by its memory estimate, or by its model's name until then."""
 
 import math
-import re
 from dataclasses import replace
 
 import scheduler
-from fleet.cluster import to_scheduler
+from fleet.adapters import by_name as names
+from fleet.adapters.layouts import Layouts
+from fleet.cluster import limits, to_scheduler
 from fleet.cluster.node_cache import load_fleet
 from fleet.jobs.kind import Sized
 from fleet.jobs.models import Job, MemoryEstimate
 from fleet.planning.resource_requests import Hardware, as_asked
 from gpufleet import schemas
 from gpufleet.spec import JobSpec
-from gpufleet.trainer_config import RUNTIME_MB, Answer, Question
-from gpufleet.units import MIB, show_size
+from gpufleet.trainer_config import MARGIN, RUNTIME_MB, Answer, Question
+from gpufleet.units import show_size
 
-# For the allocator's rounding and fragments.
-MARGIN = 1.1
 CPUS = {"cuda": (2, 1), "cpu": (4, 2, 1)}
 _TO_NEED_LESS = "To need less, set quantize: 4bit or gradient_checkpointing: true, or lower max_length."
 
@@ -73,25 +72,29 @@ def request_and_question(job: Job, hardware: Hardware) -> tuple[scheduler.Reques
 
 
 def by_name(job: Job, request: scheduler.Request, hardware: Hardware) -> Sized:
-    """Size a job that has no estimate: ask for a whole card that holds at least the weights."""
+    """Size a job that has no estimate: ask for a whole card that holds at least the weights.
+
+    Until its estimate has come, that is no more than the largest card, if its base could be split.
+    """
     if not (is_automatic(job) and request.gpus):
         return Sized(request)
     assert job.parsed.adapter
-    least_mb = weights_mb_by_name(job.parsed.adapter.base_model)
+    least_mb = names.weights_mb(job.parsed.adapter.base_model)
     if not (least_mb and any(card.total_mb for node in hardware.nodes for card in node.cards)):
         return Sized(request)
     least_mb = least_mb // (4 if job.parsed.adapter.quantize == "4bit" else 1) + RUNTIME_MB["cuda"]
     note = f"Going by its name, the model needs a card of at least {show_size(least_mb)}."
+    is_open = job.estimate is not None and job.estimate.answer is None and may_be_split(job)
+    if is_open and 0 < (most_mb := to_scheduler.largest_mb(request, hardware.nodes)) < least_mb:
+        least_mb, note = most_mb, f"{note} None has that, so its estimate will decide how it is split."
     return Sized(replace(request, vram_mb=least_mb, exclusive=True), [note])
 
 
-def weights_mb_by_name(base_model: str) -> int | None:
-    """Return the size of the weights in 16 bits, if the name gives one such as 135M or 8x7B."""
-    name = base_model.rstrip("/").rpartition("/")[2].lower()
-    match = re.search(r"(?<![a-z0-9.])(?:([0-9]{1,3})x)?([0-9]{1,4}(?:\.[0-9]+)?)([mb])(?![a-z0-9])", name)
-    if not match:
-        return None
-    return round(int(match[1] or 1) * float(match[2]) * (1e9 if match[3] == "b" else 1e6) * 2 / MIB)
+def may_be_split(job: Job) -> bool:
+    """Tell whether the job's settings allow its base to be streamed or sharded."""
+    settings = job.parsed.adapter
+    assert settings
+    return settings.quantize == "none" and not (settings.offload == "none" and settings.shard is False)
 
 
 def memory_of(job: Job, estimate: MemoryEstimate) -> schemas.Memory:
@@ -123,7 +126,81 @@ def memory_of(job: Job, estimate: MemoryEstimate) -> schemas.Memory:
 def by_estimate(
     job: Job, request: scheduler.Request, estimate: MemoryEstimate, hardware: Hardware
 ) -> tuple[Sized, schemas.Memory]:
-    """Size a job by its answered estimate. Return that estimate's figures too."""
+    """Size a job by its answered estimate: with its base whole if that fits, and else sharded or streamed."""
+    (sized, memory), settings = _with_whole_base(job, request, estimate, hardware), job.parsed.adapter
+    assert settings
+    answer = Answer.model_validate(estimate.answer)
+    fits = _holds_a_row(job, sized.request, memory, hardware)
+    if not answer.window_mb or (fits and settings.shard is not True):
+        return sized, memory
+    question, request = (
+        Question.model_validate(estimate.question),
+        replace(request, files=sized.request.files),
+    )
+    ways = _layouts(job, request, question, answer, hardware)
+    chosen, memory.choice = ways.choose(options := ways.options(), fits)
+    memory.layouts = [one.layout for one in options]
+    if chosen is None:
+        tried = [one.layout for one in options[1:] if one.layout.obstacle or one.layout.kind == "4bit"]
+        notes = [*sized.notes, *(f"Or {layout.in_words()}." for layout in tried)]
+        forced = next(
+            (one for one in options if one.layout.kind == "sharded" and settings.shard is True), None
+        )
+        return Sized(forced.request if forced else sized.request, notes), memory
+    chosen.layout.chosen = True
+    notes = [
+        memory.choice,
+        *(f"Or {one.in_words()}." for one in memory.layouts if one.kind == "4bit" and not one.obstacle),
+    ]
+    return Sized(chosen.request, notes), memory
+
+
+def compared(job: Job, hardware: Hardware) -> list[schemas.Layout]:
+    """List the ways to hold a sized job's base: by its estimate, or by its name until that has come."""
+    if job.memory and (known := schemas.Memory(**job.memory).layouts):
+        return known
+    request, question = request_and_question(job, hardware)
+    answered = job.estimate and job.estimate.answer
+    answer = Answer.model_validate(answered) if answered else names.rough_answer(question)
+    if not (answer and answer.window_mb):
+        return []
+    ways = _layouts(job, request, question, answer, hardware)
+    options = ways.options()
+    if chosen := ways.choose(options, bool(answered) or not options[0].layout.obstacle)[0]:
+        chosen.layout.chosen, chosen.layout.obstacle = True, ""
+    return [one.layout for one in options]
+
+
+def _layouts(
+    job: Job, request: scheduler.Request, question: Question, answer: Answer, hardware: Hardware
+) -> Layouts:
+    held = limits.load()
+    quotas = (held.by_user.get(job.owner.username), held.by_project.get(held.holder_of(job.parsed.project)))
+    max_cards = min((quota.gpus for quota in quotas if quota and quota.gpus is not None), default=None)
+    return Layouts(job.parsed, request, question, answer, hardware.nodes, max_cards)
+
+
+def _holds_a_row(job: Job, request: scheduler.Request, memory: schemas.Memory, hardware: Hardware) -> bool:
+    """Tell whether the whole base can train with this request. On a card, a batch can go through in parts."""
+    assert job.parsed.adapter
+    rows = job.parsed.adapter.batch_size if request.gpus else 1
+    least_mb = memory.weights_mb + memory.adapter_mb + memory.runtime_mb + memory.activations_mb / rows
+    given_mb = (
+        0
+        if is_automatic(job) or takes_whole_cards(job)
+        else request.vram_mb
+        if request.gpus
+        else request.ram_mb
+    )
+    unsized = replace(request, vram_mb=None) if request.gpus else replace(request, ram_mb=0)
+    # Where the fleet's sizes are unknown, or no node suits it anyway, splitting the base won't help.
+    most_mb = given_mb or to_scheduler.largest_mb(unsized, hardware.nodes)
+    return not most_mb or most_mb >= least_mb * (MARGIN if is_automatic(job) else 1) - 1
+
+
+def _with_whole_base(
+    job: Job, request: scheduler.Request, estimate: MemoryEstimate, hardware: Hardware
+) -> tuple[Sized, schemas.Memory]:
     memory, settings = memory_of(job, estimate), job.parsed.adapter
     assert settings
     if memory.total_mb is None:

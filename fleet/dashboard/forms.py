@@ -27,7 +27,7 @@ _FOLDED = {
     "More training options": (
         *("target_modules", "modules_to_save", "alpha", "dropout", "beta", "lr_schedule", "warmup_ratio"),
         *("warmup_steps", "gradient_accumulation", "precision", "quantize", "seed", "revision", "init_from"),
-        *("use_rslora", "gradient_checkpointing"),
+        *("offload", "shard", "use_rslora", "gradient_checkpointing"),
     ),
 }
 
@@ -135,6 +135,12 @@ class SubmitForm(forms.Form):
     gradient_accumulation = _text("Batches a step", "1")
     precision = _choice("precision", "Precision")
     quantize = _choice("quantize", "Quantize")
+    offload = _choice("offload", "Stream a base that doesn't fit from", none="nowhere", ram="RAM")
+    shard = forms.ChoiceField(
+        label="Shard the base over cards",
+        required=False,
+        choices=[("", "if it is too large"), ("true", "always"), ("false", "never")],
+    )
     seed = _text("Seed", "0")
     revision = _text("Model revision", "main")
     init_from = _text("Start from adapter", "none")

@@ -40,4 +40,19 @@ class Sharing:
 
     @property
     def activations_mb(self) -> int:
-        return self.memory.activations_mb if self.memory else 0
+        """Return what fusing its batch adds. Over a split base, the trainer makes room itself."""
+        return self.memory.activations_mb if self.memory and not self.memory.layout else 0
+
+    @property
+    def shared_mb(self) -> int:
+        """Return what its process needs besides its own state, once its estimate has come."""
+        assert self.memory
+        if self.memory.layout:
+            return self.memory.layout.least_mb - self.state_mb(0)
+        return self.memory.weights_mb + self.memory.runtime_mb + self.memory.activations_mb
+
+    @property
+    def spare_mb(self) -> int:
+        """Return what of its reservation could hold further adapters, at some cost in speed."""
+        layout = self.memory and self.memory.layout
+        return (layout.memory_mb - layout.least_mb) // 2 if layout else 0

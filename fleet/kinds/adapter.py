@@ -19,11 +19,22 @@ from fleet.jobs.storage import artifacts
 from fleet.kinds.ddp import trainer_labels
 from fleet.planning.resource_requests import Hardware
 from gpufleet import describe, schemas, trainer_versions
-from gpufleet.adapter_spec import FILE_SETTINGS
+from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
 from gpufleet.spec import JobSpec
 from gpufleet.states import Reason
 
 _SHARED = {"project", "code", "workdir", "env", "secrets", "environment", "resources", "preemptible", "grace"}
+
+
+def _as_sized(settings: AdapterSpec, memory: schemas.Memory, is_automatic: bool) -> dict[str, Any]:
+    """Return the settings that hold the trainer to the layout that its job was sized for."""
+    if memory.layout and memory.layout.kind == "sharded":
+        return {"shard": True}
+    if settings.offload != "auto" or settings.shard is True:
+        return {}
+    if memory.layout:
+        return {"offload": "ram"}
+    return {"offload": "none"} if is_automatic and memory.total_mb else {}
 
 
 class Kind(JobKind):
@@ -66,8 +77,10 @@ class Kind(JobKind):
         return sized
 
     def preview_fields(self, job: Job) -> dict[str, Any]:
-        notes = [] if job.memory else ["Once it is submitted, a node estimates its memory."]
-        return {"on_cpu": not job.request["gpus"], "notes": notes}
+        layouts = sizing.compared(job, Hardware.of(load_fleet()))
+        rough = " Until then, the ways to hold its base go by the model's name." * bool(layouts)
+        notes = [] if job.memory else [f"Once it is submitted, a node estimates its memory.{rough}"]
+        return {"on_cpu": not job.request["gpus"], "notes": notes, "layouts": layouts}
 
     def before_saving(self, job: Job) -> None:
         memory_estimates.save_for(job)
@@ -76,21 +89,27 @@ class Kind(JobKind):
         return memory_estimates.advance()
 
     def leaves_size_open(self, job: Job) -> bool:
-        return sizing.is_automatic(job)
+        """Tell whether it must await its estimate, which on several cards also decides on shards."""
+        spec = job.parsed
+        may_shard = spec.trains_in_parallel and not spec.ddp and spec.adapter and spec.adapter.shard == "auto"
+        return sizing.is_automatic(job) or bool(may_shard and sizing.may_be_split(job))
 
     def sharing(self, job: Job) -> Sharing | None:
         spec = job.parsed
-        if spec.adapter is None or spec.trains_in_parallel:
+        if spec.adapter is None or spec.trains_in_parallel or job.request["nodes"] > 1:
             return None
         parts = [job.owner_id, job.priority, spec.all_datasets, spec.model_dump(mode="json", include=_SHARED)]
         parts += [spec.setup] * bool(spec.setup)
         parts += [spec.adapter.base, job.request["gpus"], spec.adapter.share_base or job.pk]
+        memory = schemas.Memory(**job.memory) if job.memory else None
+        layout = memory and memory.layout
+        parts += [layout.kind] if layout else []
         return Sharing(
             key=hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),
-            memory=schemas.Memory(**job.memory) if job.memory else None,
+            memory=memory,
             automatic=sizing.is_automatic(job),
             schedule=spec.adapter.schedule,
-            trainer_version=trainer_versions.needed_by(spec.adapter),
+            trainer_version=trainer_versions.CURRENT if layout else trainer_versions.needed_by(spec.adapter),
         )
 
     def on_claim(self, launch: Launch) -> str:
@@ -104,6 +123,8 @@ class Kind(JobKind):
         given = trainer_versions.without_unused(job.spec["adapter"], settings)
         if trainer_versions.reported_in(node.facts) == trainer_versions.FIRST and settings.format == "auto":
             given |= data_files.format_by_name(settings, job.parsed.file_names)
+        if trainer_versions.reported_in(node.facts) > trainer_versions.FIRST and job.memory:
+            given |= _as_sized(settings, schemas.Memory(**job.memory), sizing.is_automatic(job))
         return super().spec_for(job, node) | {"adapter": given}
 
     def inputs(self, job: Job) -> Mapping[str, Sequence[Artifact]]:

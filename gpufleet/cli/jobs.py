@@ -91,6 +91,7 @@ def status(
         ("When", _when(job)),
         ("Basis", job.eta.basis),
         ("Memory", job.memory and job.memory.total_mb and job.memory.in_words()),
+        ("Its base", job.memory and job.memory.choice),
         ("Code", describe.commit(job.spec.get("git")) or None),
         ("Variables", job.hold and describe.exports(job.hold)),
         ("Address", job.service.in_words() if job.service and not job.state.ended else None),

@@ -20,6 +20,8 @@ def send(spec: JobSpec, base: Path, wait: bool, dry_run: bool, as_json: bool) ->
             output.print_json(preview)
         else:
             output.print_placement(preview.placement, preview.eta)
+            if ways := [("chosen" * one.chosen, one.summary, one.figures) for one in preview.layouts]:
+                output.print_table(("", "ITS BASE", "MEMORY AND TIME"), ways)
         for note in [*preview.notes, "This was a dry run: nothing was submitted."]:
             output.remark(note)
         return 0

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from gpufleet.schemas.common import Page
 from gpufleet.states import JobState, Reason
-from gpufleet.units import show_bytes, show_size
+from gpufleet.units import show_bytes, show_duration, show_size
 
 
 class Candidate(BaseModel):
@@ -40,11 +40,41 @@ class Eta(BaseModel):
     basis: str | None = None
 
 
+class Layout(BaseModel):
+    """A way to hold a fine-tune's base model. Sizes are for each card, or of RAM for a job that has none."""
+
+    kind: Literal["whole", "sharded", "streamed", "4bit"]
+    summary: str
+    nodes: int
+    gpus: int = Field(description="On each node.")
+    least_mb: int = Field(description="With one row at a time.")
+    memory_mb: int = Field(description="What it would reserve.")
+    ram_mb: int = Field(0, description="Reserved on each node, for weights that wait in RAM.")
+    step_s: float | None = Field(None, description="A rough time for a step at full `max_length`.")
+    obstacle: str = Field("", description="Why it can't be had.")
+    chosen: bool = False
+
+    @property
+    def figures(self) -> str:
+        each = " each" * (self.nodes * max(1, self.gpus) > 1)
+        if self.obstacle:
+            return f"needs at least {show_size(self.least_mb)}{each}, but {self.obstacle}"
+        said = f"takes {show_size(self.memory_mb)} of {'VRAM' if self.gpus else 'RAM'}{each}"
+        if self.step_s is None:
+            return said
+        time = show_duration(self.step_s) if self.step_s >= 10 else f"{max(self.step_s, 0.1):.1f} s"
+        return f"{said}, and about {time} a step"
+
+    def in_words(self) -> str:
+        return f"{self.summary} ({self.figures})"
+
+
 class Preview(BaseModel):
     placement: Placement
     eta: Eta
     notes: list[str] = []
     on_cpu: bool = Field(False, description="It is a fine-tune that gets no card. The first note says why.")
+    layouts: list[Layout] = Field([], description="Of a fine-tune: the ways in which its base could be held.")
 
 
 class Progress(BaseModel):
@@ -62,6 +92,13 @@ class Memory(BaseModel):
     runtime_mb: int = 0
     total_mb: int | None = None
     basis: str
+    layouts: list[Layout] = Field([], description="The ways that were compared, unless the whole base fits.")
+    choice: str = Field("", description="Why the base is sharded or streamed.")
+
+    @property
+    def layout(self) -> Layout | None:
+        """Return the chosen layout, unless the base is held whole."""
+        return next((one for one in self.layouts if one.chosen and one.kind != "whole"), None)
 
     @property
     def parts(self) -> dict[str, int]:

@@ -101,7 +101,7 @@ def test_a_job_on_two_cards_preempts_only_once_its_estimate_shows_that_it_fits(a
 def test_no_room_is_kept_for_a_job_that_names_its_cards_until_its_estimate_has_come(api, host):
     node = host(cards=[card(0), card(1)])
     api.submit(resources={"gpus": 1})
-    job = submit(api, resources={"gpus": 2}, priority=90)
+    job = submit(api, {"shard": False}, resources={"gpus": 2}, priority=90)
     assert "until its memory has been estimated" in api.job(job)["placement"]["summary"]
     before = api.submit(resources={"vram": "1GiB"})
     node.answer(**ANSWER)

@@ -23,7 +23,7 @@ def spec_for(config: TrainerConfig, given: dict[str, Any]) -> DdpSpec:
     # The samples are in a mapped file already.
     own["sample_cache"] = False
     own["batch_size"] = settings.samples_per_step
-    if given.get("policy", "sync") == "sync":
+    if given.get("policy", "sync") in ("sync", "auto"):
         own["max_batch_size"] = settings.samples_per_step
     return DdpSpec.model_validate(own | given)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from gpufleet.trainer_config import RUNTIME_MB, Question
+from gpufleet.trainer_config import MARGIN, RUNTIME_MB, Question
 from gpufleet.units import MIB
 
 from ..adapters.base import has_bf16, load_base, load_outline
@@ -26,8 +26,7 @@ from .stock import distance, train_with_peft
 
 # Of what training changed. Rounding alone gives a hundredth of this, and a fault far more.
 TOLERANCE = 5e-3
-# The margin that sizing adds to an estimate.
-MEMORY_TOLERANCE = 0.1
+MEMORY_TOLERANCE = MARGIN - 1
 # Large enough that the allocator's rounding and the libraries' workspaces don't count.
 _WIDTHS = {"cpu": 128, "cuda": 512}
 _LENGTHS = {"cpu": 64, "cuda": 512}

@@ -34,10 +34,10 @@ def memory_mb(request: scheduler.Request) -> int:
 
 def fits_beside(joining: Sharing, attached: Sequence[Sharing], room_mb: int) -> bool:
     """Tell whether one more job fits, by the bare estimates: it may use the base launch's margin."""
-    known = [member.memory for member in (joining, *attached) if member.memory and member.memory.total_mb]
+    known = [member for member in (joining, *attached) if member.memory and member.memory.total_mb]
     if len(known) <= len(attached):
         return False
-    shared_mb = max(memory.weights_mb + memory.runtime_mb + memory.activations_mb for memory in known)
+    shared_mb = max(member.shared_mb for member in known)
     return shared_mb + sum(member.state_mb(0) for member in (joining, *attached)) <= room_mb
 
 
@@ -127,10 +127,12 @@ def _needs_mb(jobs: Sequence[scheduler.Job], members: Mapping[int, Sharing]) -> 
     """Return the least memory for these jobs on one base, and how much more fusing their batches takes."""
     largest, *others = sorted(jobs, key=lambda job: -memory_mb(job.request))
     asked_mb, rest = memory_mb(largest.request), [members[int(job.id)] for job in others]
-    least_mb = asked_mb + sum(member.state_mb(asked_mb) for member in rest)
+    added_mb = sum(member.state_mb(asked_mb) for member in rest)
+    least_mb = asked_mb + max(0, added_mb - members[int(largest.id)].spare_mb)
     if not asked_mb:  # A whole card: it must be one that all its attached launches fit on.
         own = members[int(largest.id)].memory
-        return least_mb + ((own and own.total_mb) or 0) if largest.request.gpus else 0, 0
+        own_mb = own and (own.layout.memory_mb if own.layout else own.total_mb)
+        return least_mb + (own_mb or 0) if largest.request.gpus else 0, 0
     fusing_mb, schedule = sum(member.activations_mb for member in rest), members[int(largest.id)].schedule
     if schedule == "fused":
         return least_mb + fusing_mb, 0

@@ -179,6 +179,15 @@ def test_the_next_weight_is_on_its_way_in_both_directions_and_only_what_does_not
     assert tiers.bytes_from_files - before == 2 * (12 - 5) * matrices.each
 
 
+def test_spare_room_keeps_weights_from_all_over_the_model(matrices):
+    window, held = Window(matrices.weights, Tiers(matrices.files, 0, False, True), CPU, 0, matrices.each), []
+    window.resize(7 * matrices.each)
+    for _ in range(2):
+        held.clear()
+        there_and_back(window, matrices.weights, lambda _: held.append(set(window._held)))
+    assert sorted(int(one.name) for one in set.intersection(*held)) == [2, 5, 8, 11]
+
+
 def test_ram_takes_over_from_the_files_as_far_as_it_goes(matrices):
     for ram_bytes, from_files in [(10**6, 0), (4 * 512, 12)]:
         tiers = Tiers(matrices.files, ram_bytes, False, True)

@@ -33,10 +33,11 @@ def load_to_fit(
     ):
         return load_base(settings, device)
     keep_within(vram_mb, device)
+    if not on_card:
+        give_back_freed_memory()
     base = load_streamed(settings, outline, device, ram_mb)
     base.room_mb = room
     if not on_card:
-        give_back_freed_memory()
         # Where there is room for the files, the page cache holds them, and gives way to other jobs.
         assert base.window
         base.keeps_weights = settings.offload != "disk" or not base.window.tiers.keeps_page_cache
@@ -56,7 +57,7 @@ def _is_quantized(settings: AdapterSpec, outline: Base) -> bool:
 
 
 def _fits(settings: AdapterSpec, outline: Base, device: torch.device, room: float) -> bool:
-    weights_mb = outline.model.num_parameters() * dtype_of(settings.precision, device).itemsize / MIB
+    weights_mb: float = outline.model.num_parameters() * dtype_of(settings.precision, device).itemsize / MIB
     # Streaming small weights would gain little, so those are not worth the seconds of an estimate.
     if weights_mb < room / 3 or weights_mb + RUNTIME_MB[device.type] > room:
         return weights_mb < room / 3

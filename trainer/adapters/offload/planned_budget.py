@@ -11,15 +11,12 @@ from functools import cache
 from typing import Any
 
 from gpufleet import base_layouts
-from gpufleet.trainer_config import RUNTIME_MB, Answer, Question
+from gpufleet.trainer_config import MARGIN, RUNTIME_MB, Answer, Question
 from gpufleet.units import MIB, show_size
 
 from ..base import Base, has_bf16
 from ..estimate import estimate
 from ..token_budget import TokenBudget, Trainee
-
-# For the allocator's rounding and fragments.
-_MARGIN = 1.1
 
 
 @dataclass(frozen=True)
@@ -96,7 +93,7 @@ class PlannedBudget(TokenBudget):
             base_layouts.streamed_mb(answer) if base.window else base_layouts.sharded_mb(answer, base.ranks)
         )
         fixed_mb = RUNTIME_MB[base.device.type] + held_mb + least_mb
-        room_mb = self._room_mb / _MARGIN - fixed_mb
+        room_mb = self._room_mb / MARGIN - fixed_mb
         if answer.activations_mb > room_mb and base.can_recompute and not recomputes:
             answer = self._estimate(hungriest, rows, recomputes := True)
         while answer.activations_mb > room_mb and rows > 1:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from gpufleet.adapter_spec import AdapterSpec
 
@@ -43,10 +44,10 @@ class Ranks:
             # Otherwise gloo listens on whatever the host's name resolves to.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         try:
-            self._store: dist.Store = (
-                dist.FileStore(store_file, self.count)
+            self._store: Store = (
+                FileStore(store_file, self.count)
                 if info.nodes == 1
-                else dist.TCPStore(info.address, info.port, self.count, self.rank == 0, JOIN_TIMEOUT)
+                else TCPStore(info.address, info.port, self.count, self.rank == 0, JOIN_TIMEOUT)
             )
             backend = "nccl" if self.device.type == "cuda" else "gloo"
             dist.init_process_group(backend, None, _PASS_TIMEOUT, self.count, self.rank, self._store)

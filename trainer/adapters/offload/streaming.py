@@ -19,7 +19,7 @@ from .window import Window
 def load_streamed(settings: AdapterSpec, outline: Base, device: torch.device, ram_mb: int | None) -> Base:
     """Load a base with none of its large weights on the device yet. `ram_mb` is the job's RAM, if limited."""
     model, files = load_stored(settings, outline, dtype_of(settings.precision, device))
-    large = {
+    large: dict[torch.Tensor, Weight] = {
         one: Weight(name, one) for one, name in layout.streamable(model).items() if isinstance(one, Stored)
     }
     tables, memory = layout.looked_up(model), read_memory()

@@ -1,7 +1,8 @@
 """The streamed weights that are on the device: as many as fit, with the next ones already on their way.
 
 Passes use the weights in the same order each time, forward and then back. So the window knows what comes
-next, and evicts the weight that is needed last. Given room for all, it ends up holding all.
+next, and evicts the weight that is needed last. Room beyond a few blocks holds weights for good. Those are
+spread over the model, so that the fetching is spread over the computing, and they need no place in RAM.
 """
 
 import contextlib
@@ -17,6 +18,9 @@ from torch import Tensor
 
 from .stored import Piece
 from .tiers import Experts, Tiers, Weight
+
+# Weights, of which a block has about ten.
+_MOST_AHEAD = 40
 
 
 @dataclass
@@ -59,6 +63,7 @@ class Window:
         self._orders = {False: _Order(forward), True: _Order([*forward, *reversed(forward[:-1])])}
         self._order, self._place = self._orders[False], 0
         self._used: list[Weight] = []
+        self._weights, self._resident = forward, set[Weight]()
         self._routed: dict[str, Experts] = {}
         self._held: dict[Weight, _Held] = {}
         self._held_bytes = 0
@@ -66,7 +71,17 @@ class Window:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def resize(self, capacity: int) -> None:
-        self._capacity = capacity
+        if capacity == self._capacity:
+            return
+        self._capacity, self._resident = capacity, set()
+        moving = max((weight.nbytes for weight in self._weights), default=0) + 2 * self._ahead
+        room = capacity if capacity >= self.total_bytes else capacity - moving
+        share, owed = max(0, room) / max(1, self.total_bytes), 0.0
+        for weight in self._weights:
+            owed += weight.nbytes * share
+            if weight.nbytes <= min(owed + 1, room):
+                self._resident.add(weight)
+                owed, room = owed - weight.nbytes, room - weight.nbytes
         self._make_room(0, needed_before=-1)
 
     @contextlib.contextmanager
@@ -100,8 +115,9 @@ class Window:
 
     def _fetch_ahead(self, in_use: Weight | None = None) -> None:
         ahead = 0
-        for place in range(self._place, len(self._order.uses)):
+        for place in range(self._place, min(len(self._order.uses), self._place + _MOST_AHEAD)):
             weight = self._order.uses[place]
+            is_there = weight in self._resident and weight in self._held
             # Which experts are needed is known only once their layer has routed this pass's tokens.
             if weight is in_use or (weight.has_experts and _layer_of(weight) not in self._routed):
                 continue
@@ -110,14 +126,18 @@ class Window:
             ):
                 return
             self._ask(weight, self._routed.get(_layer_of(weight)))
-            ahead += weight.nbytes
+            ahead += 0 if is_there else weight.nbytes
 
     def _make_room(self, size: int, needed_before: int, in_use: Weight | None = None) -> bool:
         """Evict the weights that are needed last. Return False, and evict none, if one is needed too soon."""
         excess, victims = self._held_bytes + size - self._capacity, []
         if excess <= 0:
             return True
-        next_uses = {one: self._order.next_use(one, self._place) for one in self._held if one is not in_use}
+        next_uses = {
+            one: self._order.next_use(one, self._place)
+            for one in self._held
+            if one is not in_use and one not in self._resident
+        }
         for weight in sorted(next_uses, key=next_uses.__getitem__, reverse=True):
             if excess > 0 and next_uses[weight] > needed_before:
                 victims.append(weight)
