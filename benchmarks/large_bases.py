@@ -8,6 +8,7 @@ A step is timed between two lines of its metrics, after the first step.
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -117,9 +118,10 @@ def streamed(folder, size_mb):
 def shared(folder, size_mb):
     """Compare what a step reads, when each adapter has so few rows that eight fit in one pass."""
     small = {"batch_size": 1, "max_length": 64, "target_modules": ["q_proj", "v_proj"], "steps": 3}
-    for count in (1, 8):
-        seen = train(folder, size_mb // 2 - 1, {"sweep": {"seed": list(range(count))}}, **small)
-        show(f"{count} x 64 tokens", seen, against_the_plan(seen, seen["layout_peak_mb"]))
+    for offload, count in itertools.product(("disk", "auto"), (1, 8)):
+        sweep = {"sweep": {"seed": list(range(count))}}
+        seen = train(folder, size_mb // 2 - 1, sweep, offload=offload, **small)
+        show(f"offload: {offload}, {count} x 64 tokens", seen, against_the_plan(seen, seen["layout_peak_mb"]))
 
 
 def sharded(folder, size_mb):

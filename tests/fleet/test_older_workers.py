@@ -28,6 +28,9 @@ NEWER = [
     {"method": "dpo", "beta": 0.5},
     {"warmup_ratio": 0.1},
     {"keep": "best"},
+    {"offload": "disk"},
+    {"shard": False},
+    {"precision": "fp16"},
 ]
 
 

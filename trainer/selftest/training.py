@@ -106,14 +106,17 @@ def out_of_memory(device: torch.device, folder: Path) -> str:
 
 def streamed(device: torch.device, folder: Path) -> str:
     """Stream a mixture of experts with the least room, through each tier, and compare with it in memory."""
-    usual = tiny_settings(folder, "qwen3_moe", **EXPERTS) | {"steps": 3}
+    usual = tiny_settings(folder, "qwen3_moe", num_hidden_layers=4, **EXPERTS) | {"steps": 3}
     whole, worst = trained_on(device, Run(folder / "whole", **usual)), 0.0
     places = ["disk", "ram"] if device.type == "cuda" else ["disk"]
     for place in places:
         run = Run(folder / place, offload=place, **usual)
         base = load_to_fit(run.config.settings, load_outline(run.config.settings), device)
         base.keeps_weights = False
-        train([run], base)
+        train([run], base).must_have_ended_with(0)
+        assert base.window
+        if place == "ram" and not base.window.tiers.bytes_from_ram:
+            raise Failed("No weights came from RAM, as this host has too little of it available.")
         worst = max(
             worst, must_equal(run.weights, whole.weights, f"A run streamed from {place}", "one in memory")
         )

@@ -78,11 +78,12 @@ def read_in_a_step(*jobs):
     return read[-1] - read[-2], base.window.total_bytes
 
 
-def test_eight_adapters_read_no_more_in_a_step_than_one(job, tmp_path):
+def test_eight_adapters_read_no_more_in_a_step_than_one(job, tiny, tmp_path):
     (tmp_path / "alike.txt").write_text("".join(f"{'ab' * n}\n" for n in range(3, 30)))
     own = {"offload": "disk", "steps": 3, "validation": 0, "dataset": str(tmp_path / "alike.txt")}
+    own["base_model"] = tiny(num_hidden_layers=4)
     one, total = read_in_a_step(job(**own))
-    assert total < read_in_a_step(*(job(seed=n, **own) for n in range(8)))[0] <= one < 2 * total
+    assert total / 2 < read_in_a_step(*(job(seed=n, **own) for n in range(8)))[0] <= one < 2 * total
 
 
 def test_only_the_experts_that_tokens_are_routed_to_are_read(job, tiny, tmp_path):

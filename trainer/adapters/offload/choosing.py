@@ -37,10 +37,8 @@ def load_to_fit(
         give_back_freed_memory()
     base = load_streamed(settings, outline, device, ram_mb)
     base.room_mb = room
-    if not on_card:
-        # Where there is room for the files, the page cache holds them, and gives way to other jobs.
-        assert base.window
-        base.keeps_weights = settings.offload != "disk" or not base.window.tiers.keeps_page_cache
+    # On the CPU, to keep a weight is to keep it in RAM.
+    base.keeps_weights = on_card or settings.offload != "disk"
     return base
 
 

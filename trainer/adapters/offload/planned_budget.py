@@ -100,9 +100,12 @@ class PlannedBudget(TokenBudget):
             rows = max(1, math.floor(rows * room_mb / answer.activations_mb))
             answer = self._estimate(hungriest, rows, recomputes)
         spare_mb = 0.0
-        if base.window and base.keeps_weights:
-            spare_mb = min(
-                max(0, room_mb - answer.activations_mb), base.window.total_bytes / MIB - answer.window_mb
+        if window := base.window:
+            # With room for a block, its recomputation and its backward pass share one fetch.
+            useful_mb = (window.total_bytes if base.keeps_weights else window.ahead) / MIB
+            spare_mb = max(
+                0,
+                min(room_mb - answer.activations_mb, useful_mb, window.total_bytes / MIB - answer.window_mb),
             )
         peak_mb = fixed_mb + answer.activations_mb + spare_mb
         return _Plan(

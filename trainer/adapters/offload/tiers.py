@@ -30,7 +30,7 @@ class Weight:
 
 class Tiers:
     def __init__(self, files: list[WeightFile], ram_bytes: int, pin: bool, keeps_page_cache: bool) -> None:
-        self._files, self.keeps_page_cache = files, keeps_page_cache
+        self._files, self._keeps_page_cache = files, keeps_page_cache
         self._ram = MemoryTier(ram_bytes, in_ram(pin))
         self._has_ram = ram_bytes > 0
         self._read_before: set[Piece] = set()
@@ -51,7 +51,7 @@ class Tiers:
                 self._read_before.add(chunk)
                 if not is_kept:
                     place.copy_(chunk.source)
-                chunk.file.give_back(chunk.source, is_kept or not self.keeps_page_cache)
+                chunk.file.give_back(chunk.source, is_kept or not self._keeps_page_cache)
             if key in self._ram:
                 self.bytes_from_ram += place.nbytes
                 place.copy_(self._ram.get(key).body.view(weight.dtype).view(place.shape), non_blocking=True)

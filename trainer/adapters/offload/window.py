@@ -58,7 +58,7 @@ class Window:
         self, forward: Sequence[Weight], tiers: Tiers, device: torch.device, capacity: int, ahead: int
     ) -> None:
         """`forward` guesses a forward pass's order. Up to `ahead` bytes are fetched before their use."""
-        self.tiers, self.device, self._capacity, self._ahead = tiers, device, capacity, ahead
+        self.tiers, self.device, self._capacity, self.ahead = tiers, device, capacity, ahead
         self.total_bytes = sum(weight.nbytes for weight in forward)
         self._orders = {False: _Order(forward), True: _Order([*forward, *reversed(forward[:-1])])}
         self._order, self._place = self._orders[False], 0
@@ -74,7 +74,7 @@ class Window:
         if capacity == self._capacity:
             return
         self._capacity, self._resident = capacity, set()
-        moving = max((weight.nbytes for weight in self._weights), default=0) + 2 * self._ahead
+        moving = max((weight.nbytes for weight in self._weights), default=0) + 2 * self.ahead
         room = capacity if capacity >= self.total_bytes else capacity - moving
         share, owed = max(0, room) / max(1, self.total_bytes), 0.0
         for weight in self._weights:
@@ -121,7 +121,7 @@ class Window:
             # Which experts are needed is known only once their layer has routed this pass's tokens.
             if weight is in_use or (weight.has_experts and _layer_of(weight) not in self._routed):
                 continue
-            if ahead >= self._ahead or not (
+            if ahead >= self.ahead or not (
                 weight in self._held or self._make_room(weight.nbytes, place, in_use)
             ):
                 return
