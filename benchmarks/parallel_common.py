@@ -41,7 +41,7 @@ def example(name: str, params: dict[str, Any]) -> dict[str, Any]:
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))["build"](params)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Keep freed memory, as a card's allocator does. Otherwise page faults take up to a third of a step."""
     trim_threshold, mmap_threshold = -1, -3
     ctypes.CDLL(None).mallopt(trim_threshold, 1024**3)
@@ -49,7 +49,7 @@ def _keep_freed_memory() -> None:
 
 
 def _timed_example(name: str, params: dict[str, Any]) -> dict[str, Any]:
-    _keep_freed_memory()
+    keep_freed_memory()
     built = example(name, params)
 
     def loss(model: torch.nn.Module, batch: Any) -> Any:
@@ -98,7 +98,7 @@ def stock(build: Callable[..., Any], spec: DdpSpec) -> int:
     os._exit(0)
 
 
-def _on_own_core(run: Callable[..., int], build: Callable[..., Any], spec: DdpSpec) -> int:
+def on_own_core(run: Callable[..., int], build: Callable[..., Any], spec: DdpSpec) -> int:
     """Run a rank on a core of its own, so that as on separate hosts it never takes the other's time."""
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["NODE_RANK"])]])
     return run(build, spec)
@@ -110,7 +110,7 @@ def two_nodes(
 ) -> Iterator[Cluster]:
     """Start two nodes, the second in the control group `slowed_by`."""
     env = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", "")}
-    run = partial(_on_own_core, run)
+    run = partial(on_own_core, run)
     with (
         tempfile.TemporaryDirectory() as folder,
         Cluster(Path(folder), partial(_timed_example, name), run=run, env=env, **options) as cluster,

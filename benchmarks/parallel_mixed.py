@@ -31,15 +31,15 @@ PERIOD_US = 12_000
 
 
 @contextlib.contextmanager
-def cpu_quota() -> Iterator[Path]:
+def cpu_quota(times: int = SLOWDOWN, period_us: int = PERIOD_US) -> Iterator[Path]:
     group = own_group("cpu")
     if group is None or group.version != 1:
         raise SystemExit("This needs cgroup v1's CPU controller.")
     folder = group.folder / f"gpufleet-benchmark-{os.getpid()}"
     folder.mkdir()
     try:
-        (folder / "cpu.cfs_period_us").write_text(str(PERIOD_US))
-        (folder / "cpu.cfs_quota_us").write_text(str(PERIOD_US // SLOWDOWN))
+        (folder / "cpu.cfs_period_us").write_text(str(period_us))
+        (folder / "cpu.cfs_quota_us").write_text(str(period_us // times))
         yield folder
     finally:
         folder.rmdir()

@@ -46,7 +46,7 @@ def _text(text: str) -> str:
 class DdpSpec(Strict):
     entry: Text | None = Field(None, max_length=500, description="file.py:function or module:function.")
     params: dict[str, Any] = Field({}, max_length=1000, description="Passed to the entry function.")
-    policy: Literal["sync", "cadence", "async"] = "sync"
+    policy: Literal["sync", "cadence", "async", "auto"] = "sync"
     backend: Literal["collective", "server"] = "collective"
     push: Literal["gradients"] | None = Field(None, description="The server applies gradients by plain SGD.")
     compression: Literal["none", "bf16", "topk"] = "none"
@@ -82,7 +82,16 @@ class DdpSpec(Strict):
 
     min_nodes: Count | None = Field(None, ge=1, le=1024, description="Carry on while this many are left.")
     liveness: Seconds = Field(30, description="A peer that is silent for this long is lost.")
+    stall_timeout: Seconds | None = Field(None, description="Without progress, a rank is hung. Or liveness.")
     join_timeout: Seconds = 600
+
+    @property
+    def stall_limit_s(self) -> float:
+        return self.stall_timeout or self.liveness
+
+    def leaves_open(self, field: str) -> bool:
+        """Tell whether `policy: auto` may choose this setting, which it may unless the user gave it."""
+        return self.policy == "auto" and field not in self.model_fields_set
 
     @field_validator("entry")
     @classmethod
@@ -98,10 +107,10 @@ class DdpSpec(Strict):
     def _typed_params(cls, params: object) -> object:
         return _typed(params)
 
-    @field_validator("liveness", "join_timeout")
+    @field_validator("liveness", "stall_timeout", "join_timeout")
     @classmethod
-    def _long_enough(cls, seconds: float) -> float:
-        if seconds < 1:
+    def _long_enough(cls, seconds: float | None) -> float | None:
+        if seconds is not None and seconds < 1:
             raise ValueError("is so short that healthy nodes would miss it; give 1s or more")
         return seconds
 
@@ -114,12 +123,22 @@ class DdpSpec(Strict):
     def _conflicts(self) -> list[tuple[str, str]]:
         rules = [
             (
+                self.policy == "auto" and self.push,
+                "push",
+                "policy auto never pushes gradients; use sync or async, or remove push",
+            ),
+            (
+                self.policy == "auto" and not self.balance,
+                "balance",
+                "policy auto shares the work by speed; name a policy, or remove balance",
+            ),
+            (
                 self.policy == "async" and self.backend != "server",
                 "backend",
                 "policy async needs a server to average while the ranks train on; set backend to server",
             ),
             (
-                self.push and self.backend != "server",
+                self.push and self.backend != "server" and self.policy != "auto",
                 "push",
                 "only the parameter server takes gradients; set backend to server, or remove push",
             ),
@@ -143,15 +162,21 @@ class DdpSpec(Strict):
 
     def _without_effect(self) -> list[tuple[str, str]]:
         """List the settings that would be silently ignored, each with what it needs."""
-        windows, is_async = self.policy != "sync", self.policy == "async"
+        windows, is_async = self.policy in ("cadence", "async"), self.policy == "async"
+        is_auto = self.policy == "auto"
         needs = [
-            (("anchor", "max_anchor", "max_batch_diff"), windows, "policy cadence or async"),
+            (("anchor", "max_anchor"), windows or is_auto, "policy cadence or async"),
+            (("max_batch_diff",), windows, "policy cadence or async"),
             (("gamma", "outer_optimizer"), windows and not self.push, "policy cadence or async, and no push"),
             (("max_overshoot", "easgd_alpha"), is_async and not self.push, "policy async, and no push"),
             (("max_staleness",), is_async and self.push, "policy async and push gradients"),
             (("max_batch_size",), not windows, "policy sync"),
             (("outer_lr", "outer_momentum"), self.outer_optimizer != "none", "an outer_optimizer"),
-            (("topk_ratio",), self.compression == "topk", "compression topk"),
+            (
+                ("topk_ratio",),
+                self.compression == "topk" or self.leaves_open("compression"),
+                "compression topk",
+            ),
         ]
         return [
             (field, f"has an effect only with {what}; set that, or remove {field}")

@@ -182,11 +182,18 @@ def cautions(adapters: Sequence[schemas.Adapter]) -> list[str]:
 def gain(parallel: schemas.Parallel) -> str:
     """Say whether the ranks together beat the fastest of them. Return "" until that is measured."""
     together, alone = parallel.together_samples_per_s, parallel.fastest_alone_samples_per_s
-    if not (together and alone) or len(parallel.ranks) < 2:
+    if (
+        not (together and alone)
+        or len(parallel.ranks) < 2
+        or (parallel.auto and len(parallel.auto.ranks) < 2)
+    ):
         return ""
     speeds = f"{together:,.1f} samples a second against {alone:,.1f}"
     if together >= alone:
         return f"Together the ranks are {together / alone:.1f}x as fast as the fastest alone: {speeds}."
+    if parallel.auto:
+        # These totals include the time before it had chosen.
+        return ""
     averaging_s, idle_s = (
         sum(getattr(one, kind) for one in parallel.ranks) for kind in ("average_s", "idle_s")
     )

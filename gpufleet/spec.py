@@ -357,6 +357,8 @@ class JobSpec(Strict):
     def command_line(self) -> str:
         if self.adapter:
             return f"LoRA fine-tune of {self.adapter.base_model}"
+        if self.ddp and self.ddp.entry and self.ddp.policy == "auto":
+            return f"{self.ddp.entry}, by the policy that it finds best"
         if self.ddp and self.ddp.entry:
             return f"{self.ddp.entry}, by {self.ddp.policy} over the {self.ddp.backend} backend"
         return shlex.join(self.command) if isinstance(self.command, list) else self.command or ""

@@ -1,4 +1,4 @@
-"""Which adapter settings each version of the trainer knows.
+"""Which adapter and ddp settings each version of the trainer knows.
 
 A worker refuses a job with a key that it doesn't know, so it reports its version and gets only what it reads.
 """
@@ -6,6 +6,7 @@ A worker refuses a job with a key that it doesn't know, so it reports its versio
 from typing import Any
 
 from gpufleet.adapter_spec import AdapterSpec
+from gpufleet.ddp_spec import DdpSpec
 
 FIRST, CURRENT = 1, 2
 _ADDED = (
@@ -38,6 +39,13 @@ def newer_settings(settings: AdapterSpec | None) -> list[str]:
         *(f"columns.{key}" for key in settings.columns if key not in _FIRST_COLUMNS),
         *(key for key in _ADDED if not _is_default(settings, key)),
     ]
+
+
+def newer_ddp_settings(ddp: DdpSpec | None) -> list[str]:
+    """List the ddp settings that the first version refuses."""
+    if ddp is None:
+        return []
+    return ["ddp.policy: auto"] * (ddp.policy == "auto") + ["ddp.stall_timeout"] * bool(ddp.stall_timeout)
 
 
 def needed_by(settings: AdapterSpec | None) -> int:

@@ -19,14 +19,22 @@ FIRST_PAUSE = timedelta(seconds=30)
 
 
 def lost_nodes(metrics: dict[str, Any]) -> list[int]:
-    return list(metrics.get("parallel", {}).get("lost_nodes", []))
+    return _listed(metrics, "lost_nodes")
+
+
+def _listed(metrics: dict[str, Any], key: str) -> list[int]:
+    return list(metrics.get("parallel", {}).get(key, []))
 
 
 def give_up_lost_nodes(attempt: Attempt) -> None:
     """Abandon the launches that their peers have shut out, whose work can no longer reach the model."""
-    lost = lost_nodes(attempt.metrics) if attempt.job.parsed.min_nodes else []
+    hung = _listed(attempt.metrics, "hung_nodes")
+    lost = lost_nodes(attempt.metrics) if attempt.job.parsed.min_nodes else hung
     for launch in attempt.launches.holding().filter(rank__in=lost, rank__gt=0, stop_reason=""):
-        lifecycle.abandon(launch, "Its peers lost touch with it, and go on without it.")
+        detail = "Its peers lost touch with it, and go on without it."
+        if launch.rank in hung:
+            detail = "It hung, and its peers go on without it. Its stack is in the job's log."
+        lifecycle.abandon(launch, detail)
 
 
 def short_of_nodes(fleet: list[NodeView]) -> list[Attempt]:
@@ -37,7 +45,7 @@ def short_of_nodes(fleet: list[NodeView]) -> list[Attempt]:
     return [
         attempt
         for attempt in running.filter(metrics__has_key="parallel").prefetch_related("launches__node")
-        if (ranks := _serving(attempt)) and 0 in ranks and len(ranks) < attempt.request["nodes"]
+        if (ranks := _serving(attempt)) and 0 in ranks and len(ranks) < _wanted(attempt)
     ]
 
 
@@ -46,9 +54,15 @@ def _led_from(view: NodeView) -> list[int]:
     return [launch.attempt.pk for launch in view.launches if launch.rank == 0 and launch.job.parsed.min_nodes]
 
 
+def _wanted(attempt: Attempt) -> int:
+    """Count the nodes that the attempt asked for, less those that it gave back."""
+    return int(attempt.request["nodes"]) - len(_listed(attempt.metrics, "released_nodes"))
+
+
 def _serving(attempt: Attempt) -> list[int]:
     """List the ranks that still train: none once one has finished its work, as the others soon will."""
-    launches = attempt.launches.all()
+    released = _listed(attempt.metrics, "released_nodes")
+    launches = [launch for launch in attempt.launches.all() if launch.rank not in released]
     if any(launch.has_exited and launch.exit_code == 0 for launch in launches):
         return []
     return [launch.rank for launch in launches if not (launch.has_exited or launch.stop_reason)]
@@ -72,11 +86,12 @@ def offer_replacement(
 
 
 def _ruled_out(attempt: Attempt) -> frozenset[str]:
-    """Return the nodes that the attempt is on, or has lost too lately to try again."""
+    """Return the nodes that the attempt is on, has given back, or has lost too lately to try again."""
     names, ruled_out = [launch.node.name for launch in attempt.launches.all()], set()
+    released = _listed(attempt.metrics, "released_nodes")
     for launch in attempt.launches.all():
         pause = FIRST_PAUSE * 2 ** min(names.count(launch.node.name) - 1, 10)
         left_lately = launch.exited_at and timezone.now() < launch.exited_at + pause
-        if launch.state != LaunchState.ENDED or left_lately:
+        if launch.state != LaunchState.ENDED or left_lately or launch.rank in released:
             ruled_out.add(launch.node.name)
     return frozenset(ruled_out)

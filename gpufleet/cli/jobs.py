@@ -70,7 +70,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a job's state, place, ETA and attempts."""
-    from gpufleet import describe, logtext, schemas
+    from gpufleet import describe, describe_parallel, logtext, schemas
     from gpufleet.cli import output
     from gpufleet.units import show_size
 
@@ -91,7 +91,7 @@ def status(
         ("When", _when(job)),
         ("Basis", job.eta.basis),
         ("Memory", job.memory and job.memory.total_mb and job.memory.in_words()),
-        ("Its base", job.memory and job.memory.choice),
+        ("Its base", (job.memory and job.memory.choice) or None),
         ("Code", describe.commit(job.spec.get("git")) or None),
         ("Variables", job.hold and describe.exports(job.hold)),
         ("Address", job.service.in_words() if job.service and not job.state.ended else None),
@@ -113,9 +113,12 @@ def status(
     if parallel := job.attempts[-1].parallel if job.attempts else None:
         for rank in parallel.ranks:
             doing = f"{rank.samples_per_s:,.1f} samples a second, {rank.share:.0%} of the work"
-            rows.append(
-                (f"Rank {rank.rank}", f"{rank.card} on {rank.node}: {doing}{'' if rank.alive else ', lost'}")
-            )
+            said = ", ".join(filter(None, [doing, describe_parallel.rank_state(rank)]))
+            rows.append((f"Rank {rank.rank}", f"{rank.card} on {rank.node}: {said}"))
+        if auto := parallel.auto:
+            rows.append(("Auto", describe_parallel.auto_decision(auto)))
+            rows.append(("Measured", describe_parallel.auto_figures(auto) or None))
+            rows += [("Considered", describe_parallel.auto_forecast(option)) for option in auto.options]
         rows.append(("Gain", describe.gain(parallel) or None))
     rows += [(name, describe.number(value)) for name, value in job.metrics.items()]
     rows += [(name, "NaN") for name in job.non_finite]

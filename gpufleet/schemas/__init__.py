@@ -21,11 +21,9 @@ from gpufleet.schemas.jobs import (
     LogLine,
     Memory,
     Metrics,
-    Parallel,
     Placement,
     Preview,
     Progress,
-    Rank,
     Service,
     Standing,
     Sweep,
@@ -59,6 +57,7 @@ from gpufleet.schemas.nodes import (
     NodeOutcomes,
     Upgrade,
 )
+from gpufleet.schemas.parallel import AutoChoice, Parallel, Rank
 from gpufleet.schemas.usage import Energy, EnergyPrice, EnergyRow, Usage, UsageRow
 
 __all__ = [
@@ -69,6 +68,7 @@ __all__ = [
     "Attempt",
     "AttemptCard",
     "AuditEntry",
+    "AutoChoice",
     "Booking",
     "Cancelled",
     "Candidate",

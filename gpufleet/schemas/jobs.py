@@ -2,11 +2,12 @@
 
 import math
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from gpufleet.schemas.common import Page
+from gpufleet.schemas.parallel import Parallel
 from gpufleet.states import JobState, Reason
 from gpufleet.units import show_bytes, show_duration, show_size
 
@@ -122,37 +123,6 @@ class AttemptCard(BaseModel):
     vram_mb: int | None
     whole: bool
     simulated: bool
-
-
-_Amount = Annotated[float, Field(ge=0, le=1e18)]
-_Name = Annotated[str, Field(max_length=200, pattern=r"^[^\x00]*$")]
-
-
-class Rank(BaseModel):
-    """Times and bytes are totals for the attempt."""
-
-    rank: int = Field(ge=0, le=10**9)
-    node: _Name
-    card: _Name
-    samples_per_s: _Amount = Field(description="While it computes.")
-    share: _Amount
-    compute_s: _Amount
-    average_s: _Amount
-    idle_s: _Amount
-    bytes_sent: int = Field(ge=0, le=10**18)
-    alive: bool
-
-
-class Parallel(BaseModel):
-    """How a data-parallel attempt is going."""
-
-    ranks: list[Rank] = Field(min_length=1)
-    elapsed_s: _Amount
-    anchor: _Amount | None = None
-    divergence: _Amount | None = None
-    together_samples_per_s: _Amount
-    fastest_alone_samples_per_s: _Amount
-    lost_nodes: list[Annotated[int, Field(ge=0, le=10**9)]] = []
 
 
 class KeptFiles(BaseModel):

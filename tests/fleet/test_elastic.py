@@ -10,7 +10,7 @@ from tests.fleet.test_lifecycle import later
 DDP = {"kind": "ddp", "workdir": "/lab", "resources": {"nodes": 3}}
 
 
-def account(elapsed_s=10, together=250, lost=()):
+def account(elapsed_s=10, together=250, lost=(), **more):
     times = {"compute_s": 0.6 * elapsed_s, "average_s": 0.3 * elapsed_s, "idle_s": 0.1 * elapsed_s}
     rank = {
         "node": "<i>n</i>",
@@ -22,7 +22,8 @@ def account(elapsed_s=10, together=250, lost=()):
     }
     speeds = {"together_samples_per_s": together, "fastest_alone_samples_per_s": 100}
     ranks = [{"rank": n, "alive": n not in lost, **rank} for n in range(3)]
-    return json.dumps({"ranks": ranks, "elapsed_s": elapsed_s, "lost_nodes": lost, **speeds}).encode() + b"\n"
+    line = {"ranks": ranks, "elapsed_s": elapsed_s, "lost_nodes": lost, **speeds, **more}
+    return json.dumps(line).encode() + b"\n"
 
 
 @pytest.fixture
@@ -115,6 +116,64 @@ def test_the_page_shows_each_rank_and_says_when_one_card_would_be_quicker(api, n
     nodes[0].report(job, metrics=account() + b'{"ranks": "nonsense"}\n' + account(20, together=80))
     assert "The fastest card alone would be quicker" in api.page(f"/jobs/{job}")
     assert api.job(job)["metrics"] == {}
+
+
+def started(api, nodes, **ddp):
+    job = api.submit(None, **DDP, ddp={"entry": "m.py:build", **ddp})
+    for node in nodes:
+        node.start()
+    return job
+
+
+def test_a_job_without_min_nodes_does_not_wait_for_a_hung_node_or_fail_with_it(api, nodes):
+    job = started(api, nodes)
+    nodes[0].report(job, metrics=account(lost=[2], hung_nodes=[2]))
+    assert [node.told_to_stop(job) for node in nodes] == [None, None, "node_lost"]
+    nodes[2].end(job, "exit_code", 137)
+    nodes[1].end(job)
+    nodes[0].end(job)
+    assert api.job(job)["state"] == "succeeded" and "It hung" in "".join(api.events(job))
+
+
+def test_a_node_that_auto_gives_back_takes_other_work_and_is_not_replaced_but_a_lost_one_is(api, host, nodes):
+    job = started(api, nodes, policy="auto", min_nodes=1)
+    way = {"policy": "sync", "backend": "collective", "compression": "none", "anchor": None, "ranks": [0, 1]}
+    auto = way | {
+        "step": 3,
+        "speeds": [{"rank": 0, "samples_per_s": 100}, {"rank": 2, "samples_per_s": 4}],
+        "links": [{"backend": "collective", "latency_s": 0.001, "bytes_per_s": 12.5e6}],
+        "model_bytes": 125_000,
+        "options": [way | {"samples_per_s": 190, "worth": 0.8}],
+    }
+    released = account(released_nodes=[2], auto=auto)
+    nodes[0].report(job, metrics=released)
+    nodes[2].end(job)
+    plan()
+    assert nodes[2].start() == [] and api.job(job)["attempts"][0]["parallel"]["auto"] == auto
+    page = api.page(f"/jobs/{job}")
+    assert "At step 3, auto chose exact sync on ranks 0, 1" in page and "4.0 on rank 2" in page
+    assert "11.0 ms over the collective (100 Mbit/s)" in page
+
+    spare = host("spare")
+    nodes[1].end(job, "exit_code", 137)
+    plan()
+    assert (spare.start(), nodes[2].start()) == ([job], [])
+    other = api.submit(resources={"node": "c"})
+    assert nodes[2].start() == [other]
+    nodes[0].end(job)
+    spare.end(job)
+    assert api.job(job)["state"] == "succeeded"
+
+
+@pytest.mark.parametrize("newer", [{"policy": "auto"}, {"stall_timeout": "2m"}])
+def test_an_older_worker_is_not_given_settings_that_it_would_refuse(api, nodes, newer):
+    del nodes[2].facts["trainer_version"]
+    nodes[2].sync()
+    answer = api.post("/jobs", DDP | {"ddp": {"entry": "m.py:build", **newer}})
+    assert (
+        answer.status_code == 422
+        and f"on c is too old for ddp.{next(iter(newer))}" in answer.json()["detail"]
+    )
 
 
 def test_an_elastic_command_gets_a_replacement_while_the_queue_is_empty(api, host, nodes):

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from gpufleet.hostmemory import Memory
 from tests.trainer.parallel import jobs
 from tests.trainer.parallel.cluster import Cluster, train
+from tests.trainer.parallel.test_auto import paced
+from tests.trainer.parallel.test_failures import fault, next_attempt
 from trainer.parallel.net.coordinator_client import CoordinatorClient
 from trainer.store.cache import SampleCache
 from trainer.store.tiers import MemoryTier, in_ram, in_vram
@@ -59,6 +61,42 @@ def test_a_card_and_a_cpu_train_together_through_the_server_and_outlive_a_third_
     with Cluster(tmp_path, jobs.classifier, 3, env=ON_THE_CARD, **options) as cluster:
         state = cluster.start(0, 2).start(1, GPUFLEET_SIMULATED="1").succeeds(0, 1)
     assert_close(state, jobs.alone(params, 12, 2).state_dict(), atol=1e-3, rtol=0)
+
+
+def test_auto_measures_on_the_card_and_changes_its_way_without_losing_a_sample(tmp_path):
+    params = {"job": "tally", "samples": 2000, "crawls": 1}
+    options = {"policy": "auto", "backend": "server", "batch_size": 2, "epochs": 1}
+    cluster, state = train(tmp_path, paced, 2, env=ON_THE_CARD, params=params, **options)
+    assert jobs.each_sample_once(state) and cluster.account()["auto"]["ranks"] == [0]
+
+
+def test_auto_joins_a_card_and_a_cpu_through_the_server(tmp_path):
+    params = {"job": "classifier", "samples": 40, "sample_s": 0.2}
+    with Cluster(tmp_path, paced, env=ON_THE_CARD, params=params, policy="auto", batch_size=4) as cluster:
+        cluster.start(0).start(1, GPUFLEET_SIMULATED="1").succeeds()
+    assert cluster.account()["auto"]["backend"] == "server"
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+@pytest.mark.parametrize("policy", ["sync", "auto"])
+def test_nccl_is_measured_and_goes_on_without_a_rank_whose_kernel_never_ends(tmp_path, policy):
+    params = {"job": "tally", "samples": 600, "hangs": 1, "how": "on the card"}
+    options = {"policy": policy, "stall_timeout": "5s", "batch_size": 4, "epochs": 1, "per_node": 2}
+    with Cluster(tmp_path, jobs.hanging, 1, env=ON_THE_CARD, params=params, **options) as cluster:
+        assert jobs.each_sample_once(cluster.start().succeeds())
+        assert "in stuck_in_here" in cluster.log()
+
+
+def test_every_ranks_optimizer_returns_to_the_card_from_a_checkpoint(tmp_path):
+    options = {"policy": "cadence", "backend": "server", "anchor": 3, "max_anchor": 3, "balance": False}
+    options |= {"checkpoint_every": "0s", "epochs": 1, "batch_size": 8, "env": ON_THE_CARD}
+    params = {"optimizer": "adamw", "samples": 300}
+    _, expected = train(tmp_path / "whole", jobs.classifier, 2, params=params, **options)
+    with Cluster(tmp_path, jobs.classifier, params=fault("kill", victim=0) | params, **options) as cluster:
+        assert all(cluster.start().exit_codes())
+    assert_close(
+        next_attempt(cluster, jobs.classifier, 2, params=params, **options), expected, atol=1e-6, rtol=0
+    )
 
 
 def test_nccl_is_aborted_and_formed_again_when_the_group_changes(tmp_path):

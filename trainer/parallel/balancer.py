@@ -30,17 +30,19 @@ def speed_ratios(times_s: Mapping[int, Sequence[float]], before: Mapping[int, fl
 
 
 def step_counts(anchor: int, ratios: Sequence[float], max_batch_diff: int | None = None) -> list[int]:
-    counts = [max(1, round(anchor * ratio)) for ratio in ratios]
-    return counts if max_batch_diff is None else [min(n, min(counts) + max_batch_diff) for n in counts]
+    counts = [max(1, round(anchor * ratio)) if ratio else 0 for ratio in ratios]
+    fewest = min(filter(None, counts))
+    return counts if max_batch_diff is None else [min(n, fewest + max_batch_diff) for n in counts]
 
 
 def apportion(total: int, weights: Sequence[float], least: int = 1) -> list[int]:
     """Split `total` into whole shares in proportion to `weights`.
 
     Each is at least `least`, or a slow rank could never be timed again. If there is too little for that,
-    the lightest get nothing.
+    the lightest get nothing. So does a weight of 0.
     """
-    takers = sorted(range(len(weights)), key=lambda index: -weights[index])[: max(1, total // least)]
+    willing = [index for index, weight in enumerate(weights) if weight]
+    takers = sorted(willing, key=lambda index: -weights[index])[: max(1, total // least)]
     per_weight = total / sum(weights[index] for index in takers)
     quotas = {index: weights[index] * per_weight for index in takers}
     shares = [int(quotas.get(index, 0)) for index in range(len(weights))]

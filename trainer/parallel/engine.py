@@ -14,13 +14,15 @@ from gpufleet.ddp_spec import DdpSpec
 
 from ..errors import TrainingError
 from . import state
+from .auto.pilot import Pilot
+from .balancer import AnchorTuning
 from .dataloader import BatchLoader
 from .evaluation import evaluate
 from .hooks import Hooks
 from .job import Job, read_loss
 from .metrics import Metrics
 from .net.collective import CollectiveGroup
-from .net.coordinator_client import Finished, PeerFailure, Regroup, Stopped
+from .net.coordinator_client import Finished, PeerFailure, Regroup, Stopped, View
 from .net.group import Group
 from .net.session import Session
 from .net.threads import join_all
@@ -44,7 +46,14 @@ class Engine:
         self._loader = BatchLoader(job, spec, device, info.per_node)
         self.progress = Progress(spec, self._loader.length, info.nodes * info.per_node)
         self._policy = policy_for(spec)(spec, replica, self._loader, self.progress, self._stamp)
-        self._metrics = Metrics(spec, self.progress, session.coordinator) if session.coordinator else None
+        self._pilot = pilot = Pilot(spec, session) if spec.policy == "auto" else None
+        self._metrics: Metrics | None = None
+        if session.coordinator:
+            self._metrics = Metrics(
+                spec, self.progress, session.coordinator, lambda: pilot.account if pilot else None
+            )
+        self._activity = session.client.activity
+        self._saved_optimizers: state.Optimizers = {}
         self.evaluation: dict[str, float] = {}
         self._group: Group | None = None
         self._batch: Batch | None = None
@@ -54,18 +63,22 @@ class Engine:
         self._checkpointed_s = time.monotonic()
 
     def batches(self) -> Generator[Any, None, None]:
-        """Yield batches, and end with the committed model in place. Raise Stopped after a SIGTERM."""
+        """Yield batches, and end with the committed model in place.
+
+        Raise Stopped after a SIGTERM, and Finished on a rank that the job has ended without.
+        """
         with contextlib.ExitStack() as stack:
             stack.callback(self._close)
             if self._metrics:
                 self._begin_as_lead()
             self._session.client.tell("ready")
-            with contextlib.suppress(Finished):
-                self._next_group()
+            try:
+                self._enter(self._session.client.next_view(after=0))
                 stack.enter_context(self._stopping_on_sigterm())
-                for batch in self._train_across_groups():
-                    self._batch = batch
-                    yield batch.data
+                yield from self._train_across_groups()
+            except Finished as ending:
+                if self._session.client.was_left_out:
+                    raise Finished(str(ending) or "The job has ended without this rank.") from None
         if not self._policy.replica.is_finite():
             raise self._diverged()
         if self._metrics:
@@ -78,9 +91,19 @@ class Engine:
             raise TrainingError("step was called without a new batch. Call it once for each batch.")
         self._policy.learn(*read_loss(loss, batch.samples))
 
+    def interrupt(self) -> None:
+        """Raise Regroup if this thread hangs in a batch, where nothing is half done. For a signal handler."""
+        if self._activity.in_batch:
+            self._activity.rest()
+            self._session.client.tell("interrupted")
+            raise Regroup
+
     def _begin_as_lead(self) -> None:
-        if state.resume(self._policy, self._hooks):
+        if (saved := state.resume(self._policy, self._hooks)) is not None:
             print(f"Resuming from the checkpoint at step {self.progress.step}.", flush=True)
+            self._saved_optimizers = saved
+            if self._pilot:
+                self.progress.record_times({})
         self._policy.replica.plan_schedule(self.progress.total_steps)
         optimizer = self._policy.replica.optimizer
         plain = type(optimizer) is torch.optim.SGD and len(optimizer.param_groups) == 1
@@ -89,67 +112,111 @@ class Engine:
         ):
             print("With push: gradients the server steps by plain SGD, taking only the optimizer's lr.")
 
-    def _train_across_groups(self) -> Iterator[Batch]:
+    def _train_across_groups(self) -> Iterator[Any]:
         """Train in one group after another, for as long as the coordinator makes new ones."""
         try:
             while True:
                 with contextlib.suppress(Regroup):
-                    yield from self._train()
+                    yield from self._offer(self._train())
                     return
-                self._next_group()
+                yield from self._offer(self._next_group())
         except PeerFailure:
             # What rank 0 has committed is sound whatever became of its peers, so the restart loses nothing.
             if self._metrics and self.progress.version:
-                state.write_checkpoint(self._policy, self._policy.feedback.error, self._hooks.best)
+                error = None if self._pilot else self._policy.feedback.error
+                state.write_checkpoint(self._policy, error, self._hooks.best, self._saved_optimizers)
             if self._terminated or self._session.client.stopping:
                 raise Stopped from None
             raise
 
-    def _next_group(self) -> None:
-        before = self._group
-        if before:
-            before.abandon()
-            self._abandoned = [*(group for group in self._abandoned if group.is_working), before]
-            self._earlier_groups_bytes += before.bytes_sent
-        self._group = None
-        view = self._session.client.next_view(after=before.view.generation if before else 0)
-        backend = CollectiveGroup if self._spec.backend == "collective" else Group
-        self._group = backend(
-            self._session.client, view, self._session.rank_info.rank, self._device, self._spec
-        )
+    def _offer(self, batches: Generator[Batch, None, None]) -> Iterator[Any]:
+        with contextlib.closing(batches):
+            for batch in batches:
+                self._batch = batch
+                yield batch.data
 
-    def _train(self) -> Iterator[Batch]:
+    def _next_group(self) -> Generator[Batch, None, None]:
+        """Wait for a group that has this rank in it. Yield the batches that time it meanwhile, if any."""
+        before, client = self._group, self._session.client
+        assert before is not None
+        self._activity.rest()
+        before.abandon()
+        self._abandoned = [*(group for group in self._abandoned if group.is_working), before]
+        self._earlier_groups_bytes += before.bytes_sent
+        self._group = None
+        view = client.next_view(after=before.view.generation)
+        while self._session.rank_info.rank not in view.members:
+            client.was_left_out = True
+            if self._pilot:
+                yield from self._pilot.sit_out(self._policy, view)
+            view = client.next_view(after=view.generation)
+        self._enter(view)
+
+    def _enter(self, view: View) -> None:
+        """Make the view's group, and the policy that its settings ask for."""
+        client, before, progress = self._session.client, self._policy, self.progress
+        spec, was = self._spec.model_copy(update=view.settings), before.spec
+        is_stale, client.was_left_out = client.was_left_out, False
+        if is_stale or policy_for(spec) is not type(before) or spec.compression != was.compression:
+            before.close()
+            self._policy = policy_for(spec)(spec, before.replica, self._loader, progress, self._stamp)
+            self._policy.succeed(before)
+        if is_stale:
+            progress.version = -1
+        if type(self._policy) is not type(before):
+            # Sync times a sample, and cadence a step.
+            scale = spec.batch_size if spec.policy == "cadence" else 1 / spec.batch_size
+            progress.times_s = {rank: [scale * s for s in times] for rank, times in progress.times_s.items()}
+        if (spec.policy, spec.max_anchor) != (was.policy, was.max_anchor):
+            progress.tuning = AnchorTuning(spec.anchor)
+        self._policy.spec = spec
+        backend = CollectiveGroup if spec.backend == "collective" else Group
+        self._group = backend(client, view, self._session.rank_info.rank, self._device, spec)
+
+    def _train(self) -> Generator[Batch, None, None]:
         group, progress = self._group, self.progress
         assert group is not None
         card = {"node": self._session.rank_info.name, "card": card_name(self._device)}
-        cards = state.agree(self._policy, group, card)
+        cards = state.agree(self._policy, group, card, self._saved_optimizers)
+        self._saved_optimizers = {}
+        if self._pilot or group.view.lead_idles:
+            progress.record_times({rank: [] for rank in group.view.workers})
         self._policy.join(group)
         if self._metrics:
-            self._metrics.regrouped(group.view.generation, dict(zip(group.members, cards, strict=True)))
+            members = dict(zip(group.members, cards, strict=True))
+            self._metrics.regrouped(group.view.generation, members, group.spec)
+        if self._pilot:
+            self._pilot.begin(self._policy, group)
         while not progress.finished:
             if progress.tracker.complete:
                 self._evaluate()
                 progress.next_epoch()
-            else:
-                self._at_boundary((yield from self._policy.round()), group)
+                continue
+            if self._pilot:
+                yield from self._pilot.time_idle_lead(self._policy)
+            began_s = time.monotonic()
+            reports = yield from self._policy.round()
+            self._at_boundary(reports, group, time.monotonic() - began_s)
         # Past this, every rank holds the final model.
         group.gather(None)
         self._wait_for_job_end(group)
 
     def _wait_for_job_end(self, group: Group) -> None:
         """Wait for rank 0 to save and end the job. A rank that left sooner would count as lost."""
+        self._activity.rest()
         if not self._metrics:
             group.view.over.result()
             raise Regroup
 
-    def _at_boundary(self, reports: list[Report], group: Group) -> None:
+    def _at_boundary(self, reports: list[Report], group: Group, took_s: float) -> None:
         if not all(math.isfinite(report.loss_sum) for report in reports):
             raise self._diverged()
         if self._metrics:
             self._metrics.record(reports)
         stop = any(report.wants_stop for report in reports)
         if stop or reports[0].wants_checkpoint:
-            self._checkpoint(group)
+            with self._activity.excused():
+                self._checkpoint(group, stop)
         if stop:
             self._wait_for_job_end(group)
             print(f"Stopped on request, at step {self.progress.step}.", flush=True)
@@ -157,23 +224,33 @@ class Engine:
         every = self._spec.eval_every
         if every and self.progress.step // every > self.progress.evaluated_step // every:
             self._evaluate()
-        if self._session.coordinator and self.progress.step < self.progress.total_steps:
-            self._session.coordinator.at_boundary()
+        if self.progress.step < self.progress.total_steps:
+            if self._pilot:
+                self._pilot.at_boundary(self._policy, group, reports, took_s)
+            if self._session.coordinator:
+                self._session.coordinator.at_boundary()
 
     def _stamp(self, report: Report) -> None:
         assert self._group is not None
         report.bytes_sent = self._session.bytes_sent + self._earlier_groups_bytes + self._group.bytes_sent
+        speed = self._policy.speedometer.take()
+        report.speed = speed if self._pilot else []
         report.wants_stop = self._session.client.stopping
         overdue = time.monotonic() >= self._checkpointed_s + self._spec.checkpoint_every
         report.wants_checkpoint = overdue and state.checkpoint_folder() is not None
 
-    def _checkpoint(self, group: Group) -> None:
+    def _checkpoint(self, group: Group, stopping: bool) -> None:
         error = self._policy.feedback.error
-        if error is not None:
+        if self._pilot:
+            # The next attempt may choose another policy, to which this one's error would mean nothing.
+            self._policy.flush()
+            error = None
+        elif error is not None:
             own = error.clone()
             error = group.run(lambda: group.sum_exactly(own))
+        others = state.collect_optimizers(self._policy, group, stopping)
         if self._metrics:
-            state.write_checkpoint(self._policy, error, self._hooks.best)
+            state.write_checkpoint(self._policy, error, self._hooks.best, others)
         self._checkpointed_s = time.monotonic()
 
     def _evaluate(self) -> None:
@@ -184,7 +261,7 @@ class Engine:
         self.progress.evaluated_step = self.progress.step
         self._policy.replica.after_evaluation(self.evaluation.get("loss"))
         if self._metrics and self._hooks.best:
-            with self._policy.committed():
+            with self._activity.excused(), self._policy.committed():
                 self._hooks.best.offer(self.progress.step, self.evaluation, self._job.model)
         if self._metrics:
             self._metrics.evaluated(self.evaluation, time.monotonic() - began_s)
@@ -214,6 +291,9 @@ class Engine:
             signal.signal(signal.SIGTERM, before)
 
     def _close(self) -> None:
+        self._activity.rest()
+        if self._session.coordinator:
+            self._session.coordinator.give_up_hung_nodes()
         self._policy.close()
         self._loader.close()
         if self._group:

@@ -22,6 +22,7 @@ def evaluate(job: Job, policy: Policy) -> dict[str, float]:
             for name, mean, weight in _measurements(job, policy):
                 sums[name][0] += mean * weight
                 sums[name][1] += weight
+            policy.group.client.activity.in_batch = False
     finally:
         for module, training in modes:
             module.training = training
@@ -36,10 +37,11 @@ def evaluate(job: Job, policy: Policy) -> dict[str, float]:
 def _measurements(job: Job, policy: Policy) -> Iterator[tuple[str, float, float]]:
     assert job.eval_dataset is not None
     group, size = policy.group, policy.spec.batch_size
-    shares = apportion(len(job.eval_dataset), policy.progress.speeds(group.members))
+    shares = apportion(len(job.eval_dataset), policy.speeds())
     mine = range(sum(shares[: group.index]), sum(shares[: group.index + 1]))
     for start in range(0, len(mine), size):
         group.view.check()
+        group.client.activity.begin_batch("evaluation")
         indices = mine[start : start + size]
         batch = policy.loader.collate([job.eval_dataset[index] for index in indices])
         means = _means(job.evaluate(job.model, batch)) if job.evaluate else {}

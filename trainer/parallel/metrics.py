@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ class RankTotals:
     card: str
     joined_s: float
     left_s: float | None = None
+    state: str = "training"
     samples: int = 0
     compute_s: float = 0
     evaluate_s: float = 0
@@ -39,8 +41,15 @@ class RankTotals:
 
 
 class Metrics:
-    def __init__(self, spec: DdpSpec, progress: Progress, coordinator: Coordinator) -> None:
+    def __init__(
+        self,
+        spec: DdpSpec,
+        progress: Progress,
+        coordinator: Coordinator,
+        auto_choice: Callable[[], dict[str, Any] | None],
+    ) -> None:
         self._spec, self._progress, self._coordinator = spec, progress, coordinator
+        self._auto_choice = auto_choice
         self._totals: dict[int, RankTotals] = {}
         self._began_s: float | None = None
         self._generation = 0
@@ -53,7 +62,10 @@ class Metrics:
     def _elapsed_s(self) -> float:
         return 0.0 if self._began_s is None else time.monotonic() - self._began_s
 
-    def regrouped(self, generation: int, cards: dict[int, dict[str, str]]) -> None:
+    def regrouped(self, generation: int, cards: dict[int, dict[str, str]], spec: DdpSpec) -> None:
+        self._spec = spec
+        for name in ("anchor", "divergence", "error_norm"):
+            self._latest.pop(name, None)
         if self._began_s is None:
             self._began_s = time.monotonic()
             write_line(step=self._progress.step, total_steps=self._progress.total_steps)
@@ -74,12 +86,15 @@ class Metrics:
     def evaluated(self, means: dict[str, float], took_s: float) -> None:
         self._evaluate_s += took_s
         for totals in self._totals.values():
-            totals.evaluate_s += took_s if totals.left_s is None else 0
+            totals.evaluate_s += took_s if totals.state == "training" else 0
         self._write({f"eval_{name}": value for name, value in means.items()}, aloud=True)
 
     def write_ranks(self) -> None:
         for rank, totals in self._totals.items():
-            if totals.left_s is None and self._coordinator.has_lost(rank):
+            totals.state = self._coordinator.state_of(rank)
+            if totals.state in ("training", "benched"):
+                totals.left_s = None
+            elif totals.left_s is None:
                 totals.left_s = self._elapsed_s
         samples = sum(totals.samples for totals in self._totals.values())
         together, alone = self._speeds()
@@ -91,7 +106,8 @@ class Metrics:
             "divergence": self._latest.get("divergence"),
             "together_samples_per_s": together,
             "fastest_alone_samples_per_s": alone,
-            "lost_nodes": self._coordinator.lost_nodes,
+            "auto": self._auto_choice(),
+            **self._coordinator.departures(),
         }
         write_line(**line)
 
@@ -103,7 +119,7 @@ class Metrics:
             f"sending {show_bytes(sent)}.",
             flush=True,
         )
-        if len(self._totals) > 1 and alone > together:
+        if len(self._totals) > 1 and alone > together and not self._auto_choice():
             print(f"The fastest rank alone would be quicker, at about {alone:,.0f} a second.", flush=True)
 
     def _add_reports(self, reports: list[Report]) -> None:
@@ -120,7 +136,7 @@ class Metrics:
                 self._sums[name] += total
             self._loss_weight += report.loss_weight
         self._latest["lr"] = reports[0].lr
-        if self._spec.policy != "sync":
+        if self._spec.policy in ("cadence", "async"):
             self._latest["anchor"] = self._progress.tuning.anchor
         for name in ("divergence", "error_norm"):
             if values := [value for report in reports if (value := getattr(report, name)) is not None]:
@@ -163,4 +179,5 @@ class Metrics:
             "idle_s": max(0.0, present_s - compute_s - totals.average_s),
             "bytes_sent": totals.bytes_sent,
             "alive": totals.left_s is None,
+            "state": totals.state,
         }

@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.queues import SimpleQueue
@@ -30,7 +31,7 @@ from .engine import Engine
 from .hooks import Hooks
 from .job import Job
 from .net.coordinator import listen
-from .net.coordinator_client import Finished, Stopped
+from .net.coordinator_client import INTERRUPT, STOPPED, Finished, Regroup, Stopped
 from .net.session import describe, joined
 from .rank_info import RankInfo, claim_device, read_rank_info, visible_cards
 from .serialization import standalone
@@ -38,7 +39,6 @@ from .serialization import standalone
 Build = Callable[[dict[str, Any]], Mapping[str, Any]]
 Save = Callable[[torch.nn.Module, Path], None]
 
-STOPPED = 128 + signal.SIGTERM
 # Once one rank has ended, the rest are ending too. Rank 0 may have a checkpoint to write first.
 _LINGER_S = 10
 _LEAD_LINGER_S = 600
@@ -77,7 +77,11 @@ def run_node(
         if listener and local_rank:
             listener.close()
         own = replace(info, local_rank=local_rank)
-        sys.exit(_exit_code(lambda: _train(build, spec, own, listener, save, out.absolute(), hooks), errors))
+        exit_code_for = partial(_exit_code_for, errors=errors)
+        try:
+            _train(build, spec, own, listener, save, out.absolute(), hooks, exit_code_for)
+        except Exception as ending:
+            sys.exit(exit_code_for(ending))
 
     ranks = [context.Process(target=rank_main, args=(local,)) for local in range(info.per_node)]
     for rank in ranks:
@@ -100,40 +104,53 @@ def _train(
     save: Save,
     out: Path,
     hooks: Hooks | None,
+    exit_code_for: Callable[[Exception], int],
 ) -> None:
     # Joining comes first, so that heartbeats show a rank to be alive while it loads a large model.
     with joined(info, spec, listener if info.rank == 0 else None) as session:
+        session.client.exit_code_for = exit_code_for
         device = claim_device(info)
         random.seed(spec.seed)
         np.random.seed(spec.seed)
         torch.manual_seed(spec.seed)
         job = Job.from_built(build(dict(spec.params)))
-        assert job.loss is not None
         job.model.train()
         engine = Engine(job, spec, session, device, hooks)
-        with contextlib.closing(engine.batches()) as batches:
-            for batch in batches:
-                engine.step(job.loss(job.model, batch))
+        _run(engine, job)
         if info.rank == 0:
             out.mkdir(parents=True, exist_ok=True)
             save(job.model, out)
 
 
-def _exit_code(train: Callable[[], None], errors: "SimpleQueue[str]") -> int:
-    try:
-        train()
-    except Finished:
-        print("Training had ended before this node could join.", flush=True)
-    except Stopped:
+def _run(engine: Engine, job: Job) -> None:
+    """Run the engine's loop. If rank 0 hangs in a batch, a signal takes it out of there."""
+    assert job.loss is not None
+    signal.signal(INTERRUPT, lambda *_: engine.interrupt())
+    with contextlib.closing(engine.batches()) as batches, contextlib.suppress(StopIteration):
+        batch = next(batches)
+        while True:
+            try:
+                engine.step(job.loss(job.model, batch))
+            except Regroup as interruption:
+                batch = batches.throw(interruption)
+            except StopIteration as error:
+                raise RuntimeError("The loss function raised StopIteration") from error
+            else:
+                batch = next(batches)
+
+
+def _exit_code_for(ending: Exception, errors: "SimpleQueue[str]") -> int:
+    if isinstance(ending, Finished):
+        print(str(ending) or "Training had ended before this node could join.", flush=True)
+        return 0
+    if isinstance(ending, Stopped):
         return STOPPED
-    except (TrainingError, UserError) as error:
-        errors.put(" ".join(str(error).split())[:2000])
-        return 1
-    except Exception as error:
-        traceback.print_exc()
-        errors.put(describe(error))
-        return 1
-    return 0
+    if isinstance(ending, TrainingError | UserError):
+        errors.put(" ".join(str(ending).split())[:2000])
+    else:
+        traceback.print_exception(ending)
+        errors.put(describe(ending))
+    return 1
 
 
 def _supervise(ranks: list[Any], info: RankInfo, errors: "SimpleQueue[str]") -> int:

@@ -58,9 +58,9 @@ class Progress:
         if self._spec.balance:
             self.ratios = balancer.speed_ratios(self.times_s, self.ratios)
 
-    def speeds(self, ranks: list[int]) -> list[float]:
-        """Return each rank's relative speed. One that has not been timed yet counts as the slowest."""
-        return [self.ratios.get(rank, 1.0) for rank in ranks]
+    def speeds(self, ranks: list[int], workers: list[int]) -> list[float]:
+        """Return each rank's relative speed, or 0 if it is no worker. An untimed one is the slowest."""
+        return [self.ratios.get(rank, 1.0) if rank in workers else 0.0 for rank in ranks]
 
     def to_json(self) -> dict[str, Any]:
         return {

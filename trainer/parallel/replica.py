@@ -35,6 +35,8 @@ class Replica:
         self.scheduler: LRScheduler | None = None
         self._scheduled_step = 0
         self._job = job
+        self.own_steps = 0
+        """The optimizer's steps on this rank's gradients alone, since it was last given a peer's state."""
         # Tells ranks that began with the same values.
         self.origin: str | None = self._digest()
 
@@ -113,12 +115,14 @@ class Replica:
         return all(bool(parameter.isfinite().all()) for parameter in self.parameters)
 
     def state(self) -> dict[str, Any]:
+        return {"parameters": self.parameters, "buffers": self.buffers, **self.optimizer_state()}
+
+    def optimizer_state(self) -> dict[str, Any]:
         return {
-            "parameters": self.parameters,
-            "buffers": self.buffers,
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "scheduled_step": self._scheduled_step,
+            "own_steps": self.own_steps,
         }
 
     @torch.no_grad()
@@ -126,6 +130,10 @@ class Replica:
         for parameter, values in zip(self.parameters, state["parameters"], strict=True):
             parameter.copy_(values)
         self.agree_on_buffers(range(len(self._buffer_names)), state["buffers"])
+        self.load_optimizer(state)
+
+    def load_optimizer(self, state: dict[str, Any]) -> None:
+        self.own_steps = state.get("own_steps", 0)
         self.optimizer.load_state_dict(state["optimizer"])
         if self.scheduler and state["scheduler"]:
             self.scheduler.load_state_dict(state["scheduler"])

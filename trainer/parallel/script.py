@@ -13,9 +13,9 @@ from gpufleet.ddp_spec import DdpSpec
 
 from ..errors import TrainingError
 from .net.coordinator import listen
-from .net.coordinator_client import Finished, Stopped
+from .net.coordinator_client import STOPPED, Finished, Stopped
 from .net.session import Session, joined
-from .node import STOPPED, die_with_parent
+from .node import die_with_parent
 from .rank_info import RankInfo, claim_device, read_rank_info
 
 _LOCAL_RANK = "GPUFLEET_LOCAL_RANK"
@@ -32,22 +32,33 @@ def own_place() -> tuple[RankInfo, torch.device]:
 
 @contextlib.contextmanager
 def as_rank(info: RankInfo, spec: DdpSpec) -> Iterator[Session]:
-    """Join the job as this rank. Exit the script on a stop or a late arrival, before it saves a model."""
+    """Join the job as this rank. Exit the script where it lacks the trained model, before it saves one."""
     listener = listen(info) if info.rank == 0 else None
     if listener:
         info = replace(info, port=listener.getsockname()[1])
     siblings = [] if info.local_rank else [_start(info, local) for local in range(1, info.per_node)]
+    hung: list[int] = []
+    has_model = True
     try:
         with joined(info, spec, listener) as session:
-            yield session
+            try:
+                yield session
+            except Finished as ending:
+                print(ending, flush=True)
+                has_model = False
+        hung = session.client.hung_at_end
     except Finished:
-        sys.exit(0)
+        has_model = False
     except Stopped:
         sys.exit(STOPPED)
-    for sibling in siblings:
+    for rank, sibling in enumerate(siblings, info.rank + 1):
+        if rank in hung:
+            sibling.kill()
         # They die with this process, and may have lines of their own to run after the loop.
-        if code := sibling.wait():
+        elif code := sibling.wait():
             raise TrainingError(f"Another rank on {info.name} exited with code {code}.")
+    if not has_model:
+        sys.exit(0)
 
 
 def _start(info: RankInfo, local_rank: int) -> "subprocess.Popen[bytes]":

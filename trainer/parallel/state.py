@@ -1,7 +1,10 @@
 """Moves the committed state: to ranks that lack it, and to and from checkpoints."""
 
+import math
 import os
 import shutil
+import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +15,18 @@ from ..errors import TrainingError
 from . import serialization
 from .best import Best
 from .hooks import Hooks
+from .net.channel import REVISION
 from .net.group import Group
 from .policies.base import Policy
 
 _FILE = "state.safetensors"
+_OPTIMIZER_FILE = "optimizer-{}.safetensors"
+# A stopping job is killed after its grace, so its checkpoint goes without the optimizers that come later.
+_STOP_WAIT_S = 10
+_POLL_S = 0.01
+
+Optimizers = Mapping[int, bytes]
+"""The serialized optimizers of ranks other than rank 0, by rank."""
 
 
 def _snapshot(policy: Policy, **more: object) -> bytes:
@@ -45,11 +56,12 @@ def _difference(mine: dict[str, Any], other: dict[str, Any]) -> str | None:
     return None
 
 
-def agree(policy: Policy, group: Group, card: dict[str, str]) -> list[dict[str, str]]:
+def agree(policy: Policy, group: Group, card: dict[str, str], saved: Optimizers) -> list[dict[str, str]]:
     """Bring a new group to rank 0's state, and return each member's `card`.
 
     An update may have reached only some ranks before the old group broke. Those whose version is rank 0's
     keep their model and any steps of their own since; the others are sent its state.
+    On rank 0, `saved` holds the optimizers of a checkpoint that has just been loaded.
     """
     progress = policy.progress
     # Ranks that built the same model from the same seed can spare the link a first transfer.
@@ -59,6 +71,8 @@ def agree(policy: Policy, group: Group, card: dict[str, str]) -> list[dict[str, 
         "uncommitted": policy.uncommitted(),
         "device": group.device.type,
         "card": card,
+        "own_steps": policy.replica.own_steps,
+        "has_saved": bool(saved),
         "progress": progress.to_json() if group.rank == 0 else None,
     }
     members = group.gather(mine)
@@ -74,16 +88,68 @@ def agree(policy: Policy, group: Group, card: dict[str, str]) -> list[dict[str, 
     if wanted and received is not None:
         _restore(policy, serialization.loads(received.numpy().tobytes()))
         policy.replica.origin = lead["holds"][1]
+    if group.view.revision >= REVISION:
+        if lead["has_saved"]:
+            _hand_out(policy, group, saved)
+        if not policy.has_own_optimizer and (lead["has_saved"] or any(one["own_steps"] for one in members)):
+            _unify_optimizers(policy, group)
     progress.tracker.recall([span for member in current for span in member["uncommitted"]])
     return [member["card"] for member in members]
 
 
+def _hand_out(policy: Policy, group: Group, saved: Optimizers) -> None:
+    """Give each rank its optimizer from the checkpoint. A new rank takes a spare one, or keeps rank 0's."""
+    spare = [rank for rank in sorted(saved) if rank not in group.members]
+    new = [rank for rank in group.members[1:] if rank not in saved]
+    sources = {rank: rank for rank in group.members if rank in saved} | dict(zip(new, spare, strict=False))
+    for rank, source in sources.items():
+        group.put(f"saved optimizer {rank}", serialization.as_tensor(saved[source]))
+    group.gather(None)
+    if (own := group.take(f"saved optimizer {group.rank}", waits=False)) is not None:
+        policy.replica.load_optimizer(serialization.loads(own.numpy().tobytes()))
+
+
+def _unify_optimizers(policy: Policy, group: Group) -> None:
+    """Give all ranks the optimizer that has taken the most steps. Under `sync`, unlike ones would diverge."""
+    replica, steps = policy.replica, group.gather(policy.replica.own_steps)
+    source = group.members[steps.index(max(steps))]
+    if len(steps) > 1:
+        raw = serialization.dumps(replica.optimizer_state()) if group.rank == source else None
+        payload = serialization.as_tensor(raw) if raw else None
+        reply = group.request("hand over", payload, source=source, wanted=group.rank != source)
+        if group.rank != source:
+            replica.load_optimizer(serialization.loads(reply.payload.numpy().tobytes()))
+    replica.own_steps = 0
+
+
+def collect_optimizers(policy: Policy, group: Group, stopping: bool) -> Optimizers:
+    """Send every rank's own optimizer to rank 0, and return them there."""
+    if not policy.has_own_optimizer or group.view.revision < REVISION:
+        return {}
+    key = f"optimizer {{}} at version {policy.progress.version}"
+    if group.rank:
+        own = serialization.dumps(policy.replica.optimizer_state())
+        group.put(key.format(group.rank), serialization.as_tensor(own))
+        return {}
+    deadline_s, found = time.monotonic() + (_STOP_WAIT_S if stopping else math.inf), {}
+    for rank in group.members[1:]:
+        while (payload := group.take(key.format(rank), waits=not stopping)) is None:
+            if time.monotonic() > deadline_s:
+                print(f"The optimizer of rank {rank} came too late for the checkpoint.", flush=True)
+                break
+            time.sleep(_POLL_S)
+        else:
+            found[rank] = payload.numpy().tobytes()
+    return found
+
+
 def _check_fit(mine: dict[str, Any], lead: dict[str, Any], group: Group) -> None:
+    is_auto = group.client.spec.leaves_open("backend")
     if difference := _difference(mine, lead):
         raise TrainingError(
             f"Rank {group.rank} differs from rank 0: {difference}. Give every node the same code and data."
         )
-    if group.spec.backend == "collective" and mine["device"] != lead["device"]:
+    if group.spec.backend == "collective" and not is_auto and mine["device"] != lead["device"]:
         raise TrainingError(
             f"Rank {group.rank} trains on {mine['device']} and rank 0 on {lead['device']}, "
             "which no collective joins. Set ddp.backend to server."
@@ -95,25 +161,27 @@ def checkpoint_folder() -> Path | None:
     return Path(folder) if folder else None
 
 
-def write_checkpoint(policy: Policy, error: Tensor | None, best: Best | None) -> None:
+def write_checkpoint(policy: Policy, error: Tensor | None, best: Best | None, others: Optimizers) -> None:
     """Write a checkpoint. `error` is the sum of the ranks' compression errors, which fits any group."""
     if top := checkpoint_folder():
         raw, progress = _snapshot(policy, error=error, best=best and vars(best)), policy.progress
         with checkpoints.writing(top, progress.step, _identity(policy) | progress.to_json()) as folder:
             (folder / _FILE).write_bytes(raw)
+            for rank, optimizer in others.items():
+                (folder / _OPTIMIZER_FILE.format(rank)).write_bytes(optimizer)
 
 
-def resume(policy: Policy, hooks: Hooks) -> bool:
-    """Load the newest complete checkpoint, and tell whether there was one to load."""
+def resume(policy: Policy, hooks: Hooks) -> Optimizers | None:
+    """Load the newest complete checkpoint. Return its other ranks' optimizers, or None if there is none."""
     top = checkpoint_folder()
     if top is None or (found := checkpoints.latest(top)) is None:
-        return False
+        return None
     folder, sealed = found
     difference = _difference(_identity(policy), sealed) if "layout" in sealed else "another program wrote it"
     if difference and hooks.starts_afresh:
         print(f"The checkpoint {folder.name} does not fit: {difference}. Training starts afresh.", flush=True)
         shutil.rmtree(folder)
-        return False
+        return None
     if difference:
         raise TrainingError(f"The checkpoint {folder.name} does not fit: {difference}. Submit a new job.")
     policy.progress.load(sealed)
@@ -123,4 +191,9 @@ def resume(policy: Policy, hooks: Hooks) -> bool:
     policy.feedback.commit(None if state["error"] is None else state["error"].to(policy.replica.device))
     if hooks.best and state.get("best"):
         hooks.best = Best(**state["best"])
-    return True
+    paths = folder.glob(_OPTIMIZER_FILE.format("*"))
+    others = {int(path.stem.rpartition("-")[2]): path.read_bytes() for path in paths}
+    if others and not policy.replica.own_steps:
+        # Rank 0 was given no work, so its optimizer has learned nothing.
+        policy.replica.load_optimizer(serialization.loads(others[min(others)]))
+    return others

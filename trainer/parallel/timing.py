@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -35,6 +36,33 @@ class Report:
     bytes_sent: int = 0
     wants_stop: bool = False
     wants_checkpoint: bool = False
+    # For `policy: auto`: seconds a sample in the passes, and seconds an optimizer step.
+    speed: list[float] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields, less the empty ones that a rank of release 0.1.0 would refuse."""
+        return {k: v for k, v in vars(self).items() if v or k not in ("figure_sums", "speed")}
+
+
+class Speedometer:
+    """Adds up a rank's steps, with the optimizer's time apart, as that does not grow with the batch."""
+
+    def __init__(self) -> None:
+        self._is_warm = False
+        self._steps: list[tuple[int, float, float]] = []
+
+    def add(self, samples: int, passes_s: float, update_s: float) -> None:
+        if samples and self._is_warm:
+            self._steps.append((samples, passes_s, update_s))
+        self._is_warm |= samples > 0
+
+    def take(self) -> list[float]:
+        """Return seconds a sample and seconds an update since the last call, or nothing if not timed."""
+        steps, self._steps = self._steps, []
+        if not steps:
+            return []
+        samples, passes_s, update_s = map(sum, zip(*steps, strict=True))
+        return [passes_s / samples, update_s / len(steps)]
 
 
 class Stopwatch:

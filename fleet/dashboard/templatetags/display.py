@@ -12,7 +12,7 @@ from django.utils.html import format_html
 from fleet.cluster import to_scheduler
 from fleet.cluster.node_state import CardView
 from fleet.dashboard.form_errors import with_local_times
-from gpufleet import describe, schemas, sweeps, units
+from gpufleet import describe, describe_parallel, schemas, sweeps, units
 from scheduler import HAS
 
 register = template.Library()
@@ -22,7 +22,8 @@ register.filter("bytes", units.show_bytes)
 for function in (
     *(describe.commit, describe.counts, describe.exports, describe.finishes, describe.gain, describe.number),
     *(describe.on_cpu, describe.quota, describe.rows_lost, describe.starts, describe.where),
-    *(sweeps.as_text, sweeps.label, units.exact_size),
+    *(describe_parallel.auto_decision, describe_parallel.auto_figures, describe_parallel.auto_way),
+    *(describe_parallel.rank_state, sweeps.as_text, sweeps.label, units.exact_size),
 ):
     register.filter(function.__name__, function)
 

@@ -110,9 +110,16 @@ class Launch(models.Model):
 
     @property
     def is_dispensable(self) -> bool:
-        """Tell whether its job goes on without it: once an elastic job trains, only rank 0 is needed."""
-        is_elastic_part = bool(self.rank and self.job.parsed.min_nodes)
-        return is_elastic_part and "parallel" in Attempt.objects.get(pk=self.attempt.pk).metrics
+        """Tell whether its job goes on without it.
+
+        Once an elastic job trains, only rank 0 is needed. Any job goes on without a node that hung or was
+        given back.
+        """
+        parallel = Attempt.objects.get(pk=self.attempt.pk).metrics.get("parallel") if self.rank else None
+        if parallel is None:
+            return False
+        spared = [*parallel.get("hung_nodes", ()), *parallel.get("released_nodes", ())]
+        return bool(self.job.parsed.min_nodes) or self.rank in spared
 
     @property
     def attached_count(self) -> int:

@@ -1,7 +1,9 @@
 """Small jobs whose right result is known, and the same training in one plain process to compare with."""
 
+import ctypes
 import itertools
 import math
+import multiprocessing
 import os
 import signal
 import threading
@@ -182,3 +184,36 @@ def tally(params):
 
 def each_sample_once(state):
     return bool((state["seen"] > 0).all() and (state["again"] == 0).all())
+
+
+def rank():
+    """A node's ranks are its process's children, which are numbered from 1."""
+    local_rank = int(multiprocessing.current_process().name.rpartition(":")[2]) - 1
+    return node() * int(os.environ["PET_NPROC_PER_NODE"]) + local_rank
+
+
+def stuck_in_here(how):
+    marker("struck").touch()
+    if how == "in Python":
+        wait_for("go on")
+    elif how == "holding the GIL":
+        sum(itertools.repeat(0))
+    elif how == "on the card":
+        torch.cuda._sleep(2**50)
+        torch.cuda.synchronize()
+    else:
+        # Like a call into the driver: it lets go of the GIL, and no signal ends it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+        ctypes.CDLL(None).sleep(1000)
+
+
+def hanging(params):
+    """The rank `hangs` gets stuck in its loss function, at its second batch."""
+    built, batches = {"tally": tally, "classifier": classifier}[params["job"]](params), itertools.count(1)
+
+    def loss(model, batch):
+        if next(batches) == 2 and rank() == params["hangs"]:
+            stuck_in_here(params["how"])
+        return built["loss"](model, batch)
+
+    return built | {"loss": loss}

@@ -8,7 +8,7 @@ import torch
 from gpufleet.ddp_spec import DdpSpec
 from trainer.errors import TrainingError
 from trainer.parallel.net.collective import CollectiveGroup
-from trainer.parallel.net.coordinator_client import Regroup
+from trainer.parallel.net.coordinator_client import Regroup, View
 
 OPENING = (
     "NCCL error in: /src/NCCLUtils.cpp:77, {} (run with NCCL_DEBUG=INFO for details), NCCL version 2.27.3"
@@ -22,7 +22,7 @@ def sum_failing_with(message, told):
         raise torch.distributed.DistBackendError(message)
 
     client = SimpleNamespace(tell=lambda kind, **fields: told.append(fields["reason"]))
-    view = SimpleNamespace(members=[0, 1], generation=1)
+    view = View(generation=1, members=[0, 1])
     group = CollectiveGroup(client, view, 0, torch.device("cpu"), DdpSpec())
     group.abandon()
     group.thread.join()

@@ -165,6 +165,23 @@ def test_a_checkpoint_holds_the_optimizer_outer_error_and_random_state(tmp_path)
         assert "does not fit: an epoch here has 599 samples, not 600" in other.last_line()
 
 
+def test_a_checkpoint_holds_every_ranks_optimizer_and_resumes_at_any_size(tmp_path):
+    options = {"policy": "cadence", "anchor": 3, "max_anchor": 3, "balance": False, "checkpoint_every": "0s"}
+    options |= {"epochs": 1, "batch_size": 8}
+    params = {"optimizer": "adamw", "samples": 300}
+    _, expected = train(tmp_path / "whole", jobs.classifier, 2, params=params, **options)
+    with Cluster(tmp_path, jobs.classifier, params=fault("kill", victim=0) | params, **options) as cluster:
+        assert cluster.start().exit_codes() == [-signal.SIGKILL, 1]
+    assert_close(
+        next_attempt(cluster, jobs.classifier, 2, params=params, **options), expected, atol=0, rtol=0
+    )
+    for nodes in (1, 3):
+        shutil.rmtree(tmp_path / "next")
+        assert (
+            next_attempt(cluster, jobs.classifier, nodes, params=params, **options).keys() == expected.keys()
+        )
+
+
 @pytest.mark.slow
 def test_a_join_timeout_names_the_missing_node(tmp_path):
     with Cluster(tmp_path, jobs.classifier, 2, join_timeout="1s") as cluster:

@@ -153,7 +153,17 @@ def test_steps_end_training_mid_epoch_and_the_account_adds_up(tmp_path):
     assert [line["step"] for line in cluster.metrics("eval_loss")] == [5, 10, 13, 15, 17]
     account = cluster.account()
     assert set(account) == {
-        *("ranks", "elapsed_s", "generation", "anchor", "divergence", "lost_nodes"),
+        *(
+            "ranks",
+            "elapsed_s",
+            "generation",
+            "anchor",
+            "divergence",
+            "lost_nodes",
+            "hung_nodes",
+            "released_nodes",
+            "auto",
+        ),
         *("together_samples_per_s", "fastest_alone_samples_per_s"),
     }
     trainable = sum(value.nbytes for name, value in state.items() if not name.startswith("frozen"))

@@ -6,6 +6,8 @@ import queue
 import secrets
 import socket
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .frames import BadFrame, Frame, read_frame
@@ -13,6 +15,8 @@ from .frames import BadFrame, Frame, read_frame
 # All that a stranger can make us allocate.
 _HANDSHAKE_BYTES = 4096
 _BEATS_PER_LIVENESS = 6
+# Ranks of revision 1, which is release 0.1.0, send no pulses, and can train only as they did then.
+REVISION = 2
 
 
 class WrongKey(ConnectionError):
@@ -26,6 +30,8 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(liveness_s)
         self.bytes_sent = 0
+        self.is_patient = False
+        """Whether silence is borne, because the peer is known to be alive."""
         self._socket = connection
         self._beat_s = liveness_s / _BEATS_PER_LIVENESS
         self._outbox: queue.SimpleQueue[list[memoryview] | None] = queue.SimpleQueue()
@@ -40,7 +46,7 @@ class Channel:
             self._write(Frame("wrong key").pieces())
             raise WrongKey
         self._write(Frame("welcome", {"proof": _proof(key, "hub", hello.get("nonce"))}).pieces())
-        self._writer.start()
+        self._start_unless_raw(hello)
         return hello
 
     def introduce(self, key: str, about: dict[str, Any]) -> None:
@@ -49,7 +55,20 @@ class Channel:
         self._write(Frame("hello", {**about, "nonce": nonce, "proof": proof}).pieces())
         if not _proves(self._expect("welcome"), key, "hub", nonce):
             raise WrongKey
-        self._writer.start()
+        self._start_unless_raw(about)
+
+    def _start_unless_raw(self, hello: dict[str, Any]) -> None:
+        """Start the heartbeats. A raw channel has none: it carries plain text, from the rank only."""
+        if not hello.get("raw"):
+            self._writer.start()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def receive_text(self) -> str:
+        """Wait for the next piece of text on a raw channel. Return "" at its end."""
+        self._socket.settimeout(None)
+        return self._socket.recv(65536).decode(errors="replace")
 
     def _expect(self, kind: str) -> dict[str, Any]:
         frame = read_frame(self._socket.recv_into, _HANDSHAKE_BYTES)
@@ -61,9 +80,19 @@ class Channel:
         self._outbox.put(frame.pieces())
 
     def receive(self) -> Frame:
-        while (frame := read_frame(self._socket.recv_into)).kind == "beat":
+        read_into = partial(self._patiently, self._socket.recv_into)
+        while (frame := read_frame(read_into)).kind == "beat":
             pass
         return frame
+
+    def _patiently(self, transfer: Callable[[memoryview], int], view: memoryview) -> int:
+        while True:
+            try:
+                return transfer(view)
+            except TimeoutError as error:
+                # With an errno, it is the kernel that has given the connection up.
+                if error.errno or not self.is_patient:
+                    raise
 
     def finish(self) -> None:
         """Send what is queued, and then the end of the stream."""
@@ -93,7 +122,7 @@ class Channel:
         # `sendall` would apply the timeout to a whole payload, which a slow link may need minutes for.
         for piece in pieces:
             while piece:
-                sent = self._socket.send(piece)
+                sent = self._patiently(self._socket.send, piece)
                 self.bytes_sent += sent
                 piece = piece[sent:]
 

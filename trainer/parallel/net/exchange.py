@@ -73,6 +73,8 @@ class Exchange:
                 self._answer({rank: request})
             elif request.kind == "get" and (request.fields["key"] in self._values or request.fields["now"]):
                 value = self._values.get(request.fields["key"])
+                if request.fields.get("takes"):
+                    self._values.pop(request.fields["key"], None)
                 self._answer({rank: request}, value, found=value is not None)
             else:
                 self._waiting.append((rank, request))
@@ -81,8 +83,9 @@ class Exchange:
         self._answer(requests, values=[request.fields["value"] for request in requests.values()])
 
     def _hand_over(self, requests: Requests) -> None:
+        payload = requests[requests[0].fields.get("source", 0)].payload
         for rank, request in requests.items():
-            self._answer({rank: request}, requests[0].payload if request.fields["wanted"] else None)
+            self._answer({rank: request}, payload if request.fields["wanted"] else None)
 
     def _sum(self, requests: Requests) -> None:
         codec, length = CODECS[requests[0].fields["codec"]], requests[0].fields["length"]

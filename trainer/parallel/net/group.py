@@ -13,6 +13,7 @@ from torch import Tensor
 from gpufleet.ddp_spec import DdpSpec
 
 from ..compression import CODECS, EXACT
+from .activity import Exchanging
 from .coordinator_client import CoordinatorClient, View
 from .frames import Frame
 
@@ -34,6 +35,7 @@ class Group:
         self.members = view.members
         self.index = view.members.index(rank)
         self.bytes_sent = 0
+        self._exchanging = view.activity.exchanging = Exchanging()
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._work, name="group", daemon=True)
         self.thread.start()
@@ -48,11 +50,23 @@ class Group:
 
     def sum(self, payload: Tensor, codec: str, length: int) -> Tensor:
         """Sum every member's vector, perhaps overwriting `payload`. Call this only in a submitted task."""
+        return self.sum_on_server(payload, codec, length)
+
+    def sum_on_server(self, payload: Tensor, codec: str, length: int) -> Tensor:
         reply = self.request("sum", payload, codec=codec, length=length)
         return CODECS[codec].decode(reply.payload.to(self.device), length)
 
     def sum_exactly(self, vector: Tensor) -> Tensor:
         return self.sum(EXACT.encode(vector), "none", len(vector))
+
+    def put(self, key: str, payload: Tensor) -> None:
+        """Leave a payload with the coordinator, for one rank to `take`."""
+        self.request("set", payload, key=key)
+
+    def take(self, key: str, waits: bool = True) -> Tensor | None:
+        """Return the payload that was `put` under `key`, or None if there is none and `waits` is false."""
+        reply = self.request("get", key=key, now=not waits, takes=True)
+        return reply.payload if reply.fields["found"] else None
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -83,7 +97,8 @@ class Group:
             stream = torch.cuda.Stream(self.device)
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             while task := self._tasks.get():
-                self._perform(*task, stream)
+                with self._exchanging.running():
+                    self._perform(*task, stream)
         self._disconnect()
 
     def _perform(

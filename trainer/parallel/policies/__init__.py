@@ -9,7 +9,8 @@ from .sync import Sync
 
 
 def policy_for(spec: DdpSpec) -> type[Policy]:
-    if spec.policy == "sync":
+    # `auto` is sync until it has chosen.
+    if spec.policy in ("sync", "auto"):
         return SyncPush if spec.push else Sync
     if spec.policy == "async":
         return AsyncPush if spec.push else Async

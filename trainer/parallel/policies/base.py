@@ -17,7 +17,7 @@ from ..net.group import Group
 from ..progress import Progress
 from ..replica import Replica
 from ..sample_tracker import Range
-from ..timing import Report, Stopwatch
+from ..timing import Report, Speedometer, Stopwatch
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,9 @@ Round = Generator[Batch, None, list[Report]]
 
 class Policy(ABC):
     group: Group
+    report: Report
+    has_own_optimizer = False
+    """Whether each rank's optimizer sees only that rank's gradients, so that their states differ."""
 
     def __init__(
         self,
@@ -50,7 +53,8 @@ class Policy(ABC):
         )
         self.feedback = ErrorFeedback(spec, replica.length, replica.device)
         self.computing, self.waiting = Stopwatch(replica.device), Stopwatch(replica.device)
-        self._warm = False
+        self.speedometer = Speedometer()
+        self._warm = self.has_joined = False
 
     @abstractmethod
     def round(self) -> Round:
@@ -58,6 +62,33 @@ class Policy(ABC):
 
         After each batch the engine calls `backward`. A change of group raises Regroup at any other point.
         """
+
+    def succeed(self, before: "Policy") -> None:
+        """Take over from another policy on the same rank."""
+        self._warm, self.speedometer = before._warm, before.speedometer
+
+    def rehearse(self, updates: bool) -> Iterator[Batch]:
+        """Time a step that counts for nothing. Only a rank whose state will be replaced `updates` it."""
+        report, self.report = self.report, Report(self.report.rank)
+        buffers, watch = self.replica.copy_buffers(), Stopwatch(self.replica.device)
+        samples = min(self.spec.batch_size, self.progress.samples)
+        try:
+            with watch.running():
+                yield self.batch(range(samples))
+            passes_s = watch.take()
+            with watch.running():
+                if updates:
+                    self.replica.descend()
+            self.speedometer.add(samples, passes_s, watch.take())
+        finally:
+            self.report = report
+            self.replica.drop_gradients()
+            for buffer, values in zip(self.replica.buffers, buffers, strict=True):
+                buffer.detach().copy_(values)
+
+    def speeds(self) -> list[float]:
+        """Return each member's relative speed, which is 0 for one that is given no work."""
+        return self.progress.speeds(self.group.members, self.group.view.workers)
 
     def backward(self, loss: Tensor, weight: float) -> None:
         loss.backward()
@@ -70,10 +101,11 @@ class Policy(ABC):
             self.report.loss_weight += weight
             for name, mean in figures.items():
                 self.report.figure_sums[name] = self.report.figure_sums.get(name, 0) + mean * weight
+        self.group.client.activity.in_batch = False
 
     def join(self, group: Group) -> None:
         """Start over in a new group, whose members all hold the same committed model."""
-        self.group = group
+        self.group, self.has_joined = group, True
         self.report = Report(group.rank)
         self.replica.drop_gradients()
         self.computing.take()
@@ -95,10 +127,14 @@ class Policy(ABC):
     def load(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Restore what `state` returned, after the replica has been given the committed model."""
 
+    def flush(self) -> None:  # noqa: B027
+        """Commit what compression has held back. All ranks call this together, at a boundary."""
+
     def close(self) -> None:  # noqa: B027
         """Leave the model as a plain module that holds what was committed."""
 
     def batch(self, positions: Sequence[int]) -> Batch:
+        self.group.client.activity.begin_batch("training")
         self.report.samples += len(positions)
         return Batch(self.loader.batch(self.progress.epoch, positions), len(positions))
 
@@ -121,7 +157,7 @@ class Policy(ABC):
 
 
 def share_reports(group: Group, report: Report) -> list[Report]:
-    return [Report(**fields) for fields in group.gather(vars(report))]
+    return [Report(**fields) for fields in group.gather(report.to_json())]
 
 
 def average_buffers(

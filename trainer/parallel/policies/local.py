@@ -37,6 +37,8 @@ class Average:
 
 
 class Cadence(Windowed):
+    has_own_optimizer = True
+
     def __init__(
         self,
         spec: DdpSpec,
@@ -69,7 +71,11 @@ class Cadence(Windowed):
     def train_on(self, positions: list[int]) -> Iterator[Batch]:
         with self.computing.running():
             yield self.batch(positions)
+        passes_s = self.computing.seconds
+        with self.computing.running():
             self.replica.descend()
+        self.speedometer.add(len(positions), passes_s, self.computing.seconds - passes_s)
+        self.replica.own_steps += 1
         self._trained.append(positions)
 
     def round(self) -> Round:
@@ -86,6 +92,15 @@ class Cadence(Windowed):
         del self._trained[: report.steps]
         self.commit(average.reports)
         return average.reports
+
+    def flush(self) -> None:
+        # What bf16 holds back is one rounding, which is not worth an exchange.
+        if self.spec.compression == "topk" and self.feedback.error is not None:
+            group, error = self.group, self.feedback.error.clone()
+            self.base = self.base + group.run(lambda: group.sum_exactly(error))
+            self.feedback.error.zero_()
+            self.replica.assign(self.base)
+            self.progress.version += 1
 
     def while_averaging(self, in_flight: Future[Average]) -> Iterator[Batch]:
         """Yield the batches to train on while the average is in flight."""

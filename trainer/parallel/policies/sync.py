@@ -56,13 +56,18 @@ class Sync(Policy):
         self._round_steps = max(1, min(round(ROUND_S / step_s), 2 * self._round_steps, _MAX_ROUND_STEPS))
         return reports
 
+    def rehearse(self, updates: bool) -> Iterator[Batch]:
+        self.gradients.begin()
+        self._last_pass = False
+        yield from super().rehearse(updates)
+
     def backward(self, loss: Tensor, weight: float) -> None:
         self.gradients.backward(loss, weight, self._last_pass)
 
     def _share_of(self, positions: list[int]) -> list[int]:
         # BatchNorm refuses a batch of one.
         least = min(2, self.spec.batch_size)
-        shares = apportion(len(positions), self.progress.speeds(self.group.members), least)
+        shares = apportion(len(positions), self.speeds(), least)
         start = sum(shares[: self.group.index])
         return positions[start : start + shares[self.group.index]]
 
@@ -84,7 +89,9 @@ class Sync(Policy):
                 self._last_pass = number == passes - 1
                 yield self.batch(share[number::passes])
             self.gradients.flush()
+        passes_s = self.computing.seconds
         self._update()
+        self.speedometer.add(len(share), passes_s, self.computing.seconds - passes_s)
         self.progress.tracker.commit(as_ranges(global_batch))
         self.progress.version += 1
         self.report.steps += bool(share)

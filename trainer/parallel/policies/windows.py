@@ -88,6 +88,12 @@ class Windowed(Policy):
         before = tracker.length - tracker.available
         mine = [tracker.lend(share) for share in shares][self.group.index]
         self.loader.expect(progress.epoch, mine)
+        if not mine:
+            # Rank 0's schedule is charted and checkpointed, also when it takes no steps.
+            self.replica.schedule(progress.step_at(before))
+        if self.group.rank not in self.group.view.workers:
+            # Its optimizer falls behind, and must not be taken for the one that has learned most.
+            self.replica.own_steps = 0
         self._windows += 1
         steps = math.ceil(len(mine) / size)
         edges = [len(mine) * step // steps for step in range(steps)] + [len(mine)]
@@ -99,9 +105,7 @@ class Windowed(Policy):
 
     def _counts(self) -> list[int]:
         progress, members = self.progress, self.group.members
-        counts = balancer.step_counts(
-            progress.tuning.anchor, progress.speeds(members), self.spec.max_batch_diff
-        )
+        counts = balancer.step_counts(progress.tuning.anchor, self.speeds(), self.spec.max_batch_diff)
         if not self.spec.balance or len(members) == 1:
             return counts
         # A rank that is not timed yet may be far slower than the rest, who would all wait out its window.
