@@ -86,7 +86,7 @@ def train(handles: list[LocalHandle]) -> None:
             handle.config.out.mkdir(parents=True, exist_ok=True)
             (handle.config.out / "metrics.jsonl").unlink(missing_ok=True)
         cards = group[0].config.batch_cards
-        with engine_for(settings, outline, Resources(cards=cards if cards > 1 else None)) as engine:
+        with engine_for(settings, outline, Resources(cards=cards if cards > 1 else None), admitted) as engine:
             engine.run(queued(admitted))
     for handle in handles:
         if handle.exit_code == 0:

@@ -96,8 +96,8 @@ class Layouts:
         if self._given_mb:
             return 0 if scheduler.check_fit(request, self.nodes) else self._given_mb
         able = [node.able_to_run(request) for node in self.nodes]
-        in_service_mb = to_scheduler.largest_mb(request, [node for node in able if not node.unavailable])
-        return in_service_mb if in_service_mb >= least_mb else to_scheduler.largest_mb(request, able)
+        in_service_mb = real_largest_mb(request, [node for node in able if not node.unavailable])
+        return in_service_mb if in_service_mb >= least_mb else real_largest_mb(request, able)
 
     def _option(
         self,
@@ -207,7 +207,7 @@ class Layouts:
         for nodes, gpus in () if obstacle else self._shapes():
             shaped = replace(request, nodes=nodes, gpus=gpus, cpus=max(request.cpus, gpus))
             least_mb = self._least_mb(base_layouts.sharded_mb(self.answer, nodes * gpus))
-            if not scheduler.check_fit(replace(shaped, vram_mb=least_mb), self.nodes):
+            if real_largest_mb(shaped, self.nodes) >= least_mb:
                 limit = self.max_cards is not None and nodes * gpus > self.max_cards
                 return [
                     self._sharded_as(
@@ -250,6 +250,16 @@ class Layouts:
         names = [node.name for node in self._able_nodes(option)[:MAX_NODES]]
         tested = (links.mbit_per_s_between(*pair) for pair in combinations(names, 2))
         return min(filter(None, tested), default=step_times.UNTESTED_MBIT_PER_S)
+
+
+def real_largest_mb(request: scheduler.Request, nodes: Sequence[scheduler.Node]) -> int:
+    """Return the most memory that the request could get, by a card's true size and not its nominal one."""
+    most_mb = to_scheduler.largest_mb(request, nodes)
+    cards = (
+        card for node in nodes for card in node.cards if scheduler.type_matches(card.type, request.gpu_types)
+    )
+    sizes = [card.total_mb for card in cards if request.gpus and card.total_mb and not card.unified]
+    return min(most_mb, max((mb for mb in sizes if scheduler.nominal_mb(mb) == most_mb), default=most_mb))
 
 
 def _weighed_s(option: Option) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import scheduler
 from fleet.adapters import by_name as names
-from fleet.adapters.layouts import Layouts
+from fleet.adapters.layouts import Layouts, real_largest_mb
 from fleet.cluster import limits, to_scheduler
 from fleet.cluster.node_cache import load_fleet
 from fleet.jobs.kind import Sized
@@ -130,7 +130,7 @@ def by_estimate(
     (sized, memory), settings = _with_whole_base(job, request, estimate, hardware), job.parsed.adapter
     assert settings
     answer = Answer.model_validate(estimate.answer)
-    fits = _holds_a_row(job, sized.request, memory, hardware)
+    fits = _fits_whole(job, sized.request, memory, hardware)
     if not answer.window_mb or (fits and settings.shard is not True):
         return sized, memory
     question, request = (
@@ -180,22 +180,23 @@ def _layouts(
     return Layouts(job.parsed, request, question, answer, hardware.nodes, max_cards)
 
 
-def _holds_a_row(job: Job, request: scheduler.Request, memory: schemas.Memory, hardware: Hardware) -> bool:
-    """Tell whether the whole base can train with this request. On a card, a batch can go through in parts."""
+def _fits_whole(job: Job, request: scheduler.Request, memory: schemas.Memory, hardware: Hardware) -> bool:
+    """Tell whether the whole base can train with this request, or with the most that it could ask for."""
     assert job.parsed.adapter
-    rows = job.parsed.adapter.batch_size if request.gpus else 1
-    least_mb = memory.weights_mb + memory.adapter_mb + memory.runtime_mb + memory.activations_mb / rows
-    given_mb = (
-        0
-        if is_automatic(job) or takes_whole_cards(job)
-        else request.vram_mb
-        if request.gpus
-        else request.ram_mb
-    )
+    least_mb: float = memory.weights_mb + memory.adapter_mb + memory.runtime_mb
+    given_mb = None
+    if is_automatic(job):
+        # On a card, a batch can go through in parts.
+        rows = job.parsed.adapter.batch_size if request.gpus else 1
+        least_mb += memory.activations_mb / rows
+    elif not takes_whole_cards(job):
+        given_mb = request.vram_mb if request.gpus else request.ram_mb
+    # A job that names its resources needs room only for the weights: its examples may be short, and if they
+    # aren't, its trainer streams. Where sizes are unknown, or no node suits it, a split won't help.
     unsized = replace(request, vram_mb=None) if request.gpus else replace(request, ram_mb=0)
-    # Where the fleet's sizes are unknown, or no node suits it anyway, splitting the base won't help.
-    most_mb = given_mb or to_scheduler.largest_mb(unsized, hardware.nodes)
-    return not most_mb or most_mb >= least_mb * (MARGIN if is_automatic(job) else 1) - 1
+    if not (most_mb := given_mb or real_largest_mb(unsized, hardware.nodes)):
+        return True
+    return most_mb >= least_mb and not (is_automatic(job) and hardware.misfit(request))
 
 
 def _with_whole_base(

@@ -33,8 +33,8 @@ def _as_sized(settings: AdapterSpec, memory: schemas.Memory, is_automatic: bool)
     if settings.offload != "auto" or settings.shard is True:
         return {}
     if memory.layout:
-        return {"offload": "ram"}
-    return {"offload": "none"} if is_automatic and memory.total_mb else {}
+        return {"offload": "disk" if memory.layout.gpus and not memory.layout.ram_mb else "ram"}
+    return {"offload": "none"} if is_automatic and memory.total_mb and not memory.choice else {}
 
 
 class Kind(JobKind):

@@ -77,6 +77,14 @@ def test_what_rules_out_shards_is_named_and_it_streams(api, host, adapter, more,
     assert obstacle in sharded["obstacle"] and chosen(api, job)["kind"] == "streamed"
 
 
+def test_a_card_counts_with_its_true_size_and_not_the_one_that_it_is_sold_as(api, host):
+    node = host(cards=[card(total_mb=1590)], **ROOMY)
+    job = submit(api)
+    small = {"weights_mb": 700, "adapter_mb": 10, "activations_mb": 40, "recomputed_mb": 40}
+    node.answer(**small, window_mb=120, block_mb=110, head_mb=110, active_weights=1e8)
+    assert (chosen(api, job)["kind"], chosen(api, job)["memory_mb"]) == ("streamed", 1590)
+
+
 def test_a_job_that_began_before_its_estimate_is_left_to_its_trainer(api, host):
     node = host(cards=[card()], **ROOMY)
     job = submit(api, resources={"gpus": 1})

@@ -90,15 +90,6 @@ class AdapterState:
         self._log_start()
         self._resume()
 
-    @property
-    def batch_tokens(self) -> int:
-        """Return the tokens in the pass that the adapter's memory was estimated for."""
-        return self.settings.batch_size * self.config.batch_cards * self.row_tokens
-
-    @property
-    def row_tokens(self) -> int:
-        return self.data.max_length * (2 if self.dpo else 1)
-
     def training_rows(self) -> list[Row]:
         step = self.progress.step
         batch = [self.data.sample(number) for number in self._numbers(step)]

@@ -141,7 +141,7 @@ def main() -> None:
                 handle = listener.incoming.get()
                 admitted += [handle] if handle and passes_screening(handle, outline) else []
             given = Resources(arguments.vram_mb, arguments.ram_mb)
-            engine = stack.enter_context(engine_for(settings, outline, given))
+            engine = stack.enter_context(engine_for(settings, outline, given, admitted))
         except Exception as error:
             print(cause := format_error(error), file=sys.stderr)
             while handle := admitted.pop() if admitted else listener.incoming.get():

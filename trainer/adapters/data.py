@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,13 @@ class Data:
     @property
     def held_out_count(self) -> int:
         return len(self._validation if self._settings.has_own_validation else self._held_out)
+
+    @cached_property
+    def longest(self) -> int:
+        """Return a length in tokens that no example exceeds. For a pair it is that of both sides, at most."""
+        stored = max(one.longest_bytes for one in (self._store, self._validation))
+        # A sample is stored as its tokens and two more numbers, of four bytes each.
+        return max(2, min(self.max_length, stored // 4 - 2))
 
     @property
     def counts(self) -> packed.Notes:

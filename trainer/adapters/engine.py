@@ -150,7 +150,7 @@ class Engine:
             measuring = train and len(adapters) > 1 and self._budget.needs_measuring
             most = self._budget.tokens(adapters)
             lengths, heights = [row.length for row in rows], [len(row.sides) for row in rows]
-            planned = microbatches.cut(lengths, most, self._budget.pass_cost, heights)
+            planned = microbatches.cut(lengths, most, self._budget.pass_cost, heights, self._base.ranks)
             # After the pass that is measured, the rest may be cut more generously.
             later = [rows[at] for part in planned[1:] for at in part] if measuring else []
             for part in planned[:1] if measuring else planned:
@@ -173,7 +173,7 @@ class Engine:
             with tracker if measuring else contextlib.nullcontext():
                 figures = self._scorer.score(rows, train)
         except RuntimeError as error:
-            if len(rows) == 1 or not is_out_of_memory(error):
+            if not (is_out_of_memory(error) and self._budget.can_shrink(len(rows))):
                 raise
         else:
             if measuring:

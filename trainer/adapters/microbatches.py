@@ -6,13 +6,14 @@ from itertools import accumulate
 
 
 def cut(
-    lengths: Sequence[int], max_tokens: int, pass_cost: float, heights: Sequence[int] = ()
+    lengths: Sequence[int], max_tokens: int, pass_cost: float, heights: Sequence[int] = (), ranks: int = 1
 ) -> list[list[int]]:
     """Return the indices of each pass's rows, longest first.
 
     A pass pads its rows to its longest. This is the cut with the fewest tokens in all, padding included,
     if each pass costs as much as `pass_cost` more. Only a pass of one row may exceed `max_tokens`.
     `heights` has the number of sequences in each row, if not 1: a preference pair is one row of two.
+    Several `ranks` are dealt whole rows, and each must keep to its part of `max_tokens`.
     """
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     above = [0, *accumulate(heights[row] if heights else 1 for row in order)]
@@ -20,6 +21,9 @@ def cut(
     for start in reversed(range(len(order))):
         width = lengths[order[start]]
         last = max(start + 1, bisect_right(above, above[start] + max_tokens // width) - 1)
+        if ranks > 1:
+            rows_each = max(1, max_tokens // ranks // (width * max(heights, default=1)))
+            last = min(len(order), start + ranks * rows_each)
         end = end_of[start] = min(range(last, start, -1), key=lambda end: above[end] * width + cost[end])
         cost[start] = pass_cost + (above[end] - above[start]) * width + cost[end]
     passes, start = [], 0

@@ -33,21 +33,15 @@ class Replica:
         self.handle: JobHandle = LocalHandle(config)
         self.hooks = Hooks(starts_afresh=True)
 
-    @property
-    def row_tokens(self) -> int:
-        return self._data.max_length * (2 if self._dpo else 1)
-
-    @property
-    def batch_tokens(self) -> int:
-        return self._settings.batch_size * self.row_tokens
-
     def build(self, _: dict[str, Any]) -> dict[str, Any]:
         settings, config = self._settings, self._config
         outline = load_outline(settings)
-        self._data = screened_data(self.handle, outline)
+        self.data = screened_data(self.handle, outline)
         outline.check(settings)
         ram_mb = config.ram_mb and config.ram_mb // read_rank_info(len(visible_cards())).per_node
-        self._base = load_to_fit(settings, outline, choose_device(), config.vram_mb, ram_mb)
+        self._base = load_to_fit(
+            settings, outline, choose_device(), config.vram_mb, ram_mb, self.data.longest
+        )
         self.lora = lora = Lora(self._base, settings)
         self._scorer, self._budget = Scorer(self._base), budget_for(self._base, None)
         self._budget.forget([self])
@@ -55,13 +49,13 @@ class Replica:
         if self._config.start_from:
             files.load_into(lora, self._config.start_from)
         self._references, self._dpo = References(self._scorer), dpo_of(self._config, self._base)
-        self.hooks.best = results.best_for(settings, self._data.held_out_count)
-        notes = [self._data.in_words(), *results.opening_notes(config, lora), self._base.layout]
+        self.hooks.best = results.best_for(settings, self.data.held_out_count)
+        notes = [self.data.in_words(), *results.opening_notes(config, lora), self._base.layout]
         print(*filter(None, notes), sep="\n", flush=True)
         return {
             "model": lora,
-            "dataset": self._data,
-            "eval_dataset": [sample.stored for sample in self._data.held_out()] or None,
+            "dataset": self.data,
+            "eval_dataset": [sample.stored for sample in self.data.held_out()] or None,
             "collate": list,
             "loss": self._loss,
             "optimizer": partial(torch.optim.AdamW, lr=settings.lr, weight_decay=settings.weight_decay),
@@ -117,6 +111,6 @@ class Replica:
         if validation:
             report(step=steps, total_steps=steps, **{f"val_{name}": one for name, one in validation.items()})
         summary = results.conclude(lora, self._settings, steps, ends, validation, self.hooks.best)
-        files.save(out, self._config.name, lora, self._base, self._settings, summary | self._data.facts())
-        self._data.save_template(out)
+        files.save(out, self._config.name, lora, self._base, self._settings, summary | self.data.facts())
+        self.data.save_template(out)
         print(results.in_words(summary), flush=True)

@@ -2,9 +2,11 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from gpufleet.adapter_spec import AdapterSpec
 
@@ -12,6 +14,7 @@ from ..errors import TrainingError
 from ..parallel.rank_info import read_rank_info, visible_cards
 from .base import Base, choose_device
 from .engine import Engine
+from .job_handles import JobHandle
 from .offload.choosing import load_to_fit
 
 
@@ -26,16 +29,18 @@ class Resources:
 
 
 @contextlib.contextmanager
-def engine_for(settings: AdapterSpec, outline: Base, given: Resources) -> Iterator[Engine]:
+def engine_for(
+    settings: AdapterSpec, outline: Base, given: Resources, jobs: Sequence[JobHandle] = ()
+) -> Iterator[Engine]:
+    """Yield an engine. `jobs` are its first, whose data may be shorter than their settings allow."""
     device = choose_device()
     limit_mb = given.vram_mb if device.type == "cuda" else given.ram_mb
     if settings.shard is not True:
-        base = load_to_fit(settings, outline, device, given.vram_mb, given.ram_mb)
+        longest = max((job.data.longest for job in jobs if job.data), default=None)
+        base = load_to_fit(settings, outline, device, given.vram_mb, given.ram_mb, longest)
         yield Engine(base, settings.schedule, limit_mb)
         return
     # Only here, as FSDP takes a while to import.
-    import torch.distributed
-
     from .offload.ranks import Ranks
     from .offload.sharded_passes import LeadScorer
     from .offload.sharding import load_sharded
@@ -57,6 +62,5 @@ def engine_for(settings: AdapterSpec, outline: Base, given: Resources) -> Iterat
         scorer = LeadScorer(base, ranks)
         yield (engine := Engine(base, settings.schedule, limit_mb, scorer))
         if not scorer.failure:
-            ranks.send(engine.exit_code)
-            torch.distributed.destroy_process_group()
+            ranks.leave(engine.exit_code)
         ranks.end()

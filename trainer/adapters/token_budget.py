@@ -12,6 +12,7 @@ from gpufleet.trainer_config import RUNTIME_MB
 from gpufleet.units import MIB
 
 from .base import Base
+from .data import Data
 from .job_handles import JobHandle
 from .lora import Lora
 
@@ -25,12 +26,16 @@ class Trainee(Protocol):
 
     handle: JobHandle
     lora: Lora
+    data: Data
 
-    @property
-    def row_tokens(self) -> int: ...
 
-    @property
-    def batch_tokens(self) -> int: ...
+def rows_of(adapter: Trainee) -> int:
+    """Count the rows of the pass that an adapter's memory was estimated for."""
+    return adapter.lora.settings.batch_size * adapter.handle.config.batch_cards
+
+
+def sides_of(adapter: Trainee) -> int:
+    return 2 if adapter.lora.settings.method == "dpo" else 1
 
 
 def keep_within(limit_mb: int | None, device: torch.device) -> None:
@@ -76,7 +81,7 @@ class TokenBudget:
 
     def tokens(self, group: Sequence[Trainee]) -> int:
         """Return the most tokens in a pass that these adapters share."""
-        batch_tokens = [adapter.batch_tokens for adapter in group]
+        batch_tokens = [rows_of(one) * sides_of(one) * one.data.max_length for one in group]
         wanted = min(sum(batch_tokens), self._fused_tokens)
         return int(min(self._ceiling, max(*batch_tokens, wanted)))
 
@@ -90,6 +95,10 @@ class TokenBudget:
     def forget(self, adapters: Sequence[Trainee]) -> None:
         """Discard the measurement, after the adapters, and so the free memory, have changed."""
         self.bytes_per_token, self._fused_tokens = None, 0
+
+    def can_shrink(self, rows: int) -> bool:
+        """Tell whether a pass of so many rows that ran out of memory could be tried with less."""
+        return rows > 1
 
     def shrink(self, failed_tokens: int) -> None:
         self._ceiling = failed_tokens * 2 // 3

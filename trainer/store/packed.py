@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 CACHE_BYTES = 20 * 1024**3
 _MAGIC = b"gpufleet-samples-1"
 _OFFSET = struct.Struct("<Q")
@@ -45,6 +47,10 @@ class Packed:
 
     def __len__(self) -> int:
         return int(self._count)
+
+    @property
+    def longest_bytes(self) -> int:
+        return int(np.diff(np.frombuffer(self._map, "<u8", self._count + 1, self._index)).max(initial=0))
 
     def __getitem__(self, index: int) -> bytes:
         if not 0 <= index < self._count:

@@ -6,14 +6,19 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.training import distance, train, write_preferences
+from tests.support.training import CPU, distance, train, write_preferences
 from tests.support.waiting import until
-from trainer.adapters.base import load_outline
+from trainer.adapters.base import load_base, load_outline
 from trainer.adapters.job_handles import queued
+from trainer.adapters.offload import sharding
+from trainer.adapters.offload.sharded_passes import Follower
+from trainer.adapters.offload.weight_files import WeightFile
 from trainer.adapters.starting import Resources, engine_for
 from trainer.errors import TrainingError
 from worker.host.ports import free_port
@@ -77,6 +82,23 @@ def test_two_nodes_stop_with_a_checkpoint_that_one_card_goes_on_from_with_the_sa
     states = [next(train(one).config.checkpoints.glob("*/state.safetensors")) for one in (resumed, whole)]
     ours, theirs = ({"lora_B": load_file(state)["b"]} for state in states)
     assert "Resuming" in resumed.log and distance(ours, theirs) < 1e-2
+
+
+def test_a_follower_recomputes_when_rank_0_does(job):
+    base, seen = load_base(job().config.settings, CPU), []
+    order = {"work": "train", "recomputes": True, "live": [], "new": [], "loras": [], "rows": []}
+    follower = Follower(base, SimpleNamespace(receive=iter([order, 0]).__next__))
+    follower._take_part = lambda *_: seen.append(base.recomputes)
+    assert (follower.follow(), seen) == (0, [True])
+
+
+def test_ranks_with_other_weights_under_one_name_are_refused(job, tiny):
+    settings = job(shard=True).config.settings
+    theirs = sharding._digest([WeightFile(Path(tiny(initializer_range=0.03), "model.safetensors"))])
+    peer = iter([0, theirs, -theirs])
+    ranks = SimpleNamespace(device=CPU, on_this_node=1, least=lambda own: min(own, next(peer)))
+    with pytest.raises(TrainingError, match="the nodes have different weights"):
+        sharding.load_sharded(settings, load_outline(settings), ranks, None)
 
 
 def test_one_card_is_told_that_it_cant_shard(job):

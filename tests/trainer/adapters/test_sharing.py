@@ -163,6 +163,14 @@ def test_peer_losses_in_other_processes_count_too(job, tmp_path):
     )
 
 
+@given(st.lists(st.integers(2, 300), min_size=1, max_size=40), st.integers(1, 2000), st.integers(2, 5))
+def test_no_rank_is_dealt_more_than_its_part_of_a_pass(lengths, most, ranks):
+    planned = microbatches.cut(lengths, most, 1e9, ranks=ranks)
+    assert sorted(row for rows in planned for row in rows) == list(range(len(lengths)))
+    for rows in planned:
+        assert len(rows) <= ranks or len(rows[::ranks]) * lengths[rows[0]] <= most / ranks
+
+
 @given(st.lists(st.integers(2, 300), min_size=1, max_size=40), st.integers(1, 2000), st.floats(0, 1e4))
 def test_passes_hold_every_row_once_within_the_limit_and_beat_one_row_each(lengths, most, cost):
     planned = microbatches.cut(lengths, most, cost)

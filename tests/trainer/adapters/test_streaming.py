@@ -100,6 +100,8 @@ def test_auto_streams_only_what_does_not_fit_and_recomputes_only_if_it_must(job,
     data = str(write_texts(tmp_path / "long.txt", 9, 64, 64))
     own = {"base_model": model, "dataset": data, "steps": 2, "max_length": 64, "validation": 0, "rank": 2}
     roomy, tight = job(**own), job(**own)
+    short, outline = job(**own | {"max_length": 2048}).config.settings, load_outline(roomy.config.settings)
+    assert load_to_fit(short, outline, CPU, None, 40, longest=64).window is None
     assert loaded(roomy, 60).window is None and loaded(job(offload="none", **own), 14).window is None
     train(tight, base=(base := loaded(tight, 14)))
     assert "streamed from the model's files" in tight.log and "recomputes its activations" in tight.log
@@ -107,6 +109,18 @@ def test_auto_streams_only_what_does_not_fit_and_recomputes_only_if_it_must(job,
     assert distance(tight.weights, train(roomy).weights) < 1e-3
     kept = job(offload="ram", **own)
     assert read_in_a_step(kept)[0] < 0.01 * base.window.total_bytes and "recomputes" not in kept.log
+
+
+def test_a_row_that_runs_out_of_memory_is_tried_again_with_fewer_weights_held(job, monkeypatch):
+    monkeypatch.setitem(RUNTIME_MB, "cpu", 0)
+    one = job(offload="ram", batch_size=1, rank=1, **SHORT)
+    base = loaded(one, 1)
+
+    def full_card(_):
+        if base.window._capacity > 0.6 * base.window.total_bytes:
+            raise torch.OutOfMemoryError
+
+    assert train(one, base=base, watch=full_card).exit_code == 0, one.log
 
 
 def cut_short(folder):

@@ -12,6 +12,7 @@ from ..base import Base, dtype_of, has_bf16, load_base
 from ..estimate import estimate
 from ..token_budget import keep_within, room_mb
 from .streaming import load_streamed
+from .weight_files import NotInSafetensors
 
 
 def load_to_fit(
@@ -20,8 +21,12 @@ def load_to_fit(
     device: torch.device,
     vram_mb: int | None = None,
     ram_mb: int | None = None,
+    longest: int | None = None,
 ) -> Base:
-    """Load the base for a job that has this share of a card, and this much RAM, where those are limited."""
+    """Load the base for a job that has this share of a card, and this much RAM, where those are limited.
+
+    `longest` is the length of its longest example, if that is known.
+    """
     on_card = device.type == "cuda"
     room = room_mb(device, vram_mb if on_card else ram_mb)
     if settings.streams:
@@ -29,13 +34,21 @@ def load_to_fit(
     elif (
         settings.offload == "none"
         or _is_quantized(settings, outline)
-        or _fits(settings, outline, device, room)
+        or _fits(
+            settings.model_copy(update={"max_length": longest or settings.max_length}), outline, device, room
+        )
     ):
         return load_base(settings, device)
     keep_within(vram_mb, device)
     if not on_card:
         give_back_freed_memory()
-    base = load_streamed(settings, outline, device, ram_mb)
+    try:
+        base = load_streamed(settings, outline, device, ram_mb)
+    except NotInSafetensors as reason:
+        if settings.streams:
+            raise
+        print(f"The base may not fit, and is loaded whole all the same. {reason}", flush=True)
+        return load_base(settings, device)
     base.room_mb = room
     # On the CPU, to keep a weight is to keep it in RAM.
     base.keeps_weights = on_card or settings.offload != "disk"

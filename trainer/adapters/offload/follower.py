@@ -38,6 +38,7 @@ def follow(
         ranks.report(said.splitlines()[-1].removeprefix("TrainingError: ")[:1000])
         print(said, file=sys.stderr, flush=True)
         return 1
+    ranks.leave()
     ranks.end()
     return code
 

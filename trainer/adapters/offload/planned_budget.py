@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
+
 from gpufleet import base_layouts
 from gpufleet.trainer_config import MARGIN, RUNTIME_MB, Answer, Question
 from gpufleet.units import MIB, show_size
 
-from ..base import Base, has_bf16
+from ..base import Base
 from ..estimate import estimate
-from ..token_budget import TokenBudget, Trainee
+from ..token_budget import TokenBudget, Trainee, rows_of, sides_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class _Plan:
     tokens: int
     recomputes: bool
     window_mb: float
+    spare_mb: float
+    """Of the window, what it could do without."""
     peak_mb: float
 
 
@@ -66,8 +70,17 @@ class PlannedBudget(TokenBudget):
             self._base.window.resize(int(plan.window_mb * MIB))
         return int(min(self._ceiling, plan.tokens))
 
+    @property
+    def _has_spare(self) -> bool:
+        return any(plan.spare_mb for plan in self._plans.values())
+
+    def can_shrink(self, rows: int) -> bool:
+        return rows > 1 or self._has_spare
+
     def shrink(self, failed_tokens: int) -> None:
-        super().shrink(failed_tokens)
+        """Hold fewer weights, or if it holds no more than it must, take fewer tokens."""
+        if not self._has_spare:
+            super().shrink(failed_tokens)
         self._room_mb *= 0.9
         self._plans.clear()
 
@@ -83,8 +96,10 @@ class PlannedBudget(TokenBudget):
     def _plan(self, group: Sequence[Trainee]) -> _Plan:
         """Plan for the group as if it were its hungriest adapter, with the rows of all."""
         base = self._base
-        hungriest = max(group, key=lambda one: (one.row_tokens, one.lora.dropout > 0, one.lora.rank))
-        rows = math.ceil(sum(one.batch_tokens for one in group) / hungriest.row_tokens / base.ranks)
+        hungriest = max(group, key=lambda one: (_row_tokens(one), one.lora.dropout > 0, one.lora.rank))
+        rows = math.ceil(
+            sum(rows_of(one) * _row_tokens(one) for one in group) / _row_tokens(hungriest) / base.ranks
+        )
         recomputes = self._must_recompute
         answer = self._estimate(hungriest, rows, recomputes)
         # Weights, two moments, and gradients. A shared pass also has a stacked copy, and gradients of that.
@@ -108,16 +123,15 @@ class PlannedBudget(TokenBudget):
                 min(room_mb - answer.activations_mb, useful_mb, window.total_bytes / MIB - answer.window_mb),
             )
         peak_mb = fixed_mb + answer.activations_mb + spare_mb
-        return _Plan(
-            rows * base.ranks * hungriest.row_tokens, recomputes, answer.window_mb + spare_mb, peak_mb
-        )
+        tokens = rows * base.ranks * _row_tokens(hungriest)
+        return _Plan(tokens, recomputes, answer.window_mb + spare_mb, spare_mb, peak_mb)
 
     def _estimate(self, adapter: Trainee, rows: int, recomputes: bool) -> Answer:
-        device = self._base.device
-        settings = adapter.lora.settings.model_copy(
-            update={"batch_size": rows, "gradient_checkpointing": recomputes}
+        shape = {"batch_size": rows, "max_length": adapter.data.longest, "gradient_checkpointing": recomputes}
+        settings, base = adapter.lora.settings.model_copy(update=shape), self._base
+        return _estimated(
+            Question.about(settings, base.device.type, base.dtype == torch.bfloat16).model_dump_json()
         )
-        return _estimated(Question.about(settings, device.type, has_bf16(device)).model_dump_json())
 
     def _in_words(self, plan: _Plan) -> str:
         said = f"A pass takes up to {plan.tokens:,} tokens"
@@ -129,12 +143,16 @@ class PlannedBudget(TokenBudget):
             )
         said += f". That should take {show_size(plan.peak_mb)}"
         if plan.peak_mb > self._room_mb:
-            said += f" at full max_length, and there is only {show_size(self._room_mb)}"
+            said += f" for its longest rows, and there is only {show_size(self._room_mb)}"
         return f"{said}."
 
 
 def budget_for(base: Base, limit_mb: int | None) -> TokenBudget:
     return (PlannedBudget if base.layout else TokenBudget)(base, limit_mb)
+
+
+def _row_tokens(adapter: Trainee) -> int:
+    return sides_of(adapter) * adapter.data.longest
 
 
 def _weights_mb(adapter: Trainee) -> float:

@@ -37,6 +37,7 @@ class Ranks:
             for local in range(1, info.per_node if info.local_rank == 0 else 0)
         ]
         self._is_ending = False
+        self._store: Store | None = None
         for child in self._children:
             threading.Thread(target=self._watch, args=[child], daemon=True).start()
         self.device = claim_device(info)
@@ -44,7 +45,7 @@ class Ranks:
             # Otherwise gloo listens on whatever the host's name resolves to.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         try:
-            self._store: Store = (
+            self._store = (
                 FileStore(store_file, self.count)
                 if info.nodes == 1
                 else TCPStore(info.address, info.port, self.count, self.rank == 0, JOIN_TIMEOUT)
@@ -71,20 +72,36 @@ class Ranks:
 
     def least(self, value: float) -> float:
         """Wait for all ranks, and return the least of their values."""
-        dist.all_reduce(values := torch.tensor([value]), dist.ReduceOp.MIN, self._control)
+        dist.all_reduce(
+            values := torch.tensor([value], dtype=torch.float64), dist.ReduceOp.MIN, self._control
+        )
         return float(values)
 
     def report(self, cause: str) -> None:
         """Leave this rank's cause of failure for rank 0, which sees only a broken connection."""
+        assert self._store
         with contextlib.suppress(RuntimeError):
             self._store.compare_set("failure", "", f"Rank {self.rank} on {self._info.name} failed: {cause}")
 
     def explain(self, error: Exception) -> TrainingError:
         """Return the first cause of a failed pass, on whichever rank that was."""
-        if self._store.check(["failure"]):
-            return TrainingError(self._store.get("failure").decode())
+        if reported := self._reported():
+            return TrainingError(reported)
         cause = cause_of(error)
         return TrainingError(f"{local_remedy(cause) or 'A pass over the sharded base failed.'} ({cause})")
+
+    def _reported(self) -> str:
+        with contextlib.suppress(RuntimeError):
+            if self._store and self._store.check(["failure"]):
+                return self._store.get("failure").decode()
+        return ""
+
+    def leave(self, exit_code: int | None = None) -> None:
+        """Leave the group, which NCCL's ranks do together. Rank 0 first sends the job's exit code."""
+        self._is_ending = True
+        if self.rank == 0:
+            self.send(exit_code)
+        dist.destroy_process_group()
 
     def end(self) -> None:
         """Wait for this node's other ranks, which have been told to end or have lost rank 0."""
@@ -102,7 +119,6 @@ class Ranks:
         if code and not self._is_ending:
             rank = replace(self._info, local_rank=self._children.index(child) + 1).rank
             hint = " The host may have run out of memory." * (code == -9)
-            print(
-                f"TrainingError: Rank {rank} on {self._info.name} ended with code {code}.{hint}", flush=True
-            )
+            cause = self._reported() or f"Rank {rank} on {self._info.name} ended with code {code}.{hint}"
+            print(f"TrainingError: {cause}", flush=True)
             os._exit(1)

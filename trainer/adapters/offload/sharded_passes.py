@@ -80,6 +80,7 @@ class LeadScorer(_RankScorer):
         self._numbers.update({lora: next(self._counter) for lora in new})
         message = {
             "work": work,
+            "recomputes": self._base.recomputes,
             "live": list(self._numbers.values()),
             "new": [
                 [self._numbers[one], one.settings.model_dump(mode="json"), bool(one.layers)] for one in new
@@ -100,6 +101,7 @@ class Follower(_RankScorer):
         """Take part in rank 0's passes until it ends. Return the exit code that it gives."""
         known: dict[int, Lora] = {}
         while not isinstance(message := self._ranks.receive(), int):
+            self._base.recomputes = message["recomputes"]
             known = {number: lora for number, lora in known.items() if number in message["live"]}
             for number, settings, has_layers in message["new"]:
                 known[number] = Lora(self._base, AdapterSpec(**settings), None if has_layers else Targets())

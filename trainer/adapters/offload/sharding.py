@@ -1,5 +1,6 @@
 """Loads a rank's shard of a base, through torch's FSDP2."""
 
+import hashlib
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,15 @@ from torch.distributed.fsdp import fully_shard
 from gpufleet.adapter_spec import AdapterSpec
 from gpufleet.units import MIB, show_size
 
+from ...errors import TrainingError
 from ...runtime import give_back_freed_memory
-from ..base import Base, dtype_of, ready_base
+from ..base import Base, dtype_of, has_bf16, ready_base
 from ..token_budget import keep_within, room_mb
 from . import layout
 from .choosing import refuse_quantized
 from .ranks import Ranks
 from .stored import load_stored, on_device, replace_tensors
+from .weight_files import WeightFile
 
 
 def load_sharded(settings: AdapterSpec, outline: Base, ranks: Ranks, limit_mb: int | None) -> Base:
@@ -28,7 +31,16 @@ def load_sharded(settings: AdapterSpec, outline: Base, ranks: Ranks, limit_mb: i
     keep_within(limit_mb, device)
     if device.type == "cpu":
         give_back_freed_memory()
-    model, _ = load_stored(settings, outline, dtype_of(settings.precision, device))
+    precision = settings.precision
+    if precision == "auto":
+        precision = "bf16" if ranks.least(has_bf16(device)) else "fp32"
+    model, files = load_stored(settings, outline, dtype_of(precision, device))
+    digest = _digest(files)
+    if ranks.least(digest) != -ranks.least(-digest):
+        raise TrainingError(
+            f"adapter.base_model: the nodes have different weights under the name {settings.base_model}. "
+            "Copy one version to all of them, or name a commit in adapter.revision."
+        )
     model.requires_grad_(False)
     total_bytes, mesh = model.get_memory_footprint(), init_device_mesh(device.type, (ranks.count,))
     # One block at a time, so that no rank ever holds the whole base.
@@ -47,6 +59,18 @@ def load_sharded(settings: AdapterSpec, outline: Base, ranks: Ranks, limit_mb: i
         f"{show_size(total_bytes / MIB)} ({held_bytes / total_bytes:.0%})."
     )
     return base
+
+
+def _digest(files: list[WeightFile]) -> int:
+    """Hash the name and the middle KiB of every tensor, into a number that a float holds exactly."""
+    samples = {}
+    for file in files:
+        for name, tensor in file.tensors().items():
+            raw = tensor.flatten().view(torch.uint8)
+            middle = raw[len(raw) // 2 :][:1024]
+            samples[name] = middle.numpy().tobytes()
+            file.give_back(middle, from_cache_too=False)
+    return int(hashlib.sha256(repr(sorted(samples.items())).encode()).hexdigest()[:12], 16)
 
 
 def _go_back_this_far(_: Any, __: Any, embedded: Tensor) -> Tensor:

@@ -28,6 +28,10 @@ _DTYPES = {
 }
 
 
+class NotInSafetensors(TrainingError):
+    pass
+
+
 class WeightFile:
     def __init__(self, path: Path) -> None:
         """Map a file. Raise SafetensorError if it is not as long as its header says."""
@@ -93,7 +97,7 @@ def open_files(name: str, options: dict[str, Any]) -> list[WeightFile]:
         try:
             index = json.loads(located(SAFE_WEIGHTS_INDEX_NAME).read_bytes())
         except OSError:
-            raise TrainingError(
+            raise NotInSafetensors(
                 f"adapter.base_model: no safetensors files of {name} were found, and its weights can be "
                 "streamed or sharded only from those. Save it with save_pretrained, or use a larger card."
             ) from None

@@ -67,8 +67,13 @@ class Window:
         self._routed: dict[str, Experts] = {}
         self._held: dict[Weight, _Held] = {}
         self._held_bytes = 0
-        self._copier = ThreadPoolExecutor(1, "fetch")
+        self._copier = ThreadPoolExecutor(1, "fetch", self._use_device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def _use_device(self) -> None:
+        """Make the card the current one of a new thread, which would else take a context on card 0."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def resize(self, capacity: int) -> None:
         if capacity == self._capacity:
