@@ -65,7 +65,6 @@ services:
         TORCH_INDEX: ${TORCH_INDEX:-}
         TORCH_VERSION: ${TORCH_VERSION:-}
     restart: unless-stopped
-    init: true
     depends_on:
       server: {condition: service_healthy}
     # The token is needed at the first start only.
