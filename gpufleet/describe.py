@@ -191,8 +191,8 @@ def gain(parallel: schemas.Parallel) -> str:
     speeds = f"{together:,.1f} samples a second against {alone:,.1f}"
     if together >= alone:
         return f"Together the ranks are {together / alone:.1f}x as fast as the fastest alone: {speeds}."
-    if parallel.auto:
-        # These totals include the time before it had chosen.
+    if parallel.auto or any(rank.state == "hung" for rank in parallel.ranks):
+        # The totals include the time before it had chosen, or the wait for a hung rank.
         return ""
     averaging_s, idle_s = (
         sum(getattr(one, kind) for one in parallel.ranks) for kind in ("average_s", "idle_s")

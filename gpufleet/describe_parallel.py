@@ -1,6 +1,6 @@
 """Phrases about a data-parallel attempt that its log, the CLI and its page share."""
 
-from gpufleet.schemas.parallel import AutoChoice, AutoOption, AutoWay, Rank
+from gpufleet.schemas.parallel import AutoChoice, AutoLink, AutoOption, AutoWay, Rank
 from gpufleet.units import show_bytes
 
 _RANKS_NAMED = 8
@@ -34,15 +34,17 @@ def auto_figures(choice: AutoChoice) -> str:
     fastest = sorted(choice.speeds, key=lambda one: -one.samples_per_s)
     named = fastest if len(fastest) <= _RANKS_NAMED else [fastest[0], fastest[-1]]
     speeds = ", ".join(f"{one.samples_per_s:,.1f} on rank {one.rank}" for one in named)
-    sums = " and ".join(
-        f"{1000 * (link.latency_s + choice.model_bytes / link.bytes_per_s):,.1f} ms over the {link.backend} "
-        f"({link.bytes_per_s * 8 / 1e6:,.0f} Mbit/s)"
-        for link in choice.links
-        if link.bytes_per_s
-    )
+    sums = " and ".join(_sum_over(link, choice.model_bytes) for link in choice.links if link.bytes_per_s)
     sentences = [f"Samples a second were {speeds}."] * bool(speeds)
     sentences += [f"Summing the model's {show_bytes(choice.model_bytes)} takes {sums}."] * bool(sums)
     return " ".join(sentences)
+
+
+def _sum_over(link: AutoLink, size_bytes: int) -> str:
+    sending_s = size_bytes / link.bytes_per_s
+    # A model that is sent within the latency tells nothing of the rate.
+    rate = f" ({link.bytes_per_s * 8 / 1e6:,.0f} Mbit/s)" * (sending_s > 2 * link.latency_s)
+    return f"{1000 * (link.latency_s + sending_s):,.1f} ms over the {link.backend}{rate}"
 
 
 def auto_forecast(option: AutoOption) -> str:

@@ -10,13 +10,13 @@ from django.db.models import Q
 from fleet.adapters import data_files, examples, memory_estimates, registry, sizing
 from fleet.adapters.models import Adapter
 from fleet.cluster.node_cache import load_fleet
-from fleet.cluster.to_scheduler import CURRENT_TRAINER, TRAINER
+from fleet.cluster.to_scheduler import CURRENT_TRAINER
 from fleet.inventory.models import Gpu, Node
 from fleet.jobs.kind import JobKind, Sized
 from fleet.jobs.models import Artifact, Attempt, Job, Launch, Sweep
 from fleet.jobs.sharing import Sharing
 from fleet.jobs.storage import artifacts
-from fleet.kinds.ddp import trainer_labels
+from fleet.kinds.ddp import older_worker_notes, trainer_labels
 from fleet.planning.resource_requests import Hardware
 from gpufleet import describe, schemas, trainer_versions
 from gpufleet.adapter_spec import FILE_SETTINGS, AdapterSpec
@@ -67,13 +67,10 @@ class Kind(JobKind):
         return (command,), settings.steps and settings.steps * settings.samples_per_step
 
     def size(self, job: Job, asked: Sized) -> Sized:
-        sized = memory_estimates.size(job, hardware := Hardware.of(load_fleet()))
+        sized = memory_estimates.size(job, Hardware.of(load_fleet()))
         sized.notes[:0] = [] if sized.request.gpus else [describe.on_cpu(job.spec)]
-        older = [n.name for n in hardware.nodes if TRAINER in n.labels and CURRENT_TRAINER not in n.labels]
-        if older and (newer := ", ".join(trainer_versions.newer_settings(job.parsed.adapter))):
-            names = ", ".join(older[:5]) + f" and {len(older) - 5} more" * (len(older) > 5)
-            advice = "an admin can upgrade gpufleet there"
-            sized.notes.append(f"The worker on {names} is too old for {newer}; {advice}.")
+        newer = trainer_versions.newer_settings(job.parsed.adapter)
+        sized.notes += older_worker_notes(newer + trainer_versions.newer_ddp_settings(job.parsed.ddp))
         return sized
 
     def preview_fields(self, job: Job) -> dict[str, Any]:

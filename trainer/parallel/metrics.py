@@ -52,7 +52,7 @@ class Metrics:
         self._auto_choice = auto_choice
         self._totals: dict[int, RankTotals] = {}
         self._began_s: float | None = None
-        self._generation = 0
+        self._generation, self._ranks = 0, ""
         self._latest: dict[str, float] = {}
         self._sums: dict[str, float] = defaultdict(float)
         self._loss_weight = self._evaluate_s = 0.0
@@ -73,7 +73,9 @@ class Metrics:
         for rank, card in cards.items():
             self._totals.setdefault(rank, RankTotals(card["node"], card["card"], self._elapsed_s))
         ranks = ", ".join(f"{rank} ({card['card']} on {card['node']})" for rank, card in cards.items())
-        print(f"From step {self._progress.step}, the ranks are {ranks}.", flush=True)
+        if ranks != self._ranks:
+            print(f"From step {self._progress.step}, the ranks are {ranks}.", flush=True)
+        self._ranks = ranks
         self.write_ranks()
 
     def record(self, reports: list[Report]) -> None:

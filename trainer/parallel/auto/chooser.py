@@ -174,8 +174,12 @@ def forecast(problem: Problem, figures: Figures, choice: Choice) -> Forecast:
     return Forecast(choice, samples / taken_s, worth)
 
 
-def round_s(problem: Problem, figures: Figures, choice: Choice, samples: int) -> float:
-    """Return the seconds that `samples` should take: as one window, or as steps under sync."""
+def round_s(problem: Problem, figures: Figures, choice: Choice, samples: int, computed_s: float = 0) -> float:
+    """Return the seconds that `samples` should take: as one window, or as steps under sync.
+
+    `computed_s` is the longest that a rank was seen to compute. It is more than expected while the balancer
+    catches up with a speed.
+    """
     speeds = [figures.speeds[rank] for rank in choice.workers]
     members = [figures.speeds[rank] for rank in choice.members]
     sending_s = exchange_s(problem, figures, choice)
@@ -183,12 +187,13 @@ def round_s(problem: Problem, figures: Figures, choice: Choice, samples: int) ->
     applying_s = max(speed.update_s for speed in members)
     encoding_s = max(speed.encode_s.get(choice.compression, 0) for speed in members)
     if choice.policy == "sync":
-        computing_s = max(applying_s, _split_s(problem, speeds))
+        computing_s = max(applying_s, _split_s(problem, speeds), computed_s * problem.global_batch / samples)
         hidden_s = min(sending_s, _BACKWARD_SHARE * (computing_s - applying_s)) * (1 - 1 / problem.buckets)
         return (computing_s + encoding_s + sending_s - hidden_s) * samples / problem.global_batch
     steps_s = [speed.step_s(problem.batch_size) for speed in speeds]
     steps_per_s = sum(min(1 / step_s, balancer.MAX_SPEED_RATIO / max(steps_s)) for step_s in steps_s)
-    return samples / problem.batch_size / steps_per_s + encoding_s + sending_s + applying_s + _BOUNDARY_S
+    computing_s = max(computed_s, samples / problem.batch_size / steps_per_s)
+    return computing_s + encoding_s + sending_s + applying_s + _BOUNDARY_S
 
 
 def exchange_s(problem: Problem, figures: Figures, choice: Choice) -> float:

@@ -104,16 +104,16 @@ class Pilot:
     def _review(self, policy: Policy, group: Group, reports: list[Report], took_s: float) -> Choice | None:
         tuner, coordinator, progress = self._tuner, self._coordinator, policy.progress
         assert tuner and coordinator
-        current, speeds = self._current(group), {report.rank: report.speed for report in reports}
-        for rank, speed in speeds.items():
-            tuner.timed(rank, speed)
+        current = self._current(group)
+        for report in reports:
+            tuner.timed(report.rank, report.speed)
         for rank, speed in coordinator.take_timings():
             tuner.timed(rank, speed, is_rehearsal=True)
         self._rounds += 1
         self._window_s = max(report.compute_s for report in reports) if current.policy == "cadence" else 0
         # A group's first round also connects it.
         if self._rounds > 1:
-            tuner.observed(current, speeds, sum(report.samples for report in reports), took_s)
+            tuner.observed(current, reports, took_s)
         able = [rank for rank in coordinator.able_ranks() if rank in current.workers or rank in self._benched]
         if not set(current.workers) <= set(able):
             return None

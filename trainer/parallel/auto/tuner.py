@@ -9,6 +9,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+from ..timing import Report
 from . import chooser
 from .chooser import Choice, Figures, Forecast, Link, Problem, Speed
 from .survey import Survey
@@ -94,13 +95,13 @@ class Tuner:
         last_sample_s, last_update_s = self._timings[rank][-1]
         self.timed(rank, [sample_s, last_update_s * sample_s / last_sample_s])
 
-    def observed(
-        self, choice: Choice, speeds: Mapping[int, Sequence[float]], samples: int, took_s: float
-    ) -> None:
+    def observed(self, choice: Choice, reports: Sequence[Report], took_s: float) -> None:
         """Compare a round's time with its forecast, for the speeds that its ranks had in that round."""
-        if samples and all(speeds.get(rank) for rank in choice.workers):
+        speeds, samples = {one.rank: one.speed for one in reports}, sum(one.samples for one in reports)
+        if samples and all(speeds[rank] for rank in choice.workers):
             figures = self._figures(choice.workers, {rank: [speeds[rank]] for rank in choice.workers})
-            ratio = took_s / chooser.round_s(self.problem, figures, choice, samples)
+            computed_s = max(report.compute_s for report in reports)
+            ratio = took_s / chooser.round_s(self.problem, figures, choice, samples, computed_s)
             now = {rank: speeds[rank][0] for rank in choice.workers}
             trial = self._trials.setdefault(choice.way, _Trial(now))
             self._is_surprised |= bool(trial.ratios) and _has_changed(ratio / median(trial.ratios))
