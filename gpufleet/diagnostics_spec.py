@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field, field_validator
 
 from gpufleet.fields import AS_LIST, Count, Seconds, Slug, Strict
+from gpufleet.selftest_checks import named_by
 
 REPORT_FILE = "report.json"
 """What each part of such a job leaves in its output folder."""
@@ -17,6 +18,12 @@ class SelftestOptions(Strict):
     only: Annotated[list[Slug], AS_LIST] = Field(
         [], max_length=50, description="The names of the checks to run. By default, all."
     )
+
+    @field_validator("only")
+    @classmethod
+    def _names_checks(cls, words: list[str]) -> list[str]:
+        named_by(words)
+        return words
 
 
 class SelftestSpec(SelftestOptions):

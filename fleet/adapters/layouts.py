@@ -109,9 +109,15 @@ class Layouts:
         obstacle: str = "",
     ) -> Option:
         most_mb = self._most_mb(request, least_mb)
-        if not obstacle and most_mb < least_mb:
-            has = "it asks for" if self._given_mb else "the most to be had is"
-            obstacle = f"{has} {show_size(most_mb)}" if most_mb else "no node has what it asks for"
+        if obstacle:
+            obstacle = f"ruled out, as {obstacle}"
+        elif most_mb < least_mb:
+            show = show_size if least_mb > 1.1 * most_mb else "{:,} MiB".format
+            each = " each" * (request.nodes * max(1, request.gpus) > 1)
+            has = (
+                f"it asks for {show(most_mb)}" if self._given_mb else f"the most to be had is {show(most_mb)}"
+            )
+            obstacle = f"needs at least {show(least_mb)}{each}, and {has if most_mb else 'no node has what it asks for'}"
         memory_mb = wanted_mb if obstacle else self._given_mb or max(least_mb, min(wanted_mb, most_mb))
         layout = {"kind": kind, "summary": summary, "nodes": request.nodes, "gpus": request.gpus}
         layout |= {"least_mb": least_mb, "memory_mb": memory_mb, "obstacle": obstacle}
@@ -141,7 +147,8 @@ class Layouts:
             f"one {self._device}" if self.spec.batch_cards == 1 else f"each of {self.spec.batch_cards} ranks"
         )
         wanted_mb = self._with(answer.weights_mb, answer.activations_mb)
-        option = self._option("whole", f"whole on {where}", self.request, least_mb, wanted_mb)
+        obstacle = "shard is true" * (self._work.settings.shard is True)
+        option = self._option("whole", f"whole on {where}", self.request, least_mb, wanted_mb, obstacle)
         option.layout.step_s = self._work.whole_s(self._tflops(option))
         return option
 
@@ -150,11 +157,10 @@ class Layouts:
         answer, itemsize = self.answer, 4 if self.question.precision == "fp32" else 2
         shrunk_mb = min(answer.weights_mb, answer.active_weights * itemsize / MIB) - answer.head_mb
         weights_mb = answer.weights_mb - max(0, shrunk_mb) * (1 - _4BIT_BYTES / itemsize)
-        if weights_mb < 0.75 * answer.weights_mb:
+        settings = self._work.settings
+        if weights_mb < 0.75 * answer.weights_mb and not (settings.streams or settings.shard is True):
             least_mb, wanted_mb = self._least_mb(weights_mb), self._with(weights_mb, answer.recomputed_mb)
-            summary = (
-                "in 4 bits, by quantize: 4bit and gradient_checkpointing: true, which changes the result"
-            )
+            summary = "in 4 bits, by quantize: 4bit with gradient checkpointing, which changes the result"
             option = self._option("4bit", summary, self.request, least_mb, wanted_mb)
             option.layout.step_s = self._work.quantized_s(self._tflops(option))
             yield option
@@ -182,7 +188,7 @@ class Layouts:
         if from_ram and not layout.obstacle and scheduler.check_fit(with_ram, self.nodes):
             from_ram = False
         layout.ram_mb = with_ram.ram_mb if from_ram else 0
-        layout.summary = f"streamed from {f'{show_size(ram_mb)} of RAM' if from_ram else 'disk'}"
+        layout.summary = f"streamed from {'RAM' if from_ram else 'disk'}"
         layout.step_s = self._work.streamed_s(self._tflops(option), rows, recomputes, fetched_mb, from_ram)
         return Option(layout, with_ram if from_ram else request)
 

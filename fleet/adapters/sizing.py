@@ -141,8 +141,8 @@ def by_estimate(
     chosen, memory.choice = ways.choose(options := ways.options(), fits)
     memory.layouts = [one.layout for one in options]
     if chosen is None:
-        tried = [one.layout for one in options[1:] if one.layout.obstacle or one.layout.kind == "4bit"]
-        notes = [*sized.notes, *(f"Or {layout.in_words()}." for layout in tried)]
+        notes = [f"{one.summary[0].upper()}{one.summary[1:]}: {one.figures}." for one in memory.layouts]
+        notes.append("A lower max_length or rank needs less.")
         forced = next(
             (one for one in options if one.layout.kind == "sharded" and settings.shard is True), None
         )

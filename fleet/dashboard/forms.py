@@ -135,9 +135,9 @@ class SubmitForm(forms.Form):
     gradient_accumulation = _text("Batches a step", "1")
     precision = _choice("precision", "Precision")
     quantize = _choice("quantize", "Quantize")
-    offload = _choice("offload", "Stream a base that doesn't fit from", none="nowhere", ram="RAM")
+    offload = _choice("offload", "Offload a large base to", none="nowhere", ram="RAM")
     shard = forms.ChoiceField(
-        label="Shard the base over cards",
+        label="Shard the base",
         required=False,
         choices=[("", "if it is too large"), ("true", "always"), ("false", "never")],
     )

@@ -76,6 +76,8 @@ class Kind(JobKind):
     def preview_fields(self, job: Job) -> dict[str, Any]:
         layouts = sizing.compared(job, Hardware.of(load_fleet()))
         rough = " Until then, the ways to hold its base go by the model's name." * bool(layouts)
+        if layouts and all(one.obstacle for one in layouts):
+            rough += " By those it fits in no way, so it may be refused then."
         notes = [] if job.memory else [f"Once it is submitted, a node estimates its memory.{rough}"]
         return {"on_cpu": not job.request["gpus"], "notes": notes, "layouts": layouts}
 

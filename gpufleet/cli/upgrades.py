@@ -32,9 +32,10 @@ def upgrade(
     nodes = client.upgrade_nodes(chosen_nodes(names, labels, every), reinstall)
     if not (wait and as_json):
         tell_outcomes(nodes, as_json)
-    if not wait:
-        return
     states = {node.name: node.upgrade.state for node in nodes if node.upgrade and node.upgrade.is_under_way}
+    refused = any(node.name not in states and (reinstall or node.outdated) for node in nodes)
+    if not wait:
+        raise typer.Exit(int(refused))
     chosen = {node.name for node in nodes}
     while any(node.upgrade and node.upgrade.is_under_way for node in nodes):
         time.sleep(POLL_S)
@@ -45,7 +46,8 @@ def upgrade(
                 output.remark(f"{node.name}: upgrade {node.upgrade.state}. {node.upgrade.detail}".strip())
     if as_json:
         output.print_json(nodes)
-    raise typer.Exit(int(any(node.outdated for node in nodes) or bool({*states.values()} - {"succeeded"})))
+    failed = any(node.outdated for node in nodes) or bool({*states.values()} - {"succeeded"})
+    raise typer.Exit(int(refused or failed))
 
 
 @app.command()

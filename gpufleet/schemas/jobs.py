@@ -59,8 +59,9 @@ class Layout(BaseModel):
     def figures(self) -> str:
         each = " each" * (self.nodes * max(1, self.gpus) > 1)
         if self.obstacle:
-            return f"needs at least {show_size(self.least_mb)}{each}, but {self.obstacle}"
+            return self.obstacle
         said = f"takes {show_size(self.memory_mb)} of {'VRAM' if self.gpus else 'RAM'}{each}"
+        said += f" and {show_size(self.ram_mb)} of RAM" * bool(self.ram_mb)
         if self.step_s is None:
             return said
         time = show_duration(self.step_s) if self.step_s >= 10 else f"{max(self.step_s, 0.1):.1f} s"

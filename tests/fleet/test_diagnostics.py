@@ -132,10 +132,12 @@ def test_a_selftest_that_did_not_prove_the_cards_fails_and_says_why(api, host, c
 
 def test_a_mistyped_check_or_a_cancel_counts_against_no_node(api, host):
     node = host()
-    mistyped = selftest(api, only=["sped"])
+    assert "'sped' is no check" in api.post("/nodes/birch/selftests", {"only": ["sped"]}).json()["detail"]
+    # The node's own trainer may be older, and lack a check.
+    mistyped = selftest(api, only=["speed"])
     node.start()
-    node.end(mistyped, "exit_code", 2, log=b"usage: ...\nerror: 'sped' is no check\n")
-    assert api.job(mistyped)["detail"] == "error: 'sped' is no check"
+    node.end(mistyped, "exit_code", 2, log=b"usage: ...\nerror: 'speed' is no check\n")
+    assert api.job(mistyped)["detail"] == "error: 'speed' is no check"
     cancelled = selftest(api)
     node.start()
     api.post(f"/jobs/{cancelled}/cancel")

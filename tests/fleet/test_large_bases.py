@@ -98,7 +98,7 @@ def test_with_no_way_to_hold_it_the_refusal_names_each(api, host):
     job = submit(api, {"offload": "none"})
     node.answer(**LARGE)
     detail = api.job(job)["detail"]
-    assert api.job(job)["state"] == "failed" and "offload is none" in detail and "in 4 bits" in detail
+    assert api.job(job)["state"] == "failed" and "offload is none" in detail and "In 4 bits" in detail
 
 
 @pytest.mark.parametrize("cards", [1, 2], ids=["streamed", "sharded"])

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gpufleet.selftest_checks import CHECKS
 from tests.support.lab import GPUFLEET
 from tests.support.nvml import MIB, card
 from trainer.adapters import engine
@@ -19,7 +20,6 @@ from trainer.adapters.lora import Lora
 from trainer.selftest import nvml, training
 from trainer.selftest.__main__ import selftest
 from trainer.selftest.children import outcome
-from trainer.selftest.report import CHECKS
 
 ROOT = Path(__file__).parents[2]
 # huggingface_hub brings an HTTP client of its own choice, so that is hidden from this project's code alone.

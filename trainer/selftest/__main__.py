@@ -1,6 +1,7 @@
 """Runs the checks and prints their report. They run in child processes, so a crash fails only one."""
 
 import argparse
+import importlib.util
 import json
 import signal
 import sys
@@ -12,8 +13,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from gpufleet.selftest_checks import CHECKS, named_by
+
 from .children import Children, NoAnswer
-from .report import ACROSS_DEVICES, CHECKS, Check, Report, versions
+from .report import ACROSS_DEVICES, Check, Report, versions
 
 LIMIT_S = 290
 _ACROSS_DEVICES_S = 45
@@ -22,6 +25,10 @@ _ACROSS_DEVICES_S = 45
 def selftest(names: list[str], folder: Path, limit_s: float = LIMIT_S) -> Report:
     """Run the named checks on every card at once, or on the CPU, with their files in `folder`."""
     began_s, report = time.monotonic(), Report(versions=versions())
+    if not importlib.util.find_spec("torch"):
+        remedy = 'Add the node again without --torch none, or in a clone run: pip install ".[train]"'
+        report.checks.append(Check("torch", "failed", f"torch is not installed. {remedy}", "this host"))
+        return report
     on_each = [name for name in names if name not in ACROSS_DEVICES]
     deadline_s = began_s + limit_s - _ACROSS_DEVICES_S * (len(names) - len(on_each))
     with ThreadPoolExecutor(64) as pool, Children(folder) as children:
@@ -74,12 +81,10 @@ def _run(children: Children, module: str, device: str, names: list[str], deadlin
 
 
 def _names(text: str) -> list[str]:
-    """Return the checks that a list such as resume,memory names."""
-    wanted = [word.strip().lower() for word in text.split(",")]
-    for word in wanted:
-        if not any(word in (name, name.partition("-")[0]) for name in CHECKS):
-            raise argparse.ArgumentTypeError(f"{word!r} is no check. They are: {', '.join(CHECKS)}")
-    return [name for name in CHECKS if name in wanted or name.partition("-")[0] in wanted]
+    try:
+        return named_by(text.split(","))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def main() -> int:

@@ -58,7 +58,7 @@ def _computes(device: torch.device) -> str:
     if not wrong < 1e-3:
         raise Failed(f"A matrix product is wrong by {wrong:.1e} of its size.")
     if device.type == "cpu":
-        return f"A matrix product is right, on {torch.get_num_threads()} threads."
+        return f"A matrix product is right. Threads: {torch.get_num_threads()}."
     card = torch.cuda.get_device_properties(device)
     return f"A matrix product is right on {card.name}, of compute capability {card.major}.{card.minor}."
 

@@ -7,21 +7,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-# In the order that they run.
-CHECKS = (
-    "torch",
-    "nvml",
-    "shared",
-    "resume",
-    "memory-fp32",
-    "memory-bf16",
-    "memory-fp16",
-    "out-of-memory",
-    "streamed",
-    "speed",
-    "collectives",
-    "sharded",
-)
 ACROSS_DEVICES = ("collectives", "sharded")
 _PACKAGES = ("gpufleet", "torch", "transformers", "peft", "nvidia-ml-py")
 

@@ -49,7 +49,7 @@ def load_streamed(settings: AdapterSpec, outline: Base, device: torch.device, ra
     if tier_mb > 0:
         fits = tier_mb * MIB >= window.total_bytes
         where = "RAM" if fits else f"{show_size(tier_mb)} of RAM, and then from {where}"
-    elif settings.offload == "ram":
+    elif settings.offload == "ram" and device.type == "cuda":
         where += ", as this job has no RAM to spare for it"
     base.window, base.layout = window, f"What of the base doesn't fit is streamed from {where}."
     return base
