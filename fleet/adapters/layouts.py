@@ -117,7 +117,8 @@ class Layouts:
             has = (
                 f"it asks for {show(most_mb)}" if self._given_mb else f"the most to be had is {show(most_mb)}"
             )
-            obstacle = f"needs at least {show(least_mb)}{each}, and {has if most_mb else 'no node has what it asks for'}"
+            has = has if most_mb else "no node has what it asks for"
+            obstacle = f"needs at least {show(least_mb)}{each}, and {has}"
         memory_mb = wanted_mb if obstacle else self._given_mb or max(least_mb, min(wanted_mb, most_mb))
         layout = {"kind": kind, "summary": summary, "nodes": request.nodes, "gpus": request.gpus}
         layout |= {"least_mb": least_mb, "memory_mb": memory_mb, "obstacle": obstacle}
