@@ -67,9 +67,9 @@ def a_job_runs_under_docker(node: Node, builder: Builder) -> str:
 
 
 def a_job_runs_under_rootless_podman(node: Node, builder: Builder) -> str:
-    podman = "cd /; setpriv --reuid fleet-jobs --regid fleet-jobs --init-groups --reset-env podman"
+    podman = "env -C / setpriv --reuid fleet-jobs --regid fleet-jobs --init-groups --reset-env podman"
     if not node.guest.succeeds(f"{podman} image exists {IMAGE}"):
-        node.guest.run(f"{podman} import - localhost/{IMAGE}", builder.folder / "base.tar")
+        node.guest.run_on_file(f"{podman} import - localhost/{IMAGE}", builder.folder / "base.tar")
     return _jobs_run_in(node, "podman", f"{podman} ps --all")
 
 

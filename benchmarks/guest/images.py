@@ -29,7 +29,7 @@ CMD ["start-postgres"]
 def load_base(guest: Guest, builder: Builder) -> None:
     """Give Docker the image that the Dockerfile starts from, made with debootstrap and not pulled."""
     if not guest.succeeds("docker image inspect debian:12-slim"):
-        guest.run("docker import - debian:12-slim", builder.folder / "base.tar")
+        guest.run_on_file("docker import - debian:12-slim", builder.folder / "base.tar")
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def _build_natively(guest: Guest, builder: Builder, index: str) -> None:
         call(*build, f"--target={target}", f"--tag={target}", f"--file={PROJECT}/docker/Dockerfile", PROJECT)
     (archive := builder.folder / "images.tar").unlink(missing_ok=True)
     call(*podman, "save", "--multi-image-archive", "--output", archive, *TARGETS)
-    guest.run("docker load", archive)
+    guest.run_on_file("docker load", archive)
     for target in TARGETS:
         guest.run(f"docker tag localhost/{target} docker_{target}")
 
@@ -95,7 +95,9 @@ def both_images_build(guest: Guest, builder: Builder, index: str, torch_wheel: P
 
 def the_compose_stack_runs_a_job(guest: Guest, builder: Builder) -> str:
     if not guest.succeeds("docker image inspect postgres:15"):
-        guest.run("docker import -c 'ENV PATH=/usr/local/bin:/usr/bin:/bin' - redis:7", builder.services())
+        guest.run_on_file(
+            "docker import -c 'ENV PATH=/usr/local/bin:/usr/bin:/bin' - redis:7", builder.services()
+        )
         guest.run("docker build --tag postgres:15 -", AS_POSTGRES.encode())
 
     def wait_until_healthy(service: str) -> None:

@@ -1,7 +1,9 @@
 """The running guest: booting it under QEMU's software emulation, and running commands in it over SSH."""
 
 import contextlib
+import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import psutil
@@ -69,17 +71,25 @@ class Guest:
             *words,
         ]
 
-    def run(self, script: str, stdin: bytes | Path = b"") -> str:
+    def run(self, script: str, stdin: bytes = b"") -> str:
         """Run shell lines as root, and return their output. Raise if one fails."""
-        with contextlib.ExitStack() as stack:
-            given = (
-                {"stdin": stack.enter_context(stdin.open())} if isinstance(stdin, Path) else {"input": stdin}
-            )
-            result = subprocess.run(self._ssh(f"exec 2>&1; set -e; {script}"), capture_output=True, **given)
+        result = subprocess.run(self._ssh(f"exec 2>&1; set -e; {script}"), input=stdin, capture_output=True)
         output = (result.stdout + result.stderr).decode(errors="replace").strip()
         if result.returncode:
             raise AssertionError(f"In the guest, this failed: {script}\n{output[-6000:]}")
         return output
+
+    def run_on_file(self, command: str, file: Path) -> str:
+        """Run a command with a large file as its input. That goes around SSH, which is slow when emulated."""
+        with socket.create_server(("127.0.0.1", 0)) as server, file.open("rb") as opened:
+
+            def send() -> None:
+                with server.accept()[0] as connection:
+                    connection.sendfile(opened)
+
+            threading.Thread(target=send, daemon=True).start()
+            # To the guest, this address is the host's loopback.
+            return self.run(f"cat < /dev/tcp/10.0.2.2/{server.getsockname()[1]} | {command}")
 
     def succeeds(self, script: str) -> bool:
         return subprocess.run(self._ssh(script), input=b"", capture_output=True).returncode == 0

@@ -12,7 +12,7 @@ from tests.support.waiting import until
 HOME = "/var/lib/gpufleet-worker"
 UNIT = "gpufleet-worker"
 PYTHON = f"{HOME}/install/current/bin/python"
-PATIENCE_S = 900
+PATIENCE_S = 3600
 # tail holds a line whole, and this one has no end.
 TAKE_400_MIB = "head -c 400M /dev/zero | tail > /dev/null"
 
@@ -35,7 +35,7 @@ class Node:
         """Run lines or a function that start the worker anew. Return what it then says enforces limits."""
         since = self.guest.run("date +@%s.%N")[:-3]
         self.guest.run(action) if isinstance(action, str) else action()
-        asked = f"sleep 2; journalctl --no-pager --quiet --since {since} --unit {self.unit}"
+        asked = f"sleep 10; journalctl --no-pager --quiet --since {since} --unit {self.unit}"
         return self.wait_until(lambda: re.search(r"enforced by (.*)\.", self.guest.run(asked)))[1]
 
     def with_options(self, *options: str) -> str:
@@ -67,7 +67,7 @@ class Node:
     def start_waiting(self, then: str, first: str = ":", **job: Any) -> int:
         """Start a job that waits for `release`, and then runs the given lines."""
         job_id = self.submit(
-            f"{first}; echo waiting; until [ -e /dev/shm/go-$GPUFLEET_JOB_ID ]; do sleep 1; done; {then}",
+            f"{first}; echo waiting; until [ -e /dev/shm/go-$GPUFLEET_JOB_ID ]; do sleep 10; done; {then}",
             **job,
         )
         self.printed(job_id, "waiting")

@@ -72,7 +72,7 @@ def jobs_outlive_restarts(node: Node) -> str:
 def jobs_outlive_an_upgrade(node: Node) -> str:
     current = f"readlink {HOME}/install/current"
     before = node.guest.run(current)
-    _jobs_outlive(node, lambda: node.lab.cli("nodes", "upgrade", node.name, "--reinstall", "--wait"))
+    _jobs_outlive(node, lambda: node.lab.cli("nodes", "upgrade", node.name, "--reinstall"))
     assert node.guest.run(current) != before
     assert "/gpufleet-worker-jobs.service/" in node.ended(node.submit("cat /proc/self/cgroup"))
     return "the worker runs a new release; their RAM limits held afterwards"
