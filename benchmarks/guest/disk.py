@@ -9,7 +9,7 @@ from pathlib import Path
 CERTIFICATES = Path("/etc/ssl/certs/ca-certificates.crt")
 OF_THE_GUEST = (
     "linux-image-cloud-amd64 systemd-sysv dbus libpam-systemd openssh-server procps iproute2 sudo "
-    "python3 docker.io docker-compose apparmor iptables podman crun uidmap catatonit fuse-overlayfs"
+    "python3 '^docker[.]io$' docker-compose apparmor iptables podman crun uidmap catatonit fuse-overlayfs"
 )
 NETWORK = "[Match]\nName=e*\n[Network]\nAddress=10.0.2.15/24\nGateway=10.0.2.2\n"
 # What docker/compose.yaml relies on in the official image: the first start makes the user and the database.
