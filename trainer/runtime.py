@@ -28,6 +28,8 @@ def prepare() -> Iterator[None]:
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    # Memory that is handed back, as beside a streamed base, is then faulted in by 2 MiB and not by 4 KiB.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Passes of ever-changing shapes would otherwise fragment a card's memory.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # PEFT imports bitsandbytes, which warns that it can't fetch a kernel for inference that we don't use.

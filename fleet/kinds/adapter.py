@@ -26,6 +26,14 @@ from gpufleet.states import Reason
 _SHARED = {"project", "code", "workdir", "env", "secrets", "environment", "resources", "preemptible", "grace"}
 
 
+def _newer_settings(spec: JobSpec) -> list[str]:
+    accumulates = bool(spec.trains_in_parallel and spec.adapter and spec.adapter.gradient_accumulation > 1)
+    return (
+        trainer_versions.newer_settings(spec.adapter)
+        + ["gradient_accumulation on several cards"] * accumulates
+    )
+
+
 def _as_sized(settings: AdapterSpec, memory: schemas.Memory, is_automatic: bool) -> dict[str, Any]:
     """Return the settings that hold the trainer to the layout that its job was sized for."""
     if memory.layout and memory.layout.kind == "sharded":
@@ -56,7 +64,7 @@ class Kind(JobKind):
         data_files.check(job.owner, job.parsed)
 
     def required_labels(self, spec: JobSpec) -> list[str]:
-        return trainer_labels(spec) + [CURRENT_TRAINER] * bool(trainer_versions.newer_settings(spec.adapter))
+        return trainer_labels(spec) + [CURRENT_TRAINER] * bool(_newer_settings(spec))
 
     def history_key(self, spec: JobSpec) -> tuple[tuple[str, ...], float | None]:
         settings = spec.adapter
@@ -69,7 +77,7 @@ class Kind(JobKind):
     def size(self, job: Job, asked: Sized) -> Sized:
         sized = memory_estimates.size(job, Hardware.of(load_fleet()))
         sized.notes[:0] = [] if sized.request.gpus else [describe.on_cpu(job.spec)]
-        newer = trainer_versions.newer_settings(job.parsed.adapter)
+        newer = _newer_settings(job.parsed)
         sized.notes += older_worker_notes(newer + trainer_versions.newer_ddp_settings(job.parsed.ddp))
         return sized
 

@@ -47,6 +47,11 @@ def upgrade(node):
     node.sync()
 
 
+def test_accumulating_on_several_cards_needs_a_newer_worker(api, older):
+    job = job_file({"gradient_accumulation": 2}, resources={"gpus": 2})
+    assert "too old for gradient_accumulation on several cards" in api.post("/jobs", job).json()["detail"]
+
+
 def test_every_setting_that_it_lacks_keeps_a_job_from_it_and_the_refusal_says_so(api, older):
     assert {key for one in NEWER for key in one} >= set(AdapterSpec.model_fields) - KNOWN["AdapterSpec"]
     for settings in NEWER:

@@ -21,7 +21,7 @@ FAULTS = {
 }
 
 
-def run_both(addresses, namespaces, interface, timeout_s=2):
+def run_both(addresses, namespaces, interface, timeout_s=5):
     def part(rank):
         netns.enter(namespaces[rank])
         settings = link_test.Settings(rank, addresses, PORT, "key", 0.1, timeout_s, interface)

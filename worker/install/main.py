@@ -70,6 +70,7 @@ def install(wheel: Path, pip_wheel: Path, certificate: str, argv: list[str]) -> 
     uses_systemd = service.has_systemd() and not (given.foreground or given.write_unit)
     if uses_systemd:
         service.check_unit_is_ours(home)
+    service.check_home_is_ours(home)
     os.umask(0o022)
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)

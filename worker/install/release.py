@@ -86,6 +86,9 @@ class _Builder:
             [self.uv, "pip", "install", "--python", python_of(self.release), *arguments, "-r", lock],
             "The worker's packages could not be installed.",
         )
+        # An address in them may hold a password, and jobs can read this folder.
+        for scratch in (lock, self.release / "wanted.txt"):
+            scratch.unlink()
         own = sorted(set(self._packages_in(self.release)) - set(map(_name_of, added)))
         (self.release / "installed.txt").write_text("\n".join(own) + "\n")
         os.sync()

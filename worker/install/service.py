@@ -26,6 +26,15 @@ def check_unit_is_ours(home: Path) -> None:
         )
 
 
+def check_home_is_ours(home: Path) -> None:
+    """Refuse another account's worker, which would go on as this account, and its jobs with it."""
+    if (home / "credential.json").exists() and (owner := home.stat().st_uid) != os.geteuid():
+        raise UserError(
+            f"The worker in {home} belongs to the account with id {owner}. Run this command as that account, "
+            "with --write-unit FILE, and install that unit as root."
+        )
+
+
 def account_options(home: Path, given: list[str]) -> list[str]:
     """Return the options that keep a new root worker's jobs from running as root, and make their account."""
     is_chosen = any(word.partition("=")[0] in ("--run-as", "--user-map") for word in given)
@@ -64,14 +73,18 @@ def enrol(installation: Installation, release: Path, options: list[str], unit: s
 
 def enrol_and_start(installation: Installation, release: Path, options: list[str]) -> None:
     """Enrol, and run the worker from its systemd unit. The jobs of a worker that it replaces go on."""
-    if UNIT.exists():
+    before = UNIT.read_text() if UNIT.exists() else None
+    if before is not None:
         _run("systemctl", "stop", UNIT.name)
     try:
         enrol(installation, release, options, str(UNIT))
     finally:
         if UNIT.exists():
-            _run("systemctl", "daemon-reload")
-            _run("systemctl", "enable", "--now", UNIT.name)
+            # A reload, which enabling implies, can take the cards from Docker's running containers.
+            if UNIT.read_text() != before:
+                _run("systemctl", "daemon-reload")
+            _run("systemctl", "enable", "--no-reload", UNIT.name)
+            _run("systemctl", "start", UNIT.name)
 
 
 def _run(*argv: str) -> None:

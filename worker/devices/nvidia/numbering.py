@@ -1,6 +1,7 @@
 """Which cards a worker offers, and the names by which CUDA knows them."""
 
 import re
+from itertools import takewhile
 
 from gpufleet.errors import UserError
 from gpufleet.wire import CardReading
@@ -33,10 +34,9 @@ class CardChoice:
         self._entries = [entry for entry in entries if entry not in ("", "-1", "NoDevFiles")]
         self._decided: dict[str, bool] = {}
         for entry in self._entries:
-            if not re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w-]+", entry):
+            if not _is_card(entry):
                 raise UserError(
-                    f"--cards or CUDA_VISIBLE_DEVICES: {entry!r} is not a card's index or UUID. "
-                    "`nvidia-smi -L` lists them."
+                    f"--cards: {entry!r} is not a card's index or UUID. `nvidia-smi -L` lists them."
                 )
 
     def offers(self, card: CardReading) -> bool:
@@ -46,6 +46,17 @@ class CardChoice:
 
     def unmatched(self, cards: list[CardReading]) -> list[str]:
         return [entry for entry in self._entries if not any(_names(entry, card) for card in cards)]
+
+
+def listed_in(variable: str | None) -> str | None:
+    """Return what a CUDA_VISIBLE_DEVICES lists, or None for all. As in CUDA, it ends at an invalid entry."""
+    if variable is None or variable.strip().lower() == "all":
+        return None
+    return ",".join(takewhile(_is_card, (entry.strip() for entry in variable.split(","))))
+
+
+def _is_card(entry: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w-]+", entry))
 
 
 def _names(entry: str, card: CardReading) -> bool:
