@@ -64,6 +64,7 @@ class Outcome:
     """Infinite for a run that was stopped because it was beaten."""
     samples: float
     account: dict[str, Any]
+    log: str = ""
 
 
 def build(quota: Path | None, params: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +98,11 @@ def race(
     model: Model, nodes: int, quota: Path | None, beat: Outcome | None = None, **options: Any
 ) -> Outcome:
     """Train until the target is reached, or until `beat` can't be beaten."""
-    options |= {"params": model.params, "batch_size": BATCH_SIZE, "run": partial(on_own_core, run_node)}
+    options = {
+        "params": model.params,
+        "batch_size": BATCH_SIZE,
+        "run": partial(on_own_core, run_node),
+    } | options
     with (
         tempfile.TemporaryDirectory() as folder,
         Cluster(Path(folder), partial(build, quota), nodes, **options) as cluster,
@@ -109,7 +114,7 @@ def race(
             if not (points := cluster.metrics("loss")):
                 continue
             began_s = max(float(path.read_text()) for path in Path(folder).glob("built-*"))
-            seconds, samples = crossing(points, nodes * BATCH_SIZE, began_s, model)
+            seconds, samples = crossing(points, nodes * options["batch_size"], began_s, model)
             elapsed_s = points[-1]["at_s"] - began_s
             # A run that has had a third of the time, and has seen under a sixth of the samples, is hopeless.
             is_beaten = beat and (
@@ -117,7 +122,7 @@ def race(
                 or (elapsed_s > beat.seconds / 3 and samples / elapsed_s < beat.samples / beat.seconds / 2)
             )
             if seconds < math.inf or is_beaten:
-                return Outcome(seconds, samples, cluster.account())
+                return Outcome(seconds, samples, cluster.account(), cluster.log())
 
 
 @contextlib.contextmanager
@@ -140,13 +145,22 @@ def slowed(times: int, model: Model) -> Iterator[tuple[Path | None, float]]:
         yield quota, ratio()
 
 
+def best_alone(model: Model, seed: int) -> Outcome:
+    """Time the faster rank alone, at its own batch and at the global batch, and take the better."""
+    whole = race(model, 1, None, seed=seed, batch_size=2 * BATCH_SIZE)
+    return min(whole, race(model, 1, None, whole, seed=seed), key=lambda outcome: outcome.seconds)
+
+
 def one_case(model: Model, quota: Path | None, network: Network, seed: int) -> tuple[float, float]:
     """Print a case's times. Return auto's time over the best other's, and over that of the rank alone."""
     run = partial(race, model, quota=quota, network=network, seed=seed)
-    best = alone = run(nodes=1)
+    best = alone = best_alone(model, seed)
     auto = run(nodes=2, policy="auto")
     chose = auto_way(AutoChoice(**auto.account["auto"]))
     print(f"  auto {auto.seconds:.2f} s, {auto.samples} samples: {chose}")
+    for line in auto.log.splitlines():
+        if "auto chose" in line:
+            print(f"    {line}")
     print(f"  alone {alone.seconds:.2f} s, {alone.samples} samples")
     for name, options in FIXED.items():
         fixed = run(nodes=2, beat=best, **options)

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 from benchmarks.parallel_common import Result, example, measure, ours, stock, two_nodes
 from gpufleet.cgroupfs import own_group
 from gpufleet.ddp_spec import DdpSpec
+from tests.support.waiting import until
 from trainer.parallel.job import Job
 
 SLOWDOWN = 3
@@ -42,6 +43,7 @@ def cpu_quota(times: int = SLOWDOWN, period_us: int = PERIOD_US) -> Iterator[Pat
         (folder / "cpu.cfs_quota_us").write_text(str(period_us // times))
         yield folder
     finally:
+        until(lambda: not (folder / "tasks").read_text(), "the killed ranks to leave their group")
         folder.rmdir()
 
 

@@ -30,7 +30,7 @@ class Rank(BaseModel):
 class AutoWay(BaseModel):
     """One way to train."""
 
-    policy: Literal["sync", "cadence"]
+    policy: Literal["sync", "cadence", "async"]
     backend: Literal["collective", "server"]
     compression: Literal["none", "bf16", "topk"]
     anchor: _Index | None

@@ -34,6 +34,10 @@ from .replica import Replica
 from .timing import Report
 
 
+class Interrupted(BaseException):
+    """Takes rank 0 out of a batch that it hangs in. Users' code must not catch this and retry."""
+
+
 class Engine:
     """Take each batch of `batches`, and give its loss to `step`. Waits for peers fall between batches."""
 
@@ -53,7 +57,7 @@ class Engine:
                 spec, self.progress, session.coordinator, lambda: pilot.account if pilot else None
             )
         self._activity = session.client.activity
-        self._saved_optimizers: state.Optimizers = {}
+        self._saved_optimizers: state.SavedOptimizers = {}
         self.evaluation: dict[str, float] = {}
         self._group: Group | None = None
         self._batch: Batch | None = None
@@ -92,11 +96,9 @@ class Engine:
         self._policy.learn(*read_loss(loss, batch.samples))
 
     def interrupt(self) -> None:
-        """Raise Regroup if this thread hangs in a batch, where nothing is half done. For a signal handler."""
+        """Raise Interrupted if this thread is in a batch, where nothing is half done. A signal's handler."""
         if self._activity.in_batch:
-            self._activity.rest()
-            self._session.client.tell("interrupted")
-            raise Regroup
+            raise Interrupted
 
     def _begin_as_lead(self) -> None:
         if (saved := state.resume(self._policy, self._hooks)) is not None:
@@ -116,15 +118,19 @@ class Engine:
         """Train in one group after another, for as long as the coordinator makes new ones."""
         try:
             while True:
-                with contextlib.suppress(Regroup):
-                    yield from self._offer(self._train())
-                    return
+                try:
+                    with contextlib.suppress(Regroup):
+                        yield from self._offer(self._train())
+                        return
+                except Interrupted:
+                    self._session.client.tell("interrupted")
                 yield from self._offer(self._next_group())
         except PeerFailure:
             # What rank 0 has committed is sound whatever became of its peers, so the restart loses nothing.
             if self._metrics and self.progress.version:
                 error = None if self._pilot else self._policy.feedback.error
-                state.write_checkpoint(self._policy, error, self._hooks.best, self._saved_optimizers)
+                others = ((rank, path.read_bytes()) for rank, path in self._saved_optimizers.items())
+                state.write_checkpoint(self._policy, error, self._hooks.best, others)
             if self._terminated or self._session.client.stopping:
                 raise Stopped from None
             raise
@@ -163,9 +169,9 @@ class Engine:
             self._policy.succeed(before)
         if is_stale:
             progress.version = -1
-        if type(self._policy) is not type(before):
-            # Sync times a sample, and cadence a step.
-            scale = spec.batch_size if spec.policy == "cadence" else 1 / spec.batch_size
+        if self._policy.has_own_optimizer != before.has_own_optimizer:
+            # Sync times a sample, and the others a step.
+            scale = spec.batch_size if self._policy.has_own_optimizer else 1 / spec.batch_size
             progress.times_s = {rank: [scale * s for s in times] for rank, times in progress.times_s.items()}
         if (spec.policy, spec.max_anchor) != (was.policy, was.max_anchor):
             progress.tuning = AnchorTuning(spec.anchor)
@@ -248,9 +254,11 @@ class Engine:
         elif error is not None:
             own = error.clone()
             error = group.run(lambda: group.sum_exactly(own))
-        others = state.collect_optimizers(self._policy, group, stopping)
         if self._metrics:
+            others = state.fetch_optimizers(self._policy, group, stopping)
             state.write_checkpoint(self._policy, error, self._hooks.best, others)
+        else:
+            state.send_optimizer(self._policy, group)
         self._checkpointed_s = time.monotonic()
 
     def _evaluate(self) -> None:

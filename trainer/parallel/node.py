@@ -27,11 +27,11 @@ from gpufleet.ddp_spec import DdpSpec
 from gpufleet.errors import UserError
 
 from ..errors import TrainingError
-from .engine import Engine
+from .engine import Engine, Interrupted
 from .hooks import Hooks
 from .job import Job
 from .net.coordinator import listen
-from .net.coordinator_client import INTERRUPT, STOPPED, Finished, Regroup, Stopped
+from .net.coordinator_client import INTERRUPT, STOPPED, Finished, Stopped
 from .net.session import describe, joined
 from .rank_info import RankInfo, claim_device, read_rank_info, visible_cards
 from .serialization import standalone
@@ -131,7 +131,7 @@ def _run(engine: Engine, job: Job) -> None:
         while True:
             try:
                 engine.step(job.loss(job.model, batch))
-            except Regroup as interruption:
+            except Interrupted as interruption:
                 batch = batches.throw(interruption)
             except StopIteration as error:
                 raise RuntimeError("The loss function raised StopIteration") from error

@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from . import serialization
 from .best import Best
 from .hooks import Hooks
 from .net.channel import REVISION
+from .net.frames import no_bytes
 from .net.group import Group
 from .policies.base import Policy
 
@@ -25,8 +26,8 @@ _OPTIMIZER_FILE = "optimizer-{}.safetensors"
 _STOP_WAIT_S = 10
 _POLL_S = 0.01
 
-Optimizers = Mapping[int, bytes]
-"""The serialized optimizers of ranks other than rank 0, by rank."""
+SavedOptimizers = Mapping[int, Path]
+"""A checkpoint's optimizers of the ranks other than rank 0. Only one at a time is ever in rank 0's RAM."""
 
 
 def _snapshot(policy: Policy, **more: object) -> bytes:
@@ -56,7 +57,7 @@ def _difference(mine: dict[str, Any], other: dict[str, Any]) -> str | None:
     return None
 
 
-def agree(policy: Policy, group: Group, card: dict[str, str], saved: Optimizers) -> list[dict[str, str]]:
+def agree(policy: Policy, group: Group, card: dict[str, str], saved: SavedOptimizers) -> list[dict[str, str]]:
     """Bring a new group to rank 0's state, and return each member's `card`.
 
     An update may have reached only some ranks before the old group broke. Those whose version is rank 0's
@@ -97,16 +98,16 @@ def agree(policy: Policy, group: Group, card: dict[str, str], saved: Optimizers)
     return [member["card"] for member in members]
 
 
-def _hand_out(policy: Policy, group: Group, saved: Optimizers) -> None:
+def _hand_out(policy: Policy, group: Group, saved: SavedOptimizers) -> None:
     """Give each rank its optimizer from the checkpoint. A new rank takes a spare one, or keeps rank 0's."""
     spare = [rank for rank in sorted(saved) if rank not in group.members]
     new = [rank for rank in group.members[1:] if rank not in saved]
     sources = {rank: rank for rank in group.members if rank in saved} | dict(zip(new, spare, strict=False))
-    for rank, source in sources.items():
-        group.put(f"saved optimizer {rank}", serialization.as_tensor(saved[source]))
-    group.gather(None)
-    if (own := group.take(f"saved optimizer {group.rank}", waits=False)) is not None:
-        policy.replica.load_optimizer(serialization.loads(own.numpy().tobytes()))
+    for rank in group.gather(list(sources))[0]:
+        payload = serialization.as_tensor(saved[sources[rank]].read_bytes()) if group.rank == 0 else None
+        reply = group.request("hand over", payload, wanted=group.rank == rank)
+        if group.rank == rank:
+            policy.replica.load_optimizer(serialization.loads(reply.payload.numpy().tobytes()))
 
 
 def _unify_optimizers(policy: Policy, group: Group) -> None:
@@ -122,25 +123,29 @@ def _unify_optimizers(policy: Policy, group: Group) -> None:
     replica.own_steps = 0
 
 
-def collect_optimizers(policy: Policy, group: Group, stopping: bool) -> Optimizers:
-    """Send every rank's own optimizer to rank 0, and return them there."""
-    if not policy.has_own_optimizer or group.view.revision < REVISION:
-        return {}
-    key = f"optimizer {{}} at version {policy.progress.version}"
-    if group.rank:
+def _keeps_all_optimizers(policy: Policy, group: Group) -> bool:
+    return policy.has_own_optimizer and group.view.revision >= REVISION
+
+
+def send_optimizer(policy: Policy, group: Group) -> None:
+    """Send this rank's own optimizer for a checkpoint, once `fetch_optimizers` asks for it."""
+    if _keeps_all_optimizers(policy, group):
+        group.take(f"turn of {group.rank}")
         own = serialization.dumps(policy.replica.optimizer_state())
-        group.put(key.format(group.rank), serialization.as_tensor(own))
-        return {}
-    deadline_s, found = time.monotonic() + (_STOP_WAIT_S if stopping else math.inf), {}
-    for rank in group.members[1:]:
-        while (payload := group.take(key.format(rank), waits=not stopping)) is None:
+        group.put(f"optimizer of {group.rank}", serialization.as_tensor(own))
+
+
+def fetch_optimizers(policy: Policy, group: Group, stopping: bool) -> Iterator[tuple[int, bytes]]:
+    """Yield the other ranks with their own optimizers, asking for one at a time."""
+    deadline_s = time.monotonic() + (_STOP_WAIT_S if stopping else math.inf)
+    for rank in group.members[1:] if _keeps_all_optimizers(policy, group) else ():
+        group.put(f"turn of {rank}", no_bytes())
+        while (payload := group.take(f"optimizer of {rank}", waits=not stopping)) is None:
             if time.monotonic() > deadline_s:
-                print(f"The optimizer of rank {rank} came too late for the checkpoint.", flush=True)
-                break
+                print(f"The optimizers from rank {rank} on come too late for the checkpoint.", flush=True)
+                return
             time.sleep(_POLL_S)
-        else:
-            found[rank] = payload.numpy().tobytes()
-    return found
+        yield rank, payload.numpy().tobytes()
 
 
 def _check_fit(mine: dict[str, Any], lead: dict[str, Any], group: Group) -> None:
@@ -161,17 +166,19 @@ def checkpoint_folder() -> Path | None:
     return Path(folder) if folder else None
 
 
-def write_checkpoint(policy: Policy, error: Tensor | None, best: Best | None, others: Optimizers) -> None:
+def write_checkpoint(
+    policy: Policy, error: Tensor | None, best: Best | None, others: Iterable[tuple[int, bytes]]
+) -> None:
     """Write a checkpoint. `error` is the sum of the ranks' compression errors, which fits any group."""
     if top := checkpoint_folder():
         raw, progress = _snapshot(policy, error=error, best=best and vars(best)), policy.progress
         with checkpoints.writing(top, progress.step, _identity(policy) | progress.to_json()) as folder:
             (folder / _FILE).write_bytes(raw)
-            for rank, optimizer in others.items():
+            for rank, optimizer in others:
                 (folder / _OPTIMIZER_FILE.format(rank)).write_bytes(optimizer)
 
 
-def resume(policy: Policy, hooks: Hooks) -> Optimizers | None:
+def resume(policy: Policy, hooks: Hooks) -> SavedOptimizers | None:
     """Load the newest complete checkpoint. Return its other ranks' optimizers, or None if there is none."""
     top = checkpoint_folder()
     if top is None or (found := checkpoints.latest(top)) is None:
@@ -192,8 +199,8 @@ def resume(policy: Policy, hooks: Hooks) -> Optimizers | None:
     if hooks.best and state.get("best"):
         hooks.best = Best(**state["best"])
     paths = folder.glob(_OPTIMIZER_FILE.format("*"))
-    others = {int(path.stem.rpartition("-")[2]): path.read_bytes() for path in paths}
+    others = {int(path.stem.rpartition("-")[2]): path for path in paths}
     if others and not policy.replica.own_steps:
         # Rank 0 was given no work, so its optimizer has learned nothing.
-        policy.replica.load_optimizer(serialization.loads(others[min(others)]))
+        policy.replica.load_optimizer(serialization.loads(others[min(others)].read_bytes()))
     return others

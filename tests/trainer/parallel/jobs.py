@@ -1,5 +1,6 @@
 """Small jobs whose right result is known, and the same training in one plain process to compare with."""
 
+import contextlib
 import ctypes
 import itertools
 import math
@@ -195,7 +196,10 @@ def rank():
 def stuck_in_here(how):
     marker("struck").touch()
     if how == "in Python":
-        wait_for("go on")
+        # As a loader that retries does.
+        while not marker("go on").exists():
+            with contextlib.suppress(Exception):
+                wait_for("go on")
     elif how == "holding the GIL":
         sum(itertools.repeat(0))
     elif how == "on the card":

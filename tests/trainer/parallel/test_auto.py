@@ -13,6 +13,8 @@ from tests.support.waiting import until
 from tests.trainer.parallel import jobs
 from tests.trainer.parallel.cluster import Cluster, train
 from tests.trainer.parallel.test_failures import next_attempt
+from trainer import checkpoints
+from trainer.parallel import serialization
 from trainer.parallel.auto import chooser, tuner
 from trainer.parallel.auto.chooser import Choice, Figures, Link, Problem, Speed
 from trainer.parallel.auto.survey import Survey
@@ -66,10 +68,10 @@ def test_the_choice_is_allowed_near_the_best_never_worse_than_a_rank_alone_and_e
     assert choice.workers and set(choice.workers) <= set(measured.able)
     assert choice.backend in problem.backends and choice.compression in problem.compressions
     assert choice.backend == "server" or len({measured.speeds[rank].device for rank in choice.members}) == 1
-    if choice.policy == "cadence":
+    if choice.policy != "sync":
         assert choice.anchor <= problem.max_anchor and problem.anchor in (None, choice.anchor)
     alone = max(option.value for option in options if len(option.choice.workers) == 1)
-    assert chosen.value >= max(0.9 * best, 0.97 * alone)
+    assert chosen.value >= 0.97 * alone and (chosen.value >= 0.9 * best or best < 1.15 * alone)
     if any(one.choice.is_exact and one.value >= max(0.9 * best, 0.97 * alone) for one in options):
         assert choice.is_exact
 
@@ -80,7 +82,7 @@ def test_the_choice_is_allowed_near_the_best_never_worse_than_a_rank_alone_and_e
         ([0.2, 0.2], FAST, "sync", (0, 1)),
         ([0.2, 0.6], FAST, "sync", (0, 1)),
         ([100, 100], SLOW, "sync", (0, 1)),
-        ([0.2, 0.2], SLOW, "cadence", (0, 1)),
+        ([0.2, 0.2], SLOW, "async", (0, 1)),
         ([0.2, 4], FAST, "cadence", (0,)),
         ([4, 0.2], FAST, "cadence", (1,)),
         ([0.2, 0.2], Link(1, 1e3), "cadence", (0,)),
@@ -123,10 +125,11 @@ def test_it_ignores_noise_follows_a_change_and_gives_back_only_a_rank_that_stays
 def paced(params):
     """Emulates cards by sleeping. The rank `crawls` is 20 times slower, until a marker appears."""
     tuner.RELEASE_AFTER_S = (params.get("release_after_s", 1000),) * 2
+    chooser.OPENING_EXCHANGE_S = 1000
     built = {"tally": jobs.tally, "classifier": jobs.classifier}[params["job"]](params)
 
     def loss(model, batch):
-        if model.training and not jobs.marker("hurry").exists():
+        if model.training:
             crawls = jobs.rank() == params.get("crawls") and not jobs.marker("recovered").exists()
             time.sleep(params.get("sample_s", 0.004) * len(batch[0]) * (20 if crawls else 1))
         return built["loss"](model, batch)
@@ -142,7 +145,7 @@ def chosen(cluster):
 
 @pytest.mark.slow
 def test_equal_ranks_on_a_fast_link_equal_one_process_from_the_first_step(tmp_path):
-    params = {"job": "classifier", "optimizer": "adamw", "samples": 40, "sample_s": 0.06}
+    params = {"job": "classifier", "optimizer": "adamw", "samples": 32, "sample_s": 0.15}
     cluster, state = train(tmp_path, paced, params=params, policy="auto", batch_size=4, epochs=1)
     assert_close(state, jobs.alone(params, 8, 1).state_dict(), atol=1e-5, rtol=0)
     assert chosen(cluster) == ("sync", [0, 1]) and "auto chose exact sync on ranks 0, 1" in cluster.log()
@@ -165,12 +168,15 @@ def test_a_slow_node_is_given_back_and_the_checkpoint_resumes_under_another_choi
 
 @pytest.mark.slow
 def test_a_slow_first_rank_is_benched_and_is_recalled_when_it_speeds_up(tmp_path):
-    params = {"job": "tally", "samples": 12000, "crawls": 0, "sample_s": 0.002}
-    options = {"policy": "auto", "max_anchor": 24, "batch_size": 16, "epochs": 1}
+    params = {"job": "tally", "samples": 100_000, "crawls": 0, "sample_s": 0.002}
+    options = {"policy": "auto", "compression": "none", "max_anchor": 24, "batch_size": 16, "epochs": 1}
     with Cluster(tmp_path, paced, params=params, **options) as cluster:
         cluster.start()
         until(lambda: chosen(cluster) == ("cadence", [1]), cluster.logs)
         (tmp_path / "recovered").touch()
-        until(lambda: chosen(cluster)[1] == [0, 1], cluster.logs, 60)
-        (tmp_path / "hurry").touch()
-        assert jobs.each_sample_once(cluster.succeeds())
+        until(lambda: chosen(cluster)[1] == [0, 1] and cluster.account()["generation"] > 2, cluster.logs, 150)
+        cluster.terminate(0)
+        assert cluster.exit_codes() == [143, 143]
+    folder, progress = checkpoints.latest(cluster.home() / "checkpoint")
+    seen, again = serialization.loads((folder / "state.safetensors").read_bytes())["replica"]["parameters"]
+    assert (seen > 0).sum() == sum(end - start for start, end in progress["committed"]) and not again.any()

@@ -15,10 +15,14 @@ from .. import balancer
 EXACT_SHARE, ALONE_SHARE = 0.9, 0.97
 # A rank is kept only if it adds this much.
 RANK_GAIN = 1.03
+# An inexact way's worth is only an estimate, so it must beat the best rank alone by this much.
+INEXACT_GAIN = 1.15
 # Samples are worth less in a larger batch: the batch's growth to the power of minus this.
 BATCH_EXPONENT = 0.2
 # They lose more when replicas step apart, and more again with each doubling of the steps between averages.
 REPLICA_EXPONENT, WINDOW_EXPONENT = 0.28, 0.05
+# Under async, replicas are only blended towards an average that is already old.
+ASYNC_WORTH = 0.9
 COMPRESSION_WORTH = {"none": 1.0, "bf16": 0.99, "topk": 0.9}
 # The first steps, which time the ranks, are exact unless an exchange takes longer than this.
 OPENING_EXCHANGE_S = 0.1
@@ -117,8 +121,13 @@ def choose(problem: Problem, figures: Figures) -> Forecast:
 
 
 def pick(options: Sequence[Forecast]) -> Forecast:
-    best = max(option.value for option in options)
     alone = max(option.value for option in options if len(option.choice.workers) == 1)
+    options = [
+        option
+        for option in options
+        if option.choice.is_exact or len(option.choice.workers) == 1 or option.value >= INEXACT_GAIN * alone
+    ]
+    best = max(option.value for option in options)
     floor = max(EXACT_SHARE * best, ALONE_SHARE * alone)
     exact = [option for option in options if option.choice.is_exact and option.value >= floor]
     finalists = exact or options
@@ -148,17 +157,19 @@ def forecasts(problem: Problem, figures: Figures) -> list[Forecast]:
             # Gradients that arrive hundreds of steps late do more harm than a window does.
             if not (is_open and compression == "topk"):
                 found.append(forecast(problem, figures, Choice("sync", backend, compression, workers)))
-            windows = [
-                forecast(problem, figures, Choice("cadence", backend, compression, workers, anchor))
-                for anchor in anchors
-            ]
-            top = max(one.value for one in windows)
-            found.append(next(one for one in windows if one.value >= _WINDOW_SLACK * top))
+            ways = [Choice("cadence", backend, compression, workers)]
+            # What topk holds back can't be handed to another policy while steps are in flight.
+            if workers != (0,) and "server" in problem.backends and compression != "topk":
+                ways.append(Choice("async", "server", compression, workers))
+            for way in ways:
+                windows = [forecast(problem, figures, replace(way, anchor=anchor)) for anchor in anchors]
+                top = max(one.value for one in windows)
+                found.append(next(one for one in windows if one.value >= _WINDOW_SLACK * top))
     return found
 
 
 def forecast(problem: Problem, figures: Figures, choice: Choice) -> Forecast:
-    worth = COMPRESSION_WORTH[choice.compression]
+    worth = COMPRESSION_WORTH[choice.compression] * (ASYNC_WORTH if choice.policy == "async" else 1)
     if choice.policy == "sync":
         samples = problem.global_batch
         worth *= (samples / problem.batch_size) ** -BATCH_EXPONENT
@@ -193,7 +204,8 @@ def round_s(problem: Problem, figures: Figures, choice: Choice, samples: int, co
     steps_s = [speed.step_s(problem.batch_size) for speed in speeds]
     steps_per_s = sum(min(1 / step_s, balancer.MAX_SPEED_RATIO / max(steps_s)) for step_s in steps_s)
     computing_s = max(computed_s, samples / problem.batch_size / steps_per_s)
-    return computing_s + encoding_s + sending_s + applying_s + _BOUNDARY_S
+    hidden_s = min(sending_s, computing_s) if choice.policy == "async" else 0
+    return computing_s + encoding_s + sending_s - hidden_s + applying_s + _BOUNDARY_S
 
 
 def exchange_s(problem: Problem, figures: Figures, choice: Choice) -> float:

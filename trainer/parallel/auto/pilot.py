@@ -24,8 +24,10 @@ from .tuner import Tuner
 # A smaller share costs more steps than it saves time, on all but the slowest links.
 TOPK_RATIO = 0.1
 REHEARSE_EVERY_S = 0.5
+# A throttled card is fast for a moment after a rest, so one short step would flatter it.
+_REHEARSAL_S = 0.15
 # The share of its time that a benched rank spends timing itself. Rank 0's peers may have to wait for it.
-_REHEARSING, _LEAD_REHEARSING = 0.25, 0.01
+_REHEARSING, _LEAD_REHEARSING = 0.2, 0.01
 
 
 class Pilot:
@@ -82,7 +84,8 @@ class Pilot:
         """Time this rank now and then while it is benched, so that it is recalled if it speeds up."""
         while policy.has_joined and not view.over.done():
             began_s = time.monotonic()
-            yield from policy.rehearse(updates=True)
+            while time.monotonic() < began_s + _REHEARSAL_S and not view.over.done():
+                yield from policy.rehearse(updates=True)
             view.activity.rest()
             self._session.client.tell("timed", speed=policy.speedometer.take())
             wait([view.over], max(REHEARSE_EVERY_S, (time.monotonic() - began_s) / _REHEARSING))
@@ -110,7 +113,7 @@ class Pilot:
         for rank, speed in coordinator.take_timings():
             tuner.timed(rank, speed, is_rehearsal=True)
         self._rounds += 1
-        self._window_s = max(report.compute_s for report in reports) if current.policy == "cadence" else 0
+        self._window_s = max(report.compute_s for report in reports) if current.policy != "sync" else 0
         # A group's first round also connects it.
         if self._rounds > 1:
             tuner.observed(current, reports, took_s)
@@ -133,9 +136,9 @@ class Pilot:
     def _current(self, group: Group) -> Choice:
         spec = group.spec
         workers = tuple(group.view.workers)
-        if spec.policy != "cadence":
+        if spec.policy in ("sync", "auto"):
             return Choice("sync", spec.backend, spec.compression, workers)
-        return Choice("cadence", spec.backend, spec.compression, workers, spec.max_anchor)
+        return Choice(spec.policy, spec.backend, spec.compression, workers, spec.max_anchor)
 
     def _switch(self, group: Group, choice: Choice | None) -> None:
         """End the group. Rank 0, which alone has the `choice`, has the coordinator form the next."""

@@ -39,8 +39,8 @@ def survey(group: Group, values: int, topk_ratio: float) -> Survey:
     if len(ranks) > 1:
         if isinstance(group, CollectiveGroup) and len(set(devices.values())) == 1:
             links["collective"] = _measure(group, group.sum, values)
-        # The server sends every byte twice, so it can win only where bandwidth is not the limit.
-        if all(4 * values / link.bytes_per_s < _ENOUGH_S for link in links.values()):
+        # The server sends every byte twice, so where bandwidth is the limit, its time is known.
+        if all(4 * values / link.bytes_per_s < link.latency_s for link in links.values()):
             links["server"] = _measure(group, group.sum_on_server, values)
     encode_s = {rank: seconds for rank, (_, seconds) in zip(group.members, ranks, strict=True)}
     return Survey(links, devices, encode_s, time.monotonic() - began_s)

@@ -19,6 +19,8 @@ TIMINGS_KEPT = 5
 SWITCH_GAIN, SURE_GAIN = 1.05, 1.5
 # Going back to exact sync needs this share of the value, and leaving it this gain, so noise does neither.
 RETURN_SHARE, LEAVE_GAIN = 0.93, 1.15
+# A benched rank's speed is less sure than a working one's.
+RECALL_GAIN = 1.15
 MAX_DWELL_S = 60
 # A benched node is given back after a twentieth of the job's remaining time, within these bounds.
 RELEASE_AFTER_S = (3.0, 30.0)
@@ -84,6 +86,10 @@ class Tuner:
                 for one, link in known.items():
                     known[one] = Link(link.latency_s, link.bytes_per_s / slowdowns[0])
             known |= found.links
+            if "server" not in found.links:
+                # The server sends every byte twice: there, and then back.
+                direct = found.links["collective"]
+                known["server"] = Link(direct.latency_s, direct.bytes_per_s / 2)
 
     def timed(self, rank: int, speed: Sequence[float], is_rehearsal: bool = False) -> None:
         if speed:
@@ -170,7 +176,8 @@ class Tuner:
         if set(new.members) - set(old.members):
             # A rank that returns is sent the model and the optimizer first.
             sending_s = 3 * chooser.exchange_s(self.problem, figures, replace(new, compression="none"))
-            if samples_left / now.value < samples_left / best.value + sending_s:
+            saved_s = samples_left / now.value - samples_left / best.value
+            if saved_s < sending_s or best.value < RECALL_GAIN * now.value:
                 return False
         if not self._is_settled and not old.is_exact:
             return True

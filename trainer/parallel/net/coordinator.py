@@ -130,12 +130,15 @@ class Coordinator:
     def give_up_hung_nodes(self) -> None:
         """Stop waiting for hung nodes to recover, as the job is ending."""
         with self._lock:
-            for node in self._roster.hung_nodes():
+            for node in self._hung_nodes():
                 self._give_up(node, is_loss=False)
 
     def end(self, outcome: Outcome, reason: str = "") -> None:
         with self._lock:
             if self._end is None:
+                # The members have come to the end, so none of them hangs, whatever its last pulse said.
+                for rank in self._lineup.members if outcome != "failed" else ():
+                    self._watch.hung.pop(rank, None)
                 self._end = self._ending(outcome, reason)
                 for channel in self._channels.values():
                     self._dismiss(channel, self._end)
@@ -239,20 +242,25 @@ class Coordinator:
             print(f"{self._name_of(rank)} has moved again, and takes part as before.", flush=True)
         for hung in self._watch.find_hung(self._roster.present(), self._lineup.members):
             self._on_hang(hung)
-        for hung in self._lineup.members:
+        # A hung member may be a rank 0 with long work of its own, so the job fails only if its owner asked.
+        for hung in self._lineup.members if self._spec.stall_timeout else ():
             if hung in self._watch.hung and self._watch.is_past_hope(hung):
                 self.end(
                     "failed",
                     f"{self._name_of(hung)} {self._watch.hung[hung].cause}, and the job can't go on without "
                     "it. Its stack is in rank 0's log. If it was only slow, raise ddp.stall_timeout.",
                 )
-        for node in self._roster.hung_nodes():
+        for node in self._hung_nodes():
             ranks = self._roster.ranks_of(node)
             # An elastic job can get a replacement. But a first batch may be only slow.
             is_replaced = self._spec.min_nodes and not any(self._watch.hung[r].pulse.is_first for r in ranks)
-            is_out = not set(ranks) & set(self._lineup.members)
-            if is_out and (is_replaced or all(map(self._watch.is_past_hope, ranks))):
+            if is_replaced or all(map(self._watch.is_past_hope, ranks)):
                 self._give_up(node, is_loss=self._spec.min_nodes is not None)
+
+    def _hung_nodes(self) -> list[int]:
+        """List the nodes whose ranks have all hung, and that the group trains without."""
+        in_group = {self._node_of(rank) for rank in self._lineup.members}
+        return [node for node in self._roster.hung_nodes() if node not in in_group]
 
     def _on_hang(self, rank: int) -> None:
         hang = self._watch.hung[rank]
@@ -308,7 +316,7 @@ class Coordinator:
         if not self._generation:
             left |= set(range(self._info.nodes)) - set(roster.gone)
         left.discard(node)
-        if self._spec.min_nodes is None and node in roster.hung_nodes():
+        if self._spec.min_nodes is None and node in self._hung_nodes():
             self._give_up(node, is_loss=False)
         elif node == 0 or self._spec.min_nodes is None:
             roster.gone.append(node)

@@ -97,6 +97,9 @@ class Group:
             stream = torch.cuda.Stream(self.device)
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             while task := self._tasks.get():
+                if inputs_ready := task[2]:
+                    # Until its own kernels have run, this rank is computing, and not waiting for a peer.
+                    inputs_ready.synchronize()
                 with self._exchanging.running():
                     self._perform(*task, stream)
         self._disconnect()
