@@ -5,7 +5,7 @@ python -m benchmarks.parallel_auto [--models small] [--apart 1 10] [--links fast
 It needs root, cgroup v1's CPU controller and two idle cores. A CPU quota stands in for a slower card, and two
 network namespaces capped by `tc tbf` for a slow link. The clock starts when every rank has built its model,
 so it includes all that auto measures. The loss is the mean over the last fifth of the samples that one rank
-needs. No sample is seen twice, so that is a loss on unseen data.
+needs. The target comes within the first epoch, so that is a loss on unseen data.
 """
 
 import argparse
