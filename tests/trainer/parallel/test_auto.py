@@ -93,6 +93,12 @@ def test_plain_cases(step_s, link, policy, workers):
     assert (choice.policy, choice.workers) == (policy, workers)
 
 
+@pytest.mark.parametrize(("lead_s", "may_be_benched"), [(0.26, False), (0.4, True)])
+def test_rank_0_is_benched_only_if_it_is_clearly_slower(lead_s, may_be_benched):
+    options = chooser.forecasts(PROBLEM, figures([lead_s, 0.2], SLOW))
+    assert any(0 not in option.choice.workers for option in options) == may_be_benched
+
+
 def test_cards_of_one_node_train_without_a_far_one_and_a_cpu_joins_through_the_server():
     speeds = {rank: Speed(rank // 2, "cuda", 0.01) for rank in range(4)}
     far = Figures(speeds, range(4), {(0, 1): {"collective": Link(1, 1e3)}})

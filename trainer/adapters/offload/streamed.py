@@ -33,7 +33,7 @@ class Streamed(Tensor):
         made.weight, made.window, made.geometry = weight, window, view
         return made
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Streamed({self.weight.name}, {list(self.shape)})"
 
     def fetch(self, experts: Experts = None) -> Tensor:

@@ -32,6 +32,8 @@ _BOUNDARY_S, _BACKWARD_SHARE = 0.003, 0.6
 # Checkpoints and charts wait for boundaries, so a shorter window wins where it costs less than this.
 _WINDOW_SLACK = 0.99
 _ALIKE = 1.1
+# Rank 0 is sent every average even when benched, so it must be slower than timing noise can explain.
+_LEAD_BENCHED_AT = 1.5
 
 
 @dataclass(frozen=True)
@@ -231,7 +233,9 @@ def _split_s(problem: Problem, speeds: Sequence[Speed]) -> float:
 def _sets_of_ranks(figures: Figures) -> Iterator[tuple[int, ...]]:
     """Yield the sets worth trying: the fastest few of all, and of rank 0's node, which need no network."""
     speeds = figures.speeds
-    everyone = sorted(figures.able, key=lambda rank: speeds[rank].sample_s)
+    everyone = sorted(
+        figures.able, key=lambda rank: speeds[rank].sample_s / (_LEAD_BENCHED_AT if rank == 0 else 1)
+    )
     for ranks in (everyone, [rank for rank in everyone if speeds[rank].node == speeds[0].node]):
         steps = [
             count
