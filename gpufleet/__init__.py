@@ -12,7 +12,7 @@ from gpufleet.injob import report
 if TYPE_CHECKING:
     from gpufleet.client import Client
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Client", "UserError", "__version__", "report"]
 
 
