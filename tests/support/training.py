@@ -12,6 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gpufleet.adapter_spec import AdapterSpec
 from trainer.adapters.base import load_base, load_outline
 from trainer.adapters.data import Data
+from trainer.adapters.engine import Engine
+from trainer.adapters.job_handles import queued
 from trainer.adapters.offload.choosing import load_to_fit
 from trainer.adapters.replica import Replica
 from trainer.parallel.node import run_node
@@ -57,9 +59,11 @@ def train(*jobs, device=CPU, limit_mb=None, watch=None, base=None):
     if base is None and settings.streams:
         base = load_to_fit(settings, load_outline(settings), device, limit_mb, limit_mb)
     base = base or load_base(settings, device)
+    engine = Engine(base, settings.schedule, limit_mb)
     if watch:
         base.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: watch(given[0].shape))
-    return runs.train(jobs, base, limit_mb)
+    engine.run(queued(jobs))
+    return jobs[0]
 
 
 def run_replicas(config, spec):
