@@ -130,8 +130,10 @@ def by_estimate(
     (sized, memory), settings = _with_whole_base(job, request, estimate, hardware), job.parsed.adapter
     assert settings
     answer = Answer.model_validate(estimate.answer)
+    if not answer.window_mb:
+        return sized, memory
     fits = _fits_whole(job, sized.request, memory, hardware)
-    if not answer.window_mb or (fits and settings.shard is not True):
+    if fits and settings.shard is not True:
         return sized, memory
     question, request = (
         Question.model_validate(estimate.question),

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .tiers import Experts, Weight
+from .weight_files import span
 from .window import Window
 
 _aten = torch.ops.aten
@@ -40,7 +41,7 @@ class Streamed(Tensor):
         """Return the real view. Of a layer's experts, only those that are named need be right."""
         view, weight = self.geometry, self.weight
         if experts is None and weight.has_experts and view.numel() <= weight.shape[1:].numel():
-            ends = view.storage_offset(), view.storage_offset() + _span(view)
+            ends = view.storage_offset(), view.storage_offset() + span(view)
             first, last = (one // weight.shape[1:].numel() for one in ends)
             experts = frozenset(range(first, last + 1))
         return self.window.get(weight, experts).as_strided(view.shape, view.stride(), view.storage_offset())
@@ -70,7 +71,3 @@ def _has_every_expert(tensor: Tensor) -> bool:
         return False
     shape = tensor.weight.shape
     return (len(tensor), tensor.stride(0)) == (shape[0], shape[1:].numel())
-
-
-def _span(view: Tensor) -> int:
-    return sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))

@@ -73,15 +73,19 @@ class WeightFile:
 
     def give_back(self, view: Tensor, from_cache_too: bool) -> None:
         """Take a view's pages out of this process, and perhaps out of the page cache too."""
-        last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
         begin = view.data_ptr() - self._bytes.data_ptr()
+        end = begin + (span(view) + 1) * view.itemsize
         # The kernel maps and caches neighbouring pages too, up to a huge page's worth.
         first = begin - begin % 2**21
-        length = min(self.size, begin + (last + 1) * view.itemsize + 2**21) - first
+        length = min(self.size, end + 2**21) - first
         self._map.madvise(mmap.MADV_DONTNEED, first, length)
         if from_cache_too:
-            end = begin + (last + 1) * view.itemsize
             os.posix_fadvise(self._file.fileno(), first, end - first, os.POSIX_FADV_DONTNEED)
+
+
+def span(view: Tensor) -> int:
+    """Return how many values a view's last one lies past its first, in their storage."""
+    return sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
 
 
 def open_files(name: str, options: dict[str, Any]) -> list[WeightFile]:
